@@ -1,0 +1,33 @@
+"""opgraph: build a static program of ops, differentiate it, and run it as fused native kernels."""
+
+from .executor.executor import Executor
+from .framework.backward import append_backward, gradients
+from .framework.block import Block
+from .framework.composite import CompositeOp
+from .framework.context import default_main_program, name_scope, program_guard
+from .framework.declare import create_global_var, create_parameter, data
+from .framework.dims import Dim
+from .framework.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    Error,
+    FeedError,
+    FileError,
+    GradientError,
+    NoGradientWarning,
+    NotFoundError,
+    ProgramError,
+    RunError,
+    ShapeError,
+)
+from .framework.operator import OperatorWithKernel
+from .framework.place import CPUPlace, CUDAPlace
+from .framework.program import Program
+from .framework.registry import register, register_kernel
+from .framework.scope import Scope
+from .framework.shapes import TensorType
+from .framework.variable import Parameter, Variable
+from .ops import *
+
+__version__ = "0.1.0"

@@ -1,0 +1,66 @@
+"""Checking a run's feeds against the program's inputs, before anything runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..framework import dims
+from ..framework.dims import Dim, format_shape
+from ..framework.dtypes import Array, cast_without_loss
+from ..framework.errors import FeedError
+from ..framework.program import Program
+from ..framework.text import suggest
+from ..framework.variable import Data, Variable
+
+
+def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, Array]:
+    """Each fed input with its array, in the declared dtype."""
+    arrays: dict[Variable, Array] = {}
+    for key, value in feed.items():
+        x = program.var(key) if isinstance(key, Variable) else program.global_block().vars.get(key)
+        if not isinstance(x, Data):
+            names = [known.name for known in program.inputs()]
+            raise FeedError(
+                f"{key!r} is not an input of the program, whose inputs are "
+                f"{', '.join(names) or 'none'}{suggest(key, names)}"
+            )
+        arrays[x] = _as_declared(x, value)
+    return arrays
+
+
+def _as_declared(x: Variable, value: Any) -> Array:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FeedError(f"the feed for {x} is no array: {error}") from None
+    converted = cast_without_loss(array, x.dtype)
+    if converted is None:
+        raise FeedError(
+            f"the input {x} cannot take the {array.dtype} values that it was fed "
+            "without changing them; convert them first, or declare another dtype"
+        )
+    return converted
+
+
+def require_feeds(needed: Iterable[Variable], arrays: Mapping[Variable, Array]) -> None:
+    if missing := [repr(x) for x in needed if x not in arrays]:
+        raise FeedError(f"this run needs a feed for {' and '.join(missing)}")
+
+
+def bind_dims(arrays: Mapping[Variable, Array]) -> dict[str, int]:
+    """The size that the feeds give each named dim."""
+    sizes: dict[str, int] = {}
+    sources: dict[str, Variable] = {}
+    for x, array in arrays.items():
+        for size, fed in zip(x.shape, array.shape, strict=False):
+            if isinstance(size, Dim) and size.name and size.name not in sizes:
+                sizes[size.name], sources[size.name] = fed, x
+    for x, array in arrays.items():
+        if tuple(dims.substitute(size, sizes) for size in x.shape) != array.shape:
+            others = sorted(s for s in dims.symbols_of(x.shape) if sources.get(s, x) is not x)
+            note = "".join(f"; {sources[s].name} gives {s} = {sizes[s]}" for s in others)
+            raise FeedError(f"the input {x} was fed the shape {format_shape(array.shape)}{note}")
+    return sizes

@@ -1,0 +1,60 @@
+"""Plans: what one program needs for one list of fetches. This one runs the reference kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..framework.block import needed_ops
+from ..framework.dtypes import Array
+from ..framework.interpreter import Run, check_requirements
+from ..framework.program import Program
+from ..framework.random import run_key
+from ..framework.scope import Scope
+from ..framework.variable import Data, State, Variable
+from .feeds import bind_dims, checked_feeds, require_feeds
+
+
+class Plan:
+    def __init__(self, program: Program, fetches: Sequence[Variable]) -> None:
+        self.program = program
+        self.fetches = list(fetches)
+        self.ops = needed_ops(program.global_block().ops, fetches)
+        read = dict.fromkeys([*(x for op in self.ops for x in op.inputs), *fetches])
+        self.inputs = [x for x in read if isinstance(x, Data)]
+        self.states = [x for x in read if isinstance(x, State)]
+        self.updates = any(op.writes_state for op in self.ops)
+
+    def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
+        """The feeds as declared, and the sizes that they give the named dims."""
+        arrays = checked_feeds(self.program, feed)
+        require_feeds(self.inputs, arrays)
+        sizes = bind_dims(arrays)
+        check_requirements(self.ops, sizes)
+        return arrays, sizes
+
+    def key(self, scope: Scope) -> int:
+        return run_key(self.program.seed, scope.step if self.updates else self.program.runs)
+
+    def count_run(self, scope: Scope) -> None:
+        if self.updates:
+            scope.step += 1
+        else:
+            self.program.runs += 1
+
+    def interpret(self, feed: Mapping[Any, Any], scope: Scope) -> tuple[list[Array], Run]:
+        """The fetches, and the run with the writes that it has not applied."""
+        values, sizes = self.check(feed)
+        values.update((state, scope.storage(state)) for state in self.states)
+        run = Run(self.key(scope), sizes)
+        return [np.array(x, order="C") for x in run.evaluate(self.ops, values, self.fetches)], run
+
+    def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        results, run = self.interpret(feed, scope)
+        for state in self.states:
+            if state in run.writes:
+                scope.storage(state)[...] = run.writes[state]
+        self.count_run(scope)
+        return results

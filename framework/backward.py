@@ -1,0 +1,254 @@
+"""The backward pass: derives gradients by adding forward ops to the program."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .block import Block, GradientRequest, needed_ops
+from .context import Role, building, building_with, builds_ops, current_block, user_location
+from .dims import product
+from .dtypes import is_float
+from .errors import ArgumentError, Error, GradientError, NoGradientWarning
+from .registry import op_function_named
+from .variable import Parameter, Variable
+
+if TYPE_CHECKING:
+    from .operator import OperatorWithKernel
+
+
+@builds_ops
+def gradients(
+    targets: Variable | Sequence[Variable],
+    inputs: Variable | Sequence[Variable],
+    target_gradients: Any = None,
+) -> list[Variable | None]:
+    """The gradient of the sum of `targets` for each of `inputs`, or None where it is not reached.
+
+    `target_gradients` weights the targets: one value or None for each.
+    """
+    target_list = _variables(targets, "targets")
+    if target_gradients is None:
+        seeds = [None] * len(target_list)
+    elif isinstance(target_gradients, (list, tuple)):
+        seeds = list(target_gradients)
+    else:
+        seeds = [target_gradients]
+    if len(seeds) != len(target_list):
+        raise ArgumentError(f"got {len(seeds)} target_gradients for {len(target_list)} targets")
+    seeds = [_as_seed(seed, target) for seed, target in zip(seeds, target_list, strict=True)]
+    return derive(target_list, seeds, _variables(inputs, "inputs"))
+
+
+@builds_ops
+def append_backward(
+    loss: Variable,
+    parameter_list: Iterable[Variable | str] | None = None,
+    no_grad_set: Iterable[Variable | str] | None = None,
+) -> list[tuple[Parameter, Variable]]:
+    """The gradient of `loss` for each trainable parameter, or each one in `parameter_list`.
+
+    No gradient flows to or through `no_grad_set`. A parameter that `loss` does not depend on is left
+    out, and named in a `NoGradientWarning`.
+    """
+    (loss,) = _variables([loss], "the loss")
+    if product(loss.shape) != 1:
+        raise GradientError(f"the loss must be one number, not {loss}; take its og.mean or og.sum")
+    program = loss.program
+    stopped = {program.var(x) for x in no_grad_set or ()}
+    listed = program.parameters() if parameter_list is None else map(program.var, parameter_list)
+    parameters: list[Parameter] = []
+    for x in dict.fromkeys(listed):
+        if not isinstance(x, Parameter):
+            raise GradientError(f"{x} is not a parameter; use og.gradients for other variables")
+        if x.trainable and not x.stop_gradient and x not in stopped:
+            parameters.append(x)
+    found = list(zip(parameters, derive([loss], [None], parameters, stopped), strict=True))
+    if missing := [parameter.name for parameter, gradient in found if gradient is None]:
+        where = user_location()
+        warnings.warn_explicit(
+            f"{loss.name} gives no gradient to the trainable {', '.join(missing)}: "
+            "it does not depend on them, or only through stop_gradient or integers",
+            NoGradientWarning,
+            where.file if where else "",
+            where.line if where else 0,
+        )
+    return [(parameter, gradient) for parameter, gradient in found if gradient is not None]
+
+
+def _variables(given: Variable | Sequence[Variable], what: str) -> list[Variable]:
+    listed = list(given) if isinstance(given, (list, tuple)) else [given]
+    variables = []
+    for x in listed:
+        if not isinstance(x, Variable):
+            raise ArgumentError(f"{what} must be variables, not {x!r}")
+        if not is_float(x.dtype):
+            raise GradientError(f"only floats have gradients, and {x} is none; cast it first")
+        variables.append(current_block().resolve(x))
+    return variables
+
+
+def _as_seed(seed: Any, target: Variable) -> Variable | None:
+    if seed is None:
+        return None
+    if not isinstance(seed, Variable):
+        seed = op_function_named("constant")(seed, target.dtype)
+    if seed.ndim and seed.ndim != target.ndim:
+        raise GradientError(f"the target gradient {seed} does not have the shape of {target}")
+    return current_block().resolve(seed)
+
+
+def derive(
+    targets: Sequence[Variable],
+    seeds: Sequence[Variable | None],
+    inputs: Sequence[Variable],
+    stopped: Collection[Variable] = (),
+    names: Sequence[str] = (),
+) -> list[Variable | None]:
+    """Add gradients to the current block, and record the request.
+
+    With `names`, every input gets a gradient of that name: zeros if it is not reached.
+    """
+    block, build = current_block(), op_function_named
+    _refuse_paths_outside(block, inputs)
+    start = len(block.ops)
+    stopped = [x for x in block.vars.values() if x.stop_gradient or x in stopped]
+    results: list[Variable | None] = []
+    try:
+        with building_with(role=Role.BACKWARD):
+            cotangents = [
+                build("full")(x.shape, 1, x.dtype)
+                if seed is None
+                else build("expand")(build("cast")(seed, x.dtype), x.shape)
+                for x, seed in zip(targets, seeds, strict=True)
+            ]
+            found = backpropagate(block.ops[:start], targets, cotangents, inputs, set(stopped))
+            for position, (x, gradient) in enumerate(zip(inputs, found, strict=True)):
+                if gradient is None and names:
+                    gradient = build("full")(x.shape, 0, x.dtype)
+                if gradient is not None:  # A variable of its own, which a test clone can replace.
+                    gradient = build("identity")(gradient)
+                    block.relabel(gradient, names[position] if names else f"{x.name}@GRAD")
+                results.append(gradient)
+    except Error:
+        block.remove(block.ops[start:], start)
+        raise
+    reached = [(x, g) for x, g in zip(inputs, results, strict=True) if g is not None]
+    used = set(needed_ops(block.ops[start:], [g for _, g in reached]))
+    block.remove([op for op in block.ops[start:] if op not in used], start)
+    if reached:
+        reached_inputs, outputs = zip(*reached, strict=True)
+        block.requests.append(
+            GradientRequest(tuple(targets), tuple(seeds), reached_inputs, outputs, tuple(stopped))
+        )
+    return results
+
+
+def _refuse_paths_outside(block: Block, inputs: Sequence[Variable]) -> None:
+    """Inside a body, a gradient for an outer variable would miss the paths that run outside."""
+    while block.parent is not None:
+        inputs = [outer for outer, inner in block.captures.items() if inner in set(inputs)]
+        after = _downstream(block.parent.ops, inputs, ())
+        for outer in block.captures:
+            if outer.op and not after.isdisjoint(outer.op.inputs):
+                raise GradientError(
+                    f"{outer} is computed outside this body from a variable whose gradient is "
+                    "taken inside it; compute it inside, or take the gradient outside"
+                )
+        block = block.parent
+
+
+def _downstream(
+    ops: Iterable[OperatorWithKernel], inputs: Iterable[Variable], stopped: Collection[Variable]
+) -> set[Variable]:
+    """The float variables that change with `inputs`."""
+    active = {x for x in inputs if x not in stopped}
+    for op in ops:
+        if not active.isdisjoint(op.inputs):
+            active.update(x for x in op.outputs if is_float(x.dtype) and x not in stopped)
+    return active
+
+
+def backpropagate(
+    ops: Sequence[OperatorWithKernel],
+    targets: Sequence[Variable],
+    cotangents: Sequence[Variable | None],
+    inputs: Sequence[Variable],
+    stopped: Collection[Variable] = (),
+) -> list[Variable | None]:
+    """Walk `ops` backwards from `targets`, applying each op's rule and summing fan-out."""
+    active = _downstream(ops, inputs, stopped)
+    totals: dict[Variable, Variable] = {}
+
+    def contribute(x: Variable, gradient: Variable | None) -> None:
+        if gradient is not None and x in active:
+            gradient = _fit(gradient, x)
+            totals[x] = totals[x] + gradient if x in totals else gradient
+
+    for target, cotangent in zip(targets, cotangents, strict=True):
+        contribute(target, cotangent)
+    for op in reversed(ops):
+        incoming = [totals.get(x) for x in op.outputs]
+        wanted = [x in active for x in op.inputs]
+        if all(g is None for g in incoming) or not any(wanted):
+            continue
+        try:
+            with building_with(location=op.location, name_scope=op.name_scope):
+                for x, gradient in zip(op.inputs, op.backward(incoming, wanted), strict=True):
+                    contribute(x, gradient)
+        except Error as error:
+            op.blame(error)
+            raise
+    return [totals.get(x) for x in inputs]
+
+
+def _fit(gradient: Variable, x: Variable) -> Variable:
+    """Give a gradient the shape and dtype of `x`, summing the axes along which `x` was broadcast."""
+    if not isinstance(gradient, Variable) or gradient.ndim < x.ndim:
+        raise GradientError(f"the rule gave {gradient!r} as the gradient of {x}")
+    extra = gradient.ndim - x.ndim
+    sizes = list(zip((1,) * extra + x.shape, gradient.shape, strict=True))
+    if any(isinstance(a, int) and isinstance(b, int) and a not in (1, b) for a, b in sizes):
+        raise GradientError(f"the rule gave {gradient} as the gradient of {x}")
+    if axes := [axis for axis, (a, b) in enumerate(sizes) if axis < extra or (a == 1 and b != 1)]:
+        gradient = op_function_named("sum")(gradient, axes)
+    if gradient.shape != x.shape:
+        gradient = op_function_named("reshape")(gradient, x.shape)
+    return op_function_named("cast")(gradient, x.dtype)
+
+
+def replay(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
+    """Copy a closed block's ops into the current block, on `inputs`, and give its outputs.
+
+    The copies keep their ids, so they draw what the originals draw, and the compiler merges them.
+    """
+    here = current_block()
+    values = dict(zip(block.inputs, map(here.resolve, inputs), strict=True))
+    for op in needed_ops(block.ops, block.outputs):
+        copy = op.copy_to(here, [values[x] for x in op.inputs], role=building.role, renamed=True)
+        values.update(zip(op.outputs, copy.outputs, strict=True))
+    return [values[x] for x in block.outputs]
+
+
+def differentiate_block(
+    block: Block,
+    inputs: Sequence[Variable],
+    cotangents: Sequence[Variable | None],
+    wanted: Sequence[bool],
+) -> list[Variable | None]:
+    """Replay a closed block on `inputs`, and give the gradient for each one that is `wanted`."""
+    here = current_block()
+    inputs = [here.resolve(x) for x in inputs]
+    # One variable may be passed twice, and each use has a gradient of its own.
+    uses = [
+        op_function_named("identity")(x) if any(x is y for y in inputs[:position]) else x
+        for position, x in enumerate(inputs)
+    ]
+    start = len(here.ops)
+    outputs = replay(block, uses)
+    ops = here.ops[start:]
+    stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
+    asked = [x for x, want in zip(uses, wanted, strict=True) if want]
+    found = dict(zip(asked, backpropagate(ops, outputs, cotangents, asked, stopped), strict=True))
+    return [found.get(x) for x in uses]

@@ -1,0 +1,212 @@
+"""Blocks: ordered lists of ops, with the variables that they make.
+
+Every block but a program's global one is a closed function from `inputs` to `outputs`. While one is
+being built, a variable of an enclosing block that it uses becomes one more of its inputs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .context import building, building_with, current_block
+from .errors import ArgumentError, ProgramError
+from .random import mix
+from .shapes import TensorType
+from .variable import Variable
+
+if TYPE_CHECKING:
+    from .operator import OperatorWithKernel
+    from .program import Program
+
+
+@dataclass
+class OpIds:
+    """Hands out op ids. Inside a composite they derive from its id, so a rebuilt one draws alike."""
+
+    parent: int | None = None
+    count: int = 0
+
+    def take(self) -> int:
+        self.count += 1
+        return self.count if self.parent is None else mix(self.parent, self.count)
+
+
+@dataclass(frozen=True, eq=False)
+class GradientRequest:
+    """One call of `gradients`, kept so that a test clone can derive it again."""
+
+    targets: tuple[Variable, ...]
+    seeds: tuple[Variable | None, ...]
+    inputs: tuple[Variable, ...]  # only those that were reached
+    results: tuple[Variable, ...]
+    stopped: tuple[Variable, ...]
+
+
+class Block:
+    """Ops in an order in which they can run."""
+
+    def __init__(self, program: Program, ids: OpIds, parent: Block | None = None) -> None:
+        self.program = program
+        self.ids = ids
+        self.parent = parent  # the block whose variables may be captured
+        self.ops: list[OperatorWithKernel] = []
+        self.vars: dict[str, Variable] = {}
+        self.inputs: list[Variable] = []
+        self.outputs: list[Variable] = []
+        self.captures: dict[Variable, Variable] = {}  # the parent's variable -> our input
+        self.requests: list[GradientRequest] = []
+        self.writes: dict[Variable, OperatorWithKernel] = {}  # state -> the op that assigns it
+        self.counters: dict[str, int] = {}
+        self.revision = 0
+
+    def unique_name(self, prefix: str) -> str:
+        """`prefix_N`, with the next number that is free."""
+        while True:
+            number = self.counters.get(prefix, 0)
+            self.counters[prefix] = number + 1
+            if (name := f"{prefix}_{number}") not in self.vars:
+                return name
+
+    def free_name(self, name: str) -> str:
+        """`name` itself if it is free, else numbered."""
+        return self.unique_name(name) if name in self.vars else name
+
+    def declare(self, variable: Variable) -> None:
+        self._check_free(variable.name)
+        self.vars[variable.name] = variable
+        # A name that looks generated is never generated again, in a loaded program or a clone.
+        prefix, _, number = variable.name.rpartition("_")
+        if number.isdecimal() and len(number) < 10:
+            self.counters[prefix] = max(self.counters.get(prefix, 0), int(number) + 1)
+        self.revision += 1
+
+    def _check_free(self, name: str) -> None:
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"a variable's name is a string that is not empty, not {name!r}")
+        if name in self.vars:
+            taken = self.vars[name]
+            where = f" (built at {taken.op.location})" if taken.op and taken.op.location else ""
+            raise ProgramError(f"the name {name!r} is taken by {taken}{where}")
+
+    def rename(self, variable: Variable, name: str) -> None:
+        if name == variable.name:
+            return
+        old, blocks = variable.name, [self]
+        if self is self.program.global_block():
+            relatives = (program.global_block() for program in self.program.family)
+            blocks = [block for block in relatives if old in block.vars]
+        for block in blocks:
+            block._check_free(name)
+        for block in blocks:
+            block.relabel(block.vars[old], name)
+        if self is self.program.global_block():
+            self.program.scope.rename(old, name)
+
+    def relabel(self, variable: Variable, name: str) -> None:
+        """Rename in this block alone, numbering the name if it is taken."""
+        del self.vars[variable.name]
+        variable.name = self.free_name(name)
+        self.declare(variable)
+
+    def add_input(self, name: str, type: TensorType) -> Variable:
+        variable = Variable(self, self.free_name(name), type)
+        self.declare(variable)
+        self.inputs.append(variable)
+        return variable
+
+    def resolve(self, variable: Variable) -> Variable:
+        """The variable of this block that stands for `variable`."""
+        if variable.block is self:
+            return variable
+        if self.parent is not None:
+            outer = self.parent.resolve(variable)
+            if outer not in self.captures:
+                self.captures[outer] = self.add_input(outer.name, outer.type)
+            return self.captures[outer]
+        if self is self.program.global_block():
+            return self.program.var(variable)
+        raise ProgramError(f"{variable} is not an input of this op; pass it as one")
+
+    def origin(self, variable: Variable) -> Variable:
+        """The outermost variable that `variable` stands for."""
+        for outer, inner in self.captures.items():
+            if inner is variable:
+                return outer.block.origin(outer)
+        return variable
+
+    def append(
+        self, op: OperatorWithKernel, types: Sequence[TensorType], names: Sequence[str] = ()
+    ) -> None:
+        """Add an op whose inputs are set and checked, and make its outputs."""
+        if op.writes_state:
+            self._claim(op.inputs[0], op)
+        if names and len(names) != len(types):
+            raise ProgramError(f"{op.type} has {len(types)} outputs, not {len(names)}")
+        names = names or [self.unique_name(building.name_scope + op.type) for _ in types]
+        op.outputs = tuple(Variable(self, n, t) for n, t in zip(names, types, strict=True))
+        for output in op.outputs:
+            output.op = op
+            self.declare(output)
+        self.ops.append(op)
+        self.revision += 1
+
+    def _claim(self, state: Variable, op: OperatorWithKernel) -> None:
+        if state in self.writes:
+            raise ProgramError(
+                f"{state} is assigned twice: at {self.writes[state].location} and at "
+                f"{op.location}; compute one new value and assign that",
+                op.location,
+            )
+        self.writes[state] = op
+
+    def remove(self, ops: Iterable[OperatorWithKernel], start: int = 0) -> None:
+        """Take out ops, from position `start` on, whose outputs nothing uses."""
+        doomed = set(ops)
+        for op in doomed:
+            if op.writes_state:
+                del self.writes[op.inputs[0]]
+            for output in op.outputs:
+                del self.vars[output.name]
+        self.ops[start:] = [op for op in self.ops[start:] if op not in doomed]
+        self.revision += 1
+
+    def __str__(self) -> str:
+        from .text import format_block
+
+        return format_block(self)
+
+
+def trace(
+    function: Callable[..., Sequence[Variable]],
+    inputs: Iterable[tuple[str, TensorType]],
+    ids: OpIds | None = None,
+) -> Block:
+    """The block of the ops that `function` builds from inputs of the given names and types.
+
+    With `ids` the block stands alone. Without, it is nested in the current one and may use its
+    variables: they follow the given inputs, and `captures` lists them in that order.
+    """
+    outer = current_block()
+    block = Block(outer.program, ids or outer.ids, None if ids else outer)
+    arguments = [block.add_input(name, type) for name, type in inputs]
+    with building_with(block=block):
+        block.outputs = [block.resolve(output) for output in function(*arguments)]
+    return block
+
+
+def needed_ops(
+    ops: Sequence[OperatorWithKernel], outputs: Iterable[Variable]
+) -> list[OperatorWithKernel]:
+    """Those of `ops` that `outputs` or a write of state need, for a value or for a dim."""
+    live = set(outputs)
+    symbols: set[str] = set()
+    kept = []
+    for op in reversed(ops):
+        if op.writes_state or not live.isdisjoint(op.outputs) or op.binds in symbols:
+            kept.append(op)
+            live.update(op.inputs)
+            symbols.discard(op.binds or "")
+            symbols.update(op.symbols)
+    return kept[::-1]

@@ -1,0 +1,157 @@
+"""Copies of a program: exact ones, and ones in test mode."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+from .backward import derive
+from .block import Block, GradientRequest, needed_ops
+from .composite import CompositeOp
+from .context import Role, building_with, current_block
+from .errors import ProgramError
+from .operator import OperatorWithKernel
+from .program import Objective, Program
+from .registry import op_function_named
+from .variable import Variable
+
+
+def clone_program(program: Program, for_test: bool) -> Program:
+    clone = Program(program.seed)
+    source, target = program.global_block(), clone.global_block()
+    clone.scope, clone.family, target.counters = program.scope, program.family, source.counters
+    target.ids = replace(source.ids)
+    values: dict[Variable, Variable] = {}
+    for x in source.vars.values():
+        if x.op is None:
+            values[x] = copy.copy(x)
+            values[x].block = target
+            target.declare(values[x])
+    with building_with(block=target):
+        (_copy_for_test if for_test else _copy_exactly)(source, values)
+    if not for_test:
+        for objective in program.objectives:
+            pairs = tuple((values[p], values[g]) for p, g in objective.gradients)
+            clone.objectives.append(Objective(values[objective.loss], pairs))  # pyright: ignore[reportArgumentType]
+    clone.family.add(clone)
+    return clone
+
+
+def _copy_exactly(source: Block, values: dict[Variable, Variable]) -> None:
+    target = current_block()
+    for op in source.ops:
+        new = op.copy_to(target, [values[x] for x in op.inputs])
+        values.update(zip(op.outputs, new.outputs, strict=True))
+    target.requests = [_moved(request, values) for request in source.requests]
+
+
+def _moved(request: GradientRequest, values: dict[Variable, Variable]) -> GradientRequest:
+    def move(variables: Sequence[Variable]) -> tuple[Variable, ...]:
+        return tuple(values[x] for x in variables if x in values)
+
+    seeds = tuple(None if seed is None else values[seed] for seed in request.seeds)
+    return GradientRequest(
+        move(request.targets),
+        seeds,
+        move(request.inputs),
+        move(request.results),
+        move(request.stopped),
+    )
+
+
+def _copy_for_test(source: Block, values: dict[Variable, Variable], named: bool = True) -> None:
+    """Copy the forward ops in test mode, deriving each gradient again where it stood."""
+    pending = {request.results[0]: request for request in source.requests}
+    derived = {x for request in source.requests for x in request.results}
+    roots = [x for op in source.ops if op.role is Role.FORWARD for x in op.outputs]
+    readers = [op for op in source.ops if not op.writes_state]
+    needed = set(needed_ops(readers, [*roots, *source.outputs, *derived]))
+    internal = _internal_to_requests(source, derived)
+    for op in source.ops:
+        if op.outputs and op.outputs[0] in pending:
+            _derive_again(pending[op.outputs[0]], values, named)
+        elif op in needed and op not in internal:
+            if lost := [x for x in op.inputs if x not in values]:
+                raise ProgramError(
+                    f"{op.type} uses {lost[0]}, an inner value of a gradient, which a test clone "
+                    "does not have",
+                    op.location,
+                )
+            outputs = _in_test_mode(op, [values[x] for x in op.inputs], named)
+            values.update(zip(op.outputs, outputs, strict=True))
+
+
+def _internal_to_requests(block: Block, results: set[Variable]) -> set[OperatorWithKernel]:
+    """The backward ops that lead up to `results`."""
+    backward = [op for op in block.ops if op.role is Role.BACKWARD and not op.writes_state]
+    return set(needed_ops(backward, results))
+
+
+def _derive_again(request: GradientRequest, values: dict[Variable, Variable], named: bool) -> None:
+    moved = _moved(request, values)
+    first = request.results[0].op
+    with building_with(location=first and first.location):
+        names = [x.name if named else "gradient" for x in request.results]
+        results = derive(moved.targets, moved.seeds, moved.inputs, set(moved.stopped), names)
+    values.update(
+        (old, new) for old, new in zip(request.results, results, strict=True) if new is not None
+    )
+
+
+def _differs_in_test(op: OperatorWithKernel) -> bool:
+    return hasattr(op, "test_form") or any(
+        _differs_in_test(inner) for block in op.blocks() for inner in block.ops
+    )
+
+
+def _in_test_mode(
+    op: OperatorWithKernel, inputs: list[Variable], named: bool
+) -> Sequence[Variable]:
+    target = current_block()
+    if not _differs_in_test(op):
+        return op.copy_to(target, inputs, renamed=not named).outputs
+    if not hasattr(op, "test_form") and not isinstance(op, CompositeOp):
+        blocks = {k: _block_for_test(v) for k, v in op.attributes.items() if isinstance(v, Block)}
+        return op.copy_to(target, inputs, renamed=not named, **blocks).outputs
+    start = len(target.ops)
+    with building_with(location=op.location, role=op.role, name_scope=op.name_scope):
+        if isinstance(op, CompositeOp) and not hasattr(op, "test_form"):
+            inner = dict(zip(op.body.inputs, inputs, strict=True))
+            _copy_for_test(op.body, inner, named=False)
+            results = [inner[x] for x in op.body.outputs]
+        else:
+            found = op.test_form(*op.arguments(inputs))
+            results = [found] if isinstance(found, Variable) else list(found)
+        return _take_place_of(op, results, set(target.ops[start:]), named)
+
+
+def _take_place_of(
+    op: OperatorWithKernel, results: list[Variable], new_ops: set[OperatorWithKernel], named: bool
+) -> list[Variable]:
+    """Give `results` the names of the op's outputs, so that the same fetches work."""
+    outputs: list[Variable] = []
+    for old, new in zip(op.outputs, results, strict=True):
+        if new.type != old.type:
+            raise ProgramError(
+                f"the test form of {op.type} gives {new.type} for {old}", op.location
+            )
+        if new.op not in new_ops or any(new is output for output in outputs):
+            new = op_function_named("identity")(new)
+        if named:
+            new.block.relabel(new, old.name)
+        new.stop_gradient = old.stop_gradient
+        outputs.append(new)
+    return outputs
+
+
+def _block_for_test(source: Block) -> Block:
+    outer = current_block()
+    block = Block(outer.program, outer.ids)
+    # New names go on from the source's, so that they take none that a later op brings along.
+    block.counters = dict(source.counters)
+    values = {x: block.add_input(x.name, x.type) for x in source.inputs}
+    with building_with(block=block):
+        _copy_for_test(source, values)
+    block.outputs = [values[x] for x in source.outputs]
+    return block

@@ -1,0 +1,60 @@
+"""Ops that are defined by other ops."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+from .backward import differentiate_block
+from .block import Block, OpIds, trace
+from .errors import ProgramError
+from .operator import OperatorWithKernel
+from .shapes import TensorType
+from .variable import Variable
+
+if TYPE_CHECKING:
+    from .dtypes import Array
+    from .interpreter import Run
+
+
+class CompositeOp(OperatorWithKernel):
+    """An op whose `decompose(*inputs)` builds it from others.
+
+    Its types, kernel and compiled code follow from that, and so does its gradient unless it has a
+    `grad` of its own. `decompose` is also the place to refuse bad inputs.
+    """
+
+    if TYPE_CHECKING:
+        decompose: ClassVar[Callable[..., Variable | Sequence[Variable]]]
+
+    def infer(self, *inputs: Variable | None) -> TensorType | tuple[TensorType, ...]:
+        def build(*values: Variable) -> Sequence[Variable]:
+            result = self.decompose(*self.arguments(values))
+            self.gives_tuple = isinstance(result, (tuple, list))
+            outputs = result if isinstance(result, (tuple, list)) else [result]
+            if not all(isinstance(output, Variable) for output in outputs):
+                raise ProgramError(f"{self.type} must decompose into variables, not {result!r}")
+            return outputs  # pyright: ignore[reportReturnType]
+
+        self.body: Block = trace(build, [(x.name, x.type) for x in self.inputs], OpIds(self.id))
+        return self.result([output.type for output in self.body.outputs])
+
+    def blocks(self) -> Iterator[Block]:
+        yield self.body
+
+    @property
+    def binds(self) -> str | None:
+        """A dim that the body binds is the op's own, if an output has it."""
+        bound = {op.binds for op in self.body.ops if op.binds}
+        shown = {s for x in self.body.outputs if x.op and bound for s in x.op.symbols}
+        return min(bound & shown, default=None)
+
+    def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        return run.call(self.body, arrays)
+
+    def backward(
+        self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+    ) -> Sequence[Variable | None]:
+        if hasattr(self, "grad"):
+            return super().backward(cotangents, wanted)
+        return differentiate_block(self.body, self.inputs, cotangents, wanted)

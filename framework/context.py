@@ -1,0 +1,138 @@
+"""Where new ops go, and what is noted on them: block, role, name scope and the user's line."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from .errors import ArgumentError, Error, Location
+from .registry import register_function
+from .variable import Variable
+
+if TYPE_CHECKING:
+    from .block import Block
+    from .program import Program
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_ROOT = os.path.dirname(os.path.dirname(__file__))
+_FLOORS = ("framework", "ops", "compiler", "executor", "nn", "interop", "tools")
+_OUR_FILES = tuple(os.path.join(_ROOT, floor, "") for floor in _FLOORS)
+
+
+class Role(enum.Enum):
+    """The part of training that an op belongs to."""
+
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+class _Building(threading.local):
+    block: Block | None = None
+    role: Role = Role.FORWARD
+    name_scope: str = ""
+    location: Location | None = None  # where set, it stands in for the user's line
+
+
+building = _Building()
+
+
+@contextmanager
+def building_with(**settings: Any) -> Iterator[None]:
+    """Change fields of `building` for the length of a `with` statement."""
+    before = {name: getattr(building, name) for name in settings}
+    vars(building).update(settings)
+    try:
+        yield
+    finally:
+        vars(building).update(before)
+
+
+@functools.cache
+def _first_program() -> Program:
+    from .program import Program
+
+    return Program()
+
+
+def current_block() -> Block:
+    return building.block or _first_program().global_block()
+
+
+def default_main_program() -> Program:
+    """The program that new ops go into: that of the innermost `program_guard`, or a global one."""
+    return current_block().program
+
+
+@contextmanager
+def program_guard(program: Program) -> Iterator[Program]:
+    """Build into `program` for the length of a `with` statement."""
+    from .program import Program
+
+    if not isinstance(program, Program):
+        raise ArgumentError(f"program_guard takes a Program, not {type(program).__name__}")
+    with building_with(block=program.global_block(), role=Role.FORWARD, name_scope=""):
+        yield program
+
+
+def name_scope(name: str) -> AbstractContextManager[None]:
+    """Put `name.` before the names that are generated in a `with` statement."""
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"a name scope needs a name, not {name!r}")
+    return building_with(name_scope=f"{building.name_scope}{name}.")
+
+
+def user_location() -> Location | None:
+    """The innermost line on the stack that is not opgraph's own."""
+    if building.location:
+        return building.location
+    frame = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_OUR_FILES):
+        frame = frame.f_back
+    return frame and Location(os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+
+
+def variables_in(values: Iterable[object]) -> Iterator[Variable]:
+    for value in values:
+        if isinstance(value, Variable):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from variables_in(value)
+
+
+def program_of(values: Iterable[object]) -> AbstractContextManager[None]:
+    """Outside any `program_guard`, build into the program of the first variable in `values`."""
+    first = None if building.block else next(variables_in(values), None)
+    return nullcontext() if first is None else building_with(block=first.program.global_block())
+
+
+def builds_ops(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorator: build into the operands' program, and let errors name this call and its line."""
+
+    @functools.wraps(function)
+    def build(*args: P.args, **kwargs: P.kwargs) -> R:
+        operands = (*args, *kwargs.values())
+        try:
+            with program_of(operands):
+                return function(*args, **kwargs)
+        except Error as error:
+            described = ", ".join(map(repr, variables_in(operands)))
+            error.blame(function.__name__, described, user_location())
+            raise
+
+    return build
+
+
+def op_function(function: Callable[P, R]) -> Callable[P, R]:
+    """Decorator for the public function of an op: `builds_ops`, and an entry in the registry."""
+    build = builds_ops(function)
+    register_function(build)
+    return build

@@ -1,0 +1,130 @@
+"""Declaring the variables that no op makes: inputs, parameters and other state."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+import numpy.typing as npt
+
+from .block import Block, OpIds, trace
+from .context import Role, building, building_with, builds_ops, current_block, default_main_program
+from .dims import Dim, Shape, format_shape, symbol
+from .dtypes import Array, DType, DTypeLike, as_dtype, cast_without_loss, is_float
+from .errors import DTypeError, ProgramError, ShapeError
+from .registry import op_function_named
+from .shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size
+from .variable import Data, Parameter, State, Variable
+
+# An initializer builds the ops that compute a first value of the given shape and dtype.
+Initializer: TypeAlias = Callable[[Shape, DType], Variable]
+S = TypeVar("S", bound=State)
+
+
+@builds_ops
+def data(name: str, shape: Sequence[SizeLike | None], dtype: DTypeLike = "float32") -> Variable:
+    """An input. A dim is a number, a name, or None or -1 for a name of its own."""
+    block = default_main_program().global_block()
+    if isinstance(shape, str) or not isinstance(shape, Sequence):
+        raise ShapeError(f"the shape of {name!r} is a list of dims, not {shape!r}")
+    sizes = tuple(
+        symbol(f"{name}.{axis}") if size is None or size == -1 else as_size(size)
+        for axis, size in enumerate(shape)
+    )
+    if any(isinstance(size, int) and size < 0 for size in sizes):
+        raise ShapeError(f"the shape {format_shape(shape)} of {name!r} has a negative size")
+    variable = Data(block, name, TensorType(sizes, as_dtype(dtype)))
+    block.declare(variable)
+    return variable
+
+
+@builds_ops
+def create_parameter(
+    shape: ShapeLike,
+    dtype: DTypeLike = "float32",
+    name: str | None = None,
+    initializer: Initializer | npt.ArrayLike | None = None,
+) -> Parameter:
+    """Trainable state. `initializer` is an initializer, a number or an array.
+
+    By default a matrix or higher starts from Xavier's uniform distribution, and others from 0.
+    """
+    if not is_float(as_dtype(dtype)):
+        raise DTypeError(f"a parameter must be a float, not {dtype}; use create_global_var")
+    value = _default_initializer if initializer is None else initializer
+    return _create(Parameter, "parameter", shape, dtype, name, value)
+
+
+@builds_ops
+def create_global_var(
+    shape: ShapeLike,
+    value: Initializer | npt.ArrayLike,
+    dtype: DTypeLike = "float32",
+    name: str | None = None,
+) -> State:
+    """State that is not trained, such as a counter. It starts as `value`."""
+    return _create(State, "state", shape, dtype, name, value)
+
+
+def _default_initializer(shape: Shape, dtype: DType) -> Variable:
+    if len(shape) < 2:
+        return op_function_named("full")(shape, 0, dtype)
+    rows, columns, *window = (int(size) for size in shape)
+    bound = (6 / max((rows + columns) * int(np.prod(window)), 1)) ** 0.5
+    return op_function_named("rand")(shape, dtype) * (2 * bound) - bound
+
+
+def _create(
+    cls: type[S],
+    prefix: str,
+    shape: ShapeLike,
+    dtype: DTypeLike,
+    name: str | None,
+    value: Initializer | npt.ArrayLike,
+) -> S:
+    program, outermost = default_main_program(), current_block()
+    while outermost.parent:
+        outermost = outermost.parent
+    block = program.global_block()
+    if outermost is not block:
+        raise ProgramError("state cannot be created inside an op; create it first and pass it in")
+    type = TensorType(as_shape(shape), as_dtype(dtype))
+    if any(isinstance(size, Dim) or size < 0 for size in type.shape):
+        raise ShapeError(f"state needs fixed sizes, not {format_shape(type.shape)}")
+    state = cls(
+        block, block.unique_name(building.name_scope + prefix) if name is None else name, type
+    )
+    if any(state.name in relative.global_block().vars for relative in program.family):
+        raise ProgramError(f"the name {state.name!r} is taken, in this program or a clone of it")
+    state.initializer = _initializer_of(state, value)
+    block.declare(state)
+    program.scope.declare(state)
+    return state
+
+
+def _initializer_of(state: State, value: Initializer | npt.ArrayLike) -> Block | Array:
+    if callable(value):
+        build = value
+    else:
+        given = np.asarray(value)
+        if given.ndim and given.shape != state.shape:
+            raise ShapeError(
+                f"{state} cannot start from an array of shape {format_shape(given.shape)}"
+            )
+        array = cast_without_loss(given, state.dtype)
+        if array is None:
+            raise DTypeError(
+                f"{state} cannot hold these {given.dtype} values without changing them"
+            )
+        if array.ndim:
+            return np.array(array, order="C")
+
+        def build(shape: Shape, dtype: DType, /) -> Variable:
+            return op_function_named("full")(shape, array.item(), dtype)
+
+    with building_with(role=Role.FORWARD, name_scope=""):
+        block = trace(lambda: [build(state.shape, state.dtype)], [], OpIds())
+    if block.outputs[0].type != state.type:
+        raise ShapeError(f"the initializer of {state} gives {block.outputs[0].type}")
+    return block

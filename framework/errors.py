@@ -1,0 +1,83 @@
+"""The errors that opgraph raises on purpose, and how they point at the user's code."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A line of the user's code. It holds the file's name, not its path, so files are portable."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class Error(Exception):
+    """The base of every error that opgraph raises on purpose."""
+
+    def __init__(self, message: str, location: Location | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.location = location
+        self.call: str | None = None
+
+    def blame(self, name: str, operands: str, location: Location | None) -> None:
+        """Say which call failed. Each enclosing call overwrites this, so the user's own is left."""
+        self.call = None if self.message.startswith(f"{name} ") else f"{name}({operands})"
+        self.location = self.location or location
+
+    def __str__(self) -> str:
+        lines = [self.message]
+        if self.call:
+            lines.append(f"  in {self.call}")
+        if self.location:
+            lines.append(f"  built at {self.location}")
+        return "\n".join(lines)
+
+
+class ShapeError(Error, ValueError):
+    """Shapes or axes that do not fit together."""
+
+
+class DTypeError(Error, TypeError):
+    """A dtype that is unknown, or that an op cannot take."""
+
+
+class ArgumentError(Error, ValueError):
+    """An argument with a value that makes no sense."""
+
+
+class ProgramError(Error):
+    """A program that is built or used against its rules."""
+
+
+class NotFoundError(ProgramError, LookupError):
+    """A name that the program, the scope or the registry does not know."""
+
+
+class GradientError(Error):
+    """A gradient that cannot be derived."""
+
+
+class FeedError(Error, ValueError):
+    """An array that is missing, or does not fit the variable that it is given for."""
+
+
+class RunError(Error):
+    """Values that an op cannot work with, such as an index out of range."""
+
+
+class DeviceError(Error):
+    """A place that cannot be used, or that has too little memory."""
+
+
+class FileError(Error):
+    """A file that cannot be read or written."""
+
+
+class NoGradientWarning(UserWarning):
+    """A trainable parameter that the loss does not depend on."""

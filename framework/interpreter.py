@@ -1,0 +1,86 @@
+"""Runs ops one by one on their reference kernels. It is the oracle for the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from .block import Block, needed_ops
+from .dims import evaluate_shape
+from .dtypes import Array, ArrayModule
+from .errors import Error, RunError
+from .operator import OperatorWithKernel
+from .place import CPUPlace, Place
+from .random import mix
+from .shapes import TensorType
+from .variable import Variable
+
+
+@dataclass(frozen=True)
+class Run:
+    """What ops may need beside their inputs."""
+
+    key: int = 0  # of the seed, the counter and the enclosing loops' indices
+    sizes: dict[str, int] = field(default_factory=dict)
+    writes: dict[Variable, Array] = field(default_factory=dict)  # applied once all has run
+    place: Place = field(default_factory=CPUPlace)
+    xp: ArrayModule = np
+
+    def iteration(self, index: int) -> Run:
+        """The run as the body of a loop sees it."""
+        return replace(self, key=mix(self.key, index))
+
+    def call(self, block: Block, arrays: Sequence[Array]) -> list[Array]:
+        values = dict(zip(block.inputs, arrays, strict=True))
+        return self.evaluate(needed_ops(block.ops, block.outputs), values, block.outputs)
+
+    def evaluate(
+        self,
+        ops: Sequence[OperatorWithKernel],
+        values: dict[Variable, Array],
+        outputs: Sequence[Variable],
+    ) -> list[Array]:
+        """Run `ops` from `values`, which it uses up, dropping each value after its last use."""
+        last_use: dict[Variable, OperatorWithKernel | None] = {
+            x: op for op in ops for x in (*op.outputs, *op.inputs)
+        }
+        last_use.update(dict.fromkeys(outputs))
+        for op in ops:
+            results = self.apply(op, [values[x] for x in op.inputs])
+            values.update(zip(op.outputs, results, strict=True))
+            for x in (*op.inputs, *op.outputs):
+                if last_use[x] is op:
+                    values.pop(x, None)
+        return [values[x] for x in outputs]
+
+    def apply(self, op: OperatorWithKernel, arrays: Sequence[Array]) -> list[Array]:
+        """Run one op, and hold it to the types that it declared."""
+        try:
+            for requirement in op.requirements:
+                requirement.check(self.sizes)
+            with np.errstate(all="ignore"):
+                results = [self.xp.asarray(result) for result in op.run(self, arrays)]
+            found = [TensorType(result.shape, result.dtype) for result in results]
+            declared = [
+                TensorType(evaluate_shape(x.shape, self.sizes), x.dtype) for x in op.outputs
+            ]
+            if found != declared:
+                gave, expected = (", ".join(map(str, types)) for types in (found, declared))
+                raise RunError(f"the kernel gave {gave}, but infer declared {expected}")
+        except Error as error:
+            op.blame(error)
+            raise
+        return results
+
+
+def check_requirements(ops: Iterable[OperatorWithKernel], sizes: Mapping[str, int]) -> None:
+    """Refuse sizes that break a condition of one of `ops`."""
+    for op in ops:
+        try:
+            for requirement in op.requirements:
+                requirement.check(sizes)
+        except Error as error:
+            op.blame(error)
+            raise

@@ -1,0 +1,301 @@
+"""The base class of all ops."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
+
+import numpy as np
+
+from . import dims
+from .block import Block
+from .context import Role, building, current_block, program_of, user_location
+from .dims import Dim, Shape, Size
+from .errors import ArgumentError, Error, GradientError, Location, ProgramError
+from .place import Place
+from .registry import REFERENCE, KernelKey, find_kernel, op_class, op_function_named
+from .shapes import Requirement, TensorType
+from .variable import Variable
+
+if TYPE_CHECKING:
+    from .dtypes import Array
+    from .interpreter import Run
+
+Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
+T = TypeVar("T")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class OperatorWithKernel:
+    """One op: its attributes, shape and dtype rule, kernel and gradient rule.
+
+    Annotated fields of a subclass are its attributes. `Op(**attributes)(*inputs)` adds it to the
+    current block and gives its output, or a tuple of them if `infer` gives a tuple. An optional input
+    may be None, and then is None in every method. A subclass defines:
+
+    - `infer(*inputs)`: the `TensorType` of the output. It refuses what the op cannot take.
+    - `kernel(xp, *arrays)`: the reference kernel. Dims in attributes are numbers by then.
+    - `grad(g, out, *inputs)`: a gradient or None for each input, built of forward ops. The
+      backward pass undoes broadcasting and casts. With several outputs `g` and `out` are tuples,
+      and an unused output's `g` is None.
+    - `lower(builder, *values)`, for a primitive of the compiler. Without it, compiled plans call
+      the kernel.
+    - `test_form(*inputs)`, if the op acts differently in test mode: it builds what replaces it.
+    """
+
+    type: ClassVar[str]
+    random: ClassVar[bool] = False  # draws numbers, so it is never folded, nor merged with another
+    writes_state: ClassVar[bool] = False  # its first input is state, and it has no output
+    can_fail: ClassVar[bool] = False  # some values of its inputs are an error
+    library: ClassVar[str] = REFERENCE  # whose kernels it prefers
+    attribute_names: ClassVar[tuple[str, ...]] = ()
+
+    if TYPE_CHECKING:  # These have a signature of each op's own.
+        infer: ClassVar[Callable[..., TensorType | tuple[TensorType, ...]]]
+        kernel: ClassVar[Callable[..., Any]]
+        grad: ClassVar[Callable[..., Gradients]]
+        lower: ClassVar[Callable[..., Any]]
+        test_form: ClassVar[Callable[..., Variable | Sequence[Variable]]]
+
+    def __init_subclass__(cls) -> None:
+        own = [
+            name
+            for name, annotation in inspect.get_annotations(cls).items()
+            if "ClassVar" not in str(annotation)
+        ]
+        if taken := _RESERVED.intersection(own):
+            raise ProgramError(f"{cls.__name__} cannot have an attribute named {min(taken)!r}")
+        cls.attribute_names = tuple(dict.fromkeys([*cls.attribute_names, *own]))
+
+    def __init__(self, **attributes: Any) -> None:
+        for name in attributes.keys() - self.attribute_names:
+            raise ArgumentError(f"{self.type} has no attribute {name!r}")
+        for name in self.attribute_names:
+            if name not in attributes and not hasattr(self, name):
+                raise ArgumentError(f"{self.type} needs the attribute {name!r}")
+            setattr(self, name, _plain(attributes.get(name, getattr(self, name, None))))
+        self.inputs: tuple[Variable, ...] = ()
+        self.absent: tuple[int, ...] = ()  # the positions of the optional inputs that are None
+        self.outputs: tuple[Variable, ...] = ()
+        self.gives_tuple = False
+        self.id = 0
+        self.role = Role.FORWARD
+        self.name_scope = ""
+        self.location: Location | None = None
+        self.requirements: tuple[Requirement, ...] = ()
+        self.symbols: frozenset[str] = frozenset()  # the named dims that it needs bound
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.attribute_names}
+
+    @property
+    def binds(self) -> str | None:
+        """The named dim that running this op gives a size."""
+        return None
+
+    def blocks(self) -> Iterator[Block]:
+        """The blocks that this op runs."""
+        return (value for value in self.attributes.values() if isinstance(value, Block))
+
+    def __repr__(self) -> str:
+        from .text import format_op
+
+        return format_op(self)
+
+    # Building
+
+    def __call__(self, *inputs: Any) -> Any:
+        with program_of(inputs):
+            block = current_block()
+            op = self.with_attributes()
+            op.id, op.location = block.ids.take(), user_location()
+            op.role, op.name_scope = building.role, building.name_scope
+            op.attach(block, inputs)
+        return op.result(op.outputs)
+
+    def attach(self, block: Block, inputs: Sequence[Any], names: Sequence[str] = ()) -> None:
+        """Check the op against `inputs` and add it to `block`, which is the current one."""
+        try:
+            if op_class(getattr(self, "type", type(self).__name__)) is not type(self):
+                raise ProgramError(f"{type(self).__name__} is not registered; add @og.register")
+            self.absent = tuple(i for i, value in enumerate(inputs) if value is None)
+            self.inputs = tuple(
+                block.resolve(x if isinstance(x, Variable) else op_function_named("constant")(x))
+                for x in inputs
+                if x is not None
+            )
+            self.requirements = ()
+            inferred = self.infer(*self.arguments(self.inputs))
+            self.gives_tuple = not isinstance(inferred, TensorType)
+            types = [inferred] if isinstance(inferred, TensorType) else list(inferred)
+            for size in (size for found in types for size in found.shape):
+                self.require_at_most(0, size, "a size cannot be negative")
+            self._gather_dims(types)
+            block.append(self, types, names)
+        except Error as error:
+            self.blame(error)
+            raise
+
+    def _gather_dims(self, types: Sequence[TensorType]) -> None:
+        """Note the named dims that the op needs, and take over its blocks' conditions on them."""
+        inner = [op for block in self.blocks() for op in block.ops]
+        local = {op.binds for op in inner} | {self.binds}
+        inherited = (r for op in inner for r in op.requirements if local.isdisjoint(r.symbols))
+        self.requirements = tuple(dict.fromkeys([*self.requirements, *inherited]))
+        sizes = [*_dims_in(tuple(self.attributes.values())), *(s for t in types for s in t.shape)]
+        found = dims.symbols_of(sizes).union(*(x.symbols for x in (*inner, *self.requirements)))
+        self.symbols = frozenset(name for name in found if name not in local)
+
+    def with_attributes(self, **changes: Any) -> Self:
+        """A copy that is in no block yet."""
+        op = object.__new__(type(self))
+        vars(op).update(vars(self), **changes)
+        return op
+
+    def copy_to(
+        self, block: Block, inputs: Sequence[Variable], renamed: bool = False, **changes: Any
+    ) -> Self:
+        """Add a copy to `block`, on inputs of the same types. It keeps its id, and so its draws."""
+        op = self.with_attributes(**changes)
+        op.inputs = tuple(block.resolve(x) for x in inputs)
+        names = () if renamed else [block.free_name(x.name) for x in self.outputs]
+        block.append(op, [x.type for x in self.outputs], names)
+        for new, old in zip(op.outputs, self.outputs, strict=True):
+            new.stop_gradient = old.stop_gradient
+        return op
+
+    def arguments(self, values: Sequence[T]) -> list[T | None]:
+        """`values`, one for each input, with None put back for the absent ones."""
+        arguments: list[T | None] = list(values)
+        for position in self.absent:
+            arguments.insert(position, None)
+        return arguments
+
+    def result(self, values: Sequence[Any]) -> Any:
+        """`values`, one for each output, in the form in which the op's methods pass them."""
+        return tuple(values) if self.gives_tuple else values[0]
+
+    def blame(self, error: Error) -> None:
+        name = getattr(self, "type", type(self).__name__)
+        error.blame(name, ", ".join(map(repr, self.inputs)), self.location)
+
+    # Conditions on sizes: refused at once if false, and checked before a run if not yet known.
+
+    def _require(self, requirement: Requirement) -> None:
+        if not requirement.check({}):
+            self.requirements += (requirement,)
+
+    def require_equal(self, first: Size, second: Size, what: str) -> Size:
+        """Need two sizes to be equal, and give the better known of them."""
+        if first != second:
+            self._require(Requirement(first, "==", second, what))
+        return second if isinstance(second, int) else first
+
+    def require_at_most(self, low: Size, high: Size, what: str) -> None:
+        if not dims.is_at_most(low, high):
+            self._require(Requirement(low, "<=", high, what))
+
+    def broadcast(self, *operands: Variable) -> Shape:
+        """The shape that the operands broadcast to. Only a literal 1 stretches."""
+        rank = max(x.ndim for x in operands)
+        shape: list[Size] = [1] * rank
+        for x in operands:
+            for axis, size in enumerate(x.shape, rank - x.ndim):
+                if shape[axis] == 1:
+                    shape[axis] = size
+                elif size not in (1, shape[axis]):
+                    listed = " with ".join(map(repr, operands))
+                    what = f"{self.type} cannot broadcast {listed} on axis {axis}"
+                    if isinstance(size, Dim) or isinstance(shape[axis], Dim):
+                        what += " (only a dim that is declared as 1 broadcasts)"
+                    shape[axis] = self.require_equal(shape[axis], size, what)
+        return tuple(shape)
+
+    # Running
+
+    def kernel_key(self, place: Place) -> KernelKey:
+        """The kernel that the op asks for: by its first input's dtype, or else its output's."""
+        return KernelKey(place.kind, (*self.inputs, *self.outputs)[0].dtype, self.library)
+
+    def bound(self, sizes: Mapping[str, int]) -> Self:
+        """The op with numbers for the dims in its attributes."""
+        if not self.symbols:
+            return self
+        return self.with_attributes(**{k: _bind(v, sizes) for k, v in self.attributes.items()})
+
+    def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Compute the outputs. Ops that need more than their inputs override this."""
+        kernel = find_kernel(self.type, self.kernel_key(run.place))
+        result = kernel(self.bound(run.sizes), run.xp, *self.arguments(arrays))
+        return result if self.gives_tuple else (result,)
+
+    # Differentiating
+
+    def backward(
+        self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+    ) -> Sequence[Variable | None]:
+        """A gradient or None for each of `inputs`. Those that are not `wanted` may be left out."""
+        if not hasattr(self, "grad"):
+            raise GradientError(
+                f"{self.type} has no gradient rule; give its class a grad method, "
+                "or cut the path with og.stop_gradient"
+            )
+        arguments = self.arguments(self.inputs)
+        found = self.grad(self.result(cotangents), self.result(self.outputs), *arguments)
+        gradients = [found] if found is None or isinstance(found, Variable) else list(found)
+        if len(gradients) != len(arguments):
+            raise GradientError(
+                f"{self.type} has {len(arguments)} inputs, but its rule gave {len(gradients)} gradients"
+            )
+        return [g for position, g in enumerate(gradients) if position not in self.absent]
+
+
+_RESERVED = frozenset(
+    [
+        "type",
+        "inputs",
+        "outputs",
+        "absent",
+        "id",
+        "role",
+        "location",
+        "name_scope",
+        "requirements",
+        "symbols",
+        "body",
+        "random",
+        "library",
+        "kernel",
+        "grad",
+        "lower",
+        "infer",
+        "run",
+        "result",
+        "binds",
+        "blocks",
+        "attributes",
+    ]
+)
+
+
+def _plain(value: Any) -> Any:
+    """An attribute in the one form that is compared and saved."""
+    if isinstance(value, (list, tuple)):
+        return tuple(_plain(item) for item in value)
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _dims_in(value: object) -> Iterator[Dim]:
+    if isinstance(value, Dim):
+        yield value
+    elif isinstance(value, tuple):
+        for item in value:
+            yield from _dims_in(item)
+
+
+def _bind(value: object, sizes: Mapping[str, int]) -> object:
+    if isinstance(value, tuple):
+        return tuple(_bind(item, sizes) for item in value)
+    return dims.evaluate(value, sizes) if isinstance(value, Dim) else value

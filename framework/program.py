@@ -1,0 +1,116 @@
+"""Programs: a graph of ops, its state, and what training it means."""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from .block import Block, OpIds
+from .errors import ArgumentError, NotFoundError, ProgramError
+from .scope import Scope
+from .shapes import as_int
+from .text import suggest
+from .variable import Data, Parameter, State, Variable
+
+if TYPE_CHECKING:
+    import networkx
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """One call of `minimize`: its loss, and the gradients that its updates apply."""
+
+    loss: Variable
+    gradients: tuple[tuple[Parameter, Variable], ...]
+
+
+class Program:
+    """A static graph of ops. `seed` decides its initial weights and its random draws."""
+
+    def __init__(self, seed: int = 0) -> None:
+        self.seed = as_int(seed, "the seed")
+        if not -(2**63) <= self.seed < 2**63:
+            raise ArgumentError(f"the seed {seed} does not fit in 64 bits")
+        self.scope = Scope()
+        self.objectives: list[Objective] = []
+        self.family: weakref.WeakSet[Program] = weakref.WeakSet([self])  # itself and its clones
+        self.runs = 0  # the counter of random draws, if the program has no updates
+        self.plans: dict[Any, Any] = {}  # executors keep these here, to be freed with the program
+        self._block = Block(self, OpIds())
+
+    def global_block(self) -> Block:
+        return self._block
+
+    def var(self, key: str | Variable) -> Variable:
+        """The variable of that name, or the one that stands here for a variable of a clone."""
+        if isinstance(key, Variable):
+            if key.block is not key.program.global_block():
+                raise ProgramError(f"{key} exists only inside its own block; return it from there")
+            if key.program not in self.family:
+                raise ProgramError(
+                    f"{key} belongs to another program; build under that program's program_guard, "
+                    "or give the name of a variable of this one"
+                )
+            key = key.name
+        if not isinstance(key, str):
+            raise ArgumentError(f"expected a variable or its name, not {key!r}")
+        if key not in self._block.vars:
+            hint = suggest(key, self._block.vars)
+            raise NotFoundError(f"the program has no variable named {key!r}{hint}")
+        return self._block.vars[key]
+
+    def inputs(self) -> list[Data]:
+        return [x for x in self._block.vars.values() if isinstance(x, Data)]
+
+    def states(self) -> list[State]:
+        """All that lives in the scope: parameters, moments, running statistics."""
+        return [x for x in self._block.vars.values() if isinstance(x, State)]
+
+    def parameters(self) -> list[Parameter]:
+        return [x for x in self._block.vars.values() if isinstance(x, Parameter)]
+
+    def clone(self, for_test: bool = False) -> Program:
+        """A copy that shares this program's state.
+
+        With `for_test` it has no updates, its ops are in test mode, and its gradients are those
+        of the test-mode ops.
+        """
+        from .clone import clone_program
+
+        return clone_program(self, for_test)
+
+    def serialize_to_string(self) -> bytes:
+        """The graph, without its state, as a `ProgramDesc` message."""
+        from .serialize import to_bytes
+
+        return to_bytes(self)
+
+    @staticmethod
+    def parse_from_string(data: bytes) -> Program:
+        """The checked program that a `ProgramDesc` message describes."""
+        from .serialize import from_bytes
+
+        return from_bytes(data)
+
+    def to_networkx(self) -> networkx.DiGraph:
+        """The global block as a graph with an edge for each read and each write.
+
+        A variable's node is its name, with the attribute `variable`. An op's node is its position,
+        with the attributes `op` and `type`.
+        """
+        import networkx
+
+        graph = networkx.DiGraph()
+        graph.add_nodes_from((name, {"variable": x}) for name, x in self._block.vars.items())
+        for position, op in enumerate(self._block.ops):
+            graph.add_node(position, op=op, type=op.type)
+            graph.add_edges_from((x.name, position) for x in op.inputs)
+            graph.add_edges_from((position, x.name) for x in op.outputs)
+        return graph
+
+    def __str__(self) -> str:
+        return str(self._block)
+
+    def __repr__(self) -> str:
+        return f"<Program: {len(self._block.ops)} ops, {len(self.parameters())} parameters>"

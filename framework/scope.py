@@ -1,0 +1,125 @@
+"""Scopes: where the values of state live."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import numpy.typing as npt
+
+from .block import Block
+from .dims import evaluate_shape, format_shape
+from .dtypes import Array, DType, cast_without_loss
+from .errors import FeedError, NotFoundError, ProgramError
+from .interpreter import Run
+from .random import initializer_key
+from .text import suggest
+from .variable import State, Variable
+
+ALIGNMENT = 64  # a cache line, and the widest vector
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
+    size = int(np.prod(shape, dtype=object)) * dtype.itemsize
+    raw = np.empty(size + ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
+
+
+class Scope:
+    """The values of parameters and other state, by name. Reading and writing both copy."""
+
+    def __init__(self) -> None:
+        self.step = 0  # how many runs have updated this state
+        self._declared: dict[str, State] = {}
+        self._arrays: dict[str, Array] = {}
+
+    def declare(self, state: State) -> None:
+        self._declared.setdefault(state.name, state)
+
+    def rename(self, old: str, new: str) -> None:
+        if old in self._declared:
+            self._declared[new] = self._declared.pop(old)
+        if old in self._arrays:
+            self._arrays[new] = self._arrays.pop(old)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._declared or name in self._arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self._declared, **self._arrays})
+
+    def keys(self) -> list[str]:
+        return list(self)
+
+    def __getitem__(self, key: str | Variable) -> Array:
+        name = key.name if isinstance(key, Variable) else key
+        if name in self._declared:
+            return self.storage(self._declared[name]).copy()
+        if name in self._arrays:
+            return self._arrays[name].copy()
+        raise self._unknown(name)
+
+    def __setitem__(self, key: str | Variable, value: npt.ArrayLike) -> None:
+        self.update({key.name if isinstance(key, Variable) else key: value})
+
+    def update(self, values: Mapping[str, npt.ArrayLike]) -> None:
+        """Set several values: all of them or, if one does not fit, none."""
+        fitted = {}
+        for name, value in values.items():
+            if name in self._declared:
+                fitted[name] = _fit(self._declared[name], value)
+            elif self._declared:
+                raise self._unknown(name)
+            else:  # No program has used this scope yet. The value is checked when one does.
+                fitted[name] = np.array(value)
+        for name, array in fitted.items():
+            if name in self._declared:
+                self._store(self._declared[name], array)
+            else:
+                self._arrays[name] = array
+
+    def storage(self, state: State) -> Array:
+        """The array itself, initialized if need be. It never moves, so plans keep its address."""
+        name = state.name
+        if name not in self._declared:
+            if name in self._arrays:
+                given = _fit(state, self._arrays[name])
+                del self._arrays[name]
+                self._store(state, given)
+            self._declared[name] = state
+        elif self._declared[name].type != state.type:
+            raise FeedError(f"the scope holds {self._declared[name]}, but the program has {state}")
+        if name not in self._arrays:
+            self._store(state, _initial_value(state))
+        return self._arrays[name]
+
+    def _store(self, state: State, value: Array) -> None:
+        if state.name not in self._arrays:
+            self._arrays[state.name] = aligned_empty(evaluate_shape(state.shape, {}), state.dtype)
+        self._arrays[state.name][...] = value
+
+    def _unknown(self, name: str) -> NotFoundError:
+        return NotFoundError(f"the scope has no state named {name!r}{suggest(name, self)}")
+
+
+def _fit(state: State, value: npt.ArrayLike) -> Array:
+    array = np.asarray(value)
+    if array.shape != state.shape:
+        raise FeedError(f"{state} cannot take a value of shape {format_shape(array.shape)}")
+    converted = cast_without_loss(array, state.dtype)
+    if converted is None:
+        raise FeedError(f"{state} cannot take these {array.dtype} values without changing them")
+    return converted
+
+
+def _initial_value(state: State) -> Array:
+    if isinstance(state.initializer, Block):
+        key = initializer_key(state.program.seed, state.name)
+        return Run(key).call(state.initializer, [])[0]
+    if state.initializer is None:
+        raise ProgramError(
+            f"{state} has no value: it was initialized from an array, which only a .opg file "
+            f"keeps; load that, or set program.scope[{state.name!r}]"
+        )
+    return state.initializer

@@ -1,0 +1,64 @@
+"""Programs as text: one line an op."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .block import Block
+from .context import Role
+from .dims import format_shape
+from .variable import Data, Parameter, State
+
+if TYPE_CHECKING:
+    from .operator import OperatorWithKernel
+
+_KINDS = ((Data, "data"), (Parameter, "parameter"), (State, "state"))
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    close = difflib.get_close_matches(str(name), list(known), 3)
+    return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def format_attribute(value: object) -> str:
+    if isinstance(value, tuple):
+        return format_shape(map(format_attribute, value))
+    if isinstance(value, np.ndarray):
+        return str(value.tolist()) if value.size <= 4 else "..."
+    return repr(value) if isinstance(value, str) else str(value)
+
+
+def format_op(op: OperatorWithKernel) -> str:
+    arguments = ["None" if x is None else x.name for x in op.arguments(op.inputs)]
+    for name, value in op.attributes.items():
+        text = format_attribute(value) if not isinstance(value, Block) else None
+        if text and text != format_attribute(getattr(type(op), name, ...)):
+            arguments.append(f"{name}={text}")
+    results = ", ".join(f"{x.name}: {x.type}" for x in op.outputs)
+    notes = [] if op.role is Role.FORWARD else [op.role.value]
+    notes += [str(op.location)] if op.location else []
+    call = f"{op.type}({', '.join(arguments)})"
+    return (f"{results} = {call}" if results else call) + (
+        f"  # {', '.join(notes)}" if notes else ""
+    )
+
+
+def format_block(block: Block, indent: str = "") -> str:
+    lines = []
+    for x in block.vars.values():
+        if x.op is None:
+            kind = next((word for cls, word in _KINDS if isinstance(x, cls)), "input")
+            lines.append(f"{indent}{kind} {x.name}: {x.type}")
+    for op in block.ops:
+        lines.append(indent + format_op(op))
+        for name, value in op.attributes.items():
+            if isinstance(value, Block):
+                lines += [f"{indent}  {name}:", format_block(value, indent + "    ")]
+    if block.outputs:
+        lines.append(f"{indent}return {', '.join(x.name for x in block.outputs)}")
+    return "\n".join(lines)

@@ -1,0 +1,143 @@
+"""Variables: the named values of a program, and Python's operators on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .dims import Shape
+from .dtypes import Array, DType
+from .errors import ProgramError, ShapeError
+from .registry import op_function_named
+from .shapes import TensorType
+
+if TYPE_CHECKING:
+    from .block import Block
+    from .operator import OperatorWithKernel
+    from .program import Program
+
+
+def _unary(name: str) -> Callable[[Variable], Variable]:
+    return lambda self: op_function_named(name)(self)
+
+
+def _binary(name: str) -> Callable[[Variable, Any], Variable]:
+    return lambda self, other: op_function_named(name)(self, other)
+
+
+def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
+    return lambda self, other: op_function_named(name)(other, self)
+
+
+class Variable:
+    """A tensor in a program: the output of one op, or an input. It has no value until a run."""
+
+    __array_ufunc__ = None
+
+    def __init__(self, block: Block, name: str, type: TensorType) -> None:
+        self.block = block
+        self.name = name
+        self.type = type
+        self.op: OperatorWithKernel | None = None
+        self.stop_gradient = False
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def program(self) -> Program:
+        return self.block.program
+
+    @property
+    def T(self) -> Variable:
+        """The axes in reverse order."""
+        return op_function_named("transpose")(self)
+
+    def named(self, name: str) -> Variable:
+        """Rename the variable, here and in the program's clones, and return it."""
+        self.block.rename(self, name)
+        return self
+
+    def __repr__(self) -> str:
+        return f"{self.name} {self.type}"
+
+    def __bool__(self) -> bool:
+        from .context import user_location
+
+        raise ProgramError(
+            f"{self} has no value while the program is built, so Python cannot branch on it; "
+            "use og.cond(pred, true_fn, false_fn), or og.where to choose element by element",
+            user_location(),
+        )
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise ProgramError(f"{self} has no value until a run; fetch it with Executor.run")
+
+    def __iter__(self) -> Iterator[Variable]:
+        if not self.shape or not isinstance(length := self.shape[0], int):
+            raise ShapeError(f"cannot iterate over {self}: it has no fixed first dim; use og.scan")
+        return (self[position] for position in range(length))
+
+    def __setitem__(self, key: object, value: object) -> None:
+        raise ProgramError(f"{self} cannot be changed in place; use og.where or og.scatter")
+
+    def __eq__(self, other: object) -> Variable:  # pyright: ignore[reportIncompatibleMethodOverride]
+        return NotImplemented if _is_no_operand(other) else op_function_named("equal")(self, other)
+
+    def __ne__(self, other: object) -> Variable:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if _is_no_operand(other):
+            return NotImplemented
+        return op_function_named("not_equal")(self, other)
+
+    __hash__ = object.__hash__
+    __getitem__ = _binary("getitem")
+    __neg__, __abs__, __invert__ = _unary("negative"), _unary("abs"), _unary("bitwise_not")
+    __lt__, __le__ = _binary("less"), _binary("less_equal")
+    __gt__, __ge__ = _binary("greater"), _binary("greater_equal")
+    __add__, __radd__ = _binary("add"), _reflected("add")
+    __sub__, __rsub__ = _binary("subtract"), _reflected("subtract")
+    __mul__, __rmul__ = _binary("multiply"), _reflected("multiply")
+    __truediv__, __rtruediv__ = _binary("divide"), _reflected("divide")
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _reflected("floor_divide")
+    __mod__, __rmod__ = _binary("remainder"), _reflected("remainder")
+    __pow__, __rpow__ = _binary("pow"), _reflected("pow")
+    __matmul__, __rmatmul__ = _binary("matmul"), _reflected("matmul")
+    __and__, __rand__ = _binary("bitwise_and"), _reflected("bitwise_and")
+    __or__, __ror__ = _binary("bitwise_or"), _reflected("bitwise_or")
+    __xor__, __rxor__ = _binary("bitwise_xor"), _reflected("bitwise_xor")
+    __lshift__, __rlshift__ = _binary("bitwise_left_shift"), _reflected("bitwise_left_shift")
+    __rshift__, __rrshift__ = _binary("bitwise_right_shift"), _reflected("bitwise_right_shift")
+
+    def __pos__(self) -> Variable:
+        return self
+
+
+def _is_no_operand(value: object) -> bool:
+    return value is None or isinstance(value, str)
+
+
+class Data(Variable):
+    """An input that a run is fed."""
+
+
+class State(Variable):
+    """A value that lives in a scope from run to run, and changes only by `assign`."""
+
+    # A block without inputs that computes the first value, or that value itself. It is None where
+    # the value was an array and the program came from a file that holds no state.
+    initializer: Block | Array | None = None
+
+
+class Parameter(State):
+    """State that training changes. Set `trainable` to False to freeze it."""
+
+    trainable: bool = True

@@ -1,0 +1,91 @@
+"""Ops through which a run's values decide whether it fails, or how large a dim is."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..framework import dims
+from ..framework.context import current_block
+from ..framework.dims import Dim, Shape, Size
+from ..framework.dtypes import INT64, Array, ArrayModule
+from ..framework.errors import RunError, ShapeError
+from ..framework.interpreter import Run
+from ..framework.lowering import Builder, Value
+from ..framework.operator import Gradients, OperatorWithKernel
+from ..framework.registry import register
+from ..framework.shapes import TensorType
+from ..framework.variable import Variable
+from .elementwise import broadcast_read
+from .operands import require_dtype
+
+
+@register
+class Check(OperatorWithKernel):
+    """The first input, but the run fails where the second is false.
+
+    In `message`, `{value}` stands for the first such element, and `{0}`, `{1}`... for `sizes`.
+    """
+
+    type = "check"
+    can_fail = True
+    message: str
+    sizes: Shape = ()
+
+    def infer(self, x: Variable, valid: Variable) -> TensorType:
+        require_dtype(self.type, "b", valid)
+        return TensorType(self.broadcast(x, valid), x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array, valid: Array) -> Array:
+        x, valid = xp.broadcast_arrays(x, valid)
+        if not valid.all():
+            message = self.message.replace("{value}", str(x[~valid][0]))
+            for position, size in enumerate(self.sizes):
+                message = message.replace(f"{{{position}}}", str(size))
+            raise RunError(message)
+        return x
+
+    def grad(self, g: Variable, out: Variable, x: Variable, valid: Variable) -> Gradients:
+        return g, None
+
+    def lower(self, b: Builder, x: Value, valid: Value) -> Value:
+        whole = b.compute(self.outputs[0].shape, lambda i: broadcast_read(x, i))
+        return b.checked(whole, lambda i: broadcast_read(valid, i))
+
+
+@register
+class BindDim(OperatorWithKernel):
+    """Gives the dim `name` the size that its input holds. Ops that use the dim run after it."""
+
+    type = "bind_dim"
+    can_fail = True
+    name: str
+
+    @property
+    def binds(self) -> str:
+        return self.name
+
+    def infer(self, size: Variable) -> tuple[TensorType, ...]:
+        if size.type != TensorType((), INT64):
+            raise ShapeError(f"bind_dim takes one int64, not {size}")
+        return ()
+
+    def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        if arrays[0] < 0:
+            raise RunError(f"the dim {self.name} cannot have the size {arrays[0]}")
+        run.sizes[self.name] = int(arrays[0])
+        return ()
+
+    def lower(self, b: Builder, size: Value) -> tuple[Value, ...]:
+        b.bind(self.name, size)
+        return ()
+
+
+def check(x: Variable, valid: Variable, message: str, *sizes: Size) -> Variable:
+    return Check(message=message, sizes=sizes)(x, valid)
+
+
+def bind_dim(size: Variable, prefix: str) -> Dim:
+    """A new dim, whose size is the value of `size`."""
+    name = f"{prefix}.{current_block().ids.take() % 10**9}"
+    BindDim(name=name)(size)
+    return dims.symbol(name)

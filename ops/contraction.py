@@ -1,0 +1,119 @@
+"""Sums of products: the one primitive behind matrix products, convolutions and einsum."""
+
+from __future__ import annotations
+
+import math
+import string
+
+from ..framework.composite import CompositeOp
+from ..framework.context import op_function
+from ..framework.dims import Size
+from ..framework.dtypes import Array, ArrayModule
+from ..framework.errors import ShapeError
+from ..framework.lowering import Builder, Value
+from ..framework.operator import Gradients, OperatorWithKernel
+from ..framework.registry import register
+from ..framework.shapes import TensorType
+from ..framework.variable import Variable
+from .operands import Operand, promoted, require_dtype
+from .views import reshape
+
+__all__ = ["matmul"]
+
+
+@register
+class Contract(OperatorWithKernel):
+    """An einsum of two operands, in which each label stands on two or three of the sides, once."""
+
+    type = "contract"
+    equation: str
+
+    @property
+    def labels(self) -> tuple[str, str, str]:
+        operands, _, result = self.equation.partition("->")
+        first, _, second = operands.partition(",")
+        return first, second, result
+
+    def infer(self, x: Variable, y: Variable) -> TensorType:
+        first, second, result = self.labels
+        together = first + second + result
+        if (
+            (len(first), len(second)) != (x.ndim, y.ndim)
+            or any(len(set(side)) != len(side) for side in self.labels)
+            or any(together.count(label) < 2 for label in together)
+        ):
+            raise ShapeError(f"contract cannot apply {self.equation!r} to {x} and {y}")
+        sizes: dict[str, Size] = dict(zip(first, x.shape, strict=True))
+        for label, size in zip(second, y.shape, strict=True):
+            what = f"cannot multiply {x} by {y}"
+            sizes[label] = self.require_equal(sizes.get(label, size), size, what)
+        return TensorType(
+            tuple(map(sizes.__getitem__, result)), require_dtype(self.type, "if", x, y)
+        )
+
+    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
+        first, second, result = self.labels
+        sizes = dict(zip(first + second, x.shape + y.shape, strict=True))
+        batch = [label for label in result if label in first and label in second]
+        rows = [label for label in result if label not in second]
+        columns = [label for label in result if label not in first]
+        inner = [label for label in first if label not in result]
+
+        def stacked(array: Array, labels: str, *groups: list[str]) -> Array:
+            order = [labels.index(label) for group in groups for label in group]
+            return array.transpose(order).reshape(
+                [math.prod(map(sizes.__getitem__, g)) for g in groups]
+            )
+
+        found = stacked(x, first, batch, rows, inner) @ stacked(y, second, batch, inner, columns)
+        order = batch + rows + columns
+        return found.reshape([sizes[label] for label in order]).transpose(
+            list(map(order.index, result))
+        )
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        first, second, result = self.labels
+        return contract(f"{result},{second}->{first}", g, y), contract(
+            f"{first},{result}->{second}", x, g
+        )
+
+    def lower(self, b: Builder, x: Value, y: Value) -> Value:
+        return b.contract(x, y, self.labels, self.outputs[0].shape)
+
+
+@register
+class Matmul(CompositeOp):
+    """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
+
+    type = "matmul"
+
+    def decompose(self, x: Variable, y: Variable) -> Variable:
+        what = f"matmul cannot multiply {x} by {y}"
+        if not x.ndim or not y.ndim:
+            raise ShapeError(f"{what}: each needs at least one axis")
+        require_dtype(self.type, "if", x, y)
+        self.require_equal(x.shape[-1], y.shape[-min(y.ndim, 2)], what)
+        rank = max(x.ndim, y.ndim, 2) - 2
+        batch = string.ascii_uppercase[:rank]
+        left = dict(zip(batch[::-1], x.shape[-3::-1], strict=False))
+        right = dict(zip(batch[::-1], y.shape[-3::-1], strict=False))
+        for label in sorted(left.keys() & right.keys()):  # A side that broadcasts drops the axis.
+            if left[label] != right[label] and 1 in (left[label], right[label]):
+                del (left if left[label] == 1 else right)[label]
+            else:
+                self.require_equal(left[label], right[label], what)
+        rows, columns = "m" * (x.ndim > 1), "n" * (y.ndim > 1)
+        x = reshape(x, (*reversed(left.values()), *x.shape[-2:]))
+        y = reshape(y, (*reversed(right.values()), *y.shape[-2:]))
+        first, second = "".join(reversed(left)), "".join(reversed(right))
+        return contract(f"{first}{rows}k,{second}k{columns}->{batch}{rows}{columns}", x, y)
+
+
+def contract(equation: str, x: Variable, y: Variable) -> Variable:
+    return Contract(equation=equation)(x, y)
+
+
+@op_function
+def matmul(x: Operand, y: Operand) -> Variable:
+    """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
+    return Matmul()(*promoted(x, y))

@@ -1,0 +1,228 @@
+"""Ops that make values out of nothing, and those that pass a value on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from ..framework.context import op_function
+from ..framework.dims import Dim, Shape, Size
+from ..framework.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Array,
+    ArrayModule,
+    DType,
+    DTypeLike,
+    Number,
+    as_dtype,
+    dtype_of_number,
+    extreme,
+    is_float,
+    is_integer,
+)
+from ..framework.errors import ArgumentError, DTypeError
+from ..framework.lowering import Builder, Value
+from ..framework.operator import Gradients, OperatorWithKernel
+from ..framework.registry import register
+from ..framework.shapes import ShapeLike, TensorType, as_shape
+from ..framework.variable import Variable
+
+__all__ = ["cast", "constant", "full", "identity", "ones", "stop_gradient", "zeros"]
+
+
+@register
+class Constant(OperatorWithKernel):
+    """A fixed array, saved with the graph."""
+
+    type = "constant"
+    value: Array
+
+    def infer(self) -> TensorType:
+        return TensorType(self.value.shape, as_dtype(self.value.dtype))
+
+    def kernel(self, xp: ArrayModule) -> Array:
+        return xp.asarray(self.value)
+
+    def lower(self, b: Builder) -> Value:
+        return b.literal(self.value)
+
+
+@register
+class Full(OperatorWithKernel):
+    """One number, or the size of a dim, in every element."""
+
+    type = "full"
+    shape: Shape = ()
+    value: Number | Dim
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        if is_integer(self.dtype) and not isinstance(self.value, Dim):
+            low, high = extreme(self.dtype, highest=False), extreme(self.dtype, highest=True)
+            if not low <= self.value <= high:
+                raise DTypeError(f"{self.dtype} cannot hold the number {self.value}; cast first")
+        return TensorType(self.shape, self.dtype)
+
+    def kernel(self, xp: ArrayModule) -> Array:
+        return xp.broadcast_to(xp.asarray(self.value).astype(self.dtype), self.shape)
+
+    def lower(self, b: Builder) -> Value:
+        if isinstance(self.value, Dim):
+            return b.compute(self.shape, lambda _: b.cast(b.position(self.value), self.dtype))
+        number = b.number(self.value, self.dtype)
+        return b.compute(self.shape, lambda _: number)
+
+
+@register
+class Iota(OperatorWithKernel):
+    """The int64 numbers from 0 up to `size`."""
+
+    type = "iota"
+    size: Size
+
+    def infer(self) -> TensorType:
+        return TensorType((self.size,), INT64)
+
+    def kernel(self, xp: ArrayModule) -> Array:
+        return xp.arange(self.size, dtype=INT64)
+
+    def lower(self, b: Builder) -> Value:
+        return b.compute((self.size,), lambda i: b.position(i[0]))
+
+
+@register
+class Identity(OperatorWithKernel):
+    """The same value, as a variable of its own."""
+
+    type = "identity"
+
+    def infer(self, x: Variable) -> TensorType:
+        return x.type
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return x
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return g
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        return x
+
+
+@register
+class StopGradient(Identity):
+    """The same value, through which no gradient flows."""
+
+    type = "stop_gradient"
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return None
+
+
+@register
+class Cast(OperatorWithKernel):
+    """Another dtype. A float becomes an integer by truncation.
+
+    What int64 cannot hold, NaN too, becomes its lowest value; narrower integers keep the low bits.
+    """
+
+    type = "cast"
+    dtype: DType
+
+    def infer(self, x: Variable) -> TensorType:
+        return TensorType(x.shape, self.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        if is_float(x.dtype) and is_integer(self.dtype):
+            x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
+        return x.astype(self.dtype)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return g
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        return b.compute(x.shape, lambda i: b.cast(x[i], self.dtype))
+
+
+def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
+    """A read-only copy in a supported dtype. Python's floats become float32 unless told."""
+    try:
+        array = np.array(value, order="C")
+    except ValueError as error:
+        raise ArgumentError(f"expected a variable, a number or an array: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise ArgumentError(f"expected a variable, a number or an array of numbers, not {value!r}")
+    if dtype is None:
+        typed = isinstance(value, (np.ndarray, np.generic))
+        dtype = FLOAT32 if array.dtype == FLOAT64 and not typed else array.dtype
+    with np.errstate(all="ignore"):
+        array = array.astype(as_dtype(dtype), copy=False)
+    array.flags.writeable = False
+    return array
+
+
+@op_function
+def constant(array: npt.ArrayLike | Dim, dtype: DTypeLike | None = None) -> Variable:
+    """A copy of `array` as part of the graph, or the size of a dim as an int64."""
+    if isinstance(array, Dim):
+        return full((), array, dtype)
+    return Constant(value=as_array(array, dtype))()
+
+
+@op_function
+def full(shape: ShapeLike, fill_value: Number | Dim, dtype: DTypeLike | None = None) -> Variable:
+    """`fill_value` in every element."""
+    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    if isinstance(value, Dim):
+        return Full(
+            shape=as_shape(shape), value=value, dtype=as_dtype(INT64 if dtype is None else dtype)
+        )()
+    if not isinstance(value, (bool, int, float)):
+        raise ArgumentError(f"the fill value must be a number or a dim, not {value!r}")
+    found = dtype_of_number(value) if dtype is None else as_dtype(dtype)
+    if found == BOOL or is_float(found):
+        value = bool(value) if found == BOOL else float(value)
+    elif abs(value) < 2**64:
+        value = int(value)
+    return Full(shape=as_shape(shape), value=value, dtype=found)()
+
+
+@op_function
+def zeros(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
+    """0 in every element."""
+    return full(shape, 0, dtype)
+
+
+@op_function
+def ones(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
+    """1 in every element."""
+    return full(shape, 1, dtype)
+
+
+def iota(size: Size) -> Variable:
+    return Iota(size=size)()
+
+
+@op_function
+def identity(x: Variable) -> Variable:
+    """The same value, as a variable of its own."""
+    return Identity()(x)
+
+
+@op_function
+def stop_gradient(x: Variable) -> Variable:
+    """The same value, through which no gradient flows."""
+    return StopGradient()(x)
+
+
+@op_function
+def cast(x: Variable | npt.ArrayLike | Dim, dtype: DTypeLike) -> Variable:
+    """`x` in another dtype. Floats become integers by truncation."""
+    if not isinstance(x, Variable):
+        return constant(x, dtype)
+    return x if x.dtype == as_dtype(dtype) else Cast(dtype=as_dtype(dtype))(x)

@@ -1,0 +1,197 @@
+"""Reading and writing at positions that a tensor holds. Every index is checked."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from ..framework import dims
+from ..framework.context import op_function
+from ..framework.dims import Size
+from ..framework.dtypes import INT64, Array, ArrayModule
+from ..framework.errors import ArgumentError, DTypeError, RunError, ShapeError
+from ..framework.lowering import Builder, Combiner, Indices, Value
+from ..framework.operator import Gradients, OperatorWithKernel
+from ..framework.registry import register
+from ..framework.shapes import TensorType, as_axis, replaced
+from ..framework.variable import Variable
+from .creation import cast, zeros
+from .elementwise import where
+from .operands import Operand, as_indices, as_variable, require_dtype
+from .views import expand, slice_axis
+
+__all__ = ["gather", "index_add", "index_select", "scatter", "scatter_add"]
+
+Mode = Literal["replace", "add", "maximum", "minimum"]
+
+
+class IndexedOp(OperatorWithKernel):
+    """An op whose second input holds positions along `axis` of its first.
+
+    By default the index has the rank of the tensor, and each element stands for one element of it.
+    With `whole`, the index has any rank, and each element stands for a whole slice.
+    """
+
+    can_fail = True
+    axis: int
+    whole: bool = False
+
+    def _selected_shape(self, x: Variable, index: Variable) -> tuple[Size, ...]:
+        self.axis = as_axis(self.axis, x.ndim)
+        if index.dtype != INT64:
+            raise DTypeError(f"{self.type} needs int64 indices, not {index}")
+        what = f"{index} cannot index axis {self.axis} of {x}"
+        self.require_at_most(dims.minimum(dims.product(index.shape), 1), x.shape[self.axis], what)
+        if self.whole:
+            return replaced(x.shape, self.axis, *index.shape)
+        if index.ndim != x.ndim:
+            raise ShapeError(f"{what}: their ranks differ")
+        for axis in range(x.ndim):
+            if axis != self.axis:
+                self.require_at_most(
+                    index.shape[axis], x.shape[axis], f"{what}: it is longer on axis {axis}"
+                )
+        return index.shape
+
+    def _key(self, xp: ArrayModule, x: Array, index: Array) -> tuple[Any, ...]:
+        """The NumPy index of the selected elements."""
+        size = x.shape[self.axis]
+        if (bad := index[(index < 0) | (index >= size)]).size:
+            raise RunError(
+                f"the index {bad[0]} is out of range for axis {self.axis} of size {size}"
+            )
+        if self.whole:
+            return (slice(None),) * self.axis + (index,)
+        return replaced(xp.indices(index.shape, sparse=True), self.axis, index)
+
+    def _locator(self, b: Builder, x: Value, index: Value) -> Any:
+        """The function from the indices of a selected element to its indices in `x`."""
+        size, unchecked = x.shape[self.axis], index
+
+        def valid(i: Indices) -> Any:
+            return b.apply(
+                "bitwise_and",
+                b.apply("greater_equal", unchecked[i], b.number(0, INT64)),
+                b.apply("less", unchecked[i], b.position(size)),
+            )
+
+        index = b.checked(unchecked, valid)
+        end = self.axis + (len(index.shape) if self.whole else 1)
+
+        def locate(i: Indices) -> Indices:
+            position = b.index(index[i[self.axis : end] if self.whole else i], size)
+            return (*i[: self.axis], position, *i[end:])
+
+        return locate
+
+
+@register
+class Gather(IndexedOp):
+    """The elements, or whole slices, at the given positions along an axis."""
+
+    type = "gather"
+
+    def infer(self, x: Variable, index: Variable) -> TensorType:
+        return TensorType(self._selected_shape(x, index), x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array, index: Array) -> Array:
+        return x[self._key(xp, x, index)]
+
+    def grad(self, g: Variable, out: Variable, x: Variable, index: Variable) -> Gradients:
+        adjoint = Scatter(axis=self.axis, whole=self.whole, mode="add")
+        return adjoint(zeros(x.shape, x.dtype), index, g), None
+
+    def lower(self, b: Builder, x: Value, index: Value) -> Value:
+        locate = self._locator(b, x, index)
+        return b.compute(self.outputs[0].shape, lambda i: x[locate(i)])
+
+
+@register
+class Scatter(IndexedOp):
+    """The adjoint of `gather`: combines updates into a copy of the tensor, in index order."""
+
+    type = "scatter"
+    mode: Mode = "replace"
+
+    def infer(self, x: Variable, index: Variable, updates: Variable) -> TensorType:
+        if self.mode not in ("replace", "add", "maximum", "minimum"):
+            raise ArgumentError(f"scatter has no mode {self.mode!r}")
+        shape = self._selected_shape(x, index)
+        what = f"{updates} does not fit what {index} selects on axis {self.axis} of {x}"
+        if updates.ndim != len(shape):
+            raise ShapeError(f"{what}: that has the shape {dims.format_shape(shape)}")
+        for size, wanted in zip(updates.shape, shape, strict=True):
+            self.require_equal(size, wanted, what)
+        return TensorType(x.shape, require_dtype(self.type, "bif", x, updates))
+
+    def kernel(self, xp: ArrayModule, x: Array, index: Array, updates: Array) -> Array:
+        result, key = x.copy(), self._key(xp, x, index)
+        if self.mode == "replace":
+            result[key] = updates
+        else:
+            getattr(xp, self.mode).at(result, key, updates)
+        return result
+
+    def grad(
+        self, g: Variable, out: Variable, x: Variable, index: Variable, updates: Variable
+    ) -> Gradients:
+        pick = Gather(axis=self.axis, whole=self.whole)
+        if self.mode == "add":
+            return g, None, pick(g, index)
+        if self.mode == "replace":
+            return self(g, index, zeros(updates.shape, g.dtype)), None, pick(g, index)
+        stayed, won = x == out, updates == pick(out, index)
+        count = Scatter(axis=self.axis, whole=self.whole, mode="add")
+        share = g / count(cast(stayed, g.dtype), index, cast(won, g.dtype))
+        return where(stayed, share, 0), None, where(won, pick(share, index), 0)
+
+    def lower(self, b: Builder, x: Value, index: Value, updates: Value) -> Value:
+        combiner: Combiner | None = None if self.mode == "replace" else self.mode
+        ordered = range(self.axis, self.axis + (len(index.shape) if self.whole else 1))
+        return b.scatter(combiner, x, updates, ordered, self._locator(b, x, index))
+
+
+def _like(x: Variable, values: Operand) -> Variable:
+    """A variable as it is, and anything else in the dtype of `x`."""
+    return values if isinstance(values, Variable) else cast(values, x.dtype)
+
+
+def _scatter(x: Operand, axis: int, index: Operand, src: Operand, mode: Mode) -> Variable:
+    x, index = as_variable(x), as_indices(index)
+    updates = _like(x, src)
+    if not updates.ndim:
+        updates = expand(updates, index.shape)
+    for position, (size, wanted) in enumerate(zip(updates.shape, index.shape, strict=False)):
+        if size != wanted:  # As in PyTorch, what the index does not reach is left out.
+            updates = slice_axis(updates, position, 0, wanted)
+    return Scatter(axis=axis, mode=mode)(x, index, updates)
+
+
+@op_function
+def gather(x: Operand, axis: int, index: Operand) -> Variable:
+    """For each element of `index`, the element of `x` that has it as its position along `axis`."""
+    return Gather(axis=axis)(as_variable(x), as_indices(index))
+
+
+@op_function
+def index_select(x: Operand, axis: int, index: Operand) -> Variable:
+    """The slices of `x` at `index` along `axis`. The axes of `index` take the place of that axis."""
+    return Gather(axis=axis, whole=True)(as_variable(x), as_indices(index))
+
+
+@op_function
+def scatter(x: Operand, axis: int, index: Operand, src: Operand) -> Variable:
+    """`x` with `src` written where `gather` would read. Of repeated indices the last one wins."""
+    return _scatter(x, axis, index, src, "replace")
+
+
+@op_function
+def scatter_add(x: Operand, axis: int, index: Operand, src: Operand) -> Variable:
+    """`x` with `src` added where `gather` would read."""
+    return _scatter(x, axis, index, src, "add")
+
+
+@op_function
+def index_add(x: Operand, axis: int, index: Operand, source: Operand) -> Variable:
+    """`x` with `source` added where `index_select` would read."""
+    x = as_variable(x)
+    return Scatter(axis=axis, whole=True, mode="add")(x, as_indices(index), _like(x, source))

@@ -1,0 +1,90 @@
+"""Turning what users pass to an op into variables of the right dtype."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from ..framework.dims import Dim
+from ..framework.dtypes import (
+    FLOAT32,
+    INT64,
+    DType,
+    dtype_of_number,
+    is_float,
+    is_integer,
+    result_dtype,
+)
+from ..framework.errors import DTypeError
+from ..framework.variable import Variable
+from .creation import as_array, cast, constant, full
+
+Operand: TypeAlias = "Variable | Dim | npt.ArrayLike"
+
+_KINDS = {"b": "bools", "i": "integers", "f": "floats"}
+
+
+def as_variable(x: Operand) -> Variable:
+    return x if isinstance(x, Variable) else constant(x)
+
+
+def as_float(x: Operand) -> Variable:
+    """`x`, as float32 if it is no float."""
+    return promoted(x, floating=True)[0]
+
+
+def as_indices(x: Operand, what: str = "indices") -> Variable:
+    """Integers of any width as int64."""
+    x = as_variable(x)
+    if not is_integer(x.dtype):
+        raise DTypeError(f"{what} must be integers, not {x}")
+    return cast(x, INT64)
+
+
+def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
+    """The operands in their common dtype, by PyTorch's rules. With `floating` that is a float."""
+    given = [_unwrap(x) for x in operands]
+    dtype = common_dtype(*given)
+    if floating and not is_float(dtype):
+        dtype = FLOAT32
+    return [
+        cast(x, dtype)
+        if isinstance(x, Variable)
+        else constant(x.astype(dtype))
+        if isinstance(x, np.ndarray)
+        else full((), x, dtype)
+        for x in given
+    ]
+
+
+def common_dtype(*operands: Operand) -> DType:
+    given = [_unwrap(x) for x in operands]
+    floats = [x.dtype for x in given if isinstance(x, Variable) and is_float(x.dtype)]
+    tensors, scalars, numbers = [], [], []
+    for x in given:
+        if isinstance(x, (Variable, np.ndarray)):
+            follows = isinstance(x, np.ndarray) and floats and is_float(x.dtype)
+            (tensors if x.ndim else scalars).append(result_dtype(floats) if follows else x.dtype)
+        else:
+            numbers.append(INT64 if isinstance(x, Dim) else dtype_of_number(x))
+    return result_dtype(tensors, scalars, numbers)
+
+
+def _unwrap(x: Operand) -> Any:
+    if isinstance(x, np.generic) and x.dtype.kind in "biuf":
+        return x.item()
+    return x if isinstance(x, (Variable, Dim, bool, int, float)) else as_array(x)
+
+
+def require_dtype(op_type: str, kinds: str, *inputs: Variable) -> DType:
+    """The one dtype of `inputs`. `kinds` has a letter for each allowed: bool, integer, float."""
+    first = inputs[0]
+    if first.dtype.kind.replace("u", "i") not in kinds:
+        allowed = " or ".join(_KINDS[kind] for kind in kinds)
+        raise DTypeError(f"{op_type} takes {allowed}, not {first}; cast it first")
+    for other in inputs[1:]:
+        if other.dtype != first.dtype:
+            raise DTypeError(f"{op_type} needs one dtype, but got {first} and {other}; cast one")
+    return first.dtype

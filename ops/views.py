@@ -1,0 +1,223 @@
+"""Ops that only give elements other indices. In a compiled plan they move no memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..framework import dims
+from ..framework.context import op_function
+from ..framework.dims import Shape, Size, format_shape, product
+from ..framework.dtypes import Array, ArrayModule, Number
+from ..framework.errors import ArgumentError, ShapeError
+from ..framework.lowering import Builder, Index, Indices, Scalar, Value
+from ..framework.operator import Gradients, OperatorWithKernel
+from ..framework.registry import register
+from ..framework.shapes import ShapeLike, TensorType, as_axes, as_axis, as_shape, replaced
+from ..framework.variable import Variable
+from .elementwise import broadcast_read
+from .operands import Operand, as_variable
+
+__all__ = ["expand", "reshape", "transpose"]
+
+
+def flat_index(indices: Indices, shape: Shape) -> Index:
+    """The position of `indices` in row-major order."""
+    flat: Index = 0
+    for index, size in zip(indices, shape, strict=True):
+        flat = flat * size + index
+    return flat
+
+
+@register
+class Reshape(OperatorWithKernel):
+    """The same elements in row-major order, in another shape."""
+
+    type = "reshape"
+    shape: Shape
+
+    def infer(self, x: Variable) -> TensorType:
+        what = f"reshape cannot give {x} the shape {format_shape(self.shape)}"
+        self.require_equal(product(x.shape), product(self.shape), what)
+        return TensorType(self.shape, x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return x.reshape(self.shape)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return reshape(g, x.shape)
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        def element(indices: Indices) -> Scalar:
+            flat, source = flat_index(indices, self.shape), []
+            for size in reversed(x.shape[1:]):
+                source.append(flat % size)
+                flat = flat // size
+            return x[[flat, *reversed(source)] if x.shape else []]
+
+        return b.compute(self.shape, element)
+
+
+@register
+class Transpose(OperatorWithKernel):
+    """Axis `i` of the result is axis `perm[i]` of the input."""
+
+    type = "transpose"
+    perm: tuple[int, ...]
+
+    def infer(self, x: Variable) -> TensorType:
+        if sorted(self.perm) != list(range(x.ndim)):
+            raise ShapeError(f"transpose needs each axis of {x} once, not {list(self.perm)}")
+        return TensorType(tuple(x.shape[axis] for axis in self.perm), x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return x.transpose(self.perm)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return transpose(g, [self.perm.index(axis) for axis in range(x.ndim)])
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        inverse = [self.perm.index(axis) for axis in range(len(self.perm))]
+        return b.compute(self.outputs[0].shape, lambda i: x[[i[axis] for axis in inverse]])
+
+
+@register
+class Expand(OperatorWithKernel):
+    """Broadcasts to a shape."""
+
+    type = "expand"
+    shape: Shape
+
+    def infer(self, x: Variable) -> TensorType:
+        what = f"expand cannot broadcast {x} to {format_shape(self.shape)}"
+        if x.ndim > len(self.shape):
+            raise ShapeError(f"{what}: that has fewer axes")
+        for size, wanted in zip(reversed(x.shape), reversed(self.shape), strict=False):
+            if size != 1:
+                self.require_equal(size, wanted, what)
+        return TensorType(self.shape, x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.broadcast_to(x, self.shape)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return g
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        return b.compute(self.shape, lambda i: broadcast_read(x, i))
+
+
+class StridedOp(OperatorWithKernel):
+    """An op on evenly spaced positions along an axis: `start`, `start + step`, and so on."""
+
+    axis: int
+    start: Size
+    size: Size  # of the result along the axis
+    step: int = 1
+
+    def _require_inside(self, count: Size, length: Size, x: Variable) -> None:
+        if self.step == 0 or self.axis != as_axis(self.axis, x.ndim):
+            raise ArgumentError(f"{self.type} needs an axis from 0 up, and a step that is not 0")
+        last = self.start + (count - 1) * self.step
+        low, high = (self.start, last) if self.step > 0 else (last, self.start)
+        what = f"{self.type} of {x} goes beyond axis {self.axis}"
+        self.require_at_most(0, low, what)
+        self.require_at_most(high + 1, length, what)
+
+    def _positions(self, count: Size) -> tuple[slice, ...]:
+        stop = int(self.start + count * self.step)
+        along = slice(self.start, None if stop < 0 else stop, self.step) if count else slice(0, 0)
+        return (slice(None),) * self.axis + (along,)
+
+
+@register
+class Slice(StridedOp):
+    """`size` elements along an axis, from `start` on and `step` apart."""
+
+    type = "slice"
+
+    def infer(self, x: Variable) -> TensorType:
+        self._require_inside(self.size, x.shape[as_axis(self.axis, x.ndim)], x)
+        return TensorType(replaced(x.shape, self.axis, self.size), x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return x[self._positions(self.size)]
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return pad_axis(g, self.axis, self.start, x.shape[self.axis], self.step)
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        return b.compute(
+            self.outputs[0].shape,
+            lambda i: x[replaced(i, self.axis, i[self.axis] * self.step + self.start)],
+        )
+
+
+@register
+class PadAxis(StridedOp):
+    """The adjoint of `slice`: puts the input at those positions, and `value` everywhere else."""
+
+    type = "pad_axis"
+    value: Number = 0
+
+    def infer(self, x: Variable) -> TensorType:
+        self._require_inside(x.shape[as_axis(self.axis, x.ndim)], self.size, x)
+        return TensorType(replaced(x.shape, self.axis, self.size), x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        fill = xp.asarray(self.value).astype(x.dtype)
+        result = xp.full(replaced(x.shape, self.axis, self.size), fill, x.dtype)
+        result[self._positions(x.shape[self.axis])] = x
+        return result
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return slice_axis(g, self.axis, self.start, x.shape[self.axis], self.step)
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        def element(i: Indices) -> Scalar:
+            distance = (i[self.axis] - self.start) * (1 if self.step > 0 else -1)
+            source, between = distance // abs(self.step), distance % abs(self.step)
+            bounds = [(source, x.shape[self.axis]), (between, 1)]
+            return b.within(
+                bounds, x[replaced(i, self.axis, source)], b.number(self.value, x.dtype)
+            )
+
+        return b.compute(self.outputs[0].shape, element)
+
+
+@op_function
+def reshape(x: Operand, shape: ShapeLike) -> Variable:
+    """The same elements in another shape. One size may be -1, for whatever is left."""
+    x, sizes = as_variable(x), as_shape(shape)
+    if -1 in sizes:
+        known = product(size for size in sizes if size != -1)
+        if sizes.count(-1) > 1 or known == 0:
+            raise ShapeError(f"reshape cannot tell what -1 means in {format_shape(sizes)}, for {x}")
+        sizes = replaced(sizes, sizes.index(-1), dims.floor_divide(product(x.shape), known))
+    return Reshape(shape=sizes)(x)
+
+
+@op_function
+def transpose(x: Operand, perm: Sequence[int] | None = None) -> Variable:
+    """The axes in the order `perm`, by default in reverse."""
+    x = as_variable(x)
+    order = tuple(reversed(range(x.ndim))) if perm is None else as_axes(perm, x.ndim)
+    return Transpose(perm=order)(x)
+
+
+@op_function
+def expand(x: Operand, shape: ShapeLike) -> Variable:
+    """`x` broadcast to `shape`, in which -1 keeps a size."""
+    x, sizes = as_variable(x), as_shape(shape)
+    own = (-1,) * (len(sizes) - x.ndim) + x.shape
+    sizes = tuple(own[axis] if size == -1 else size for axis, size in enumerate(sizes))
+    return x if sizes == x.shape else Expand(shape=sizes)(x)
+
+
+def slice_axis(x: Variable, axis: int, start: Size, size: Size, step: int = 1) -> Variable:
+    return Slice(axis=axis, start=start, size=size, step=step)(x)
+
+
+def pad_axis(
+    x: Variable, axis: int, start: Size, size: Size, step: int = 1, value: Number = 0
+) -> Variable:
+    return PadAxis(axis=axis, start=start, size=size, step=step, value=value)(x)

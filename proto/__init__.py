@@ -1,0 +1,1 @@
+"""The protobuf schema of programs, and the code generated from it."""
