@@ -1,0 +1,27 @@
+"""Fixtures that every folder of tests shares."""
+
+import os
+import tempfile
+
+import pytest
+
+import opgraph as og
+
+
+def pytest_configure(config):
+    """Keep compiled kernels in one temporary folder, which workers and subprocesses inherit."""
+    if "OPGRAPH_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory(prefix="opgraph-kernels-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["OPGRAPH_CACHE_DIR"] = folder.name
+
+
+@pytest.fixture(params=[True, False], ids=["compiled", "uncompiled"])
+def compiled(request):
+    return request.param
+
+
+@pytest.fixture
+def exe(compiled):
+    """An executor. A test that takes it runs once on each path."""
+    return og.Executor(compile=compiled)
