@@ -10,6 +10,7 @@ from .exponential import *
 from .indexed import *
 from .joining import *
 from .logic import *
+from .loops import *
 from .random import *
 from .reduction import *
 from .state import *
