@@ -1,0 +1,171 @@
+"""Describes a program as a `ProgramDesc`. Nothing in it depends on the process that built it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..proto import framework_pb2 as pb
+from .attributes import check_attributes
+from .block import Block, GradientRequest
+from .dims import Dim, Factor, Monomial, Size
+from .dtypes import DTYPES
+from .errors import ArgumentError, Error
+from .operator import OperatorWithKernel
+from .program import Program
+from .variable import Data, Parameter, State, Variable
+
+FORMAT_VERSION = 1
+MAX_TUPLE_DEPTH = 32  # each level is two messages, and parsers stop at 100
+
+KINDS: dict[type[Variable], pb.VarDesc.Kind.ValueType] = {
+    Variable: pb.VarDesc.VALUE,
+    Data: pb.VarDesc.DATA,
+    State: pb.VarDesc.STATE,
+    Parameter: pb.VarDesc.PARAMETER,
+}
+
+
+def describe(program: Program) -> pb.ProgramDesc:
+    writer = _Writer()
+    desc, block = writer.desc, program.global_block()
+    desc.format_version, desc.seed, desc.op_ids_taken = (
+        FORMAT_VERSION,
+        program.seed,
+        block.ids.count,
+    )
+    writer.block(block)
+    for objective in program.objectives:
+        desc.objectives.add(
+            loss=objective.loss.name,
+            parameters=[parameter.name for parameter, _ in objective.gradients],
+            gradients=[gradient.name for _, gradient in objective.gradients],
+        )
+    return desc
+
+
+def _names(variables: Iterable[Variable | None]) -> list[str]:
+    return ["" if x is None else x.name for x in variables]
+
+
+class _Writer:
+    """Fills a message, numbering blocks and expressions as it meets them."""
+
+    def __init__(self) -> None:
+        self.desc = pb.ProgramDesc()
+        self.blocks: dict[Block, int] = {}
+        self.expressions: dict[bytes, int] = {}
+        self.sizes: dict[Size, pb.SizeDesc] = {}
+
+    def block(self, block: Block) -> int:
+        if block not in self.blocks:
+            self.blocks[block] = len(self.blocks)
+            desc = self.desc.blocks.add(inputs=_names(block.inputs), outputs=_names(block.outputs))
+            # Not the order of `vars`, which renaming changes.
+            declared = [x for x in block.vars.values() if x.op is None]
+            for x in (*declared, *(x for op in block.ops for x in op.outputs)):
+                desc.vars.append(self.variable(x))
+            for op in block.ops:
+                self.op(op, desc.ops.add())
+            desc.requests.extend(self.request(request, block) for request in block.requests)
+        return self.blocks[block]
+
+    def variable(self, x: Variable) -> pb.VarDesc:
+        initializer = x.initializer if isinstance(x, State) else None
+        return pb.VarDesc(
+            name=x.name,
+            kind=KINDS[type(x)],
+            dtype=x.dtype.name,
+            shape=map(self.size, x.shape),
+            stop_gradient=bool(x.stop_gradient),
+            frozen=isinstance(x, Parameter) and not x.trainable,
+            initializer=self.block(initializer) if isinstance(initializer, Block) else None,
+        )
+
+    def op(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
+        desc.type, desc.id, desc.name_scope = op.type, op.id, op.name_scope
+        desc.role = pb.OpDesc.Role.Value(op.role.name)
+        desc.inputs.extend(_names(op.arguments(op.inputs)))
+        desc.outputs.extend(_names(op.outputs))
+        if op.location:
+            desc.file = op.location.file.encode(errors="replace").decode()
+            desc.line = op.location.line
+        try:
+            for name, value in op.attributes.items():
+                desc.attributes.add(name=name, value=self.value(value, f"{op.type}'s {name}"))
+            check_attributes(op)  # as loading will
+        except Error as error:
+            op.blame(error)
+            raise
+
+    def request(self, request: GradientRequest, block: Block) -> pb.GradientRequestDesc:
+        return pb.GradientRequestDesc(
+            targets=_names(request.targets),
+            seeds=_names(request.seeds),
+            inputs=_names(request.inputs),
+            results=_names(request.results),
+            stopped=_names(x for x in request.stopped if block.vars.get(x.name) is x),
+        )
+
+    def value(self, value: object, what: str, depth: int = 0) -> pb.ValueDesc:
+        match value:
+            case None:
+                return pb.ValueDesc()
+            case bool():
+                return pb.ValueDesc(boolean=value)
+            case int() if -(2**63) <= value < 2**63:
+                return pb.ValueDesc(integer=value)
+            case int():
+                return pb.ValueDesc(big_integer=str(value))
+            case float():  # The text format has one NaN, whatever its sign and payload.
+                return pb.ValueDesc(real=value if value == value else float("nan"))
+            case str():
+                return pb.ValueDesc(text=value)
+            case np.dtype() if value in DTYPES:
+                return pb.ValueDesc(dtype=value.name)
+            case Dim():
+                return pb.ValueDesc(dim=self.size(value))
+            case tuple() if depth < MAX_TUPLE_DEPTH:
+                items = [self.value(item, what, depth + 1) for item in value]
+                return pb.ValueDesc(tuple=pb.ValueDesc.Items(items=items))
+            case np.ndarray() if value.dtype.newbyteorder("=") in DTYPES:
+                data = value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes()
+                array = pb.ArrayDesc(dtype=value.dtype.name, shape=value.shape, data=data)
+                return pb.ValueDesc(array=array)
+            case Block():
+                return pb.ValueDesc(block=self.block(value))
+        raise ArgumentError(
+            f"{what} is a {type(value).__name__} that cannot be saved; an attribute may be None, a "
+            "bool, a number, a string, a dim, a supported dtype or an array of one, a block, or "
+            f"tuples of these up to {MAX_TUPLE_DEPTH} deep"
+        )
+
+    def size(self, size: Size) -> pb.SizeDesc:
+        if size not in self.sizes:
+            if not isinstance(size, Dim):
+                self.sizes[size] = pb.SizeDesc(number=size)
+            elif size.name:
+                self.sizes[size] = pb.SizeDesc(name=size.name)
+            else:
+                self.sizes[size] = self.expression("sum", [self.term(*t) for t in size.terms])
+        return self.sizes[size]
+
+    def term(self, monomial: Monomial, coefficient: int) -> pb.SizeDesc:
+        scale = [self.size(coefficient)] if coefficient != 1 or not monomial else []
+        return self.expression("product", [*scale, *map(self.factor, monomial)])
+
+    def factor(self, factor: Factor) -> pb.SizeDesc:
+        if isinstance(factor, str):
+            return pb.SizeDesc(name=factor)
+        return self.expression(factor.function, [self.size(factor.left), self.size(factor.right)])
+
+    def expression(self, function: str, operands: list[pb.SizeDesc]) -> pb.SizeDesc:
+        if len(operands) == 1:
+            return operands[0]
+        number = pb.ExpressionDesc.Function.Value(function.upper())
+        desc = pb.ExpressionDesc(function=number, operands=operands)
+        position = self.expressions.setdefault(desc.SerializeToString(), len(self.expressions))
+        if position == len(self.desc.expressions):
+            self.desc.expressions.append(desc)
+        return pb.SizeDesc(expression=position)
