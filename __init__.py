@@ -21,6 +21,7 @@ from .framework.errors import (
     RunError,
     ShapeError,
 )
+from .framework.files import load, load_state, save
 from .framework.operator import OperatorWithKernel
 from .framework.place import CPUPlace, CUDAPlace
 from .framework.program import Program

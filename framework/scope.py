@@ -35,7 +35,16 @@ class Scope:
         self._arrays: dict[str, Array] = {}
 
     def declare(self, state: State) -> None:
-        self._declared.setdefault(state.name, state)
+        """Tie a name to its type, and check a value that was set before that was known."""
+        name = state.name
+        if name not in self._declared:
+            if name in self._arrays:
+                given = _fit(state, self._arrays[name])
+                del self._arrays[name]
+                self._store(state, given)
+            self._declared[name] = state
+        elif self._declared[name].type != state.type:
+            raise FeedError(f"the scope holds {self._declared[name]}, but the program has {state}")
 
     def rename(self, old: str, new: str) -> None:
         if old in self._declared:
@@ -81,18 +90,10 @@ class Scope:
 
     def storage(self, state: State) -> Array:
         """The array itself, initialized if need be. It never moves, so plans keep its address."""
-        name = state.name
-        if name not in self._declared:
-            if name in self._arrays:
-                given = _fit(state, self._arrays[name])
-                del self._arrays[name]
-                self._store(state, given)
-            self._declared[name] = state
-        elif self._declared[name].type != state.type:
-            raise FeedError(f"the scope holds {self._declared[name]}, but the program has {state}")
-        if name not in self._arrays:
+        self.declare(state)
+        if state.name not in self._arrays:
             self._store(state, _initial_value(state))
-        return self._arrays[name]
+        return self._arrays[state.name]
 
     def _store(self, state: State, value: Array) -> None:
         if state.name not in self._arrays:
@@ -122,4 +123,4 @@ def _initial_value(state: State) -> Array:
             f"{state} has no value: it was initialized from an array, which only a .opg file "
             f"keeps; load that, or set program.scope[{state.name!r}]"
         )
-    return state.initializer
+    return state.initializer(state) if callable(state.initializer) else state.initializer

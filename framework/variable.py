@@ -132,9 +132,9 @@ class Data(Variable):
 class State(Variable):
     """A value that lives in a scope from run to run, and changes only by `assign`."""
 
-    # A block without inputs that computes the first value, or that value itself. It is None where
-    # the value was an array and the program came from a file that holds no state.
-    initializer: Block | Array | None = None
+    # A block without inputs that computes the first value, that value itself, or a function that
+    # reads it from a file. It is None where the value was an array and the file holds no state.
+    initializer: Block | Array | Callable[[State], Array] | None = None
 
 
 class Parameter(State):

@@ -1,0 +1,210 @@
+"""Saving and loading programs and their state.
+
+The modules that know the formats import protobuf and safetensors, which is slow, so they are
+imported on first use.
+"""
+
+from __future__ import annotations
+
+import codecs
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from .atomic import replacing
+from .context import Role
+from .dtypes import Array
+from .errors import ArgumentError, FeedError, FileError
+from .program import Program
+from .scope import Scope
+from .shapes import TensorType
+from .variable import Parameter, State
+
+if TYPE_CHECKING:
+    from .archive import Archive
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+GRAPH_SUFFIXES = (".pb", ".pbtxt")
+_FORMATS = "use .opg for the graph and its state, or .pb or .pbtxt for the graph alone"
+
+
+class Unmatched(NamedTuple):
+    """The names that `load_state` found only in the program, and only in the file."""
+
+    missing: list[str]
+    extra: list[str]
+
+
+def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
+    """Write a program: with its state to `.opg`, or its graph alone to `.pb` or `.pbtxt`.
+
+    The state is that of `scope`, by default the program's own. A save that fails changes nothing.
+    """
+    from .archive import write_archive
+    from .serialize import to_bytes, to_text
+
+    scope, path = _scope_of(program, scope), _as_path(path)
+    suffix = path.suffix.lower()
+    if suffix == ".opg":
+        state = {x.name: scope.storage(x) for x in program.states()}
+        write_archive(path, to_bytes(program), state, scope.step)
+    elif suffix in GRAPH_SUFFIXES:
+        content = to_bytes(program) if suffix == ".pb" else to_text(program).encode()
+        with replacing(path) as temporary:
+            temporary.write_bytes(content)
+    else:
+        raise FileError(f"cannot write {path}: its suffix names no format; {_FORMATS}")
+
+
+def load(path: PathLike) -> Program:
+    """The checked program in a file. From `.pb` or `.pbtxt`, its state starts afresh."""
+    from .serialize import from_bytes, from_text
+
+    path = _as_path(path)
+    if holds_state(path):
+        return _load_archive(path)
+    content = _read(path)
+    if path.suffix.lower() == ".pb":
+        return from_bytes(content, str(path))
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return from_text(content.decode("utf-16" if wide else "utf-8-sig"), str(path))
+    except UnicodeDecodeError:
+        raise FileError(f"cannot load {path}: it is no UTF-8 text") from None
+
+
+def load_state(
+    program: Program, path: PathLike, strict: bool = True, scope: Scope | None = None
+) -> Unmatched:
+    """Set a built program's state, by name, from a `.opg` or any other safetensors file.
+
+    It sets all that matches or, after an error, nothing. With `strict`, a name on one side only is
+    an error; a file that opgraph did not write need not hold the optimizer's state. A `.opg` file
+    that holds all of the program's state sets the step too, so training resumes exactly.
+    """
+    from .archive import open_archive
+
+    scope, path = _scope_of(program, scope), _as_path(path)
+    if path.suffix.lower() in GRAPH_SUFFIXES:
+        raise FileError(f"cannot load state from {path}: it holds a graph alone; save to .opg")
+    states = {x.name: x for x in program.states()}
+    with open_archive(path) as archive:
+        wanted = states.keys() if archive.manifest else _model_state(program)
+        held = set(archive.names)
+        unmatched = Unmatched(sorted(wanted - held), sorted(held - states.keys()))
+        if strict and any(unmatched):
+            raise FileError(
+                f"{path} does not fit the program{_listed(unmatched)}\n"
+                "  pass strict=False to load the names that match"
+            )
+        values = {name: archive.read(name) for name in archive.names if name in states}
+    try:
+        for state in states.values():
+            scope.declare(state)
+        scope.update(values)
+    except FeedError as error:
+        raise FileError(f"{path} does not fit the program: {error.message}") from None
+    if archive.manifest and not unmatched.missing:
+        scope.step = archive.manifest.step
+    return unmatched
+
+
+def holds_state(path: Path) -> bool:
+    """Whether a program's file is an archive. One of another name, such as a backup, is found."""
+    suffix = path.suffix.lower()
+    if suffix in GRAPH_SUFFIXES:
+        return False
+    if suffix == ".opg" or _read(path, 10)[8:] == b'{"':  # a header's length, then its JSON
+        return True
+    raise FileError(f"cannot load {path}: its suffix names no format; {_FORMATS}")
+
+
+def _load_archive(path: Path) -> Program:
+    from .archive import open_archive
+    from .serialize import from_bytes
+
+    with open_archive(path) as archive:
+        program = from_bytes(archive.graph(), str(path))
+        assert archive.manifest
+        names, held = {x.name for x in program.states()}, set(archive.names)
+        if names != held:
+            unmatched = Unmatched(sorted(names - held), sorted(held - names))
+            raise FileError(
+                f"cannot load {path}: its state does not fit its graph{_listed(unmatched)}"
+            )
+        for state in program.states():  # one at a time, so that no second copy of all is held
+            program.scope[state.name] = _read_state(archive, state.name, state)
+            if state.initializer is None:
+                checksum = archive.manifest.checksums[state.name]
+                state.initializer = _SavedValue(path.absolute(), state.name, checksum)
+        program.scope.step = archive.manifest.step
+    return program
+
+
+def _read_state(archive: Archive, name: str, state: State) -> Array:
+    array = archive.read(name)
+    if (found := TensorType(array.shape, array.dtype)) != state.type:
+        raise FileError(f"cannot load {archive.path}: it is damaged: it holds {found} for {state}")
+    return array
+
+
+@dataclass(frozen=True)
+class _SavedValue:
+    """Stands in for an array that was an initializer: a new scope reads it from the file again."""
+
+    path: Path
+    name: str
+    checksum: int
+
+    def __call__(self, state: State) -> Array:
+        from .archive import open_archive
+
+        if self.path.is_file():
+            with open_archive(self.path) as archive:
+                if archive.manifest and archive.manifest.checksums.get(self.name) == self.checksum:
+                    return _read_state(archive, self.name, state)
+        raise FileError(
+            f"{state} has no value in this scope: it starts from an array in {self.path}, which "
+            f"has changed since it was loaded; load it again, or set scope[{state.name!r}]"
+        )
+
+
+def _model_state(program: Program) -> set[str]:
+    """The names of the state that predictions depend on, as against the optimizer's own."""
+    ops = program.global_block().ops
+    read = {x for op in ops if op.role is Role.FORWARD for x in op.inputs}
+    return {x.name for x in program.states() if isinstance(x, Parameter) or x in read}
+
+
+def _listed(unmatched: Unmatched) -> str:
+    def line(label: str, names: Collection[str]) -> str:
+        return f"\n  {label}: {', '.join(names)}" if names else ""
+
+    return line("missing from the file", unmatched.missing) + line(
+        "extra in the file", unmatched.extra
+    )
+
+
+def _scope_of(program: Program, scope: Scope | None) -> Scope:
+    if not isinstance(program, Program):
+        raise ArgumentError(f"the first argument must be a Program, not {type(program).__name__}")
+    if scope is not None and not isinstance(scope, Scope):
+        raise ArgumentError(f"the scope must be a Scope, not {type(scope).__name__}")
+    return program.scope if scope is None else scope
+
+
+def _as_path(path: PathLike) -> Path:
+    if not isinstance(path, (str, os.PathLike)) or "\0" in str(path):
+        raise ArgumentError(f"expected the path of a file, not {path!r:.80}")
+    return Path(path)
+
+
+def _read(path: Path, count: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(count)
+    except OSError as error:
+        raise FileError(f"cannot load {path}: {error.strerror or error}") from None
