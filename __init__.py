@@ -1,5 +1,8 @@
 """opgraph: build a static program of ops, differentiate it, and run it as fused native kernels."""
 
+import sys as _sys
+
+from . import nn
 from .executor.executor import Executor
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
@@ -29,6 +32,11 @@ from .framework.registry import register, register_kernel
 from .framework.scope import Scope
 from .framework.shapes import TensorType
 from .framework.variable import Parameter, Variable
+from .nn import initializer, optimizer
 from .ops import *
+
+# These live in nn/, but `import opgraph.optimizer` works too.
+_sys.modules[f"{__name__}.initializer"] = initializer
+_sys.modules[f"{__name__}.optimizer"] = optimizer
 
 __version__ = "0.1.0"

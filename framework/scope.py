@@ -46,6 +46,13 @@ class Scope:
         elif self._declared[name].type != state.type:
             raise FeedError(f"the scope holds {self._declared[name]}, but the program has {state}")
 
+    def forget(self, state: State) -> bool:
+        """Take back the declaration of state unless it has a value, and tell if it was."""
+        if state.name in self._arrays:
+            return False
+        del self._declared[state.name]
+        return True
+
     def rename(self, old: str, new: str) -> None:
         if old in self._declared:
             self._declared[new] = self._declared.pop(old)

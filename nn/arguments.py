@@ -1,0 +1,47 @@
+"""Checks of the arguments that layers, initializers and optimizers are made with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+from ..framework.errors import ArgumentError
+from ..framework.shapes import as_int
+
+
+def count(value: object, what: str, least: int = 1) -> int:
+    """An integer of at least `least`."""
+    found = as_int(value, what)
+    if found < least:
+        raise ArgumentError(f"{what} must be at least {least}, not {found}")
+    return found
+
+
+def counts(value: object, length: int, what: str, least: int = 1) -> tuple[int, ...]:
+    """`length` such integers, given as one or as a list."""
+    listed = list(value) if isinstance(value, (list, tuple)) else [value] * length
+    if len(listed) != length:
+        raise ArgumentError(f"{what} must be one integer or a list of {length}, not {value!r}")
+    return tuple(count(item, what, least) for item in listed)
+
+
+def number(value: object, what: str, low: float = -math.inf, high: float = math.inf) -> float:
+    """A number from `low` to `high`."""
+    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value):
+        raise ArgumentError(f"{what} must be a number, not {value!r}")
+    if not low <= float(value) <= high:
+        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ArgumentError(f"{what} must be {allowed}, not {value}")
+    return float(value)
+
+
+def one_of(value: str, what: str, options: Sequence[str]) -> str:
+    if value not in options:
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r}")
+    return value
+
+
+def require_multiple(value: int, what: str, divisor: int, divisor_name: str) -> None:
+    if value % divisor:
+        raise ArgumentError(f"{what} ({value}) must be a multiple of {divisor_name} ({divisor})")

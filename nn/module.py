@@ -1,0 +1,324 @@
+"""The base class of layers: nesting, the names that follow from it, and freezing."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from abc import ABCMeta
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy.typing as npt
+
+from ..framework.context import (
+    building,
+    building_with,
+    program_of,
+    user_location,
+    variables_in,
+)
+from ..framework.dtypes import Array
+from ..framework.errors import ArgumentError, Error, NotFoundError, ProgramError
+from ..framework.variable import Parameter, State
+from .naming import is_taken, numbered, snake_case
+
+_GENERATED = re.compile(r"(.*\.)?(parameter|state)_\d+")
+
+
+class _NamesWhenBuilt(ABCMeta):
+    """Names a layer's state once its outermost `__init__` has run."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        try:
+            layer = super().__call__(*args, **kwargs)
+        except Error as error:
+            error.blame(cls.__name__, "...", user_location())
+            raise
+        layer._place = _Place(building.name_scope)
+        layer._rename()
+        return layer
+
+
+class _Place:
+    """Where a layer stands among others, and the names that it has given to its state."""
+
+    def __init__(self, scope: str) -> None:
+        self.scope = scope  # the name scope that it was made in
+        self.chosen: str | None = None  # the prefix that `named` asked for
+        self.prefix = ""
+        self.owner: Module | None = None
+        self.given: set[str] = set()
+
+    def may_name(self, state: State) -> bool:
+        """A name that the user or another layer gave is left alone."""
+        return state.name in self.given or bool(_GENERATED.fullmatch(state.name))
+
+
+class Module(metaclass=_NamesWhenBuilt):
+    """A layer or a model. Make its parts in `__init__`, and build its ops in `forward`.
+
+    Layers and state that are attributes, or in lists and dicts that are, get their path as their
+    name: `blocks.0.attn.weight`. Each call builds new ops on the same weights.
+    """
+
+    _place: _Place
+    training = True
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise ProgramError(f"{type(self).__name__} has no forward method; define one")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        operands, prefix = (*args, *kwargs.values()), self._place.prefix
+        try:
+            with program_of(operands), building_with(name_scope=prefix or building.name_scope):
+                return self.forward(*args, **kwargs)
+        except Error as error:
+            if error.call is None:
+                described = ", ".join(map(repr, variables_in(operands)))
+                error.blame(self.name or type(self).__name__, described, user_location())
+            raise
+
+    # Nesting
+
+    def _members(self) -> Iterator[tuple[str, Module | State]]:
+        return _members_in(vars(self).items())
+
+    def named_children(self) -> list[tuple[str, Module]]:
+        return [(name, x) for name, x in self._members() if isinstance(x, Module)]
+
+    def children(self) -> list[Module]:
+        return list(dict.fromkeys(child for _, child in self.named_children()))
+
+    def _walk(self, path: str, seen: set[Module | State]) -> Iterator[tuple[str, Module | State]]:
+        seen.add(self)
+        for name, member in self._members():
+            if member not in seen:
+                seen.add(member)
+                yield path + name, member
+                if isinstance(member, Module):
+                    yield from member._walk(f"{path}{name}.", seen)
+
+    def named_modules(self) -> list[tuple[str, Module]]:
+        """This layer and all inside it, each once, with its path from here."""
+        return [("", self), *((p, x) for p, x in self._walk("", set()) if isinstance(x, Module))]
+
+    def modules(self) -> list[Module]:
+        return [layer for _, layer in self.named_modules()]
+
+    def named_parameters(self) -> list[tuple[str, Parameter]]:
+        """The parameters of this layer and of all inside it, each once, with its path from here."""
+        return [(path, x) for path, x in self._walk("", set()) if isinstance(x, Parameter)]
+
+    def parameters(self) -> list[Parameter]:
+        return [parameter for _, parameter in self.named_parameters()]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        before = [weakref.ref(x) for _, x in _members_in([(name, vars(self).get(name))])]
+        super().__setattr__(name, value)
+        if "_place" in vars(self) and (before or any(_members_in([(name, value)]))):
+            for reference in before:
+                self._release(reference)
+            self._rename()
+
+    def _release(self, reference: weakref.ref[Any]) -> None:
+        """Free the names of a member that was replaced."""
+        if any(member is reference() for _, member in self._members()):
+            return
+        layer: Any = reference()
+        if isinstance(layer, Module):
+            if layer._place.owner is self:
+                layer._place.owner = None
+                layer._rename(bare=False)
+            return
+        name, is_ours = layer.name, self._place.may_name(layer)
+        del layer
+        self._place.given.discard(name)
+        if (state := _drop_unless_used(reference)) is not None and is_ours:
+            state.named(state.block.unique_name("state"))
+
+    # Names
+
+    @property
+    def name(self) -> str:
+        """What the names of this layer's state and ops start with. A whole model's is empty."""
+        return self._place.prefix.removesuffix(".")
+
+    def named(self, name: str) -> Self:
+        """Put `name.` before the names of this model's state, and return the model."""
+        if not isinstance(name, str) or not name:
+            raise ArgumentError(f"a model's name is a string that is not empty, not {name!r}")
+        if self._place.owner is not None:
+            raise ProgramError(f"{self.name} is named by the layer that holds it; name that one")
+        paths = self._paths("", {})
+        if not _is_free(f"{name}.", paths):
+            raise ProgramError(f"the name {name!r} is taken by another model")
+        self._place.chosen = f"{name}."
+        self._rename()
+        return self
+
+    def _paths(self, path: str, found: _Paths) -> _Paths:
+        """The layers and state that this layer names. It takes on those that have no owner."""
+        found[self] = path, self._place
+        for name, member in self._members():
+            if member in found:
+                continue
+            if isinstance(member, State):
+                if self._place.may_name(member):
+                    found[member] = path + name, self._place
+            elif "_place" in vars(member) and member._place.owner in (None, self):
+                member._place.owner = self
+                member._paths(f"{path}{name}.", found)
+        return found
+
+    def _rename(self, bare: bool = True) -> None:
+        root = self
+        while root._place.owner is not None:
+            root = root._place.owner
+        paths = root._paths("", {})
+        prefix = root._root_prefix(paths, bare)
+        moving: list[tuple[State, str, _Place]] = []
+        for member, (path, place) in paths.items():
+            if isinstance(member, Module):
+                place.prefix = prefix + path
+            elif member.name != prefix + path:
+                moving.append((member, prefix + path, place))
+        for state, name, place in moving:  # In two steps, since one may take another's old name.
+            place.given.discard(state.name)
+            state.named(f"{name}@MOVING")
+        for state, name, place in moving:
+            place.given.add(state.named(name).name)
+
+    def _root_prefix(self, paths: _Paths, bare: bool) -> str:
+        """None for a model whose paths are free; single layers and later models are numbered."""
+        place, is_model = self._place, bare and any(self.named_children())
+        states = [member for member in paths if isinstance(member, State)]
+        if place.chosen is not None:
+            return place.chosen
+        if not states or (is_model and _is_free(place.scope, paths)):
+            return place.scope
+        kind = place.scope + snake_case(type(self).__name__)
+        if place.prefix.startswith(kind) and _is_free(place.prefix, paths):
+            return place.prefix
+        return numbered(states[0].program, kind, lambda p: _is_free(p, paths), int(is_model))
+
+    # Values
+
+    def _states(self) -> dict[str, State]:
+        return {path: x for path, x in self._walk("", set()) if isinstance(x, State)}
+
+    def state_dict(self) -> dict[str, Array]:
+        """Copies of the parameters and running statistics, by their paths from this layer."""
+        return {path: x.program.scope[x] for path, x in self._states().items()}
+
+    def load_state_dict(self, values: Mapping[str, npt.ArrayLike], strict: bool = True) -> None:
+        """Set state by its paths from this layer: all of it or, if a value does not fit, none.
+
+        With `strict`, the paths must be exactly those of `state_dict`, but for further paths to
+        state that is shared.
+        """
+        states, known = self._states(), dict(self._all_paths("", ()))
+        given = {known[path]: value for path, value in values.items() if path in known}
+        missing = [path for path, state in states.items() if state not in given]
+        extra = [path for path in values if path not in known]
+        if strict and (missing or extra):
+            raise NotFoundError(
+                f"the values do not fit {type(self).__name__}: missing {missing}, extra {extra}"
+            )
+        if given:
+            scope = next(iter(given)).program.scope
+            scope.update({state.name: value for state, value in given.items()})
+
+    def _all_paths(self, path: str, above: tuple[Module, ...]) -> Iterator[tuple[str, State]]:
+        for name, member in self._members():
+            if isinstance(member, State):
+                yield path + name, member
+            elif member not in above:
+                yield from member._all_paths(f"{path}{name}.", (*above, self))
+
+    # Modes
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Whether a later `minimize` trains the parameters of this layer and of all inside it."""
+        parameters = self.parameters()
+        for parameter in parameters:
+            write = parameter.block.writes.get(parameter)
+            if write and parameter.trainable and not requires_grad:
+                raise ProgramError(
+                    f"{parameter} already has its update (built at {write.location}); "
+                    "freeze it before minimize"
+                )
+        for parameter in parameters:
+            parameter.trainable = bool(requires_grad)
+        return self
+
+    def freeze(self) -> Self:
+        """Keep a later `minimize` from training this layer. `eval` also stops its statistics."""
+        return self.requires_grad_(False)
+
+    def unfreeze(self) -> Self:
+        return self.requires_grad_(True)
+
+    def train(self, mode: bool = True) -> Self:
+        """Whether later calls build dropout and batch norm as in training.
+
+        Ops that exist stay as they are: to evaluate those, use `program.clone(for_test=True)`.
+        """
+        for layer in self.modules():
+            layer.training = bool(mode)
+        return self
+
+    def eval(self) -> Self:
+        return self.train(False)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        raise ProgramError(
+            f"a {type(self).__name__} cannot be copied, since its weights belong to a program; "
+            "make another one"
+        )
+
+    def __repr__(self) -> str:
+        lines = [f"{name}: {x.type if isinstance(x, State) else x}" for name, x in self._members()]
+        if not self.named_children():
+            return f"{type(self).__name__}({', '.join(lines)})"
+        body = "\n".join(lines).replace("\n", "\n  ")
+        return f"{type(self).__name__}(\n  {body}\n)"
+
+
+_Paths = dict[Module | State, tuple[str, _Place]]
+
+
+def _members_in(items: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Module | State]]:
+    for key, value in items:
+        if isinstance(value, (Module, State)):
+            yield str(key), value
+        elif isinstance(value, (list, tuple, dict)):
+            inner = value.items() if isinstance(value, dict) else enumerate(value)
+            yield from ((f"{key}.{path}", member) for path, member in _members_in(inner))
+
+
+def _is_free(prefix: str, paths: _Paths) -> bool:
+    """Whether all that `paths` would name under `prefix` is unused, or in use by them."""
+    states = {member: path for member, (path, _) in paths.items() if isinstance(member, State)}
+    own = {state.name for state in states}
+    return not any(
+        prefix + path not in own and is_taken(state.program, prefix + path)
+        for state, path in states.items()
+    )
+
+
+def _drop_unless_used(reference: weakref.ref[State]) -> State | None:
+    """Take state out of its program, unless an op, a layer or the user's code still holds it.
+
+    A weight that tying replaced would otherwise be initialized, saved and missed when loading.
+    """
+    state = reference()
+    if state is None or len(state.program.family) > 1:
+        return state
+    block, scope = state.block, state.program.scope
+    if not scope.forget(state):
+        return state
+    del block.vars[state.name], state
+    if (state := reference()) is not None:
+        block.declare(state)
+        scope.declare(state)
+    return state
