@@ -11,16 +11,20 @@ from pathlib import Path
 from .errors import FileError
 
 
+def check_writable(path: Path) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise FileError(f"cannot write {path}: it exists, and is no regular file")
+    if not os.path.isdir(path.parent):
+        raise FileError(f"cannot write {path}: there is no folder {path.parent}")
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A temporary file to write. It becomes `path` if the `with` statement succeeds."""
+    check_writable(path)
     target = Path(os.path.realpath(path))  # A link stays a link.
     temporary = target.with_name(f".opgraph-{os.urandom(8).hex()}.tmp")
     try:
-        if target.exists() and not target.is_file():
-            raise FileError(f"cannot write {path}: it exists, and is no regular file")
-        if not target.parent.is_dir():
-            raise FileError(f"cannot write {path}: there is no folder {path.parent}")
         temporary.touch(exist_ok=False)
         mode = stat.S_IMODE((target if target.exists() else temporary).stat().st_mode)
         yield temporary

@@ -49,8 +49,8 @@ def append_backward(
 ) -> list[tuple[Parameter, Variable]]:
     """The gradient of `loss` for each trainable parameter, or each one in `parameter_list`.
 
-    No gradient flows to or through `no_grad_set`. A parameter that `loss` does not depend on is left
-    out, and named in a `NoGradientWarning`.
+    No gradient flows to or through `no_grad_set`. A parameter that `loss` does not depend on is
+    left out, and named in a `NoGradientWarning`.
     """
     (loss,) = _variables([loss], "the loss")
     if product(loss.shape) != 1:
@@ -204,7 +204,7 @@ def backpropagate(
 
 
 def _fit(gradient: Variable, x: Variable) -> Variable:
-    """Give a gradient the shape and dtype of `x`, summing the axes along which `x` was broadcast."""
+    """Give a gradient the shape and dtype of `x`, summing over the axes where `x` was broadcast."""
     if not isinstance(gradient, Variable) or gradient.ndim < x.ndim:
         raise GradientError(f"the rule gave {gradient!r} as the gradient of {x}")
     extra = gradient.ndim - x.ndim

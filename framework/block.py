@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class OpIds:
-    """Hands out op ids. Inside a composite they derive from its id, so a rebuilt one draws alike."""
+    """Hands out op ids. In a composite they derive from its id, so a rebuilt one draws alike."""
 
     parent: int | None = None
     count: int = 0

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 import operator
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -58,7 +57,6 @@ def rebuild(desc: pb.ProgramDesc) -> Program:
     with _reading("an objective"):
         program.objectives = [_objective(objective, block) for objective in desc.objectives]
     block.ids.count = desc.op_ids_taken
-    _reserve_name_scopes(block)
     return program
 
 
@@ -269,11 +267,3 @@ def _objective(desc: pb.ObjectiveDesc, block: Block) -> Objective:
             raise FileError(f"{parameter} and {gradient} are no parameter and its gradient")
         pairs.append((parameter, gradient))
     return Objective(_find(block, desc.loss), tuple(pairs))
-
-
-def _reserve_name_scopes(block: Block) -> None:
-    """With `linear_0.weight` declared, the next layer must be `linear_1`."""
-    for name in block.vars:
-        for found in re.finditer(r"_(\d{1,9})\.", name):
-            prefix = name[: found.start()]
-            block.counters[prefix] = max(block.counters.get(prefix, 0), int(found[1]) + 1)

@@ -31,8 +31,8 @@ class OperatorWithKernel:
     """One op: its attributes, shape and dtype rule, kernel and gradient rule.
 
     Annotated fields of a subclass are its attributes. `Op(**attributes)(*inputs)` adds it to the
-    current block and gives its output, or a tuple of them if `infer` gives a tuple. An optional input
-    may be None, and then is None in every method. A subclass defines:
+    current block and gives its output, or a tuple of them if `infer` gives a tuple. An optional
+    input may be None, and then is None in every method. A subclass defines:
 
     - `infer(*inputs)`: the `TensorType` of the output. It refuses what the op cannot take.
     - `kernel(xp, *arrays)`: the reference kernel. Dims in attributes are numbers by then.
@@ -247,7 +247,8 @@ class OperatorWithKernel:
         gradients = [found] if found is None or isinstance(found, Variable) else list(found)
         if len(gradients) != len(arguments):
             raise GradientError(
-                f"{self.type} has {len(arguments)} inputs, but its rule gave {len(gradients)} gradients"
+                f"{self.type} has {len(arguments)} inputs, "
+                f"but its rule gave {len(gradients)} gradients"
             )
         return [g for position, g in enumerate(gradients) if position not in self.absent]
 

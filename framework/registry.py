@@ -59,7 +59,7 @@ def register_kernel(
     dtype: DTypeLike | None = None,
     library: str = REFERENCE,
 ) -> Callable[[Kernel], Kernel]:
-    """Function decorator: add `kernel(op, xp, *arrays)` to an op, for a place, dtype and library."""
+    """Decorator: add `kernel(op, xp, *arrays)` to an op, for a place, dtype and library."""
     op_class(op_type)
     key = KernelKey(place and place.kind, None if dtype is None else as_dtype(dtype), library)
 

@@ -25,6 +25,13 @@ def suggest(name: object, known: Iterable[str]) -> str:
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, since a name may be any string."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
 def format_attribute(value: object) -> str:
     if isinstance(value, tuple):
         return format_shape(map(format_attribute, value))
@@ -43,22 +50,21 @@ def format_op(op: OperatorWithKernel) -> str:
     notes = [] if op.role is Role.FORWARD else [op.role.value]
     notes += [str(op.location)] if op.location else []
     call = f"{op.type}({', '.join(arguments)})"
-    return (f"{results} = {call}" if results else call) + (
-        f"  # {', '.join(notes)}" if notes else ""
-    )
+    line = f"{results} = {call}" if results else call
+    return printable(f"{line}  # {', '.join(notes)}" if notes else line)
 
 
-def format_block(block: Block, indent: str = "") -> str:
+def format_block(block: Block, indent: str = "", declarations: bool = True) -> str:
     lines = []
     for x in block.vars.values():
-        if x.op is None:
+        if x.op is None and declarations:
             kind = next((word for cls, word in _KINDS if isinstance(x, cls)), "input")
-            lines.append(f"{indent}{kind} {x.name}: {x.type}")
+            lines.append(printable(f"{indent}{kind} {x.name}: {x.type}"))
     for op in block.ops:
         lines.append(indent + format_op(op))
         for name, value in op.attributes.items():
             if isinstance(value, Block):
                 lines += [f"{indent}  {name}:", format_block(value, indent + "    ")]
     if block.outputs:
-        lines.append(f"{indent}return {', '.join(x.name for x in block.outputs)}")
+        lines.append(printable(f"{indent}return {', '.join(x.name for x in block.outputs)}"))
     return "\n".join(lines)

@@ -1,0 +1,64 @@
+# Each target installs what it needs into .venv, so any of them works on a fresh clone.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Without -P, this folder would come first on Python's path, and `import proto` would find ours.
+RUN := $(BIN)/python -P
+WORKERS ?= 2
+
+.PHONY: help demo test test-peers test-models lint format bench proto clean
+
+help:  ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
+
+demo: $(VENV)/.has-examples  ## Train on handwritten digits, save, and run the saved file
+	$(RUN) examples/digits.py --folder build/demo
+
+test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
+	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models
+
+test-peers: $(VENV)/.has-peers  ## Compare with PyTorch
+	$(RUN) -m pytest -q -n $(WORKERS) tests/peers
+
+test-models: $(VENV)/.has-models  ## Check published models, which it downloads
+	$(RUN) -m pytest -q tests/models
+
+lint: $(VENV)/.has-lint  ## Check style, formatting and types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+format: $(VENV)/.has-lint  ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+# These variables would hold NumPy's BLAS to other kernels than it picks for this processor.
+bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/run.py
+
+# The old generator's code runs on every protobuf from 4.21 on. It needs an old protobuf itself, so
+# it has an environment of its own, and it has wheels only up to Python 3.11.
+proto: build/protoc/.ready  ## Generate the code for proto/framework.proto
+	build/protoc/bin/python -P -m grpc_tools.protoc --proto_path=opgraph/proto=proto \
+		--plugin=protoc-gen-mypy=build/protoc/bin/protoc-gen-mypy \
+		--python_out=build/protoc --mypy_out=build/protoc opgraph/proto/framework.proto
+	cp build/protoc/opgraph/proto/framework_pb2.py* proto/
+
+clean:  ## Remove what the other targets made, but for the environment
+	rm -rf build dist .pytest_cache .ruff_cache
+
+build/protoc/.ready:
+	$(PYTHON) -m venv build/protoc
+	build/protoc/bin/python -P -m pip install -q grpcio-tools==1.49.1 mypy-protobuf==3.3.0
+	@touch $@
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("opgraph needs Python 3.11 or newer: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+
+# One stamp for each extra of pyproject.toml.
+$(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
+	@echo "Installing opgraph[$*] into $(VENV)"
+	@$(RUN) -m pip install -q --disable-pip-version-check -e '.[$*]'
+	@touch $@

@@ -1,0 +1,61 @@
+"""The `opgraph` command: its subcommands, and how it reports a mistake."""
+
+from __future__ import annotations
+
+import io
+import sys
+import traceback
+from typing import Any
+
+import click
+
+from .. import __version__
+from ..framework.errors import Error
+from .run import run
+from .show import show
+from .terminal import plain
+
+
+class _Commands(click.Group):
+    """Turns every failure into a short message and the exit status 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
+            raise
+        except Exception as error:
+            if ctx.params["traceback"]:
+                raise
+            raise click.ClickException(plain(_describe(error))) from None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}".strip()
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return (
+        f"{type(error).__name__}: {error}\n  raised at {frame.filename}:{frame.lineno}; "
+        "`opgraph --traceback ...` shows the calls that led there"
+    )
+
+
+@click.group(
+    cls=_Commands,
+    commands=[run, show],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(__version__, prog_name="opgraph")
+@click.option("--traceback", is_flag=True, help="Show Python's traceback when a command fails.")
+def main(traceback: bool) -> None:
+    """Run and inspect saved opgraph programs, without the source that built them.
+
+    \b
+    Examples:
+      opgraph show digits.opg
+      opgraph run digits.opg --feed x=images.npy --fetch logits
+    """
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,86 @@
+"""What subcommands share: the MODEL argument, the plugins that it needs, and its outputs."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+from ..framework.context import Role
+from ..framework.errors import ArgumentError, Error
+from ..framework.files import load
+from ..framework.program import Program
+from ..framework.registry import registered_ops
+from ..framework.variable import Parameter, Variable
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def model_parameters(command: Command) -> Command:
+    """Decorator: give a subcommand `model` and `plugins`, to pass on to `load_model`."""
+    argument = click.argument("model", type=click.Path(path_type=Path, readable=False))
+    option = click.option(
+        "--plugin",
+        "plugins",
+        multiple=True,
+        metavar="MODULE",
+        help="Import a module, or a .py file, that registers ops of your own. May be repeated.",
+    )
+    return argument(option(command))
+
+
+def load_model(path: Path, plugins: Iterable[str]) -> Program:
+    for plugin in plugins:
+        try:
+            _import_plugin(plugin)
+        except Exception as error:
+            cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+            raise ArgumentError(f"cannot import the plugin {plugin}: {cause}") from error
+    return load(path)
+
+
+def _import_plugin(plugin: str) -> None:
+    """Import by name, looking in the current folder last, or by path."""
+    path = Path(plugin).expanduser().resolve() if plugin.endswith(".py") else None
+    folder = str(path.parent if path else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)
+    if path is None:
+        importlib.import_module(plugin)
+        return
+    known = sys.modules.get(path.stem)
+    if getattr(known, "__file__", None) == str(path):
+        return
+    name = f"{path.stem}_plugin" if known else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+
+
+def outputs_of(program: Program) -> list[Variable]:
+    """What a user is likely to fetch: the variables that were given names, and the end results."""
+    block = program.global_block()
+    losses = {objective.loss for objective in program.objectives}
+    read = {x for op in block.ops if op.role is not Role.BACKWARD for x in op.inputs}
+    outputs = set(losses)
+    for op in block.ops:
+        if op.role is not Role.UPDATE:
+            outputs.update(x for x in op.outputs if _was_named(x))
+        if op.role is Role.FORWARD and read.isdisjoint(op.outputs):
+            outputs.update(op.outputs)
+    for request in block.requests:
+        pairs = zip(request.inputs, request.results, strict=True)
+        outputs.update(g for x, g in pairs if not isinstance(x, Parameter) and g not in read)
+    return [x for op in block.ops for x in op.outputs if x in outputs]
+
+
+def _was_named(x: Variable) -> bool:
+    numbered = re.fullmatch(r"(.*)_\d+", x.name.rpartition(".")[2])
+    return "@GRAD" not in x.name and not (numbered and numbered[1] in registered_ops())

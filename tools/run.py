@@ -1,0 +1,116 @@
+"""`opgraph run`: evaluates a saved program."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from pathlib import Path
+
+import click
+import numpy as np
+
+from ..executor.executor import Executor
+from ..framework.dims import symbols_of
+from ..framework.dtypes import Array
+from ..framework.errors import ArgumentError
+from ..framework.files import holds_state
+from ..framework.program import Program
+from ..framework.shapes import TensorType
+from ..framework.text import printable
+from ..framework.variable import Variable
+from .arrays import check_output, write_arrays
+from .feeds import feed_option, read_feeds
+from .model import load_model, model_parameters, outputs_of
+from .terminal import note, say, say_table
+
+PRINTED_IN_FULL = 1000  # elements
+
+
+@click.command()
+@model_parameters
+@feed_option
+@click.option(
+    "--fetch",
+    "fetches",
+    multiple=True,
+    metavar="NAME",
+    help="A variable to compute. May be repeated. Default: the outputs that the feeds allow.",
+)
+@click.option(
+    "--output",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="Write the results to a .npz file (or one to a .npy file) instead of printing them.",
+)
+@click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
+@click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
+)
+def run(
+    model: Path,
+    plugins: tuple[str, ...],
+    feeds: tuple[str, ...],
+    fetches: tuple[str, ...],
+    output: Path | None,
+    no_compile: bool,
+    threads: int | None,
+) -> None:
+    """Evaluate a saved program in test mode.
+
+    MODEL is a .opg, .pb or .pbtxt file. It is never changed.
+
+    \b
+    Examples:
+      opgraph run digits.opg --feed x=images.npy --fetch logits
+      opgraph run digits.opg --feed test.npz --fetch logits --fetch loss --output results.npz
+      opgraph run custom.opg --plugin my_ops --feed x=x.npy
+    """
+    saved = load_model(model, plugins)
+    program = saved.clone(for_test=True)
+    feed = read_feeds(program, feeds)
+    names = list(dict.fromkeys(fetches)) or _default_fetches(saved, program, feed)
+    _check_fetches(saved, program, names)
+    if output:
+        check_output(output, len(names))
+    if program.states() and not holds_state(model):
+        note(f"{model} holds a graph only, so it runs with freshly initialised parameters")
+    executor = Executor(compile=not no_compile, threads=threads)
+    results = dict(zip(names, executor.run(program, feed, names), strict=True))
+    if output:
+        write_arrays(output, results)
+        say_table(f"Wrote {output}", [(name, _type_of(x)) for name, x in results.items()])
+    else:
+        _print(results)
+
+
+def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> list[str]:
+    """The outputs that need no other feeds. Failing those, all: the run says what is missing."""
+    block = program.global_block()
+    outputs = [x.name for x in outputs_of(saved) if x.name in block.vars]
+    if not outputs:
+        raise ArgumentError("the program has no outputs; name a variable with --fetch")
+    blocked: set[Variable] = {x for x in program.inputs() if x.name not in fed}
+    unknown = set(symbols_of(size for x in blocked for size in x.shape))
+    unknown -= symbols_of(size for name in fed for size in block.vars[name].shape)
+    for op in block.ops:
+        if not blocked.isdisjoint(op.inputs) or not unknown.isdisjoint(op.symbols):
+            blocked.update(op.outputs)
+            unknown.update([op.binds] if op.binds else [])
+    return [name for name in outputs if block.vars[name] not in blocked] or outputs
+
+
+def _check_fetches(saved: Program, program: Program, names: Collection[str]) -> None:
+    for name in names:
+        if name not in program.global_block().vars:
+            raise ArgumentError(f"{saved.var(name)} exists only in training, not in test mode")
+
+
+def _type_of(array: Array) -> str:
+    return str(TensorType(array.shape, array.dtype))
+
+
+def _print(results: Mapping[str, Array]) -> None:
+    for name, array in results.items():
+        say(f"{printable(name)}: {_type_of(array)}")
+        say(np.array2string(array, max_line_width=100, threshold=PRINTED_IN_FULL))
+    if any(array.size > PRINTED_IN_FULL for array in results.values()):
+        note("large results are printed in part; --output FILE.npz writes all of them")
