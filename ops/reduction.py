@@ -8,7 +8,7 @@ from typing import ClassVar
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Shape, product
-from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
+from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, extreme, is_float
 from ..framework.lowering import Builder, Combiner, Indices, Scalar, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -80,13 +80,18 @@ class Sum(ReduceOp):
 
 class ExtremeOp(ReduceOp):
     kinds = "bif"
+    allow_empty: bool = False  # then the result for no elements is the value that any would beat
 
     def infer(self, x: Variable) -> TensorType:
         result = super().infer(x)
-        for axis in self.axes:
+        for axis in () if self.allow_empty else self.axes:
             what = f"{self.type} of nothing is undefined, and axis {axis} of {x} has size 0"
             self.require_at_most(1, x.shape[axis], what)
         return result
+
+    def of_nothing(self, xp: ArrayModule, x: Array) -> Array:
+        shape = xp.sum(x, self.axes, keepdims=self.keepdims).shape
+        return xp.full(shape, extreme(x.dtype, highest=self.combiner == "minimum"), x.dtype)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         hit = cast(x == self.restored(out, x), x.dtype)
@@ -101,7 +106,7 @@ class Max(ExtremeOp):
     combiner = "maximum"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.max(x, self.axes, keepdims=self.keepdims)
+        return xp.max(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
 
 
 @register
@@ -112,7 +117,7 @@ class Min(ExtremeOp):
     combiner = "minimum"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.min(x, self.axes, keepdims=self.keepdims)
+        return xp.min(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
 
 
 @register

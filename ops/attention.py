@@ -1,0 +1,132 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+import string
+
+from ..framework.composite import CompositeOp
+from ..framework.context import op_function
+from ..framework.dims import Dim, format_shape
+from ..framework.dtypes import BOOL, INT32
+from ..framework.errors import ShapeError
+from ..framework.registry import register
+from ..framework.variable import Variable
+from .contraction import contract
+from .creation import as_array, cast, iota
+from .elementwise import where
+from .exponential import sqrt
+from .operands import Operand, require_dtype
+from .options import as_real, float_inputs
+from .probabilities import Softmax
+from .regularization import dropout
+from .views import reshape
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+@register
+class Attention(CompositeOp):
+    """`softmax(query @ key.T * scale + mask) @ value`. A query that may see no key gives zeros."""
+
+    type = "scaled_dot_product_attention"
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def decompose(
+        self, query: Variable, key: Variable, value: Variable, mask: Variable | None
+    ) -> Variable:
+        require_dtype(self.type, "f", query, key, value)
+        for x in (query, key, value):
+            if x.ndim < 2 + self.enable_gqa:
+                heads = "heads, " * self.enable_gqa
+                raise ShapeError(f"attention takes [..., {heads}length, features], not {x}")
+        what = f"the query {query} and the key {key} differ in their features"
+        self.require_equal(query.shape[-1], key.shape[-1], what)
+        what = f"the key {key} and the value {value} differ in length"
+        self.require_equal(key.shape[-2], value.shape[-2], what)
+        scores = self._product(query, key, "qe", "ke", "qk") * self._scale(query)
+        # The backward pass repeats these ops, and the compiler merges them with the originals.
+        weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
+        return self._product(dropout(weights, self.dropout_p), value, "qk", "kv", "qv")
+
+    def _scale(self, query: Variable) -> Variable | float:
+        if self.scale is not None:
+            return as_real(self.scale, "scale")
+        features = query.shape[-1]
+        if isinstance(features, Dim):
+            return 1 / sqrt(cast(features, query.dtype))
+        return 1 / math.sqrt(max(features, 1))
+
+    def _masked(self, scores: Variable, mask: Variable | None) -> Variable:
+        if mask is not None:
+            what = f"the mask {mask} does not broadcast to the scores {format_shape(scores.shape)}"
+            if mask.ndim > scores.ndim:
+                raise ShapeError(what)
+            for size, wanted in zip(reversed(mask.shape), reversed(scores.shape), strict=False):
+                if size != 1:
+                    self.require_equal(size, wanted, what)
+            if mask.dtype == BOOL:
+                scores = where(mask, scores, -math.inf)
+            else:
+                require_dtype("an attention mask that is not of bools", "f", mask)
+                scores = scores + cast(mask, scores.dtype)
+        if self.is_causal:
+            queries, keys = (cast(iota(size), INT32) for size in scores.shape[-2:])
+            scores = where(reshape(queries, (*queries.shape, 1)) >= keys, scores, -math.inf)
+        return scores
+
+    def _product(self, x: Variable, y: Variable, *labels: str) -> Variable:
+        """A product of matrices by `labels`. Heads of `x` may share one of `y`."""
+        if not self.enable_gqa or y.shape[-3] in (1, x.shape[-3]):
+            return self._broadcast_product(x, y, *labels)
+        heads, groups = x.shape[-3], y.shape[-3]
+        what = f"the {heads} heads of the query do not divide among the {groups} of {y}"
+        self.require_equal(heads, heads // groups * groups, what)
+        x = reshape(x, (*x.shape[:-3], groups, heads // groups, *x.shape[-2:]))
+        found = self._broadcast_product(x, y, f"r{labels[0]}", labels[1], f"r{labels[2]}")
+        return reshape(found, (*found.shape[:-4], heads, *found.shape[-2:]))
+
+    def _broadcast_product(self, x: Variable, y: Variable, *labels: str) -> Variable:
+        """The axes before those in `labels` broadcast: a side that is stretched drops its axis."""
+        first, second, result = labels
+        batch = string.ascii_uppercase[: max(x.ndim - len(first), y.ndim - len(second))]
+        left = dict(zip(batch[::-1], x.shape[: -len(first)][::-1], strict=False))
+        right = dict(zip(batch[::-1], y.shape[: -len(second)][::-1], strict=False))
+        for label in sorted(left.keys() & right.keys()):
+            if left[label] != right[label] and 1 in (left[label], right[label]):
+                del (left if left[label] == 1 else right)[label]
+            else:
+                what = f"{y} differs from the query in batch or heads (for fewer, pass enable_gqa)"
+                self.require_equal(left[label], right[label], what)
+        x = reshape(x, (*reversed(left.values()), *x.shape[-len(first) :]))
+        y = reshape(y, (*reversed(right.values()), *y.shape[-len(second) :]))
+        first, second = "".join(reversed(left)) + first, "".join(reversed(right)) + second
+        return contract(f"{first},{second}->{batch}{result}", x, y)
+
+
+@op_function
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Variable:
+    """`softmax(query @ key.T * scale + mask) @ value`, on [..., heads, length, features].
+
+    A mask of bools is True where a query may see a key; one of floats is added to the scores. With
+    `is_causal`, query i sees only keys up to i. A query that may see no key gives zeros. `scale` is
+    `1 / sqrt(features)` by default. With `enable_gqa`, keys and values may have fewer heads.
+    """
+    if attn_mask is not None and not isinstance(attn_mask, Variable):
+        attn_mask = as_array(attn_mask)
+    op = Attention(
+        dropout_p=dropout_p, is_causal=bool(is_causal), scale=scale, enable_gqa=bool(enable_gqa)
+    )
+    return op(*float_inputs(query, key, value), attn_mask)

@@ -1,0 +1,43 @@
+"""The affine map of a dense layer."""
+
+from __future__ import annotations
+
+import string
+
+from ..framework.composite import CompositeOp
+from ..framework.context import op_function
+from ..framework.errors import ShapeError
+from ..framework.registry import register
+from ..framework.variable import Variable
+from .contraction import contract
+from .operands import Operand, require_dtype
+from .options import float_inputs, given, require_shape
+
+__all__ = ["linear"]
+
+
+@register
+class Linear(CompositeOp):
+    """`x @ weight.T + bias`."""
+
+    type = "linear"
+
+    def decompose(self, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
+        what = f"linear cannot apply {weight}, which is [out, in], to {x}"
+        if not x.ndim or weight.ndim not in (1, 2):
+            raise ShapeError(what)
+        require_dtype(self.type, "if", *given(x, weight, bias))
+        self.require_equal(x.shape[-1], weight.shape[-1], what)
+        batch, out = string.ascii_uppercase[: x.ndim - 1], "o" * (weight.ndim - 1)
+        product = contract(f"{batch}i,{out}i->{batch}{out}", x, weight)
+        if bias is None:
+            return product
+        if bias.ndim:
+            require_shape(self, bias, weight.shape[:-1], "a bias")
+        return product + bias
+
+
+@op_function
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Variable:
+    """`x @ weight.T + bias`, for `x` [..., in], `weight` [out, in] and `bias` [out]."""
+    return Linear()(*float_inputs(x, weight, bias))

@@ -1,0 +1,76 @@
+"""Checks of the options that the network ops share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ..framework.dims import Shape, format_shape
+from ..framework.errors import ArgumentError, ShapeError
+from ..framework.operator import OperatorWithKernel
+from ..framework.shapes import as_int
+from ..framework.variable import Variable
+from .creation import as_array, constant
+from .operands import Operand, as_variable
+
+Ints: TypeAlias = "int | Sequence[int]"
+
+
+def as_real(value: object, what: str, low: float = -np.inf, high: float = np.inf) -> float:
+    """A Python number from `low` to `high`."""
+    if not isinstance(value, (int, float, np.integer, np.floating)):
+        raise ArgumentError(f"{what} must be a number, not {value!r}")
+    if not low <= value <= high:
+        raise ArgumentError(f"{what} must be from {low} to {high}, not {value}")
+    return float(value)
+
+
+def require_choice(value: object, what: str, *choices: str) -> None:
+    if value not in choices:
+        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def each_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
+    """An option for each of `rank` spatial axes, from one for all or one for each."""
+    given = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    if len(given) not in (1, rank):
+        raise ArgumentError(f"{what} needs one value, or one for each of {rank} axes, not {value}")
+    return given * (rank // len(given))
+
+
+def ints_per_axis(value: Ints, rank: int, what: str, least: int) -> tuple[int, ...]:
+    found = tuple(as_int(item, what) for item in each_axis(value, rank, what))
+    if min(found) < least:
+        raise ArgumentError(f"{what} must be at least {least}, not {value}")
+    return found
+
+
+def require_shape(op: OperatorWithKernel, x: Variable | None, shape: Shape, role: str) -> None:
+    """Need an input, if it is given, to have just this shape."""
+    if x is None:
+        return
+    what = f"{op.type} needs {role} of shape {format_shape(shape)}, not {x}"
+    if x.ndim != len(shape):
+        raise ShapeError(what)
+    for size, wanted in zip(x.shape, shape, strict=True):
+        op.require_equal(size, wanted, what)
+
+
+def given(*inputs: Variable | None) -> list[Variable]:
+    return [x for x in inputs if x is not None]
+
+
+def float_inputs(*operands: Operand | None) -> list[Any]:
+    """Variables and None as they are; numbers and arrays in the dtype of the first variable."""
+    first = next((x for x in operands if isinstance(x, Variable)), None)
+    dtype = first.dtype if first is not None else as_array(operands[0]).dtype
+    return [
+        x
+        if x is None or isinstance(x, Variable)
+        else constant(x, dtype)
+        if dtype.kind == "f"
+        else as_variable(x)
+        for x in operands
+    ]
