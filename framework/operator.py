@@ -83,6 +83,7 @@ class OperatorWithKernel:
         self.role = Role.FORWARD
         self.name_scope = ""
         self.location: Location | None = None
+        self.part_of: OperatorWithKernel | None = None  # the composite that a pass took it out of
         self.requirements: tuple[Requirement, ...] = ()
         self.symbols: frozenset[str] = frozenset()  # the named dims that it needs bound
 
