@@ -25,6 +25,7 @@ from .framework.errors import (
     ShapeError,
 )
 from .framework.files import load, load_state, save
+from .framework.gradient_check import check_gradients
 from .framework.operator import OperatorWithKernel
 from .framework.place import CPUPlace, CUDAPlace
 from .framework.program import Program

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -26,7 +27,7 @@ PREDICATE = TensorType((), BOOL)
 
 
 class ControlFlowOp(OperatorWithKernel):
-    """An op whose attributes hold closed blocks. What those read from outside is among its inputs."""
+    """An op that runs closed blocks. What those read from outside is among its inputs."""
 
     @property
     def random(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -156,12 +157,32 @@ def drop_unused(block: Block) -> None:
     """Take out of a newly traced block the ops and captures that its outputs do not need."""
     needed = set(needed_ops(block.ops, block.outputs))
     block.remove([op for op in block.ops if op not in needed])
-    read = {x for op in block.ops for x in op.inputs}.union(block.outputs)
-    unread = {inner for inner in block.captures.values() if inner not in read}
-    block.inputs = [x for x in block.inputs if x not in unread]
-    block.captures = {outer: x for outer, x in block.captures.items() if x not in unread}
-    for x in unread:
+    remove_inputs(block, set(block.captures.values()) - read_in(block))
+
+
+def read_in(block: Block) -> set[Variable]:
+    return {x for op in block.ops for x in op.inputs}.union(block.outputs)
+
+
+def remove_inputs(block: Block, unread: Iterable[Variable]) -> None:
+    """Take inputs out of a block that no op holds yet."""
+    doomed = set(unread)
+    block.inputs = [x for x in block.inputs if x not in doomed]
+    block.captures = {outer: x for outer, x in block.captures.items() if x not in doomed}
+    for x in doomed:
         del block.vars[x.name]
+
+
+def block_like(source: Block) -> tuple[Block, dict[Variable, Variable]]:
+    """A block without ops, and its copy of each variable of `source` that no op makes."""
+    block = Block(source.program, replace(source.ids))
+    block.counters = dict(source.counters)
+    copies = {x: copy.copy(x) for x in source.vars.values() if x.op is None}
+    for x in copies.values():
+        x.block = block
+        block.declare(x)
+    block.inputs = [copies[x] for x in source.inputs]
+    return block, copies
 
 
 def bound_in(block: Block) -> Collection[str]:

@@ -157,10 +157,10 @@ class WhileLoop(LoopOp):
     def backward(
         self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
     ) -> Sequence[Variable | None]:
-        # Once the trips are counted, the same work is a scan, which has room for each trip's values.
+        # Once the trips are counted, the same work is a scan, which can stack each trip's values.
         trips = bind_dim(self.outputs[-1], "trips")
         again = Scan(step=self.step, carries=self.carries, length=trips)
-        again.id, again.inputs = self.id, self.inputs
+        again.inputs = self.inputs
         return again.backward(cotangents[:-1], wanted)
 
     def lower(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:

@@ -27,6 +27,7 @@ class Assign(OperatorWithKernel):
 
     type = "assign"
     writes_state = True
+    chained = False  # made by `chain_assign`: in a branch, it goes on from an assign outside
 
     def infer(self, state: Variable, value: Variable) -> tuple[TensorType, ...]:
         if not isinstance(state.block.origin(state), State):
@@ -65,12 +66,26 @@ def assign(state: Variable, value: Operand) -> Variable:
     return value
 
 
+def pending_value(state: Variable) -> Variable:
+    """What `state` is already given, in this block or one around it, or else `state` itself."""
+    block, state = current_block(), state.block.origin(state)
+    while block is not None:
+        if earlier := block.writes.get(block.resolve(state)):
+            return earlier.inputs[1]
+        block = block.parent
+    return state
+
+
 def chain_assign(state: Variable, update: Callable[[Variable], Variable]) -> Variable:
     """Assign `update(value)`, where `value` is what the state is already given, or else itself."""
     block = current_block()
     earlier = block.writes.get(block.resolve(state))
     with building_with(role=Role.UPDATE):
-        value = update(earlier.inputs[1] if earlier else state)
+        value = update(pending_value(state))
     if earlier:
         block.remove([earlier])
-    return assign(state, value)
+    value = assign(state, value)
+    write = block.writes[block.resolve(state)]
+    assert isinstance(write, Assign)
+    write.chained = earlier is None or (isinstance(earlier, Assign) and earlier.chained)
+    return value
