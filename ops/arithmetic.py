@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from ..framework.context import op_function
-from ..framework.dtypes import Array, ArrayModule
+from ..framework.dtypes import Array, ArrayModule, Number, is_float
+from ..framework.errors import ArgumentError, DTypeError
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .elementwise import BinaryOp, UnaryOp, where
 from .operands import Operand, as_variable, promoted
+from .rounding import floor_divide, truncating_divide
 
 __all__ = ["add", "divide", "maximum", "minimum", "multiply", "negative", "subtract"]
 
@@ -109,16 +111,23 @@ class Minimum(BinaryOp):
         return where(x > y, 0, share), where(x < y, 0, share)
 
 
-@op_function
-def add(x: Operand, y: Operand) -> Variable:
-    """The sum."""
-    return Add()(*promoted(x, y))
+def _terms(x: Operand, y: Operand, alpha: Number) -> tuple[Variable, Variable]:
+    x, y = promoted(x, y)
+    if isinstance(alpha, float) and not is_float(y.dtype):
+        raise DTypeError(f"alpha must be an integer for {y.dtype} operands, not {alpha}")
+    return x, y if isinstance(alpha, (int, float)) and alpha == 1 else y * alpha
 
 
 @op_function
-def subtract(x: Operand, y: Operand) -> Variable:
-    """The difference."""
-    return Subtract()(*promoted(x, y))
+def add(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
+    """`x + alpha * y`."""
+    return Add()(*_terms(x, y, alpha))
+
+
+@op_function
+def subtract(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
+    """`x - alpha * y`."""
+    return Subtract()(*_terms(x, y, alpha))
 
 
 @op_function
@@ -128,9 +137,13 @@ def multiply(x: Operand, y: Operand) -> Variable:
 
 
 @op_function
-def divide(x: Operand, y: Operand) -> Variable:
-    """The true quotient. Integers give float32."""
-    return Divide()(*promoted(x, y, floating=True))
+def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Variable:
+    """The true quotient, for which integers give float32, or one rounded by "floor" or "trunc"."""
+    if rounding_mode is None:
+        return Divide()(*promoted(x, y, floating=True))
+    if rounding_mode not in ("floor", "trunc"):
+        raise ArgumentError(f'the rounding_mode is None, "floor" or "trunc", not {rounding_mode!r}')
+    return floor_divide(x, y) if rounding_mode == "floor" else truncating_divide(x, y)
 
 
 @op_function

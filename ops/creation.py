@@ -32,7 +32,18 @@ from ..framework.registry import register
 from ..framework.shapes import ShapeLike, TensorType, as_shape
 from ..framework.variable import Variable
 
-__all__ = ["cast", "constant", "full", "identity", "ones", "stop_gradient", "zeros"]
+__all__ = [
+    "cast",
+    "constant",
+    "full",
+    "full_like",
+    "identity",
+    "ones",
+    "ones_like",
+    "stop_gradient",
+    "zeros",
+    "zeros_like",
+]
 
 
 @register
@@ -62,10 +73,8 @@ class Full(OperatorWithKernel):
     dtype: DType
 
     def infer(self) -> TensorType:
-        if is_integer(self.dtype) and not isinstance(self.value, Dim):
-            low, high = extreme(self.dtype, highest=False), extreme(self.dtype, highest=True)
-            if not low <= self.value <= high:
-                raise DTypeError(f"{self.dtype} cannot hold the number {self.value}; cast first")
+        if not isinstance(self.value, Dim):
+            self.value = as_number(self.value, self.dtype)
         return TensorType(self.shape, self.dtype)
 
     def kernel(self, xp: ArrayModule) -> Array:
@@ -149,6 +158,17 @@ class Cast(OperatorWithKernel):
         return b.compute(x.shape, lambda i: b.cast(x[i], self.dtype))
 
 
+def as_number(value: object, dtype: DType) -> Number:
+    """The Python number of the kind of `dtype`. An integer dtype must be able to hold it."""
+    if not isinstance(value, (bool, int, float)):
+        raise ArgumentError(f"the fill value must be a number, not {value!r}")
+    if not is_integer(dtype):
+        return bool(value) if dtype == BOOL else float(value)
+    if not extreme(dtype, highest=False) - 1 < value < extreme(dtype, highest=True) + 1:
+        raise DTypeError(f"{dtype} cannot hold the number {value}; cast first")
+    return int(value)
+
+
 def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
     """A read-only copy in a supported dtype. Python's floats become float32 unless told."""
     try:
@@ -178,18 +198,9 @@ def constant(array: npt.ArrayLike | Dim, dtype: DTypeLike | None = None) -> Vari
 def full(shape: ShapeLike, fill_value: Number | Dim, dtype: DTypeLike | None = None) -> Variable:
     """`fill_value` in every element."""
     value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
-    if isinstance(value, Dim):
-        return Full(
-            shape=as_shape(shape), value=value, dtype=as_dtype(INT64 if dtype is None else dtype)
-        )()
-    if not isinstance(value, (bool, int, float)):
-        raise ArgumentError(f"the fill value must be a number or a dim, not {value!r}")
-    found = dtype_of_number(value) if dtype is None else as_dtype(dtype)
-    if found == BOOL or is_float(found):
-        value = bool(value) if found == BOOL else float(value)
-    elif abs(value) < 2**64:
-        value = int(value)
-    return Full(shape=as_shape(shape), value=value, dtype=found)()
+    if dtype is None:
+        dtype = INT64 if isinstance(value, Dim) else dtype_of_number(value)
+    return Full(shape=as_shape(shape), value=value, dtype=as_dtype(dtype))()
 
 
 @op_function
@@ -202,6 +213,27 @@ def zeros(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
 def ones(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
     """1 in every element."""
     return full(shape, 1, dtype)
+
+
+@op_function
+def full_like(
+    x: Variable | npt.ArrayLike, fill_value: Number | Dim, dtype: DTypeLike | None = None
+) -> Variable:
+    """`fill_value` in the shape and dtype of `x`, whose values are not needed."""
+    model = x if isinstance(x, Variable) else as_array(x)
+    return full(model.shape, fill_value, model.dtype if dtype is None else dtype)
+
+
+@op_function
+def zeros_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Variable:
+    """0 in the shape and dtype of `x`."""
+    return full_like(x, 0, dtype)
+
+
+@op_function
+def ones_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Variable:
+    """1 in the shape and dtype of `x`."""
+    return full_like(x, 1, dtype)
 
 
 def iota(size: Size) -> Variable:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
+from ..framework import dims
+from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import Array, ArrayModule
@@ -12,12 +14,13 @@ from ..framework.errors import ArgumentError, ShapeError
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
-from ..framework.shapes import TensorType, as_axis, replaced
+from ..framework.shapes import ShapeLike, TensorType, as_axis, as_int, as_shape, as_size, replaced
 from ..framework.variable import Variable
 from .creation import zeros
-from .operands import Operand, promoted, require_dtype
+from .operands import Operand, as_variable, promoted, require_dtype
+from .views import reshape
 
-__all__ = ["concat"]
+__all__ = ["chunk", "concat", "split", "stack", "unbind"]
 
 
 @register
@@ -85,12 +88,103 @@ class Split(OperatorWithKernel):
         )
 
 
+@register
+class Stack(CompositeOp):
+    """Inputs of one shape, side by side along a new axis."""
+
+    type = "stack"
+    axis: int = 0
+
+    def decompose(self, first: Variable, *others: Variable) -> Variable:
+        axis = as_axis(self.axis, first.ndim + 1)
+        for x in others:
+            what = f"stack needs one shape, but got {first} and {x}"
+            if x.ndim != first.ndim:
+                raise ShapeError(what)
+            for size, wanted in zip(x.shape, first.shape, strict=True):
+                self.require_equal(wanted, size, what)
+        shape = (*first.shape[:axis], 1, *first.shape[axis:])
+        return concat([reshape(x, shape) for x in (first, *others)], axis)
+
+
+@register
+class Unbind(CompositeOp):
+    """The inverse of `stack`: every slice along an axis of fixed size."""
+
+    type = "unbind"
+    axis: int = 0
+
+    def decompose(self, x: Variable) -> list[Variable]:
+        axis = as_axis(self.axis, x.ndim)
+        if not isinstance(count := x.shape[axis], int):
+            raise ShapeError(f"unbind needs a fixed size on axis {axis} of {x}; use og.scan")
+        parts = split_axis(x, axis, [1] * count) if count else ()
+        return [reshape(part, replaced(x.shape, axis)) for part in parts]
+
+
+def _tensors(op_type: str, tensors: Sequence[Operand]) -> list[Variable]:
+    if not isinstance(tensors, (list, tuple)) or not tensors:
+        raise ArgumentError(f"{op_type} needs a list of at least one tensor")
+    return promoted(*tensors)
+
+
 @op_function
 def concat(tensors: Sequence[Operand], axis: int = 0) -> Variable:
     """The tensors one after another along `axis`."""
-    if not isinstance(tensors, (list, tuple)) or not tensors:
-        raise ArgumentError("concat needs a list of at least one tensor")
-    return Concat(axis=axis)(*promoted(*tensors))
+    return Concat(axis=axis)(*_tensors("concat", tensors))
+
+
+@op_function
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Variable:
+    """Tensors of one shape, side by side along a new `axis`."""
+    return Stack(axis=axis)(*_tensors("stack", tensors))
+
+
+@op_function
+def unbind(x: Operand, axis: int = 0) -> tuple[Variable, ...]:
+    """Every slice along `axis`, which must have a fixed size."""
+    return Unbind(axis=axis)(as_variable(x))
+
+
+@op_function
+def split(x: Operand, split_size_or_sections: ShapeLike, axis: int = 0) -> tuple[Variable, ...]:
+    """Parts along `axis`: of each size in a list, or of one size, with a smaller last part."""
+    x, given = as_variable(x), split_size_or_sections
+    if isinstance(given, (list, tuple)):
+        return split_axis(x, axis, as_shape(given))
+    size, total = as_size(given), x.shape[as_axis(axis, x.ndim)]
+    if total != 0 and isinstance(size, int) and size < 1:
+        raise ArgumentError(f"split needs a size of at least 1, not {size}")
+    if not isinstance(count := dims.ceil_divide(total, size), int):
+        count = dims.exact_quotient(total, size)
+    if not isinstance(count, int):
+        raise ShapeError(
+            f"split cannot tell how many parts of size {size} axis {axis} of {x} has; "
+            "list the sizes, or use og.chunk"
+        )
+    return _parts(x, axis, size, max(count, 1))
+
+
+@op_function
+def chunk(x: Operand, chunks: int, axis: int = 0) -> tuple[Variable, ...]:
+    """`chunks` parts along `axis`, of which the last may be smaller.
+
+    As in PyTorch, a short axis gives fewer parts; a named dim always gives `chunks`.
+    """
+    x = as_variable(x)
+    if as_int(chunks, "chunks") < 1:
+        raise ArgumentError(f"chunk needs at least 1 chunk, not {chunks}")
+    total = x.shape[as_axis(axis, x.ndim)]
+    size = dims.ceil_divide(total, chunks)
+    return (
+        split(x, size, axis) if isinstance(total, int) and total else _parts(x, axis, size, chunks)
+    )
+
+
+def _parts(x: Variable, axis: int, size: Size, count: int) -> tuple[Variable, ...]:
+    total = x.shape[axis]
+    starts = [0, *(dims.minimum(size * part, total) for part in range(1, count)), total]
+    return split_axis(x, axis, [stop - start for start, stop in pairwise(starts)])
 
 
 def split_axis(x: Variable, axis: int, sizes: Sequence[Size]) -> tuple[Variable, ...]:

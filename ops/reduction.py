@@ -33,6 +33,12 @@ def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
+def accumulable(x: Operand, dtype: DTypeLike | None) -> Variable:
+    """`x` in the dtype of its sum or product: `dtype`, or else int64 unless it is a float."""
+    x = as_variable(x)
+    return cast(x, (x.dtype if is_float(x.dtype) else INT64) if dtype is None else dtype)
+
+
 class ReduceOp(OperatorWithKernel):
     """Combines the elements along `axes`."""
 
@@ -139,10 +145,8 @@ def sum(
     x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
 ) -> Variable:
     """The sum along `axis`, by default of everything. Integers and bools give int64."""
-    x = as_variable(x)
-    if dtype is None:
-        dtype = x.dtype if is_float(x.dtype) else INT64
-    return Sum(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(cast(x, dtype))
+    x = accumulable(x, dtype)
+    return Sum(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
 
 
 @op_function

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..framework import dims
+from ..framework.composite import CompositeOp
 from ..framework.context import op_function
-from ..framework.dims import Shape, Size, format_shape, product
+from ..framework.dims import Dim, Shape, Size, format_shape, product
 from ..framework.dtypes import Array, ArrayModule, Number
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.lowering import Builder, Index, Indices, Scalar, Value
 from ..framework.operator import Gradients, OperatorWithKernel
-from ..framework.registry import register
+from ..framework.registry import op_function_named, register
 from ..framework.shapes import ShapeLike, TensorType, as_axes, as_axis, as_shape, replaced
 from ..framework.variable import Variable
-from .elementwise import broadcast_read
 from .operands import Operand, as_variable
 
-__all__ = ["expand", "reshape", "transpose"]
+__all__ = ["broadcast_tensors", "expand", "reshape", "transpose"]
 
 
 def flat_index(indices: Indices, shape: Shape) -> Index:
@@ -82,7 +82,7 @@ class Transpose(OperatorWithKernel):
 
 @register
 class Expand(OperatorWithKernel):
-    """Broadcasts to a shape."""
+    """Broadcasts to a shape. Here alone, a named dim may turn out to be 1 or the wanted size."""
 
     type = "expand"
     shape: Shape
@@ -92,18 +92,48 @@ class Expand(OperatorWithKernel):
         if x.ndim > len(self.shape):
             raise ShapeError(f"{what}: that has fewer axes")
         for size, wanted in zip(reversed(x.shape), reversed(self.shape), strict=False):
-            if size != 1:
-                self.require_equal(size, wanted, what)
+            if size not in (1, wanted):
+                self.require_equal(size, 1 + (wanted - 1) * _differs_from_one(size), what)
         return TensorType(self.shape, x.dtype)
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return xp.broadcast_to(x, self.shape)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        for axis, size in enumerate(x.shape, g.ndim - x.ndim):
+            if isinstance(size, Dim) and size != g.shape[axis]:
+                copies = dims.floor_divide(g.shape[axis], size)
+                g = op_function_named("sum")(
+                    reshape(g, replaced(g.shape, axis, copies, size)), axis
+                )
         return g
 
     def lower(self, b: Builder, x: Value) -> Value:
-        return b.compute(self.shape, lambda i: broadcast_read(x, i))
+        extra = len(self.shape) - len(x.shape)
+        strides = [
+            1 if size == wanted != 1 else _differs_from_one(size)
+            for size, wanted in zip(x.shape, self.shape[extra:], strict=True)
+        ]
+        return b.compute(
+            self.shape,
+            lambda i: x[[at * s if s else 0 for at, s in zip(i[extra:], strides, strict=True)]],
+        )
+
+
+def _differs_from_one(size: Size) -> Size:
+    """0 if `size` is 1, else 1."""
+    return dims.minimum(dims.maximum(size - 1, 1 - size), 1)
+
+
+@register
+class BroadcastTensors(CompositeOp):
+    """Each input in the shape that they all broadcast to."""
+
+    type = "broadcast_tensors"
+
+    def decompose(self, *tensors: Variable) -> list[Variable]:
+        shape = self.broadcast(*tensors)
+        return [expand(x, shape) for x in tensors]
 
 
 class StridedOp(OperatorWithKernel):
@@ -120,8 +150,12 @@ class StridedOp(OperatorWithKernel):
         last = self.start + (count - 1) * self.step
         low, high = (self.start, last) if self.step > 0 else (last, self.start)
         what = f"{self.type} of {x} goes beyond axis {self.axis}"
-        self.require_at_most(0, low, what)
-        self.require_at_most(high + 1, length, what)
+        used = dims.minimum(count, 1)  # No positions at all fit anywhere.
+        self.require_at_most(0, count, f"{self.type} cannot take {count} elements")
+        if not dims.is_at_most(0, low):
+            self.require_at_most(0, low * used, what)
+        if not dims.is_at_most(high + 1, length):
+            self.require_at_most((high + 1) * used, length, what)
 
     def _positions(self, count: Size) -> tuple[slice, ...]:
         stop = int(self.start + count * self.step)
@@ -184,16 +218,21 @@ class PadAxis(StridedOp):
         return b.compute(self.outputs[0].shape, element)
 
 
+def resolved_shape(sizes: Shape, total: Size, x: Variable) -> Shape:
+    """`sizes`, with a -1 replaced by what makes their product `total`."""
+    if -1 not in sizes:
+        return sizes
+    known = product(size for size in sizes if size != -1)
+    if sizes.count(-1) > 1 or known == 0:
+        raise ShapeError(f"cannot tell what -1 means in {format_shape(sizes)}, for {x}")
+    return replaced(sizes, sizes.index(-1), dims.floor_divide(total, known))
+
+
 @op_function
 def reshape(x: Operand, shape: ShapeLike) -> Variable:
     """The same elements in another shape. One size may be -1, for whatever is left."""
-    x, sizes = as_variable(x), as_shape(shape)
-    if -1 in sizes:
-        known = product(size for size in sizes if size != -1)
-        if sizes.count(-1) > 1 or known == 0:
-            raise ShapeError(f"reshape cannot tell what -1 means in {format_shape(sizes)}, for {x}")
-        sizes = replaced(sizes, sizes.index(-1), dims.floor_divide(product(x.shape), known))
-    return Reshape(shape=sizes)(x)
+    x = as_variable(x)
+    return Reshape(shape=resolved_shape(as_shape(shape), product(x.shape), x))(x)
 
 
 @op_function
@@ -206,11 +245,18 @@ def transpose(x: Operand, perm: Sequence[int] | None = None) -> Variable:
 
 @op_function
 def expand(x: Operand, shape: ShapeLike) -> Variable:
-    """`x` broadcast to `shape`, in which -1 keeps a size."""
+    """`x` broadcast to `shape`, in which -1 keeps a size. A named dim stretches if it is fed as 1."""
     x, sizes = as_variable(x), as_shape(shape)
     own = (-1,) * (len(sizes) - x.ndim) + x.shape
     sizes = tuple(own[axis] if size == -1 else size for axis, size in enumerate(sizes))
     return x if sizes == x.shape else Expand(shape=sizes)(x)
+
+
+@op_function
+def broadcast_tensors(*tensors: Operand) -> tuple[Variable, ...]:
+    """Each tensor in the shape that they all broadcast to."""
+    variables = [as_variable(x) for x in tensors]
+    return BroadcastTensors()(*variables) if variables else ()
 
 
 def slice_axis(x: Variable, axis: int, start: Size, size: Size, step: int = 1) -> Variable:
