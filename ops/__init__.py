@@ -3,6 +3,7 @@
 from . import checks as checks
 from .activations import *
 from .adaptive_pooling import *
+from .aliases import *
 from .aligned import *
 from .arithmetic import *
 from .attention import *
@@ -17,12 +18,16 @@ from .cumulative import *
 from .dense import *
 from .distributions import *
 from .elementwise import *
+from .embeddings import *
 from .exponential import *
 from .indexed import *
 from .indexing import *
+from .interpolation import *
 from .joining import *
 from .logic import *
 from .loops import *
+from .losses import *
+from .matrices import *
 from .normalization import *
 from .ordering import *
 from .padding import *
@@ -37,6 +42,7 @@ from .regularization import *
 from .rounding import *
 from .state import *
 from .statistics import *
+from .summation import *
 from .trigonometry import *
 from .views import *
 from .windows import *

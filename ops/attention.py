@@ -7,7 +7,7 @@ import string
 
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
-from ..framework.dims import Dim, format_shape
+from ..framework.dims import Dim
 from ..framework.dtypes import BOOL, INT32
 from ..framework.errors import ShapeError
 from ..framework.registry import register
@@ -17,7 +17,7 @@ from .creation import as_array, cast, iota
 from .elementwise import where
 from .exponential import sqrt
 from .operands import Operand, require_dtype
-from .options import as_real, float_inputs
+from .options import as_real, float_inputs, require_broadcast
 from .probabilities import Softmax
 from .regularization import dropout
 from .views import reshape
@@ -62,12 +62,7 @@ class Attention(CompositeOp):
 
     def _masked(self, scores: Variable, mask: Variable | None) -> Variable:
         if mask is not None:
-            what = f"the mask {mask} does not broadcast to the scores {format_shape(scores.shape)}"
-            if mask.ndim > scores.ndim:
-                raise ShapeError(what)
-            for size, wanted in zip(reversed(mask.shape), reversed(scores.shape), strict=False):
-                if size != 1:
-                    self.require_equal(size, wanted, what)
+            require_broadcast(self, mask, scores.shape, "mask")
             if mask.dtype == BOOL:
                 scores = where(mask, scores, -math.inf)
             else:

@@ -58,6 +58,16 @@ def require_shape(op: OperatorWithKernel, x: Variable | None, shape: Shape, role
         op.require_equal(size, wanted, what)
 
 
+def require_broadcast(op: OperatorWithKernel, x: Variable, shape: Shape, role: str) -> None:
+    """Need an input to broadcast to this shape."""
+    what = f"{op.type} cannot broadcast the {role} {x} to {format_shape(shape)}"
+    if x.ndim > len(shape):
+        raise ShapeError(what)
+    for size, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
+        if size != 1:
+            op.require_equal(size, wanted, what)
+
+
 def given(*inputs: Variable | None) -> list[Variable]:
     return [x for x in inputs if x is not None]
 
