@@ -80,8 +80,11 @@ class Module(metaclass=_NamesWhenBuilt):
 
     # Nesting
 
+    def _attributes(self) -> Iterable[tuple[str, Any]]:
+        return vars(self).items()
+
     def _members(self) -> Iterator[tuple[str, Module | State]]:
-        return _members_in(vars(self).items())
+        return _members_in(self._attributes())
 
     def named_children(self) -> list[tuple[str, Module]]:
         return [(name, x) for name, x in self._members() if isinstance(x, Module)]
@@ -115,26 +118,26 @@ class Module(metaclass=_NamesWhenBuilt):
     def __setattr__(self, name: str, value: Any) -> None:
         before = [weakref.ref(x) for _, x in _members_in([(name, vars(self).get(name))])]
         super().__setattr__(name, value)
-        if "_place" in vars(self) and (before or any(_members_in([(name, value)]))):
-            for reference in before:
+        kept = {id(member) for _, member in self._members()} if before else set()
+        for reference in before:
+            if reference() is not None and id(reference()) not in kept:
                 self._release(reference)
+        if "_place" in vars(self) and (before or any(_members_in([(name, value)]))):
             self._rename()
 
     def _release(self, reference: weakref.ref[Any]) -> None:
         """Free the names of a member that was replaced."""
-        if any(member is reference() for _, member in self._members()):
+        member: Any = reference()
+        if isinstance(member, Module):
+            if member._place.owner is self:
+                member._place.owner = None
+                member._rename(bare=False)
             return
-        layer: Any = reference()
-        if isinstance(layer, Module):
-            if layer._place.owner is self:
-                layer._place.owner = None
-                layer._rename(bare=False)
-            return
-        name, is_ours = layer.name, self._place.may_name(layer)
-        del layer
-        self._place.given.discard(name)
-        if (state := _drop_unless_used(reference)) is not None and is_ours:
+        given, name = self._place.given if "_place" in vars(self) else set(), member.name
+        del member
+        if (state := _drop_unless_used(reference)) is not None and name in given:
             state.named(state.block.unique_name("state"))
+        given.discard(name)
 
     # Names
 
