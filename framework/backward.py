@@ -56,8 +56,12 @@ def append_backward(
     if product(loss.shape) != 1:
         raise GradientError(f"the loss must be one number, not {loss}; take its og.mean or og.sum")
     program = loss.program
-    stopped = {program.var(x) for x in no_grad_set or ()}
-    listed = program.parameters() if parameter_list is None else map(program.var, parameter_list)
+
+    def find(given: Iterable[Variable | str]) -> list[Variable]:
+        return list(map(program.var, [given] if isinstance(given, (Variable, str)) else given))
+
+    stopped = set(() if no_grad_set is None else find(no_grad_set))
+    listed = program.parameters() if parameter_list is None else find(parameter_list)
     parameters: list[Parameter] = []
     for x in dict.fromkeys(listed):
         if not isinstance(x, Parameter):
@@ -108,12 +112,13 @@ def derive(
 ) -> list[Variable | None]:
     """Add gradients to the current block, and record the request.
 
-    With `names`, every input gets a gradient of that name: zeros if it is not reached.
+    With `names` it repeats a recorded request: `stopped` is complete, and every input gets a
+    gradient of that name, zeros if it is not reached.
     """
     block, build = current_block(), op_function_named
     _refuse_paths_outside(block, inputs)
     start = len(block.ops)
-    stopped = [x for x in block.vars.values() if x.stop_gradient or x in stopped]
+    stopped = [x for x in block.vars.values() if x in stopped or (x.stop_gradient and not names)]
     results: list[Variable | None] = []
     try:
         with building_with(role=Role.BACKWARD):

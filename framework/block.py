@@ -14,7 +14,7 @@ from .context import building, building_with, current_block
 from .errors import ArgumentError, ProgramError
 from .random import mix
 from .shapes import TensorType
-from .variable import Variable
+from .variable import State, Variable
 
 if TYPE_CHECKING:
     from .operator import OperatorWithKernel
@@ -96,11 +96,13 @@ class Block:
         old, blocks = variable.name, [self]
         if self is self.program.global_block():
             relatives = (program.global_block() for program in self.program.family)
-            blocks = [block for block in relatives if old in block.vars]
+            # State shares one scope with every clone, so its name must be free in all of them.
+            blocks = [b for b in relatives if old in b.vars or isinstance(variable, State)]
         for block in blocks:
             block._check_free(name)
         for block in blocks:
-            block.relabel(block.vars[old], name)
+            if old in block.vars:
+                block.relabel(block.vars[old], name)
         if self is self.program.global_block():
             self.program.scope.rename(old, name)
 

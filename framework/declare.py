@@ -12,7 +12,7 @@ from .block import Block, OpIds, trace
 from .context import Role, building, building_with, builds_ops, current_block, default_main_program
 from .dims import Dim, Shape, format_shape, symbol
 from .dtypes import Array, DType, DTypeLike, as_dtype, cast_without_loss, is_float
-from .errors import DTypeError, ProgramError, ShapeError
+from .errors import ArgumentError, DTypeError, ProgramError, ShapeError
 from .registry import op_function_named
 from .shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size
 from .variable import Data, Parameter, State, Variable
@@ -107,7 +107,10 @@ def _initializer_of(state: State, value: Initializer | npt.ArrayLike) -> Block |
     if callable(value):
         build = value
     else:
-        given = np.asarray(value)
+        try:
+            given = np.asarray(value)
+        except ValueError as error:
+            raise ArgumentError(f"the first value of {state} is no array: {error}") from None
         if given.ndim and given.shape != state.shape:
             raise ShapeError(
                 f"{state} cannot start from an array of shape {format_shape(given.shape)}"
@@ -123,8 +126,16 @@ def _initializer_of(state: State, value: Initializer | npt.ArrayLike) -> Block |
         def build(shape: Shape, dtype: DType, /) -> Variable:
             return op_function_named("full")(shape, array.item(), dtype)
 
+    def outputs() -> list[Variable]:
+        if not isinstance(result := build(state.shape, state.dtype), Variable):
+            raise ArgumentError(
+                f"the initializer of {state} must build a variable, not {type(result).__name__}; "
+                "pass an array itself as the initializer"
+            )
+        return [result]
+
     with building_with(role=Role.FORWARD, name_scope=""):
-        block = trace(lambda: [build(state.shape, state.dtype)], [], OpIds())
+        block = trace(outputs, [], OpIds())
     if block.outputs[0].type != state.type:
         raise ShapeError(f"the initializer of {state} gives {block.outputs[0].type}")
     return block

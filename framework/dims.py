@@ -78,7 +78,8 @@ class Dim:
             factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial)
             text = "*".join([*factors, *map(str, monomial)])
             parts.append(f"- {text}" if coefficient < 0 else f"+ {text}")
-        return " ".join(parts).removeprefix("+ ")
+        text = " ".join(parts)
+        return text[2:] if text[0] == "+" else f"-{text[2:]}"
 
     def __add__(self, other: Any) -> Size:
         if not isinstance(other, _SIZES):
@@ -118,7 +119,7 @@ class Dim:
         return floor_divide(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __rfloordiv__(self, other: int) -> Size:
-        return floor_divide(other, self)
+        return floor_divide(other, self) if isinstance(other, _SIZES) else NotImplemented
 
     def __mod__(self, other: Size) -> Size:
         return self - self // other * other if isinstance(other, _SIZES) else NotImplemented
@@ -217,10 +218,11 @@ def exact_quotient(size: Size, divisor: Size) -> Size | None:
 
 def floor_divide(size: Size, divisor: Size) -> Size:
     """Rounds down. Division by 0 gives 0, which is what a size of an empty tensor needs."""
-    if not isinstance(size, Dim) and not isinstance(divisor, Dim):
-        return int(size // divisor) if divisor else 0
+    size, divisor = (x if isinstance(x, Dim) else int(x) for x in (size, divisor))
     if divisor == 0:
         return 0
+    if isinstance(size, int) and isinstance(divisor, int):
+        return size // divisor
     if (quotient := exact_quotient(size, divisor)) is not None:
         return quotient
     whole: Size = 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -59,7 +60,8 @@ class Scope:
         if old in self._arrays:
             self._arrays[new] = self._arrays.pop(old)
 
-    def __contains__(self, name: object) -> bool:
+    def __contains__(self, key: object) -> bool:
+        name = key.name if isinstance(key, Variable) else key
         return name in self._declared or name in self._arrays
 
     def __iter__(self) -> Iterator[str]:
@@ -74,21 +76,23 @@ class Scope:
             return self.storage(self._declared[name]).copy()
         if name in self._arrays:
             return self._arrays[name].copy()
-        raise self._unknown(name)
+        return self.storage(self._sibling(name)).copy()
 
     def __setitem__(self, key: str | Variable, value: npt.ArrayLike) -> None:
-        self.update({key.name if isinstance(key, Variable) else key: value})
+        self.update({key: value})
 
-    def update(self, values: Mapping[str, npt.ArrayLike]) -> None:
+    def update(self, values: Mapping[Any, npt.ArrayLike]) -> None:
         """Set several values: all of them or, if one does not fit, none."""
         fitted = {}
-        for name, value in values.items():
+        for key, value in values.items():
+            name = key.name if isinstance(key, Variable) else key
             if name in self._declared:
                 fitted[name] = _fit(self._declared[name], value)
-            elif self._declared:
-                raise self._unknown(name)
-            else:  # No program has used this scope yet. The value is checked when one does.
-                fitted[name] = np.array(value)
+            elif not self._declared:  # No program has used this scope. The first will check.
+                fitted[name] = _as_array(name, value).copy()
+            else:
+                self.declare(self._sibling(name))
+                fitted[name] = _fit(self._declared[name], value)
         for name, array in fitted.items():
             if name in self._declared:
                 self._store(self._declared[name], array)
@@ -107,12 +111,23 @@ class Scope:
             self._arrays[state.name] = aligned_empty(evaluate_shape(state.shape, {}), state.dtype)
         self._arrays[state.name][...] = value
 
-    def _unknown(self, name: str) -> NotFoundError:
-        return NotFoundError(f"the scope has no state named {name!r}{suggest(name, self)}")
+    def _sibling(self, name: str) -> State:
+        """State that no run has read yet, of a program that has used this scope."""
+        for block in dict.fromkeys(state.block for state in self._declared.values()):
+            if isinstance(state := block.vars.get(name), State):
+                return state
+        raise NotFoundError(f"the scope has no state named {name!r}{suggest(name, self)}")
+
+
+def _as_array(name: str, value: npt.ArrayLike) -> Array:
+    try:
+        return np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise FeedError(f"the value for {name} is no array: {error}") from None
 
 
 def _fit(state: State, value: npt.ArrayLike) -> Array:
-    array = np.asarray(value)
+    array = _as_array(state.name, value)
     if array.shape != state.shape:
         raise FeedError(f"{state} cannot take a value of shape {format_shape(array.shape)}")
     converted = cast_without_loss(array, state.dtype)
