@@ -28,6 +28,9 @@ class CompositeOp(OperatorWithKernel):
         decompose: ClassVar[Callable[..., Variable | Sequence[Variable]]]
 
     def infer(self, *inputs: Variable | None) -> TensorType | tuple[TensorType, ...]:
+        if not hasattr(self, "decompose"):
+            raise ProgramError(f"{self.type} needs a method decompose(self, *inputs)")
+
         def build(*values: Variable) -> Sequence[Variable]:
             result = self.decompose(*self.arguments(values))
             self.gives_tuple = isinstance(result, (tuple, list))

@@ -12,10 +12,11 @@ from . import dims
 from .block import Block
 from .context import Role, building, current_block, program_of, user_location
 from .dims import Dim, Shape, Size
-from .errors import ArgumentError, Error, GradientError, Location, ProgramError
+from .dtypes import as_dtype
+from .errors import ArgumentError, Error, GradientError, Location, ProgramError, RunError
 from .place import Place
-from .registry import REFERENCE, KernelKey, find_kernel, op_class, op_function_named
-from .shapes import Requirement, TensorType
+from .registry import REFERENCE, Kernel, KernelKey, find_kernel, op_function_named, registered_ops
+from .shapes import Requirement, TensorType, as_shape
 from .variable import Variable
 
 if TYPE_CHECKING:
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 
 Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
 T = TypeVar("T")
+_OUR_MODULES = __name__.partition(".")[0] + "."
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -68,7 +70,12 @@ class OperatorWithKernel:
             raise ProgramError(f"{cls.__name__} cannot have an attribute named {min(taken)!r}")
         cls.attribute_names = tuple(dict.fromkeys([*cls.attribute_names, *own]))
 
-    def __init__(self, **attributes: Any) -> None:
+    def __init__(self, *misplaced: object, **attributes: Any) -> None:
+        if misplaced or not hasattr(self, "type"):
+            name = type(self).__name__
+            if misplaced:
+                raise ArgumentError(f"call an op as {name}(attribute=value)(*inputs)")
+            raise ProgramError(f'{name} needs a type = "..." of its own, and @og.register')
         for name in attributes.keys() - self.attribute_names:
             raise ArgumentError(f"{self.type} has no attribute {name!r}")
         for name in self.attribute_names:
@@ -119,7 +126,7 @@ class OperatorWithKernel:
     def attach(self, block: Block, inputs: Sequence[Any], names: Sequence[str] = ()) -> None:
         """Check the op against `inputs` and add it to `block`, which is the current one."""
         try:
-            if op_class(getattr(self, "type", type(self).__name__)) is not type(self):
+            if registered_ops().get(getattr(self, "type", "")) is not type(self):
                 raise ProgramError(f"{type(self).__name__} is not registered; add @og.register")
             self.absent = tuple(i for i, value in enumerate(inputs) if value is None)
             self.inputs = tuple(
@@ -128,9 +135,7 @@ class OperatorWithKernel:
                 if x is not None
             )
             self.requirements = ()
-            inferred = self.infer(*self.arguments(self.inputs))
-            self.gives_tuple = not isinstance(inferred, TensorType)
-            types = [inferred] if isinstance(inferred, TensorType) else list(inferred)
+            types = self._infer_types()
             for size in (size for found in types for size in found.shape):
                 self.require_at_most(0, size, "a size cannot be negative")
             self._gather_dims(types)
@@ -138,6 +143,33 @@ class OperatorWithKernel:
         except Error as error:
             self.blame(error)
             raise
+
+    def _infer_types(self) -> list[TensorType]:
+        """What `infer` gives, in normal form: it may write a shape as a list, a dtype as a name."""
+        arguments = self.arguments(self.inputs)
+        try:
+            inferred = self.infer(*arguments)
+        except TypeError:
+            self._check_count(arguments)
+            raise
+        self.gives_tuple = isinstance(inferred, (tuple, list))
+        types = list(inferred) if isinstance(inferred, (tuple, list)) else [inferred]
+        if not all(isinstance(found, TensorType) for found in types):
+            raise ProgramError(
+                f"{self.type} must infer og.TensorType(shape, dtype), or a tuple of those, "
+                f"not {inferred!r}"
+            )
+        return [TensorType(as_shape(found.shape), as_dtype(found.dtype)) for found in types]
+
+    def _check_count(self, arguments: Sequence[object]) -> None:
+        signature = inspect.signature(getattr(self, "decompose", self.infer))
+        try:
+            signature.bind(*arguments)
+        except TypeError:
+            names = ", ".join(signature.parameters)
+            raise ArgumentError(
+                f"{self.type} takes the inputs ({names}), but got {len(arguments)}"
+            ) from None
 
     def _gather_dims(self, types: Sequence[TensorType]) -> None:
         """Note the named dims that the op needs, and take over its blocks' conditions on them."""
@@ -229,8 +261,30 @@ class OperatorWithKernel:
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         """Compute the outputs. Ops that need more than their inputs override this."""
         kernel = find_kernel(self.type, self.kernel_key(run.place))
-        result = kernel(self.bound(run.sizes), run.xp, *self.arguments(arrays))
+        op = self.bound(run.sizes)
+        if not getattr(kernel, "__module__", "").startswith(_OUR_MODULES):
+            return op._run_guarded(kernel, run, arrays)
+        result = kernel(op, run.xp, *self.arguments(arrays))
         return result if self.gives_tuple else (result,)
+
+    def _run_guarded(self, kernel: Kernel, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        """Run a user's kernel, which can neither change its inputs nor fail without a name.
+
+        It gets copies, since read-only views would not do: `numpy.add.at` writes through them.
+        """
+        copies = [array.copy() for array in arrays]
+        try:
+            result = kernel(self, run.xp, *self.arguments(copies))
+        except (Error, MemoryError):
+            raise
+        except Exception as error:
+            raise RunError(f"the kernel raised {type(error).__name__}: {error}") from error
+        results = result if self.gives_tuple else (result,)
+        kinds = (run.xp.ndarray, np.generic, bool, int, float)
+        if not isinstance(results, (tuple, list)) or not all(isinstance(x, kinds) for x in results):
+            wanted = f"a tuple of {len(self.outputs)} arrays" if self.gives_tuple else "an array"
+            raise RunError(f"the kernel must return {wanted}, not {type(result).__name__}")
+        return results
 
     # Differentiating
 
@@ -245,7 +299,7 @@ class OperatorWithKernel:
             )
         arguments = self.arguments(self.inputs)
         found = self.grad(self.result(cotangents), self.result(self.outputs), *arguments)
-        gradients = [found] if found is None or isinstance(found, Variable) else list(found)
+        gradients = list(found) if isinstance(found, (Sequence, Iterator)) else [found]
         if len(gradients) != len(arguments):
             raise GradientError(
                 f"{self.type} has {len(arguments)} inputs, "
@@ -286,6 +340,9 @@ def _plain(value: Any) -> Any:
     """An attribute in the one form that is compared and saved."""
     if isinstance(value, (list, tuple)):
         return tuple(_plain(item) for item in value)
+    if isinstance(value, np.ndarray) and value.flags.writeable:  # Its owner may yet change it.
+        value = value.copy()
+        value.flags.writeable = False
     return value.item() if isinstance(value, np.generic) else value
 
 

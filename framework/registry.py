@@ -42,6 +42,11 @@ def register(cls: OpClass) -> OpClass:
     name = cls.__dict__.get("type")
     if not isinstance(name, str) or not name:
         raise ProgramError(f'{cls.__name__} needs a name of its own: add type = "..." to the class')
+    if not hasattr(cls, "infer"):
+        raise ProgramError(
+            f"{cls.__name__} needs a method infer(self, *inputs) that gives its output's "
+            "og.TensorType; or derive it from og.CompositeOp and give it decompose"
+        )
     known = _classes.get(name)
     # The same class may come again, from a reloaded module or a notebook's cell.
     if known and (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
@@ -78,7 +83,10 @@ def find_kernel(op_type: str, wanted: KernelKey) -> Kernel:
             for dtype in (wanted.dtype, None):
                 if kernel := kernels.get(KernelKey(place, dtype, library)):
                     return kernel
-    raise NotFoundError(f"{op_type} has no kernel for {wanted.dtype} on the {wanted.place}")
+    raise NotFoundError(
+        f"{op_type} has no kernel for {wanted.dtype} on the {wanted.place}; give its class a "
+        "method kernel(self, xp, *arrays), or add one with og.register_kernel"
+    )
 
 
 def op_class(op_type: str) -> type[OperatorWithKernel]:
