@@ -124,4 +124,4 @@ def scaled_dot_product_attention(
     op = Attention(
         dropout_p=dropout_p, is_causal=bool(is_causal), scale=scale, enable_gqa=bool(enable_gqa)
     )
-    return op(*float_inputs(query, key, value), attn_mask)
+    return op(*float_inputs(query, key, value, required=3), attn_mask)

@@ -109,9 +109,9 @@ class ClassLossOp(LossOp):
         require_shape(self, weight, (x.shape[axis],), "class weights")
         as_int(self.ignore_index, "ignore_index")
         if target.dtype == INT64:
-            require_shape(self, target, replaced(x.shape, axis), f"for {x} class labels")
+            require_shape(self, target, replaced(x.shape, axis), f"labels for axis {axis} of {x}")
         else:
-            require_shape(self, target, x.shape, f"integer labels, or for {x} probabilities")
+            require_shape(self, target, x.shape, "integer labels, or probabilities")
             require_dtype(self.type, "f", x, target)
 
     def over_labels(self, losses: Variable, labels: _Labels) -> Variable:

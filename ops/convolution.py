@@ -96,12 +96,15 @@ class ConvOp(CompositeOp):
         return [Window(size, stride, *pads, dilation) for size, stride, pads, dilation in axes]
 
     def product(self, ins: Size, outs: Size) -> _Product:
-        if as_int(self.groups, "groups") < 1:
+        if self.groups < 1:
             raise ArgumentError(f"groups must be at least 1, not {self.groups}")
         for count in (ins, outs):
             what = f"{self.type} cannot divide {count} channels into {self.groups} groups"
             self.require_equal(count, count // self.groups * self.groups, what)
         return _Product(self.groups, ins, outs, len(self.stride))
+
+    def weight_adjoint(self, weight: Variable) -> ConvWeight:
+        return ConvWeight(kernel_size=_kernel_size(weight, len(self.stride)), **self.geometry)
 
     def biased(self, y: Variable, bias: Variable | None) -> Variable:
         require_shape(self, bias, (y.shape[1],), "a bias")
@@ -141,7 +144,7 @@ class Conv(ConvOp):
     ) -> Gradients:
         return (
             ConvTranspose(lengths=x.shape[2:], **self.geometry)(g, weight, None),
-            ConvWeight(kernel_size=weight.shape[2:], **self.geometry)(x, g),
+            self.weight_adjoint(weight)(x, g),
             _bias_gradient(g, bias),
         )
 
@@ -161,7 +164,7 @@ class ConvTranspose(ConvOp):
             (window.padded(length) - window.span) // window.stride + 1
             for window, length in zip(windows, self.lengths, strict=True)
         )
-        require_shape(self, y, (*y.shape[:1], weight.shape[0], *counts), f"for {weight} an input")
+        require_shape(self, y, (*y.shape[:1], weight.shape[0], *counts), f"an input to {weight}")
         for length in self.lengths:
             self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
         if max(self.stride) > 1:
@@ -181,7 +184,7 @@ class ConvTranspose(ConvOp):
     ) -> Gradients:
         return (
             Conv(**self.geometry)(g, weight, None),
-            ConvWeight(kernel_size=weight.shape[2:], **self.geometry)(g, y),
+            self.weight_adjoint(weight)(g, y),
             _bias_gradient(g, bias),
         )
 
@@ -199,7 +202,7 @@ class ConvWeight(ConvOp):
         require_windows_fit(self, x, windows)
         taken = to_windows(x, windows)
         shape = (x.shape[0], *y.shape[1:2], *taken.shape[2 : x.ndim])
-        require_shape(self, y, shape, f"for {x} a result")
+        require_shape(self, y, shape, f"a result from {x}")
         return self.product(x.shape[1], y.shape[1]).weight(taken, y)
 
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
@@ -221,11 +224,16 @@ def _geometry(
         reaches = ((size - 1) * step for size, step in zip(kernel, dilations, strict=True))
         totals = [reach if padding == "same" else 0 for reach in reaches]
     pads = [(total // 2, total - total // 2) for total in totals]
-    return {"stride": strides, "padding": pads, "dilation": dilations, "groups": groups}
+    return {
+        "stride": strides,
+        "padding": pads,
+        "dilation": dilations,
+        "groups": as_int(groups, "groups"),
+    }
 
 
 def _conv(rank: int, inputs: Sequence[Operand | None], *options: Any) -> Variable:
-    x, weight, bias = float_inputs(*inputs)
+    x, weight, bias = float_inputs(*inputs, required=2)
     op = Conv(**_geometry(_kernel_size(weight, rank), *options))
     return batched(x, rank, lambda x: op(x, weight, bias))
 
@@ -233,7 +241,7 @@ def _conv(rank: int, inputs: Sequence[Operand | None], *options: Any) -> Variabl
 def _conv_transpose(
     rank: int, inputs: Sequence[Operand | None], output_padding: Ints, *options: Any
 ) -> Variable:
-    x, weight, bias = float_inputs(*inputs)
+    x, weight, bias = float_inputs(*inputs, required=2)
     kernel = _kernel_size(weight, rank)
     conv = Conv(**_geometry(kernel, *options))
     windows = []
@@ -247,8 +255,9 @@ def _conv_transpose(
 
     def build(x: Variable) -> Variable:
         axes = zip(x.shape[2:], windows, strict=True)
-        lengths = [(count - 1) * w.stride + w.span - w.before - w.after for count, w in axes]
-        geometry = conv.geometry | {"padding": [(w.before, w.after) for w in windows]}
+        lengths = tuple((count - 1) * w.stride + w.span - w.before - w.after for count, w in axes)
+        geometry = conv.geometry
+        geometry["padding"] = [(w.before, w.after) for w in windows]
         return ConvTranspose(lengths=lengths, **geometry)(x, weight, bias)
 
     return batched(x, rank, build)
@@ -329,7 +338,7 @@ def conv_weight(
     groups: int = 1,
 ) -> Variable:
     """The adjoint of `conv1d` or `conv2d` in the weight: the gradient of `sum(conv(x, w) * y)`."""
-    images, results = float_inputs(x, y)
+    images, results = float_inputs(x, y, required=2)
     if images.ndim < 3:
         raise ShapeError(f"conv_weight needs an input [batch, channels, ...], not {images}")
     kernel = ints_per_axis(kernel_size, images.ndim - 2, "kernel_size", 1)

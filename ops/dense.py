@@ -40,4 +40,4 @@ class Linear(CompositeOp):
 @op_function
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Variable:
     """`x @ weight.T + bias`, for `x` [..., in], `weight` [out, in] and `bias` [out]."""
-    return Linear()(*float_inputs(x, weight, bias))
+    return Linear()(*float_inputs(x, weight, bias, required=2))

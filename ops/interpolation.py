@@ -17,6 +17,7 @@ from ..framework.shapes import ShapeLike, as_size, replaced
 from ..framework.variable import Variable
 from .adaptive_pooling import AdaptiveAvgPool
 from .arithmetic import maximum, minimum
+from .comparison import equal
 from .creation import cast, iota
 from .elementwise import where
 from .indexed import index_select
@@ -92,6 +93,8 @@ class Interpolate(CompositeOp):
         cubic, step = self.mode == "bicubic", self._step(x, axis, dtype)
         if count == length and not (cubic and self.scales):
             return x
+        if self.scales and not cubic:  # As above, for sizes that only a run finds equal.
+            step = where(equal(count, length), 1, step)
         numbers = reshape(cast(iota(count), dtype), (count, 1))
         sources = numbers * step if self.align_corners else (numbers + 0.5) * step - 0.5
         sources = sources if cubic else maximum(sources, 0)

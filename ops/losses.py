@@ -60,7 +60,7 @@ class PointwiseLossOp(LossOp):
     ) -> Variable:
         require_dtype(self.type, "f", *given(x, target, weight, *more))
         if target.ndim:
-            require_shape(self, target, x.shape, f"to match {x} a target")
+            require_shape(self, target, x.shape, f"a target like {x}")
         for factor in given(weight, *more):
             require_broadcast(self, factor, x.shape, "weights")
         losses = self.loss(x, target, *more)
@@ -205,10 +205,10 @@ class KlDiv(PointwiseLossOp):
         return -(exp(target) if self.log_target else target)
 
 
-def _in_one_dtype(*operands: Operand | None) -> list[Variable | None]:
-    """Promoted together, so that targets may be integers or bools. None stays None."""
-    values = iter(promoted(*(x for x in operands if x is not None)))
-    return [None if x is None else next(values) for x in operands]
+def _in_one_dtype(x: Operand, target: Operand, *weights: Operand | None) -> list[Variable | None]:
+    """Promoted together, so that targets may be integers or bools. Absent weights stay None."""
+    x, target, *rest = promoted(x, target, *(w for w in weights if w is not None))
+    return [x, target, *(None if w is None else rest.pop(0) for w in weights)]
 
 
 @op_function

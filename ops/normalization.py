@@ -133,7 +133,7 @@ class ChannelNormOp(NormOp):
             raise ShapeError(f"{self.type} needs an input [batch, channels, ...], not {x}")
         require_dtype(self.type, "f", *given(x, *vectors.values()))
         for role, vector in vectors.items():
-            require_shape(self, vector, (x.shape[1],), f"for the channels of {x} a {role}")
+            require_shape(self, vector, (x.shape[1],), f"a {role} for the channels of {x}")
 
     def normalized(
         self, x: Variable, moments: Sequence[Variable], *affine: Variable | None

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..framework.dims import Shape, format_shape
+from ..framework.dtypes import is_float
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import as_int
@@ -34,7 +35,7 @@ def require_choice(value: object, what: str, *choices: str) -> None:
 
 def each_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
     """An option for each of `rank` spatial axes, from one for all or one for each."""
-    given = tuple(value) if isinstance(value, (list, tuple)) else (value,)
+    given = tuple(value) if isinstance(value, (list, tuple, np.ndarray)) else (value,)
     if len(given) not in (1, rank):
         raise ArgumentError(f"{what} needs one value, or one for each of {rank} axes, not {value}")
     return given * (rank // len(given))
@@ -51,7 +52,7 @@ def require_shape(op: OperatorWithKernel, x: Variable | None, shape: Shape, role
     """Need an input, if it is given, to have just this shape."""
     if x is None:
         return
-    what = f"{op.type} needs {role} of shape {format_shape(shape)}, not {x}"
+    what = f"{op.type} needs {role}, of shape {format_shape(shape)}, not {x}"
     if x.ndim != len(shape):
         raise ShapeError(what)
     for size, wanted in zip(x.shape, shape, strict=True):
@@ -72,15 +73,19 @@ def given(*inputs: Variable | None) -> list[Variable]:
     return [x for x in inputs if x is not None]
 
 
-def float_inputs(*operands: Operand | None) -> list[Any]:
-    """Variables and None as they are; numbers and arrays in the dtype of the first variable."""
+def float_inputs(*operands: Operand | None, required: int = 1) -> list[Any]:
+    """Variables, with numbers and arrays in the first one's dtype.
+
+    The operands after the first `required` may be None.
+    """
     first = next((x for x in operands if isinstance(x, Variable)), None)
     dtype = first.dtype if first is not None else as_array(operands[0]).dtype
-    return [
-        x
-        if x is None or isinstance(x, Variable)
-        else constant(x, dtype)
-        if dtype.kind == "f"
-        else as_variable(x)
-        for x in operands
-    ]
+
+    def converted(x: Any) -> Variable:
+        return (
+            constant(x, dtype)
+            if is_float(dtype) and not isinstance(x, Variable)
+            else as_variable(x)
+        )
+
+    return [None if x is None and i >= required else converted(x) for i, x in enumerate(operands)]

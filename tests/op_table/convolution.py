@@ -86,6 +86,8 @@ ROWS = [
     refused("conv2d/window", [IMAGES, normal(3, 4, 6, 3)], ["longer than axis 2", "6 > 5"]),
     refused("conv2d/rank", [normal(5, 6), FILTERS], ["[batch, channels, height, width]"]),
     refused("conv2d/weight_rank", [IMAGES, normal(3, 4, 3)], ["weight", "kernel of 2"]),
+    refused("conv2d/no_weight", [IMAGES], ["not None"], weight=None),
+    refused("conv2d/no_groups", [IMAGES, FILTERS], ["groups must be an integer"], groups=None),
     refused("conv2d/bias", [IMAGES, FILTERS, normal(4)], ["bias", "[3]"]),
     refused("conv2d/stride", [IMAGES, FILTERS], ["stride must be at least 1"], stride=0),
     refused("conv2d/same", [IMAGES, FILTERS], ["'same'", "stride"], padding="same", stride=2),
