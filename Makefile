@@ -8,20 +8,21 @@ RUN := $(BIN)/python -P
 WORKERS ?= 2
 
 .PHONY: help demo test test-peers test-models lint format bench proto clean
+.NOTPARALLEL:
 
 help:  ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "make %-12s %s\n", $$1, $$2}' Makefile
 
-demo: $(VENV)/.has-examples  ## Train on handwritten digits, save, and run the saved file
+demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved file
 	$(RUN) examples/digits.py --folder build/demo
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
 	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models
 
-test-peers: $(VENV)/.has-peers  ## Compare with PyTorch
+test-peers: $(VENV)/.has-test $(VENV)/.has-peers  ## Compare with PyTorch
 	$(RUN) -m pytest -q -n $(WORKERS) tests/peers
 
-test-models: $(VENV)/.has-models  ## Check published models, which it downloads
+test-models: $(VENV)/.has-test $(VENV)/.has-models  ## Check published models, which it downloads
 	$(RUN) -m pytest -q tests/models
 
 lint: $(VENV)/.has-lint  ## Check style, formatting and types

@@ -71,9 +71,10 @@ def load(path: PathLike) -> Program:
         return from_bytes(content, str(path))
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return from_text(content.decode("utf-16" if wide else "utf-8-sig"), str(path))
+        text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         raise FileError(f"cannot load {path}: it is no UTF-8 text") from None
+    return from_text(text.replace("\r\n", "\n").replace("\r", "\n"), str(path))
 
 
 def load_state(

@@ -95,10 +95,10 @@ def test_a_graph_alone_starts_afresh(trained, tmp_path, suffix):
     assert_equal(snapshot(og.load(tmp_path / f"model{suffix}")), snapshot(build()))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_text_survives_a_windows_editor(trained, tmp_path, encoding):
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8-sig", "\r"), ("utf-16", "\r\n")])
+def test_text_survives_other_systems_editors(trained, tmp_path, encoding, newline):
     path = tmp_path / "model.pbtxt"
-    path.write_text(serialize.to_text(trained), encoding, newline="\r\n")
+    path.write_text(serialize.to_text(trained), encoding, newline=newline)
     assert og.load(path).serialize_to_string() == trained.serialize_to_string()
 
 
@@ -243,7 +243,7 @@ def test_a_mismatch_lists_names_and_changes_nothing(trained, path):
     other = build(seed=1)
     other.var("mean").named("average")
     before = snapshot(other)
-    with pytest.raises(og.FileError, match="missing from the file: average\n.*extra.*: mean\n"):
+    with pytest.raises(og.FileError, match=r"missing from the file: average\n.*extra.*: mean\n"):
         og.load_state(other, path)
     assert_equal(snapshot(other), before)
     assert og.load_state(other, path, strict=False) == (["average"], ["mean"])
