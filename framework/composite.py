@@ -40,6 +40,10 @@ class CompositeOp(OperatorWithKernel):
             return outputs  # pyright: ignore[reportReturnType]
 
         self.body: Block = trace(build, [(x.name, x.type) for x in self.inputs], OpIds(self.id))
+        # A composite is random, or can fail, if a part of it does, whatever its class says.
+        for flag in ("random", "can_fail"):
+            if any(getattr(op, flag) for op in self.body.ops):
+                setattr(self, flag, True)
         return self.result([output.type for output in self.body.outputs])
 
     def blocks(self) -> Iterator[Block]:

@@ -10,7 +10,7 @@ from ..framework.registry import register
 from ..framework.variable import Variable
 from .elementwise import BinaryOp, UnaryOp, where
 from .operands import Operand, as_variable, promoted
-from .rounding import floor_divide, truncating_divide
+from .rounding import TruncDivide, floor_divide
 
 __all__ = ["add", "divide", "maximum", "minimum", "multiply", "negative", "subtract"]
 
@@ -143,7 +143,7 @@ def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Varia
         return Divide()(*promoted(x, y, floating=True))
     if rounding_mode not in ("floor", "trunc"):
         raise ArgumentError(f'the rounding_mode is None, "floor" or "trunc", not {rounding_mode!r}')
-    return floor_divide(x, y) if rounding_mode == "floor" else truncating_divide(x, y)
+    return floor_divide(x, y) if rounding_mode == "floor" else TruncDivide()(*promoted(x, y))
 
 
 @op_function

@@ -9,12 +9,12 @@ from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, Array, ArrayModule, DTypeLike, is_float
 from ..framework.lowering import Builder, Combiner, Value
 from ..framework.operator import Gradients, OperatorWithKernel
-from ..framework.registry import op_function_named, register
+from ..framework.registry import register
 from ..framework.shapes import Axes, TensorType, as_axis
 from ..framework.variable import Variable
 from .axes import axis_of, flip, movedim, unsqueeze
 from .creation import zeros
-from .joining import stack, unbind
+from .loops import scan
 from .operands import Operand, as_variable, require_dtype
 from .reduction import ReduceOp, accumulable, reduced_axes
 from .views import pad_axis, reshape, slice_axis
@@ -61,14 +61,14 @@ class Cumprod(CumulativeOp):
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         """A recurrence from the end. Unlike `out / x`, it holds at zeros, and to every order."""
 
-        def step(later: Variable, pair: Variable) -> tuple[Variable, Variable]:
-            own, factor = unbind(pair)
+        def step(later: Variable, pair: list[Variable]) -> tuple[Variable, Variable]:
+            own, factor = pair
             total = own + later
             return total * factor, total
 
-        pairs = flip(movedim(stack([g, x]), self.axis + 1, 0), 0)
-        _, totals = op_function_named("scan")(step, zeros(pairs.shape[2:], x.dtype), pairs)
-        return movedim(flip(totals, 0), 0, self.axis) * _shifted(out, self.axis)
+        pairs = [movedim(value, self.axis, 0) for value in (g, x)]
+        _, totals = scan(step, zeros(pairs[0].shape[1:], x.dtype), pairs, reverse=True)
+        return movedim(totals, 0, self.axis) * _shifted(out, self.axis)
 
 
 def _shifted(products: Variable, axis: int) -> Variable:

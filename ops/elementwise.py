@@ -51,7 +51,7 @@ class BinaryOp(ElementwiseOp):
 
 @register
 class Where(ElementwiseOp):
-    """`x` where the condition holds, else `y`. Values and gradients are selected, not multiplied."""
+    """`x` where the condition holds, else `y`. Gradients too are selected, not multiplied."""
 
     type = "where"
 

@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ..framework import dims
+from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Size
-from ..framework.dtypes import INT64, Array, ArrayModule
+from ..framework.dtypes import INT64, Array, ArrayModule, Number, extreme, is_float
 from ..framework.errors import ArgumentError, DTypeError, RunError, ShapeError
 from ..framework.lowering import Builder, Combiner, Indices, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_axis, replaced
 from ..framework.variable import Variable
-from .creation import cast, zeros
+from .creation import cast, full, zeros, zeros_like
 from .elementwise import where
 from .operands import Operand, as_indices, as_variable, require_dtype
 from .views import expand, slice_axis
 
-__all__ = ["gather", "index_add", "index_select", "scatter", "scatter_add"]
+__all__ = ["gather", "index_add", "index_select", "scatter", "scatter_add", "scatter_reduce"]
 
-Mode = Literal["replace", "add", "maximum", "minimum"]
+Mode = Literal["replace", "add", "multiply", "maximum", "minimum"]
+_REDUCTIONS: dict[str, Mode] = {
+    "sum": "add",
+    "prod": "multiply",
+    "mean": "add",
+    "amax": "maximum",
+    "amin": "minimum",
+}
 
 
 class IndexedOp(OperatorWithKernel):
@@ -113,7 +121,7 @@ class Scatter(IndexedOp):
     mode: Mode = "replace"
 
     def infer(self, x: Variable, index: Variable, updates: Variable) -> TensorType:
-        if self.mode not in ("replace", "add", "maximum", "minimum"):
+        if self.mode not in get_args(Mode):
             raise ArgumentError(f"scatter has no mode {self.mode!r}")
         shape = self._selected_shape(x, index)
         what = f"{updates} does not fit what {index} selects on axis {self.axis} of {x}"
@@ -139,10 +147,28 @@ class Scatter(IndexedOp):
             return g, None, pick(g, index)
         if self.mode == "replace":
             return self(g, index, zeros(updates.shape, g.dtype)), None, pick(g, index)
+        if self.mode == "multiply":
+            for_updates = self._factor_gradient(g, out, x, index, updates)
+            return self(g, index, updates), None, for_updates
         stayed, won = x == out, updates == pick(out, index)
         count = Scatter(axis=self.axis, whole=self.whole, mode="add")
         share = g / count(cast(stayed, g.dtype), index, cast(won, g.dtype))
         return where(stayed, share, 0), None, where(won, pick(share, index), 0)
+
+    def _factor_gradient(
+        self, g: Variable, out: Variable, x: Variable, index: Variable, updates: Variable
+    ) -> Variable:
+        """The product of each update's fellows. Its own gradient holds at zeros too."""
+        pick = Gather(axis=self.axis, whole=self.whole)
+        add = Scatter(axis=self.axis, whole=self.whole, mode="add")
+        is_zero = updates == 0
+        safe, own = where(is_zero, 1, updates), where(is_zero, updates, 0)
+        count, total = (
+            pick(add(zeros_like(x), index, v), index) for v in (cast(is_zero, x.dtype), own)
+        )
+        other_zero = where(count == 1, 1, where(count == 2, total - own, 0))
+        at_zero = pick(g * self(x, index, safe), index) * other_zero
+        return where(is_zero, at_zero, pick(g * out, index) / safe)
 
     def lower(self, b: Builder, x: Value, index: Value, updates: Value) -> Value:
         combiner: Combiner | None = None if self.mode == "replace" else self.mode
@@ -150,8 +176,39 @@ class Scatter(IndexedOp):
         return b.scatter(combiner, x, updates, ordered, self._locator(b, x, index))
 
 
+@register
+class ScatterReduce(CompositeOp):
+    """Combines updates into a copy of the tensor by their sum, product, mean or extreme."""
+
+    type = "scatter_reduce"
+    axis: int
+    reduce: str
+    include_self: bool = True
+
+    def decompose(self, x: Variable, index: Variable, src: Variable) -> Variable:
+        if self.reduce not in _REDUCTIONS:
+            known = ", ".join(_REDUCTIONS)
+            raise ArgumentError(
+                f"scatter_reduce cannot reduce by {self.reduce!r}; use one of {known}"
+            )
+        mode = _REDUCTIONS[self.reduce]
+        if not self.include_self:
+            neutral: Number = {"add": 0, "multiply": 1}.get(
+                mode, extreme(x.dtype, highest=mode == "minimum")
+            )
+            x = scatter(x, self.axis, index, neutral)
+        result = _scatter(x, self.axis, index, src, mode)
+        if self.reduce != "mean":
+            return result
+        count = scatter_add(full(x.shape, self.include_self, INT64), self.axis, index, 1)
+        count = where(count == 0, 1, count)
+        return result / count if is_float(x.dtype) else cast(result // count, x.dtype)
+
+
 def _like(x: Variable, values: Operand) -> Variable:
     """A variable as it is, and anything else in the dtype of `x`."""
+    if isinstance(values, (bool, int, float)):
+        return full((), values, x.dtype)
     return values if isinstance(values, Variable) else cast(values, x.dtype)
 
 
@@ -174,7 +231,7 @@ def gather(x: Operand, axis: int, index: Operand) -> Variable:
 
 @op_function
 def index_select(x: Operand, axis: int, index: Operand) -> Variable:
-    """The slices of `x` at `index` along `axis`. The axes of `index` take the place of that axis."""
+    """The slices of `x` at `index` along `axis`. The axes of `index` replace that axis."""
     return Gather(axis=axis, whole=True)(as_variable(x), as_indices(index))
 
 
@@ -191,7 +248,24 @@ def scatter_add(x: Operand, axis: int, index: Operand, src: Operand) -> Variable
 
 
 @op_function
-def index_add(x: Operand, axis: int, index: Operand, source: Operand) -> Variable:
-    """`x` with `source` added where `index_select` would read."""
+def scatter_reduce(
+    x: Operand, axis: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
+) -> Variable:
+    """`x` with `src` combined where `gather` would read, by `reduce`.
+
+    That is "sum", "prod", "mean", "amax" or "amin". Without `include_self`, an element of `x`
+    counts only where nothing is sent.
+    """
     x = as_variable(x)
-    return Scatter(axis=axis, whole=True, mode="add")(x, as_indices(index), _like(x, source))
+    op = ScatterReduce(axis=axis, reduce=reduce, include_self=bool(include_self))
+    return op(x, as_indices(index), _like(x, src))
+
+
+@op_function
+def index_add(
+    x: Operand, axis: int, index: Operand, source: Operand, *, alpha: Number = 1
+) -> Variable:
+    """`x` with `alpha * source` added where `index_select` would read."""
+    x = as_variable(x)
+    updates = _like(x, source) if alpha == 1 else _like(x, source) * alpha
+    return Scatter(axis=axis, whole=True, mode="add")(x, as_indices(index), updates)

@@ -31,7 +31,7 @@ from .views import broadcast_tensors, reshape, slice_axis
 __all__ = ["masked_select", "nonzero"]
 
 # One entry of a saved index: a position, a slice as (start, stop, step), None for a new axis,
-# _REST, or one that takes the next input: _ARRAY, or (_MASK, size) for positions from a mask's axis.
+# _REST, or one that takes the next input: _ARRAY, or (_MASK, size) for one axis of a mask.
 Entry: TypeAlias = Any
 _REST, _ARRAY, _MASK = "...", "array", "mask"
 
@@ -196,9 +196,9 @@ def getitem(x: Variable, key: Any) -> Variable:
 
 @op_function
 def nonzero(x: Operand, as_tuple: bool = False) -> Variable | tuple[Variable, ...]:
-    """The positions of the elements that are not 0: a row each, or with `as_tuple` a vector an axis.
+    """The positions of the elements that are not 0, a row each.
 
-    Their number is a dim that the run binds.
+    With `as_tuple` it gives a vector for each axis. Their number is a dim that the run binds.
     """
     x = as_variable(x)
     if as_tuple:

@@ -27,7 +27,7 @@ __all__ = ["exp2", "log2", "log10", "logaddexp", "pow", "reciprocal", "rsqrt", "
 
 @register
 class Pow(BinaryOp):
-    """`x` to the power of `y`. An integer to a negative power is truncated: 0 unless it is 1 or -1."""
+    """`x` to the power of `y`. An integer to a negative power is truncated towards 0."""
 
     type = "pow"
     kinds = "if"
@@ -82,8 +82,8 @@ class FixedPow(CompositeOp):
                 return g
             case 2:
                 return g * (2 * x)
-            case -0.5:
-                return g * (-0.5 * out**3)
+            case -0.5:  # x ** -1.5, which is positive at -0 and 0 at minus infinity
+                return g * (-0.5 * where(x == -math.inf, 0, abs(out) ** 3))
         return g * (self.exponent * pow(x, self.exponent - 1))
 
 

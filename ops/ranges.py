@@ -27,7 +27,7 @@ __all__ = ["arange", "eye", "linspace", "one_hot", "tril", "triu"]
 
 
 def positions(x: Variable, axis: int) -> Variable:
-    """Each position along `axis`, counted from the front, in a shape that broadcasts against `x`."""
+    """Each position along `axis`, counted from the front, shaped to broadcast against `x`."""
     return reshape(iota(x.shape[axis]), (x.shape[axis],) + (1,) * (x.ndim - axis - 1))
 
 

@@ -109,6 +109,19 @@ class Fmod(CompositeOp):
         return g, -g * trunc(x / y)
 
 
+@register
+class TruncDivide(CompositeOp):
+    """The quotient, rounded towards 0."""
+
+    type = "trunc_divide"
+
+    def decompose(self, x: Variable, y: Variable) -> Variable:
+        return trunc(x / y) if is_float(x.dtype) else FloorDivide()(x - fmod(x, y), y)
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        return zeros_like(x), zeros_like(y)
+
+
 def _rounded(op: RoundingOp, x: Operand) -> Variable:
     x = as_variable(x)
     return identity(x) if is_integer(x.dtype) else op(x)
@@ -173,8 +186,3 @@ def remainder(x: Operand, y: Operand) -> Variable:
 def fmod(x: Operand, y: Operand) -> Variable:
     """The remainder with the sign of `x`, as in C."""
     return Fmod()(*promoted(x, y))
-
-
-def truncating_divide(x: Operand, y: Operand) -> Variable:
-    x, y = promoted(x, y)
-    return trunc(x / y) if is_float(x.dtype) else FloorDivide()(x - fmod(x, y), y)

@@ -245,7 +245,7 @@ def transpose(x: Operand, perm: Sequence[int] | None = None) -> Variable:
 
 @op_function
 def expand(x: Operand, shape: ShapeLike) -> Variable:
-    """`x` broadcast to `shape`, in which -1 keeps a size. A named dim stretches if it is fed as 1."""
+    """`x` broadcast to `shape`, in which -1 keeps a size. A named dim that is 1 stretches."""
     x, sizes = as_variable(x), as_shape(shape)
     own = (-1,) * (len(sizes) - x.ndim) + x.shape
     sizes = tuple(own[axis] if size == -1 else size for axis, size in enumerate(sizes))

@@ -8,8 +8,11 @@ import importlib
 import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
+
+import opgraph as og
 
 NAN, INF = float("nan"), float("inf")
 SPECIAL = np.array([NAN, INF, -INF, 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 1.5, 2.0, -2.5, 30.0])
@@ -47,6 +50,20 @@ class Refusal:
     inputs: Sequence  # float64 is fed as float32
     words: Sequence[str]
     named: Sequence[int] = ()
+
+
+def alike(name, expression, inputs, reference=None, **options):
+    """The case of `expression(module, *inputs)`, which reads the same in opgraph and in PyTorch.
+
+    Without a `reference`, it reads the same in NumPy too.
+    """
+    reference = reference or partial(expression, np)
+    return Case(name, partial(expression, og), inputs, reference, expression, **options)
+
+
+def same_name(name, inputs, reference=None, **options):
+    """The case of the function `name` on `inputs`, by `alike`."""
+    return alike(name, lambda m, *xs: getattr(m, name)(*xs), inputs, reference, **options)
 
 
 def normal(*shape, seed=0):

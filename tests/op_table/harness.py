@@ -3,6 +3,7 @@
 import numpy as np
 
 import opgraph as og
+from opgraph.executor.feeds import bind_dims
 from opgraph.framework.dims import evaluate_shape, symbols_of
 
 from . import normal
@@ -92,7 +93,7 @@ class Built:
     def run(self, arrays, fetches, compile=False, program=None):
         """The fetches from fresh state, with the same random draws every time."""
         feed = {x.name: array for x, array in zip(self.inputs, arrays, strict=True)}
-        sizes = {"n": len(feed[x.name]) for x in self.inputs if x.shape[:1] == ("n",)}
+        sizes = bind_dims({x: feed[x.name] for x in self.inputs})
         for seed, x in enumerate(self.weights, 100):
             feed[x.name] = normal(*evaluate_shape(x.shape, sizes), seed=seed)
         program, scope = program or self.program, og.Scope()
