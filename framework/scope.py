@@ -31,9 +31,18 @@ class Scope:
     """The values of parameters and other state, by name. Reading and writing both copy."""
 
     def __init__(self) -> None:
-        self.step = 0  # how many runs have updated this state
+        self.step_storage: Array = np.zeros((), np.int64)  # compiled plans count in place
         self._declared: dict[str, State] = {}
         self._arrays: dict[str, Array] = {}
+
+    @property
+    def step(self) -> int:
+        """How many runs have updated this state."""
+        return int(self.step_storage)
+
+    @step.setter
+    def step(self, value: int) -> None:
+        self.step_storage[...] = value
 
     def declare(self, state: State) -> None:
         """Tie a name to its type, and check a value that was set before that was known."""
