@@ -26,7 +26,9 @@ class Error(Exception):
         self.call: str | None = None
 
     def blame(self, name: str, operands: str, location: Location | None) -> None:
-        """Say which call failed. Each enclosing call overwrites this, so the user's own is left."""
+        """Say which call failed: the outermost one on the user's innermost line."""
+        if self.location and self.location != location:
+            return
         self.call = None if self.message.startswith(f"{name} ") else f"{name}({operands})"
         self.location = self.location or location
 

@@ -278,7 +278,8 @@ class OperatorWithKernel:
         except (Error, MemoryError):
             raise
         except Exception as error:
-            raise RunError(f"the kernel raised {type(error).__name__}: {error}") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise RunError(f"the kernel of {self.type} raised {cause}") from error
         results = result if self.gives_tuple else (result,)
         kinds = (run.xp.ndarray, np.generic, bool, int, float)
         if not isinstance(results, (tuple, list)) or not all(isinstance(x, kinds) for x in results):
