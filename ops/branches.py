@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from ..framework.backward import differentiate_block
-from ..framework.block import Block
+from ..framework.block import Block, needed_ops
 from ..framework.context import building_with, op_function
 from ..framework.dtypes import Array
 from ..framework.errors import ProgramError
@@ -14,12 +15,13 @@ from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Value
 from ..framework.operator import OperatorWithKernel
 from ..framework.registry import register
-from ..framework.shapes import TensorType
+from ..framework.shapes import Requirement, TensorType
 from ..framework.variable import Variable
 from .control import (
     PREDICATE,
     ControlFlowOp,
     as_predicate,
+    bound_in,
     drop_unused,
     inside,
     is_number,
@@ -34,6 +36,8 @@ from .state import Assign, assign, chain_assign, pending_value
 
 __all__ = ["cond"]
 
+_COMPARISONS = {"==": "equal", "<=": "less_equal"}
+
 
 @register
 class Cond(ControlFlowOp):
@@ -42,6 +46,12 @@ class Cond(ControlFlowOp):
     type = "cond"
     if_true: Block
     if_false: Block
+    # For each branch, its ops' conditions on sizes. They need to hold only if it is taken.
+    guards = ((), ())
+
+    @property
+    def can_fail(self) -> bool:
+        return any(self.guards) or super().can_fail
 
     def infer(self, predicate: Variable, *captured: Variable) -> tuple[TensorType, ...]:
         if predicate.type != PREDICATE:
@@ -58,6 +68,17 @@ class Cond(ControlFlowOp):
             )
             for i, (one, other) in enumerate(zip(ones, others, strict=True))
         )
+
+    def _gather_dims(self, types: Sequence[TensorType]) -> None:
+        own = self.requirements
+        super()._gather_dims(types)
+        self.requirements = own
+        # A pass that rebuilds the op keeps the guards of the composites that it took apart.
+        self.guards = tuple(
+            tuple(dict.fromkeys([*known, *_outer_requirements(block)]))
+            for known, block in zip(self.guards, (self.if_true, self.if_false), strict=True)
+        )
+        self.symbols = self.symbols.union(*(x.symbols for guard in self.guards for x in guard))
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         return inside(run).call(self.if_true if arrays[0] else self.if_false, arrays[1:])
@@ -82,8 +103,34 @@ class Cond(ControlFlowOp):
         return [None, *map(results.get, range(len(captured)))]
 
     def lower(self, b: Builder, predicate: Value, *captured: Value) -> tuple[Value, ...]:
-        arms = (lambda: b.call(self.if_true, captured), lambda: b.call(self.if_false, captured))
-        return tuple(b.branch(predicate, arms))
+        if_true, if_false = (
+            partial(_lower_branch, b, block, guard, captured)
+            for block, guard in zip((self.if_true, self.if_false), self.guards, strict=True)
+        )
+        return tuple(b.branch(predicate, (if_true, if_false)))
+
+
+def _outer_requirements(block: Block) -> list[Requirement]:
+    local, ops = bound_in(block), needed_ops(block.ops, block.outputs)
+    return [x for op in ops for x in op.requirements if x.symbols.isdisjoint(local)]
+
+
+def _lower_branch(
+    b: Builder, block: Block, guard: Sequence[Requirement], inputs: Sequence[Value]
+) -> list[Value]:
+    """A branch's results. With sizes that it cannot take the run fails, and it reads nothing."""
+    if not guard:
+        return b.call(block, inputs)
+    tests = [
+        b.apply(_COMPARISONS[x.relation], b.position(x.left), b.position(x.right)) for x in guard
+    ]
+    holds = b.compute((), lambda _: reduce(partial(b.apply, "bitwise_and"), tests))
+
+    def zeros(x: Variable) -> Value:
+        return b.compute(x.shape, lambda _: b.number(0, x.dtype))
+
+    arms = (lambda: b.call(block, inputs), lambda: [zeros(x) for x in block.outputs])
+    return b.branch(b.checked(holds, lambda _: holds[()]), arms)
 
 
 def _choose(predicate: Variable, if_true: Block, if_false: Block) -> tuple[Variable, ...]:

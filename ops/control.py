@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -185,6 +185,6 @@ def block_like(source: Block) -> tuple[Block, dict[Variable, Variable]]:
     return block, copies
 
 
-def bound_in(block: Block) -> Collection[str]:
+def bound_in(block: Block) -> set[str]:
     """The dims that have a size only inside `block`."""
     return {op.binds for op in block.ops if op.binds}
