@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -29,10 +29,11 @@ METADATA_KEY = "opgraph"
 
 @dataclass(frozen=True)
 class Manifest:
-    """What a `.opg` file says of itself. `checksums` has the CRC-32 of each tensor."""
+    """What a `.opg` file says of itself."""
 
     step: int
-    checksums: dict[str, int]
+    checksums: dict[str, int]  # the CRC-32 of each tensor
+    optimizer_state: list[str]  # the tensors that only training needs
     format_version: int = FORMAT_VERSION
 
     def to_json(self) -> str:
@@ -48,7 +49,8 @@ class Manifest:
                     f"cannot load {path}: it has format version {version}, and this opgraph reads "
                     f"up to {FORMAT_VERSION}; upgrade opgraph"
                 )
-            manifest = Manifest(int(fields["step"]), dict(fields["checksums"]), version)
+            optimizer_state = list(map(str, fields["optimizer_state"]))
+            manifest = Manifest(int(fields["step"]), dict(fields["checksums"]), optimizer_state)
             if manifest.to_json() == _sorted_json(fields) and 0 <= manifest.step < 2**63:
                 return manifest
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
@@ -69,13 +71,16 @@ def _checksum(array: Array) -> int:
     return zlib.crc32(_as_stored(array).reshape(-1).view(np.uint8).data)
 
 
-def write_archive(path: Path, graph: bytes, state: Mapping[str, Array], step: int) -> None:
+def write_archive(
+    path: Path, graph: bytes, state: Mapping[str, Array], step: int, optimizer_state: Iterable[str]
+) -> None:
     for name in (GRAPH_TENSOR, "__metadata__"):
         if name in state:
             raise FileError(f"cannot write {path}: the format reserves {name!r}; rename that state")
     tensors = {name: _as_stored(array) for name, array in state.items()}
     tensors[GRAPH_TENSOR] = np.frombuffer(graph, np.uint8)
-    manifest = Manifest(step, {name: _checksum(array) for name, array in tensors.items()})
+    checksums = {name: _checksum(array) for name, array in tensors.items()}
+    manifest = Manifest(step, checksums, sorted(optimizer_state))
     with replacing(path) as temporary:
         try:
             save_file(tensors, temporary, {METADATA_KEY: manifest.to_json()})

@@ -50,7 +50,7 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     suffix = path.suffix.lower()
     if suffix == ".opg":
         state = {x.name: scope.storage(x) for x in program.states()}
-        write_archive(path, to_bytes(program), state, scope.step)
+        write_archive(path, to_bytes(program), state, scope.step, _optimizer_state(program))
     elif suffix in GRAPH_SUFFIXES:
         content = to_bytes(program) if suffix == ".pb" else to_text(program).encode()
         with replacing(path) as temporary:
@@ -83,8 +83,8 @@ def load_state(
     """Set a built program's state, by name, from a `.opg` or any other safetensors file.
 
     It sets all that matches or, after an error, nothing. With `strict`, a name on one side only is
-    an error; a file that opgraph did not write need not hold the optimizer's state. A `.opg` file
-    that holds all of the program's state sets the step too, so training resumes exactly.
+    an error, except an optimizer's state where the program trains nothing, or the file is not
+    opgraph's. A `.opg` file that holds all of the program's state sets the step too.
     """
     from .archive import open_archive
 
@@ -93,9 +93,7 @@ def load_state(
         raise FileError(f"cannot load state from {path}: it holds a graph alone; save to .opg")
     states = {x.name: x for x in program.states()}
     with open_archive(path) as archive:
-        wanted = states.keys() if archive.manifest else _model_state(program)
-        held = set(archive.names)
-        unmatched = Unmatched(sorted(wanted - held), sorted(held - states.keys()))
+        unmatched = _unmatched(program, archive)
         if strict and any(unmatched):
             raise FileError(
                 f"{path} does not fit the program{_listed(unmatched)}\n"
@@ -173,11 +171,22 @@ class _SavedValue:
         )
 
 
-def _model_state(program: Program) -> set[str]:
-    """The names of the state that predictions depend on, as against the optimizer's own."""
+def _optimizer_state(program: Program) -> set[str]:
+    """The names of the state that no prediction depends on."""
     ops = program.global_block().ops
     read = {x for op in ops if op.role is Role.FORWARD for x in op.inputs}
-    return {x.name for x in program.states() if isinstance(x, Parameter) or x in read}
+    return {x.name for x in program.states() if not isinstance(x, Parameter) and x not in read}
+
+
+def _unmatched(program: Program, archive: Archive) -> Unmatched:
+    """An optimizer's state is compared only where both sides can have an optimizer."""
+    names, held = {x.name for x in program.states()}, set(archive.names)
+    missing, extra = names - held, held - names
+    if archive.manifest is None:
+        missing -= _optimizer_state(program)
+    elif not any(isinstance(x, Parameter) for x in program.global_block().writes):
+        extra -= set(archive.manifest.optimizer_state)
+    return Unmatched(sorted(missing), sorted(extra))
 
 
 def _listed(unmatched: Unmatched) -> str:

@@ -251,6 +251,15 @@ def test_a_mismatch_lists_names_and_changes_nothing(trained, path):
     assert other.scope.step == 0
 
 
+def test_a_checkpoint_loads_into_a_program_without_an_optimizer(trained, path):
+    program = build(seed=1, train=False)
+    assert og.load_state(program, path) == ([], [])
+    assert_equal(dict(program.scope), {name: trained.scope[name] for name in program.scope})
+    og.optimizer.SGD(0.1).minimize(program.var("loss"))
+    with pytest.raises(og.FileError, match=r"extra in the file: adam_0\."):
+        og.load_state(program, path)
+
+
 def test_one_wrong_shape_changes_nothing(tmp_path):
     program, path = build(train=False), tmp_path / "weights.safetensors"
     before = snapshot(program)
