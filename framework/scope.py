@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from .dims import evaluate_shape, format_shape
 from .dtypes import Array, DType, cast_without_loss
 from .errors import FeedError, NotFoundError, ProgramError
 from .interpreter import Run
-from .random import initializer_key
+from .random import initializer_key, mix
 from .text import suggest
 from .variable import State, Variable
 
@@ -34,6 +35,7 @@ class Scope:
         self.step_storage: Array = np.zeros((), np.int64)  # compiled plans count in place
         self._declared: dict[str, State] = {}
         self._arrays: dict[str, Array] = {}
+        self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
 
     @property
     def step(self) -> int:
@@ -68,6 +70,7 @@ class Scope:
             self._declared[new] = self._declared.pop(old)
         if old in self._arrays:
             self._arrays[new] = self._arrays.pop(old)
+            self._vacated[old] += 1
 
     def __contains__(self, key: object) -> bool:
         name = key.name if isinstance(key, Variable) else key
@@ -112,7 +115,7 @@ class Scope:
         """The array itself, initialized if need be. It never moves, so plans keep its address."""
         self.declare(state)
         if state.name not in self._arrays:
-            self._store(state, _initial_value(state))
+            self._store(state, _initial_value(state, self._vacated[name]))
         return self._arrays[state.name]
 
     def _store(self, state: State, value: Array) -> None:
@@ -145,10 +148,11 @@ def _fit(state: State, value: npt.ArrayLike) -> Array:
     return converted
 
 
-def _initial_value(state: State) -> Array:
+def _initial_value(state: State, earlier: int) -> Array:
+    """The first value. It differs from those of the `earlier` states that had the same name."""
     if isinstance(state.initializer, Block):
         key = initializer_key(state.program.seed, state.name)
-        return Run(key).call(state.initializer, [])[0]
+        return Run(mix(key, earlier) if earlier else key).call(state.initializer, [])[0]
     if state.initializer is None:
         raise ProgramError(
             f"{state} has no value: it was initialized from an array, which only a .opg file "
