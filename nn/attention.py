@@ -52,7 +52,7 @@ class MultiHeadAttention(Module):
         def weight(rows: int, columns: int) -> Parameter:
             return create_parameter([rows, columns], dtype, initializer=XavierUniform())
 
-        self.in_proj_weight = self.bias_k = self.bias_v = None
+        self.in_proj_weight = None
         if self.kdim == self.vdim == width:
             self.in_proj_weight = weight(3 * width, width)
         else:
@@ -60,6 +60,7 @@ class MultiHeadAttention(Module):
             self.k_proj_weight = weight(width, self.kdim)
             self.v_proj_weight = weight(width, self.vdim)
         self.in_proj_bias = create_parameter([3 * width], dtype, initializer=0) if bias else None
+        self.bias_k = self.bias_v = None
         if add_bias_kv:
             self.bias_k = create_parameter([1, 1, width], dtype, initializer=XavierNormal())
             self.bias_v = create_parameter([1, 1, width], dtype, initializer=XavierNormal())

@@ -16,7 +16,7 @@ from ..framework.errors import ArgumentError, GradientError, ProgramError, Shape
 from ..framework.program import Objective
 from ..framework.variable import Parameter, Variable
 from .arguments import count, number
-from .naming import numbered
+from .naming import unused_prefix
 from .sparse import SparseGradient, as_sparse
 from .update import Step, Update
 
@@ -114,11 +114,7 @@ class Optimizer:
         """Add the updates for (parameter, gradient) pairs, such as `append_backward` gives."""
         block, gradients = current_block(), _checked(pairs)
         decays = {parameter: self._decay_of(parameter) for parameter in gradients}
-        # Every name that an optimizer makes starts with its prefix, its ops' names too.
-        names = [name for relative in block.program.family for name in relative.global_block().vars]
-        kind = building.name_scope + type(self).__name__.lower()
-        taken = {name[: name.find(".", len(kind)) + 1] for name in names if name.startswith(kind)}
-        prefix = numbered(block.program, kind, lambda candidate: candidate not in taken)
+        prefix = unused_prefix(block.program, building.name_scope + type(self).__name__.lower())
         with building_with(role=Role.UPDATE, name_scope=prefix):
             self._apply(Step(prefix, self.accumulate_steps), gradients, decays)
 

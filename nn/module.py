@@ -32,7 +32,8 @@ class _NamesWhenBuilt(ABCMeta):
         try:
             layer = super().__call__(*args, **kwargs)
         except Error as error:
-            error.blame(cls.__name__, "...", user_location())
+            if not (error.call or "").endswith("(...)"):  # The innermost layer is at fault.
+                error.blame(cls.__name__, "...", user_location())
             raise
         layer._place = _Place(building.name_scope)
         layer._rename()
@@ -75,7 +76,7 @@ class Module(metaclass=_NamesWhenBuilt):
         except Error as error:
             if error.call is None:
                 described = ", ".join(map(repr, variables_in(operands)))
-                error.blame(self.name or type(self).__name__, described, user_location())
+                error.blame(self.full_name or type(self).__name__, described, user_location())
             raise
 
     # Nesting
@@ -142,7 +143,7 @@ class Module(metaclass=_NamesWhenBuilt):
     # Names
 
     @property
-    def name(self) -> str:
+    def full_name(self) -> str:
         """What the names of this layer's state and ops start with. A whole model's is empty."""
         return self._place.prefix.removesuffix(".")
 
@@ -151,7 +152,9 @@ class Module(metaclass=_NamesWhenBuilt):
         if not isinstance(name, str) or not name:
             raise ArgumentError(f"a model's name is a string that is not empty, not {name!r}")
         if self._place.owner is not None:
-            raise ProgramError(f"{self.name} is named by the layer that holds it; name that one")
+            raise ProgramError(
+                f"{self.full_name} is named by the layer that holds it; name that one"
+            )
         paths = self._paths("", {})
         if not _is_free(f"{name}.", paths):
             raise ProgramError(f"the name {name!r} is taken by another model")
@@ -194,15 +197,15 @@ class Module(metaclass=_NamesWhenBuilt):
     def _root_prefix(self, paths: _Paths, bare: bool) -> str:
         """None for a model whose paths are free; single layers and later models are numbered."""
         place, is_model = self._place, bare and any(self.named_children())
-        states = [member for member in paths if isinstance(member, State)]
+        has_state = any(isinstance(member, State) for member in paths)
         if place.chosen is not None:
             return place.chosen
-        if not states or (is_model and _is_free(place.scope, paths)):
+        if not has_state or (is_model and _is_free(place.scope, paths)):
             return place.scope
         kind = place.scope + snake_case(type(self).__name__)
         if place.prefix.startswith(kind) and _is_free(place.prefix, paths):
             return place.prefix
-        return numbered(states[0].program, kind, lambda p: _is_free(p, paths), int(is_model))
+        return numbered(kind, lambda p: _is_free(p, paths), int(is_model))
 
     # Values
 
