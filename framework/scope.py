@@ -115,7 +115,7 @@ class Scope:
         """The array itself, initialized if need be. It never moves, so plans keep its address."""
         self.declare(state)
         if state.name not in self._arrays:
-            self._store(state, _initial_value(state, self._vacated[name]))
+            self._store(state, _initial_value(state, self._vacated[state.name]))
         return self._arrays[state.name]
 
     def _store(self, state: State, value: Array) -> None:
