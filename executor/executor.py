@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..framework.dtypes import Array
@@ -13,6 +13,8 @@ from ..framework.scope import Scope
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .plan import Plan
+
+MOST_PLANS = 32  # for each program
 
 
 class Executor:
@@ -34,6 +36,10 @@ class Executor:
         self.compile = bool(compile)
         self.threads = threads
 
+    @property
+    def _settings(self) -> tuple[bool, int | None]:
+        return self.compile, self.threads
+
     def run(
         self,
         program: Program,
@@ -42,5 +48,50 @@ class Executor:
         scope: Scope | None = None,
     ) -> list[Array]:
         """Compute `fetch_list` and apply the program's updates: all, or none if the run fails."""
-        plan = Plan(program, [program.var(x) for x in fetch_list or ()])
-        return plan.run(feed or {}, program.scope if scope is None else scope)
+        if not isinstance(fetch_list, (list, tuple)):
+            fetch_list = _as_fetch_list(fetch_list)
+        try:
+            plan = program.plans[(self._settings, *fetch_list)]
+        except (KeyError, TypeError, AttributeError):  # Making the plan says what is wrong.
+            plan = None
+        if plan is None or plan.revision != program.global_block().revision:
+            plan = self._plan(program, fetch_list)
+        if type(feed) is not dict:
+            feed = _as_feed(feed)
+        if scope is None:
+            scope = program.scope
+        elif not isinstance(scope, Scope):
+            raise ArgumentError(f"scope must be a Scope, not {type(scope).__name__}")
+        return plan.run(feed, scope)
+
+    def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan:
+        """Make a plan, and keep it with the program."""
+        if not isinstance(program, Program):
+            raise ArgumentError(f"run takes a Program, not {type(program).__name__}")
+        fetches = [program.var(x) for x in fetch_list]
+        if self.compile:
+            from .cpu.host import host_machine, usable_cores
+            from .cpu.plan import NativePlan
+
+            plan = NativePlan(program, fetches, host_machine(), self.threads or usable_cores())
+        else:
+            plan = Plan(program, fetches)
+        current = [item for item in program.plans.items() if item[1].revision == plan.revision]
+        program.plans = dict([*current[1 - MOST_PLANS :], ((self._settings, *fetch_list), plan)])
+        return plan
+
+
+def _as_feed(feed: object) -> dict[Any, Any]:
+    if feed is not None and not isinstance(feed, Mapping):
+        raise ArgumentError(
+            f"feed must map the names of inputs to arrays, not be a {type(feed).__name__}"
+        )
+    return dict(feed or {})
+
+
+def _as_fetch_list(given: Any) -> list[Variable | str]:
+    if isinstance(given, (Variable, str)):
+        return [given]
+    if given is not None and not isinstance(given, Iterable):
+        raise ArgumentError(f"fetch_list must be a list of variables or names, not {given!r}")
+    return [] if given is None else list(given)

@@ -27,6 +27,8 @@ def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, A
                 f"{key!r} is not an input of the program, whose inputs are "
                 f"{', '.join(names) or 'none'}{suggest(key, names)}"
             )
+        if x in arrays:
+            raise FeedError(f"the input {x} is fed twice")
         arrays[x] = _as_declared(x, value)
     return arrays
 

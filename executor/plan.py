@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..framework.block import needed_ops
+from ..framework.dims import evaluate, symbol
 from ..framework.dtypes import Array
 from ..framework.interpreter import Run, check_requirements
 from ..framework.program import Program
@@ -26,23 +27,23 @@ class Plan:
         self.inputs = [x for x in read if isinstance(x, Data)]
         self.states = [x for x in read if isinstance(x, State)]
         self.updates = any(op.writes_state for op in self.ops)
+        self.revision = program.global_block().revision
+        bound = {op.binds for op in self.ops}
+        self._symbols = {name for op in self.ops for name in op.symbols if name not in bound}
+        self._conditional = [op for op in self.ops if op.requirements]
 
     def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
         """The feeds as declared, and the sizes that they give the named dims."""
         arrays = checked_feeds(self.program, feed)
         require_feeds(self.inputs, arrays)
         sizes = bind_dims(arrays)
-        check_requirements(self.ops, sizes)
+        for name in self._symbols - sizes.keys():
+            evaluate(symbol(name), sizes)
+        check_requirements(self._conditional, sizes)
         return arrays, sizes
 
     def key(self, scope: Scope) -> int:
         return run_key(self.program.seed, scope.step if self.updates else self.program.runs)
-
-    def count_run(self, scope: Scope) -> None:
-        if self.updates:
-            scope.step += 1
-        else:
-            self.program.runs += 1
 
     def interpret(self, feed: Mapping[Any, Any], scope: Scope) -> tuple[list[Array], Run]:
         """The fetches, and the run with the writes that it has not applied."""
@@ -56,5 +57,8 @@ class Plan:
         for state in self.states:
             if state in run.writes:
                 scope.storage(state)[...] = run.writes[state]
-        self.count_run(scope)
+        if self.updates:
+            scope.step += 1
+        else:
+            self.program.runs += 1
         return results

@@ -1,0 +1,237 @@
+"""Groups of nests that become one kernel: what may join them, and the kernel that they give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from ..framework import dims
+from ..framework.dims import Size, ceil_divide, exact_quotient
+from . import expr
+from .expr import Expr, Rewriter
+from .index import Index, Var, flatten, typical, unflatten
+from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
+from .nests import Nest, merged_loops
+
+MOST_MEMBERS = 24
+FEWEST_ROWS = 8  # Fusing into fewer would cost more in idle threads than it saves.
+LONGEST_SCRATCH = 1 << 18  # in bytes
+CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
+MOST_CHUNKS = 64
+MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
+
+IsPrivate = Callable[[Buffer], bool]
+
+
+def _conflicts(earlier: Nest, later: Nest) -> Iterable[tuple[Buffer, Index, Index]]:
+    """The pairs of accesses to one buffer whose order matters."""
+    for writer, reader in ((earlier, later), (later, earlier)):
+        for buffer, index in reader.accesses:
+            if buffer is writer.store.buffer:
+                yield buffer, writer.store.index, index
+
+
+def _origins(nests: Iterable[Nest], first: Origins = ()) -> Origins:
+    return tuple(dict.fromkeys([*first, *(op for nest in nests for op in nest.origins)]))
+
+
+def _forwarded(store: Store, earlier: Sequence[Store]) -> Store:
+    """Take what `earlier` stores write straight from their values, not from memory."""
+    known = {(s.buffer, s.index): s.value for s in earlier if s.combiner is None}
+
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        return known.get((buffer, at[0])) or expr.read(buffer, at)
+
+    if not any((read.source, read.at[0]) in known for read in store.reads):
+        return store
+    return store.rewritten(Rewriter({}, on_read))
+
+
+class RowGroup:
+    """Nests that can be cut into the same rows, each row needing only its own from the others."""
+
+    def __init__(self, first: Nest) -> None:
+        self.members = [first]
+        self._row = Var(first.rows)
+        self._cuts = [_cut(first, self._row)]
+
+    def add(self, nest: Nest) -> bool:
+        if len(self.members) >= MOST_MEMBERS:
+            return False
+        members = [*self.members, nest]
+        small = all(member.is_small for member in members)
+        for rows in dict.fromkeys([self._row.extent, nest.rows, *[1] * small]):
+            if not small and typical(rows) < min(
+                FEWEST_ROWS, max(typical(m.rows) for m in members)
+            ):
+                continue
+            same = rows == self._row.extent
+            row = self._row if same else Var(rows)
+            found = [*self._cuts, nest.for_row(row)] if same else [m.for_row(row) for m in members]
+            cuts = [cut for cut in found if cut]
+            if len(cuts) == len(members) and all(
+                _in_row(written, buffer, row) and _in_row(read, buffer, row)
+                for at in range(len(cuts) - 1 if same else 1, len(cuts))
+                for earlier in cuts[:at]
+                for buffer, written, read in _conflicts(earlier, cuts[at])
+            ):
+                self.members, self._row, self._cuts = members, row, cuts
+                return True
+        return False
+
+    def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> RowKernel:
+        row = self._row
+        sweeps = [merged_loops(s) for s in _without_private(_sweeps(self._cuts), row, is_private)]
+        partials = [nest for nest in self.members if nest.chunks]
+        multiple = 1
+        if len(sweeps) == 1 and row.extent != 1 and not any(nest.ordered for nest in self.members):
+            flat = merged_loops(replace(sweeps[0], variables=(row, *sweeps[0].variables)))
+            if len(flat.variables) == 1:  # Nothing tells the rows apart, so one loop does it all.
+                row, sweeps, multiple = flat.variables[0], [flat], 64
+        work = sum(nest.work for nest in self.members)
+        per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
+        rows = dims.maximum(ceil_divide(CHUNK_WORK, per_row), ceil_divide(row.extent, MOST_CHUNKS))
+        if partials and multiple == 1:
+            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), MOST_SUMMED_ROWS)
+        rows = ceil_divide(rows, multiple) * multiple
+        chunks = ceil_divide(row.extent, rows)
+        derived.update({nest.chunks: chunks for nest in partials if nest.chunks})
+        prologue = tuple(_cleared(nest.store) for nest in partials)
+        return RowKernel(row, rows, chunks, prologue, tuple(sweeps), _origins(self.members))
+
+
+def _cut(nest: Nest, row: Var) -> Nest:
+    cut = nest.for_row(row)
+    assert cut is not None
+    return cut
+
+
+def _in_row(index: Index, buffer: Buffer, row: Var) -> bool:
+    """Whether the index stays in the row's own share of the buffer."""
+    if row.extent == 1:
+        return True
+    share = exact_quotient(buffer.size, row.extent)
+    return share is not None and (index - row.index * share).within(share)
+
+
+def _cleared(partial: Store) -> Sweep:
+    assert partial.combiner is not None
+    column = Var(partial.index.terms[CHUNK])
+    start = expr.neutral(partial.combiner, partial.buffer.dtype)
+    return Sweep((column,), (Store(partial.buffer, flatten([CHUNK, column]), start),))
+
+
+def _sweeps(cuts: Sequence[Nest]) -> list[Sweep]:
+    """Put each nest into the first sweep that has its loops and that its inputs allow."""
+    groups: list[list[Nest]] = []
+    for nest in cuts:
+        chosen = None
+        for group in reversed(groups):
+            aligned = _aligned(nest, group[0])
+            if aligned and all(_can_share(member, aligned) for member in group):
+                chosen = group, aligned
+            if any(True for member in group for _ in _conflicts(member, nest)):
+                break
+        if chosen:
+            chosen[0].append(chosen[1])
+        else:
+            groups.append([nest])
+    sweeps = []
+    for group in groups:
+        stores: list[Store] = []
+        for nest in group:
+            stores.append(_forwarded(nest.store, stores))
+        sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered))
+    return sweeps
+
+
+def _aligned(nest: Nest, other: Nest) -> Nest | None:
+    """`nest` in the loops of `other`, if it has ones like them."""
+    if nest.patches or other.patches:
+        return None
+    if [var.extent for var in nest.variables] != [var.extent for var in other.variables]:
+        return None
+    pairs = zip(nest.variables, other.variables, strict=True)
+    return nest.rewritten(other.variables, {mine: theirs.index for mine, theirs in pairs})
+
+
+def _can_share(earlier: Nest, later: Nest) -> bool:
+    """Whether one iteration of each needs nothing but the same iteration of the other."""
+    return all(
+        written == read and earlier.store.combiner is None
+        for _, written, read in _conflicts(earlier, later)
+    )
+
+
+def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -> list[Sweep]:
+    """Keep buffers that no other kernel uses out of memory: drop them, or hold one row of them."""
+    loaded = {read.source for sweep in sweeps for store in sweep.stores for read in store.reads}
+    scratch: dict[Buffer, Buffer] = {}
+    for buffer in loaded:
+        share = exact_quotient(buffer.size, row.extent)
+        fits = share is not None and typical(share) * buffer.dtype.itemsize <= LONGEST_SCRATCH
+        if share is not None and fits and row.extent != 1 and is_private(buffer):
+            scratch[buffer] = Buffer(buffer.name, buffer.dtype, share, Kind.SCRATCH)
+
+    def moved(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
+        if buffer not in scratch:
+            return buffer, index
+        return scratch[buffer], index - row.index * scratch[buffer].size
+
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        buffer, index = moved(buffer, at[0])
+        return expr.read(buffer, [index])
+
+    rewrite, result = Rewriter({}, on_read if scratch else None), []
+    for sweep in sweeps:
+        stores = []
+        for store in sweep.rewritten(rewrite).stores:
+            if store.buffer in loaded or store.can_fail or not is_private(store.buffer):
+                buffer, index = moved(store.buffer, store.index)
+                stores.append(replace(store, buffer=buffer, index=index))
+        result += [replace(sweep, stores=tuple(stores))] if stores else []
+    return result
+
+
+class EpilogueGroup:
+    """A contraction, and elementwise nests that run on each tile of its result while that is hot."""
+
+    def __init__(self, head: Contraction) -> None:
+        self._head = head
+        self.members: list[Nest] = []
+        self._cuts = [Nest((), head.epilogue[0], ())]
+
+    def add(self, nest: Nest) -> bool:
+        head, flat = self._head, self._cuts[0].store.index
+        if len(self.members) >= MOST_MEMBERS or nest.store.combiner or nest.ordered:
+            return False
+        operands = {head.b, *(read.source for read in expr.reads_of([head.a]))}
+        if (
+            nest.store.buffer in operands
+            or nest.store.can_fail
+            or nest.count != self._cuts[0].store.buffer.size
+        ):
+            return False
+        dense = {cut.store.buffer for cut in self._cuts if cut.store.index == flat}
+        index = next((index for buffer, index in nest.accesses if buffer in dense), None)
+        if index is None:
+            return False
+        order = sorted(nest.variables, key=lambda var: -typical(index.terms.get(var, 0)))
+        if flatten(order) != index:
+            return False
+        cut = nest.rewritten((), unflatten(flat, order))
+        strides = [index.stride(head.column) for index in cut.store.indices]
+        if strides[0] != 1 or None in strides or not all(_can_share(m, cut) for m in self._cuts):
+            return False
+        self.members.append(nest)
+        self._cuts.append(cut)
+        return True
+
+    def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> Contraction:
+        stores: list[Store] = []
+        for cut in self._cuts:
+            stores.append(_forwarded(cut.store, stores))
+        kept = tuple(store for store in stores if not is_private(store.buffer))
+        return replace(
+            self._head, epilogue=kept, origins=_origins(self.members, self._head.origins)
+        )

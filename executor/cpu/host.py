@@ -1,0 +1,93 @@
+"""What the host offers: vector units, and cores."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from ...framework.dims import Size, ceil_divide
+from ...framework.dtypes import DType
+from ...framework.errors import DeviceError
+
+# For each value of OPGRAPH_ISA: a feature that tells whether the host has it, and LLVM's name for it.
+X86_LEVELS = {
+    "avx512": ("avx512vl", "x86-64-v4"),
+    "avx2": ("avx2", "x86-64-v3"),
+    "sse4": ("sse4.2", "x86-64-v2"),
+}
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What code is generated for."""
+
+    triple: str
+    cpu: str
+    features: str
+    vector_bytes: int
+    registers: int
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def panel_width(self, dtype: DType, columns: Size) -> int:
+        """The columns of a register tile: as many as fit, unless fewer waste much less padding."""
+        lanes, most = self.lanes(dtype), self.registers // 8
+        if not isinstance(columns, int):
+            return most * lanes
+
+        def time(vectors: int) -> float:  # A narrow tile loads more for each multiplication.
+            return int(ceil_divide(columns, vectors * lanes)) * max(vectors + 0.25, 1.6)
+
+        return min(range(most, 0, -1), key=time) * lanes
+
+
+def host_machine() -> Machine:
+    return _machine(os.environ.get("OPGRAPH_ISA", ""))
+
+
+@functools.cache
+def _machine(level: str) -> Machine:
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    offered = [name for name, (feature, _) in X86_LEVELS.items() if features.get(feature)]
+    if level and level not in offered:
+        raise DeviceError(
+            f"OPGRAPH_ISA is {level!r}, but this CPU offers {', '.join(offered) or 'no choice'}"
+        )
+    best = level or next(iter(offered), "")
+    vector_bytes = {"avx512": 64, "avx2": 32}.get(best, 16)
+    registers = 32 if best == "avx512" or not triple.startswith("x86") else 16
+    if level:
+        return Machine(triple, X86_LEVELS[level][1], "", vector_bytes, registers)
+    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
+
+
+def usable_cores(
+    proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+) -> int:
+    """The cores that the process may run on, and that its control groups give it time for."""
+    cores = (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    )
+    for line in _words(proc):
+        group = Path(line.split(":", 2)[-1].lstrip("/"))
+        for folder in (group, *group.parents):
+            old = root / "cpu" / folder
+            limit = _words(root / folder / "cpu.max") or (
+                _words(old / "cpu.cfs_quota_us") + _words(old / "cpu.cfs_period_us")
+            )
+            if len(limit) == 2 and all(word.isdigit() for word in limit):
+                cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
+    return max(cores, 1)
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []

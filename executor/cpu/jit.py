@@ -1,0 +1,86 @@
+"""Turns LLVM IR into code in this process. Equal texts share one copy, in memory and on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+from dataclasses import dataclass
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from .cache import DiskCache, cache_folder
+from .host import Machine
+
+_PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
+_library_numbers = itertools.count()
+_disk_cache = functools.cache(DiskCache)
+
+
+@dataclass(frozen=True)
+class Library:
+    """Loaded code. It is unloaded when the last reference to it goes."""
+
+    _tracker: llvm.ResourceTracker
+
+    def address(self, name: str) -> int:
+        return self._tracker[name]
+
+
+@functools.cache
+def target_machine(machine: Machine) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, 2, "pic", "small")
+
+
+@functools.cache
+def _engine() -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    engine = llvm.create_lljit_compiler()
+    return engine
+
+
+def optimized(text: str, target: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    """The generators vectorise, unroll and hoist by themselves, so two cheap passes are enough."""
+    module = llvm.parse_assembly(text, context)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_simplify_cfg_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    target = target_machine(machine)
+    with llvm.create_context() as context, optimized(text, target, context) as module:
+        return target.emit_object(module)
+
+
+def assembly(text: str, machine: Machine) -> str:
+    target = target_machine(machine)
+    with llvm.create_context() as context, optimized(text, target, context) as module:
+        return target.emit_assembly(module)
+
+
+def cache_key(text: str, machine: Machine) -> str:
+    parts = (text, machine, llvmlite.__version__, llvm.llvm_version_info, _PIPELINE)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=512)
+def load(text: str, machine: Machine, exports: tuple[str, ...] = ("kernel",)) -> Library:
+    cache, key = _disk_cache(cache_folder()), cache_key(text, machine)
+    if (code := cache.get(key)) is None:
+        code = object_code(text, machine)
+        cache.put(key, code)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    return Library(builder.link(_engine(), f"library{next(_library_numbers)}"))

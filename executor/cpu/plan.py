@@ -1,0 +1,243 @@
+"""The plan that runs as native code on the CPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ...compiler.graph import prune
+from ...compiler.loops import Buffer, HostCall, Kind, LoopProgram, Target
+from ...compiler.pipeline import optimize, to_loops
+from ...framework import dims
+from ...framework.block import Block
+from ...framework.dtypes import INT64, Array, DType
+from ...framework.errors import RunError
+from ...framework.interpreter import Run, check_requirements
+from ...framework.operator import OperatorWithKernel
+from ...framework.program import Program
+from ...framework.random import signed
+from ...framework.scope import Scope
+from ...framework.variable import Variable
+from ..plan import Plan
+from .assembler import STEP, Assembly
+from .host import Machine
+from .runtime import FAILED, FAILURE, pool_for, runtime_for
+from .workspace import Layout, Workspace, allocate, lay_out
+
+LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
+MOST_LAYOUTS = 64
+
+_compiling = threading.RLock()
+
+
+@dataclass(frozen=True, slots=True)
+class _Port:
+    """Where an array goes in or comes out. A small one has a fixed place, and is copied."""
+
+    key: Any
+    buffer: Buffer | None
+    shape: tuple[int, ...]
+    dtype: DType
+    place: Array | None
+
+
+@dataclass
+class _Session:
+    """A workspace that is set up for one scope and one form of feed, which the next run may share."""
+
+    workspace: Workspace
+    scope: Scope | None = None
+    feeds: list[_Port] = field(default_factory=list)
+    fetches: list[_Port | None] = field(
+        default_factory=list
+    )  # None where the run decides the shape
+    lent: list[Buffer] = field(default_factory=list)  # the buffers that are the caller's arrays
+    key: Array = field(default_factory=lambda: np.zeros(1, INT64))
+
+
+def optimized_graph(plan: Plan) -> Block:
+    return optimize(prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches))
+
+
+def loop_program(plan: Plan, graph: Block, machine: Machine) -> LoopProgram:
+    kinds = [Kind.INPUT] * len(plan.inputs) + [Kind.STATE] * len(plan.states)
+    return to_loops(graph, kinds, Target(machine.panel_width))
+
+
+def _nested_ops(ops: Sequence[OperatorWithKernel]) -> list[OperatorWithKernel]:
+    return [
+        *ops,
+        *(inner for op in ops for block in op.blocks() for inner in _nested_ops(block.ops)),
+    ]
+
+
+class NativePlan(Plan):
+    """Compiled once, for every size of the named dims."""
+
+    def __init__(
+        self, program: Program, fetches: Sequence[Variable], machine: Machine, threads: int
+    ) -> None:
+        super().__init__(program, fetches)
+        with _compiling:
+            self.loops = loop_program(self, optimized_graph(self), machine)
+            self.assembly = Assembly(self.loops, machine, self.updates)
+            self._runtime = runtime_for(machine)
+        self._threads = threads
+        self._buffers = dict(zip([*self.inputs, *self.states], self.loops.inputs, strict=True))
+        self._draws = self.loops.key in self.assembly.slots
+        nested = _nested_ops(self.ops)
+        self._late = {op.binds for op in nested if op.binds}
+        self._late_checks = [
+            op for op in nested if any(r.symbols & self._late for r in op.requirements)
+        ]
+        self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
+        self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
+        self.observer: Callable[[int], None] | None = None  # is told of each instruction as it ends
+
+    def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = _Session(Workspace(self.assembly, self._threads))
+            session.workspace.attach(self.loops.key, session.key)
+        try:
+            if session.scope is not scope or not _take_feeds(session, feed):
+                self._prepare(session, feed, scope)
+            if self._draws:
+                session.key[0] = signed(self.key(scope))
+            for port in session.fetches:
+                if port and port.place is None and port.buffer:
+                    session.workspace.attach(port.buffer, allocate(port.shape, port.dtype))
+            if not self._drive(session.workspace):
+                self._explain_failure(feed, scope)
+            if not self.updates:
+                self.program.runs += 1
+            return [
+                port.place.copy()
+                if port and port.place is not None
+                else self._take_fetch(session, at)
+                for at, port in enumerate(session.fetches)
+            ]
+        finally:
+            while session.lent:
+                session.workspace.detach(session.lent.pop())
+            self._idle.append(session)
+
+    def _prepare(self, session: _Session, feed: Mapping[Any, Any], scope: Scope) -> None:
+        """Check the feeds in full, and set the session up for ones like them."""
+        workspace, session.scope = session.workspace, None
+        arrays, sizes = self.check(feed)
+        if (layout := self._layout(sizes)) is not workspace.layout:
+            workspace.use(layout)
+        for state in self.states:
+            workspace.attach(self._buffers[state], scope.storage(state))
+        workspace.attach(STEP, scope.step_storage)
+
+        def port(key: Any, buffer: Buffer | None, x: Variable) -> _Port:
+            shape, place = dims.evaluate_shape(x.shape, sizes), None
+            if buffer and dims.evaluate(buffer.size, sizes) * x.dtype.itemsize <= LARGEST_COPIED:
+                workspace.attach(buffer, place := np.empty(shape, x.dtype))
+            return _Port(key, buffer, shape, x.dtype, place)
+
+        session.feeds = [
+            port(key, self._buffers.get(x), x) for key, x in zip(feed, arrays, strict=True)
+        ]
+        session.fetches = [
+            None if dims.symbols_of(x.shape) & self._late else port(None, buffer, x)
+            for x, buffer in zip(self.fetches, self.loops.outputs, strict=True)
+        ]
+        _take_feeds(session, dict(zip(feed, arrays.values(), strict=True)))
+        session.scope = scope
+
+    def _layout(self, sizes: Mapping[str, int]) -> Layout:
+        key = tuple(sizes.items())
+        if (layout := self._layouts.get(key)) is None:
+            if len(self._layouts) >= MOST_LAYOUTS:
+                self._layouts = {}
+            layout = self._layouts[key] = lay_out(self.assembly, sizes, self._threads)
+        return layout
+
+    def _drive(self, workspace: Workspace) -> bool:
+        """Run the instructions, and tell whether all went well."""
+        assembly, drive, observer = self.assembly, self._runtime.drive, self.observer
+        if self._late and workspace.layout:
+            workspace.sizes = dict(workspace.layout.sizes)
+        # If another Python thread has the workers, this one works alone, with the same result.
+        pool = pool_for(self._runtime, self._threads)
+        shared = pool.lock.acquire(False)
+        try:
+            at = 0
+            while at != assembly.end:
+                step, began = assembly.steps.get(at), at
+                if isinstance(step, HostCall):
+                    self._call_host(step, workspace)
+                    at += 1
+                else:
+                    at = drive(
+                        assembly.address,
+                        at,
+                        workspace.address,
+                        shared and pool.address,
+                        bool(observer),
+                    )
+                if at == FAILURE:
+                    workspace.slots[FAILED] = 0
+                    return False
+                if observer:
+                    observer(began)
+            return True
+        finally:
+            if shared:
+                pool.lock.release()
+
+    def _call_host(self, call: HostCall, workspace: Workspace) -> None:
+        inputs = [workspace.view(*held).view() for held in call.inputs]
+        for array in inputs:
+            array.flags.writeable = False
+        key = int(workspace.view(call.key, ())) if call.key else 0
+        run = Run(key % 2**64, dict(workspace.sizes))
+        results = run.apply(call.op, inputs)
+        for held, result in zip(call.outputs, results, strict=True):
+            workspace.view(*held)[...] = result
+        if name := call.op.binds:
+            workspace.bind(name, run.sizes[name])
+            check_requirements(self._late_checks, workspace.sizes)
+
+    def _take_fetch(self, session: _Session, at: int) -> Array:
+        buffer, x = self.loops.outputs[at], self.fetches[at]
+        shape = dims.evaluate_shape(x.shape, session.workspace.sizes)
+        return (
+            session.workspace.detach(buffer).reshape(shape)
+            if all(shape)
+            else np.empty(shape, x.dtype)
+        )
+
+    def _explain_failure(self, feed: Mapping[Any, Any], scope: Scope) -> None:
+        """Kernels only raise a flag. Nothing was written, so the reference kernels can say why."""
+        self.interpret(feed, scope)
+        raise RunError(
+            "a check failed in compiled code but not on the reference kernels: "
+            "a value lies within rounding of what an op refuses, such as an index cast from a float"
+        )
+
+
+def _take_feeds(session: _Session, feed: Mapping[Any, Any]) -> bool:
+    """Hand the feeds to the workspace, if they are arrays just like the last ones."""
+    if len(feed) != len(session.feeds):
+        return False
+    for port in session.feeds:
+        array = feed.get(port.key)
+        if type(array) is not np.ndarray or array.shape != port.shape or array.dtype != port.dtype:
+            return False
+        if port.place is not None:
+            port.place[...] = array
+        elif port.buffer:
+            usable = array.flags.c_contiguous and array.flags.aligned
+            session.workspace.attach(port.buffer, array if usable else np.array(array, order="C"))
+            if port.buffer not in session.lent:
+                session.lent.append(port.buffer)
+    return True

@@ -1,0 +1,225 @@
+"""Emits sweeps as loops whose innermost one runs on vectors, and row kernels of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ...compiler import expr
+from ...compiler.expr import Fold, Read, cost_of, walk
+from ...compiler.index import Var
+from ...compiler.loops import CHUNK, RowKernel, Store, Sweep
+from ...framework.dims import Size, exact_quotient, is_at_most
+from ...framework.dtypes import FLOAT32, FLOAT64, DType
+from . import arithmetic
+from .emitter import Emitter, Lanes
+from .llvm import Cell, Value, constant, vector
+
+BLOCK = 2048  # A float32 sum moves into its float64 total after this many elements.
+
+
+@dataclass(frozen=True)
+class Span:
+    """The part of its range that a variable runs through."""
+
+    start: Value | int
+    stop: Value | int
+    extent: Size  # of the whole range. Only the part at its end is no multiple of the vector width.
+
+
+def emit_row_kernel(e: Emitter, kernel: RowKernel) -> None:
+    f, row = e.f, kernel.row
+    if kernel.chunks == 1:
+        rows = Span(0, e.limit(row.extent), row.extent)
+    else:
+        start = f.mul(e.chunk, e.limit(kernel.rows_per_chunk))
+        rows = Span(
+            start,
+            f.min(f.add(start, e.limit(kernel.rows_per_chunk)), e.limit(row.extent)),
+            row.extent,
+        )
+    with e.scope({CHUNK: e.chunk}):
+        for sweep in kernel.prologue:
+            emit_sweep(e, sweep)
+        if any(row in sweep.variables for sweep in kernel.sweeps):
+            emit_sweep(e, kernel.sweeps[0], {row: rows})
+            return
+        with f.loop(rows.start, rows.stop) as number, e.scope({row: number}):
+            for sweep in kernel.sweeps:
+                emit_sweep(e, sweep)
+
+
+def emit_sweep(e: Emitter, sweep: Sweep, spans: Mapping[Var, Span] | None = None) -> None:
+    with e.scope():  # What it loads may change afterwards.
+        _SweepEmitter(e, sweep, spans or {}).level(0)
+
+
+def _wide(store: Store) -> DType:
+    dtype = store.buffer.dtype
+    return FLOAT64 if dtype == FLOAT32 and store.combiner == "add" else dtype
+
+
+class _SweepEmitter:
+    def __init__(self, e: Emitter, sweep: Sweep, spans: Mapping[Var, Span]) -> None:
+        self._e, self._f, self._sweep, self._spans = e, e.f, sweep, spans
+        self._roots = [root for store in sweep.stores for root in store.roots]
+        self._totals: dict[Store, Cell] = {}  # of stores whose index ignores the loops now open
+
+    def level(self, depth: int) -> None:
+        e, loops = self._e, self._sweep.variables[depth:]
+        if not loops:
+            self._body({})
+            return
+        begun = [
+            store
+            for store in self._sweep.stores
+            if store.combiner
+            and store not in self._totals
+            and store.index.variables.isdisjoint(loops)
+        ]
+        for store in begun:
+            self._totals[store] = self._f.cell(self._neutral(store, _wide(store)))
+        e.hoist(self._roots, [store.index for store in self._sweep.stores])
+        var = loops[0]
+        span = self._spans.get(var) or Span(0, e.limit(var.extent), var.extent)
+        if len(loops) > 1:
+            with self._f.loop(span.start, span.stop) as step, e.scope({var: step}):
+                self.level(depth + 1)
+        else:
+            self._innermost(var, span)
+        for store in begun:
+            total = self._totals.pop(store).get()
+            if _wide(store) != store.buffer.dtype:
+                total = arithmetic.cast(self._f, total, _wide(store), store.buffer.dtype)
+            self._write(store, total)
+
+    def _neutral(self, store: Store, dtype: DType, lanes: int = 1) -> Value:
+        assert store.combiner is not None
+        return self._f.splat(self._e.value(expr.neutral(store.combiner, dtype)), lanes)
+
+    def _combined(self, store: Store, dtype: DType, x: Value, y: Value) -> Value:
+        assert store.combiner is not None
+        lanes = max(x.lanes, y.lanes)
+        return arithmetic.apply(
+            self._f, store.combiner, dtype, [self._f.splat(v, lanes) for v in (x, y)]
+        )
+
+    def _write(self, store: Store, value: Value) -> None:
+        if store.combiner and not store.starts:
+            old = self._e.load(store.buffer, store.index)
+            value = self._combined(store, store.buffer.dtype, old, value)
+        self._e.store(store.buffer, store.index, value)
+
+    def _body(self, running: Mapping[Store, Cell]) -> None:
+        values = [self._e.value(store.value) for store in self._sweep.stores]
+        for store, value in zip(self._sweep.stores, values, strict=True):
+            if store not in running:
+                self._write(store, value)
+                continue
+            total = running[store].get()
+            combined = self._combined(store, store.buffer.dtype, total, value)
+            mask = self._e.lanes.mask
+            running[store].set(self._f.select(mask, combined, total) if mask else combined)
+
+    def _widths(self, var: Var) -> tuple[int, int]:
+        """The lanes of one register, and those of the main loop, which LLVM splits into several."""
+        if var in self._sweep.ordered:
+            return 1, 1
+        moving = [x for x in walk(self._roots) if var in x.variables]
+        floats = [
+            x.dtype
+            for x in (*moving, *(s.buffer for s in self._sweep.stores))
+            if x.dtype.kind == "f"
+        ]
+        lanes = min(map(self._e.machine.lanes, floats or [FLOAT32]))
+        indices = [
+            *(x.at[0] for x in moving if isinstance(x, Read)),
+            *(s.index for s in self._sweep.stores),
+        ]
+        if any(index.stride(var) not in (0, 1) for index in indices):
+            return lanes, lanes
+        # Several registers at once hide the latency of a chain, if there are enough to go round.
+        cost = cost_of(x for x in self._roots if var in x.variables)
+        if any(isinstance(x, Fold) for x in moving):
+            return lanes, 4 * lanes
+        return lanes, lanes * (
+            4 if cost <= 8 and len(self._totals) <= 2 else 2 if cost <= 60 else 1
+        )
+
+    def _innermost(self, var: Var, span: Span) -> None:
+        f = self._f
+        if all(_wide(store) == store.buffer.dtype for store in self._totals) or is_at_most(
+            span.extent, 2 * BLOCK
+        ):
+            self._segments(var, span)
+            return
+        with f.loop(span.start, span.stop, BLOCK) as start:
+            self._segments(var, Span(start, f.min(f.add(start, BLOCK), span.stop), span.extent))
+
+    def _segments(self, var: Var, span: Span) -> None:
+        """The main loop, and then what is left: in one narrower vector if that is known, else masked."""
+        f, (lanes, widest) = self._f, self._widths(var)
+        if isinstance(span.start, int) and isinstance(span.stop, int):
+            middle = span.stop - (span.stop - span.start) % widest
+            for start, stop, width in (
+                (span.start, middle, widest),
+                (middle, span.stop, span.stop - middle),
+            ):
+                if start < stop:
+                    with self._running(width) as running:
+                        self._vector_loop(var, start, stop, width, running)
+            return
+        stop = span.stop if isinstance(span.stop, Value) else constant(span.stop)
+        middle = f.sub(stop, f.binary("urem", f.sub(stop, span.start), widest))
+        with self._running(widest) as running:
+            self._vector_loop(var, span.start, middle, widest, running)
+        if widest > 1:
+            with f.when(f.compare("slt", middle, stop)), self._running(lanes) as running:
+                ragged = exact_quotient(span.extent, lanes) is None
+                self._vector_loop(var, middle, stop, lanes, running, ragged)
+
+    def _vector_loop(
+        self,
+        var: Var,
+        start: Value | int,
+        stop: Value | int,
+        width: int,
+        running: Mapping[Store, Cell],
+        ragged: bool = False,
+    ) -> None:
+        f, mask = self._f, None
+        with f.loop(start, stop, width) as step:
+            if ragged and isinstance(stop, Value):
+                left = f.convert("trunc", f.sub(stop, step), "i32")
+                mask = f.compare("sgt", f.splat(left, width), vector(range(width)))
+            with self._e.scope({var: step}, Lanes(var, width, mask)):
+                self._body(running)
+
+    @contextmanager
+    def _running(self, width: int) -> Iterator[dict[Store, Cell]]:
+        """A vector of running results for each total, which takes them in at the end."""
+        f = self._f
+        running = {
+            store: f.cell(self._neutral(store, store.buffer.dtype, width)) for store in self._totals
+        }
+        yield running
+        for store, cell in running.items():
+            dtype, wide, total = store.buffer.dtype, _wide(store), self._totals[store]
+            found = self._across_lanes(store, cell.get())
+            found = found if wide == dtype else arithmetic.cast(f, found, dtype, wide)
+            total.set(self._combined(store, wide, total.get(), found))
+
+    def _across_lanes(self, store: Store, x: Value) -> Value:
+        dtype = store.buffer.dtype
+        while x.lanes > 1:
+            half = 1 << (x.lanes - 1).bit_length() - 1
+            padding = self._neutral(store, dtype, x.lanes)
+            halves: Sequence[Value] = [
+                self._f.shuffle(
+                    x, padding, [min(lane, x.lanes) for lane in range(start, start + half)]
+                )
+                for start in (0, half)
+            ]
+            x = self._combined(store, dtype, *halves)
+        return x

@@ -1,0 +1,159 @@
+"""The memory that one run of an assembled plan uses, and the slots that tell kernels where it is."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...compiler.loops import Buffer
+from ...framework import dims
+from ...framework.dims import Dim, Shape, Size
+from ...framework.dtypes import INT64, UINT8, Array, DType
+from ...framework.errors import DeviceError
+from ...framework.scope import aligned_empty
+from ..memory import aligned, place_buffers
+from .assembler import Assembly
+from .contraction import Tiling
+from .runtime import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
+    """Fresh memory. Asking for more than the machine has would only fail when it is written."""
+    size = int(np.prod(shape, dtype=object)) * dtype.itemsize
+    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    try:
+        if size <= available:
+            return aligned_empty(shape, dtype)
+    except MemoryError:
+        pass
+    raise DeviceError(
+        f"this run needs {size / 2**30:.1f} GiB in one piece, which the machine's "
+        f"{available / 2**30:.1f} GiB cannot give; use a smaller batch"
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that follows from the sizes of the dims. It costs no compiling."""
+
+    sizes: Mapping[str, int]
+    numbers: dict[int, int]  # by slot
+    offsets: dict[Buffer, int]  # in the arena
+    arena_bytes: int
+    scratch_bytes: int
+
+
+def lay_out(
+    assembly: Assembly, sizes: Mapping[str, int], threads: int, arena: bool = True
+) -> Layout:
+    """Work out what `sizes` decide, leaving out what depends on a dim that the run will bind."""
+    known = dict(sizes)
+    for name, size in assembly.program.derived.items():
+        if isinstance(count := dims.substitute(size, known), int):
+            known[name] = count
+    values: dict[Size, Size] = {}
+
+    def value(size: Size) -> Size:
+        if size not in values:
+            values[size] = dims.substitute(size, known)
+        return values[size]
+
+    numbers: dict[Hashable, Size] = dict(assembly.routines.items())
+    for key in assembly.slots:
+        if isinstance(key, (int, Dim)):
+            numbers[key] = value(key)
+        elif isinstance(key, tuple) and key not in numbers and key[0].symbols <= known.keys():
+            tiling: Tiling = key[0]
+            numbers.update(
+                {(tiling, name): n for name, n in tiling.numbers(known, threads).items()}
+            )
+    scratch_bytes = 0
+    for buffers in assembly.scratch:
+        used: Size = 0
+        for buffer in buffers:
+            numbers[buffer] = used
+            size = value(buffer.size)
+            used += aligned(size * buffer.dtype.itemsize) if isinstance(size, int) else size
+        scratch_bytes = max(scratch_bytes, used if isinstance(used, int) else 0)
+    held = {b: value(b.size) for b in assembly.lifetimes if b in assembly.slots and arena}
+    offsets, total = place_buffers(
+        assembly.lifetimes, {b: n * b.dtype.itemsize for b, n in held.items() if isinstance(n, int)}
+    )
+    slots = {
+        assembly.slots[k]: n
+        for k, n in numbers.items()
+        if isinstance(n, int) and k in assembly.slots
+    }
+    return Layout(known, slots, offsets, total, scratch_bytes)
+
+
+class Workspace:
+    def __init__(self, assembly: Assembly, threads: int) -> None:
+        self._assembly, self._threads = assembly, threads
+        self.slots = np.zeros(FIRST_FREE_SLOT + len(assembly.slots), INT64)
+        self.address: int = self.slots.ctypes.data
+        self.layout: Layout | None = None
+        self.sizes: dict[str, int] = {}  # with those that the run has bound so far
+        self._arrays: dict[Hashable, Array] = {}
+        self._arena = self._scratch = np.empty(0, UINT8)
+        for key in assembly.slots:
+            if isinstance(key, Buffer) and key.array is not None:
+                self.attach(key, key.array)
+
+    def attach(self, key: Hashable, array: Array) -> None:
+        """Make a contiguous array the memory of a buffer."""
+        self._arrays[key] = array
+        if key in self._assembly.slots:
+            self.slots[self._assembly.slots[key]] = array.ctypes.data
+
+    def detach(self, buffer: Buffer) -> Array:
+        return self._arrays.pop(buffer)
+
+    def use(self, layout: Layout) -> None:
+        self.layout = None
+        if not layout.arena_bytes <= len(self._arena) <= 8 * layout.arena_bytes + (64 << 20):
+            self._arena = np.empty(0, UINT8)
+            self._arena = allocate((layout.arena_bytes,), UINT8)
+        start = self._arena.ctypes.data
+        for buffer, offset in layout.offsets.items():
+            self.slots[self._assembly.slots[buffer]] = start + offset
+        self._fill(layout)
+        self.layout, self.sizes = layout, dict(layout.sizes)
+
+    def _fill(self, layout: Layout) -> None:
+        if len(self._scratch) < layout.scratch_bytes * self._threads:
+            self._scratch = allocate((layout.scratch_bytes * self._threads,), UINT8)
+            self.slots[SCRATCH], self.slots[SCRATCH_STRIDE] = (
+                self._scratch.ctypes.data,
+                layout.scratch_bytes,
+            )
+        self.slots[list(layout.numbers)] = list(layout.numbers.values())
+
+    def bind(self, name: str, size: int) -> None:
+        """Give a dim its size during a run. Buffers that depend on it get memory of their own."""
+        if self.sizes.get(name) == size:
+            return
+        assert self.layout is not None
+        names = list(self.sizes)
+        earlier = names[: names.index(name)] if name in names else names  # Later ones are stale.
+        self.sizes = {n: self.sizes[n] for n in earlier} | {name: size}
+        layout = lay_out(self._assembly, self.sizes, self._threads, arena=False)
+        self._fill(layout)
+        derived = self._assembly.program.derived
+        changed = {name, *(n for n, count in derived.items() if name in dims.symbols_of([count]))}
+        for buffer in (*self._assembly.lifetimes, *self._assembly.program.outputs):
+            needs = dims.symbols_of([buffer.size])
+            if not needs.isdisjoint(changed) and needs <= layout.sizes.keys():
+                self.attach(
+                    buffer, allocate((dims.evaluate(buffer.size, layout.sizes),), buffer.dtype)
+                )
+
+    def view(self, buffer: Buffer, shape: Shape) -> Array:
+        assert self.layout is not None
+        sizes = dims.evaluate_shape(shape, self.sizes)
+        if buffer in self.layout.offsets:
+            return np.ndarray(sizes, buffer.dtype, self._arena.data, self.layout.offsets[buffer])
+        return self._arrays[buffer].reshape(sizes) if all(sizes) else np.empty(sizes, buffer.dtype)
