@@ -224,7 +224,10 @@ class OperatorWithKernel:
         """Need two sizes to be equal, and give the better known of them."""
         if first != second:
             self._require(Requirement(first, "==", second, what))
-        return second if isinstance(second, int) else first
+        plainer = isinstance(second, int) or (
+            isinstance(first, Dim) and second.name and not first.name
+        )
+        return second if plainer else first
 
     def require_at_most(self, low: Size, high: Size, what: str) -> None:
         if not dims.is_at_most(low, high):

@@ -46,3 +46,6 @@ from .summation import *
 from .trigonometry import *
 from .views import *
 from .windows import *
+
+# The functions alone: without this, the names of the modules above would be exported too.
+__all__ = sorted(name for name, value in globals().items() if callable(value))  # pyright: ignore[reportUnsupportedDunderAll]

@@ -93,7 +93,7 @@ class Flip(CompositeOp):
         return x
 
 
-def _listed(axes: int | Sequence[int]) -> tuple[int, ...]:
+def axis_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(axes) if isinstance(axes, Sequence) else (axes,)
 
 
@@ -101,19 +101,19 @@ def _listed(axes: int | Sequence[int]) -> tuple[int, ...]:
 def squeeze(x: Operand, axis: Axes = None) -> Variable:
     """Without the axes of size 1: all, or those among `axis`. A named dim always stays."""
     x = as_variable(x)
-    return Squeeze(axes=tuple(range(x.ndim)) if axis is None else _listed(axis))(x)
+    return Squeeze(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
 
 
 @op_function
 def unsqueeze(x: Operand, axis: int | Sequence[int]) -> Variable:
     """With a new axis of size 1 at `axis` of the result, or at each of several."""
-    return Unsqueeze(axes=_listed(axis))(as_variable(x))
+    return Unsqueeze(axes=axis_tuple(axis))(as_variable(x))
 
 
 @op_function
-def flatten(x: Operand, start_axis: int = 0, end_axis: int = -1) -> Variable:
-    """The axes from `start_axis` to `end_axis`, both included, merged into one."""
-    return Flatten(start=start_axis, end=end_axis)(as_variable(x))
+def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Variable:
+    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    return Flatten(start=start_dim, end=end_dim)(as_variable(x))
 
 
 @op_function
@@ -151,7 +151,7 @@ def movedim(x: Operand, source: int | Sequence[int], destination: int | Sequence
 def flip(x: Operand, axis: Axes = None) -> Variable:
     """The elements in reverse order along `axis`, by default along all."""
     x = as_variable(x)
-    return Flip(axes=tuple(range(x.ndim)) if axis is None else _listed(axis))(x)
+    return Flip(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
 
 
 @op_function

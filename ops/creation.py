@@ -25,7 +25,7 @@ from ..framework.dtypes import (
     is_float,
     is_integer,
 )
-from ..framework.errors import ArgumentError, DTypeError
+from ..framework.errors import ArgumentError, DTypeError, ProgramError
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -173,6 +173,10 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
     """A read-only copy in a supported dtype. Python's floats become float32 unless told."""
     try:
         array = np.array(value, order="C")
+    except ProgramError:
+        raise ArgumentError(
+            f"{value} is no array of numbers; join variables with og.stack"
+        ) from None
     except ValueError as error:
         raise ArgumentError(f"expected a variable, a number or an array: {error}") from None
     if array.dtype.kind not in "biuf":

@@ -7,7 +7,7 @@ import math
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Shape, Size
-from ..framework.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype, is_integer
+from ..framework.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.operator import Gradients
 from ..framework.registry import register
@@ -99,8 +99,8 @@ class Randint(DrawOp):
         what = f"randint cannot draw from {self.low} up to {self.high}"
         self.require_at_most(self.low + 1, self.high, what)
         for bound in (self.low, self.high - 1):
-            if isinstance(bound, int) and is_integer(self.dtype):
-                as_number(bound, self.dtype)
+            if isinstance(bound, int) and as_number(bound, self.dtype) != bound:
+                raise ArgumentError(f"{what}: {self.dtype} cannot hold {bound}")
         span = self.high - self.low
         if not isinstance(span, int) or span <= 2**32:
             return cast(self._below(span) + self.low, self.dtype)

@@ -68,7 +68,8 @@ def diag(x: Operand, diagonal: int = 0) -> Variable:
 @op_function
 def trace(x: Operand) -> Variable:
     """The sum of a matrix's diagonal."""
-    return sum(diagonal(*_ranked("trace", 2, x)))
+    (matrix,) = _ranked("trace", 2, x)
+    return sum(diagonal(matrix))
 
 
 @op_function

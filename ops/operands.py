@@ -49,13 +49,10 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
     dtype = common_dtype(*given)
     if floating and not is_float(dtype):
         dtype = FLOAT32
+    # A list of Python's floats is cast as it was given: by way of float32 it would lose digits.
     return [
-        cast(x, dtype)
-        if isinstance(x, Variable)
-        else constant(x.astype(dtype))
-        if isinstance(x, np.ndarray)
-        else full((), x, dtype)
-        for x in given
+        cast(original, dtype) if isinstance(x, (Variable, np.ndarray)) else full((), x, dtype)
+        for original, x in zip(operands, given, strict=True)
     ]
 
 

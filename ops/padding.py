@@ -13,7 +13,7 @@ from ..framework.errors import ArgumentError, ShapeError
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, SizeLike, as_axis, as_shape, as_size, replaced
 from ..framework.variable import Variable
-from .axes import flatten, unsqueeze
+from .axes import axis_tuple, flatten, unsqueeze
 from .creation import as_number
 from .joining import concat, split_axis
 from .operands import Operand, as_variable
@@ -49,11 +49,11 @@ class Pad(CompositeOp):
             what = f"pad cannot add {before} and {after} to axis {axis} of {name}"
             self.require_at_most(-before - after, x.shape[axis], what)
             added = dims.maximum(before, 0), dims.maximum(after, 0)
-            cut = dims.maximum(-before, 0), dims.maximum(-after, 0)
+            cut, size = dims.maximum(-before, 0), before + x.shape[axis] + after
             if self.mode == "circular":
-                x = self._widened(_cropped(x, axis, *cut), axis, *added, what)
+                x = self._widened(_cropped(x, axis, cut, size - sum(added)), axis, *added, what)
             else:
-                x = _cropped(self._widened(x, axis, *added, what), axis, *cut)
+                x = _cropped(self._widened(x, axis, *added, what), axis, cut, size)
         return x
 
     def _widened(self, x: Variable, axis: int, before: Size, after: Size, what: str) -> Variable:
@@ -80,8 +80,8 @@ class Pad(CompositeOp):
         return concat([sides[0], x, sides[1]], axis)
 
 
-def _cropped(x: Variable, axis: int, before: Size, after: Size) -> Variable:
-    return x if before + after == 0 else slice_axis(x, axis, before, x.shape[axis] - before - after)
+def _cropped(x: Variable, axis: int, start: Size, size: Size) -> Variable:
+    return x if size == x.shape[axis] else slice_axis(x, axis, start, size)
 
 
 @register
@@ -157,7 +157,7 @@ def roll(x: Operand, shifts: ShapeLike, axis: int | Sequence[int] | None = None)
     x = as_variable(x)
     if axis is None:
         return reshape(roll(flatten(x), shifts, 0), x.shape)
-    return Roll(shifts=as_shape(shifts), axes=axis if isinstance(axis, Sequence) else (axis,))(x)
+    return Roll(shifts=as_shape(shifts), axes=axis_tuple(axis))(x)
 
 
 @op_function

@@ -236,8 +236,7 @@ def nan_to_num(
 def masked_fill(x: Operand, mask: Operand, value: Operand) -> Variable:
     """`x`, with `value` wherever `mask` holds. The result has the dtype of `x`."""
     x = as_variable(x)
-    number = isinstance(value, (int, float, np.generic))
-    fill = full((), value, x.dtype) if number else cast(value, x.dtype)
+    fill = full((), value, x.dtype) if isinstance(value, (int, float)) else cast(value, x.dtype)
     return MaskedFill()(x, as_variable(mask), fill)
 
 

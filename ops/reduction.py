@@ -9,6 +9,7 @@ from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Shape, product
 from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, extreme, is_float
+from ..framework.errors import ArgumentError
 from ..framework.lowering import Builder, Combiner, Indices, Scalar, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -23,6 +24,10 @@ __all__ = ["max", "mean", "min", "sum"]
 
 def reduced_axes(x: Variable, axis: Axes) -> tuple[int, ...]:
     """Sorted axes. As in PyTorch, a 0-d tensor accepts the axes 0 and -1."""
+    if isinstance(axis, Variable):
+        raise ArgumentError(
+            f"an axis is an integer, not {axis}; og.maximum and og.minimum take two tensors"
+        )
     return (
         tuple(sorted(as_axes(axis, builtins.max(x.ndim, 1)))) if x.ndim or axis is not None else ()
     )

@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import combinations
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
@@ -16,7 +16,7 @@ from ..framework.registry import register
 from ..framework.variable import Variable
 from .contraction import contract
 from .matrices import diagonal
-from .operands import Operand, promoted, require_dtype
+from .operands import promoted, require_dtype
 from .reduction import sum
 from .views import reshape, transpose
 
@@ -138,7 +138,7 @@ def _with_cheapest_contracted(terms: list[Term], result: str, sizes: dict[str, S
 
 
 @op_function
-def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Variable:
+def einsum(equation: str, *operands: Any) -> Variable:
     """The sum of products that `equation` describes, such as "bij,bjk->bik".
 
     It takes any number of operands, `...`, repeated labels and an implicit result, and a size of 1
@@ -146,6 +146,7 @@ def einsum(equation: str, *operands: Operand | Sequence[Operand]) -> Variable:
     """
     if not isinstance(equation, str) or not operands:
         raise ArgumentError("einsum takes an equation as a string, and then its operands")
-    first, alone = operands[0], len(operands) == 1
-    listed = isinstance(first, (list, tuple)) and any(isinstance(x, Variable) for x in first)
-    return Einsum(equation=equation)(*promoted(*(first if alone and listed else operands)))
+    match operands:
+        case [[*listed]] if any(isinstance(x, Variable) for x in listed):  # all in one list
+            return einsum(equation, *listed)
+    return Einsum(equation=equation)(*promoted(*operands))

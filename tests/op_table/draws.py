@@ -88,6 +88,7 @@ ROWS = [
     Refusal("uniform_backwards", lambda: og.uniform([2], 1, 0), [], ["from 1 up to 0"]),
     Refusal("randint_of_no_range", lambda: og.randint(3, 3, [2]), [], ["from 3 up to 3"]),
     Refusal("randint_beyond_its_dtype", lambda: og.randint(0, 300, [2], "uint8"), [], ["299"]),
+    Refusal("randint_beyond_bools", lambda: og.randint(0, 5, [2], "bool"), [], ["bool", "4"]),
     Refusal("randint_without_a_shape", lambda: og.randint(3), [], ["shape"]),
     Refusal("negative_deviation", lambda x: og.normal(0, x), [[1, -2.0]], ["deviation", "-2"]),
     Refusal("probability_above_one", og.bernoulli, [[0.5, 1.5]], ["probability", "1.5"]),

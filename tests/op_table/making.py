@@ -34,6 +34,9 @@ ROWS = [
         smooth=False,
         gradients=[np.ones((4, 3))],
     ),
+    Case(
+        "list_keeps_its_digits", lambda x: x * [0.1, 0.2, 0.3], [X], lambda x: x * [0.1, 0.2, 0.3]
+    ),
     alike(
         "full",
         lambda m, x: [m.full((2, 3), 7), m.zeros_like(x), m.ones_like(x), m.full_like(x, -INF)],
@@ -127,6 +130,7 @@ ROWS = [
         edges=[[SPECIAL[:12].reshape(4, 3)], [np.ones((3, 3), bool)]],
     ),
     Case("assign", accumulate, [X], lambda x: 2 + 4 * x.sum(0), named=[0], fixed=[0], runs=3),
+    Refusal("list_of_variables", lambda x: og.add(x, [x, x]), [X], ["og.stack"]),
     Refusal("constant_of_text", lambda: og.constant("one"), [], ["'one'"]),
     Refusal("full_beyond_its_dtype", lambda: og.full([2], 300, "uint8"), [], ["uint8", "300"]),
     Refusal("full_of_text", lambda: og.full([2], "one"), [], ["number", "'one'"]),

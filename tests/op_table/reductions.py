@@ -169,6 +169,7 @@ ROWS = [
         named=[0],
     ),
     Refusal("axis_out_of_range", lambda x: og.sum(x, -4), [X], ["axis -4", "rank 3"]),
+    Refusal("max_of_two_tensors", og.max, [X, X], ["og.maximum"]),
     Refusal("axis_twice", lambda x: og.mean(x, (0, -3)), [X], ["twice"]),
     Refusal("mean_of_integers", og.mean, [[1, 2]], ["mean", "floats", "cast"]),
     Refusal("std_of_integers", og.std, [[1, 2]], ["std", "floats"]),

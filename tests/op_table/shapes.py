@@ -153,6 +153,15 @@ ROWS = [
         named=[0],
     ),
     Case(
+        "pad_to_a_length",
+        lambda x: og.pad(x, [0, 4 - x.shape[0]]),
+        [normal(2)],
+        lambda x: np.r_[x, 0, 0],
+        torch=lambda torch, x: torch.nn.functional.pad(x, [0, 4 - len(x)]),
+        named=[0],
+        edges=[[normal(6)], [normal(4)], [normal(0)]],
+    ),
+    Case(
         "pad_that_cuts",
         lambda x: [
             og.pad(x, (-1, 2), value=7.5),

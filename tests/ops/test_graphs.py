@@ -102,6 +102,12 @@ def test_slices_of_a_named_dim_keep_its_name_where_they_can():
     assert [part.shape for part in og.chunk(og.concat([x, x, x]), 3)] == [("n", 6)] * 3
 
 
+def test_sizes_stay_plain_after_a_clamped_slice_and_after_padding_to_a_length():
+    x, table = og.data("x", ["n"]), og.data("table", [16])
+    assert (table[: x.shape[0]] + x).shape == ("n",)
+    assert og.pad(x, [0, 16 - x.shape[0]]).shape == (16,)
+
+
 def test_a_maker_does_not_need_its_model_fed(program):
     zeros = og.zeros_like(og.data("x", [2], "int8"))
     (found,) = og.Executor(compile=False).run(program, {}, [zeros])

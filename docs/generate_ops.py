@@ -1,0 +1,92 @@
+"""Writes ops.md, the op reference, from the registry: `python docs/generate_ops.py`."""
+
+import inspect
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import opgraph as og
+from opgraph.framework.registry import registered_functions, registered_ops
+
+PAGE = Path(__file__).with_name("ops.md")
+
+INTRODUCTION = """\
+# Ops
+
+<!-- Generated from the registry by `python docs/generate_ops.py`. Edit the docstrings instead. -->
+
+Every function here is `og.NAME`. An operand is a variable, a Python number, an array or a named
+dim. Values, gradients and dtype promotion are PyTorch's, but for the
+[listed differences](differences.md). The [op types](#op-types) at the end are what a printed or
+saved program holds.
+"""
+
+OP_TYPES = """\
+## Op types
+
+The compiler lowers a *primitive* itself, and a *composite* through the ops that it is made of. A
+composite without a gradient rule of its own is differentiated through those too.
+"""
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    header = list(header)
+    lines = [[" ".join(cell.split()).replace("|", "\\|") for cell in row] for row in rows]
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def call(function: Callable[..., object]) -> str:
+    """The name and the parameters, without annotations."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+    return f"`{function.__name__}{bare}`".replace("'", '"')
+
+
+def functions() -> list[str]:
+    """A section for each family, with each function's other names beside it."""
+    ours, names = set(registered_functions().values()), defaultdict(list)
+    for name, value in sorted(vars(og.ops).items()):
+        if callable(value) and value in ours:
+            names[value].append(name)
+    families = defaultdict(list)
+    for function in sorted(names, key=lambda f: (f.__module__, f.__name__)):
+        aliases = ", ".join(f"`{name}`" for name in names[function] if name != function.__name__)
+        text = (function.__doc__ or "") + (f" Also named {aliases}." if aliases else "")
+        families[function.__module__].append([call(function), text])
+    return [
+        f"## {module.rpartition('.')[2].replace('_', ' ').capitalize()}\n\n"
+        f"{first_paragraph(sys.modules[module])}\n\n{table(['function', 'what it gives'], rows)}"
+        for module, rows in families.items()
+    ]
+
+
+def first_paragraph(documented: object) -> str:
+    return " ".join((documented.__doc__ or "").split("\n\n")[0].split())
+
+
+def op_row(name: str, op: type[og.OperatorWithKernel]) -> list[str]:
+    composite = issubclass(op, og.CompositeOp)
+    traits = {
+        "composite": composite,
+        "primitive": not composite and hasattr(op, "lower"),
+        "own gradient": composite and hasattr(op, "grad"),
+        "random": op.random is True,
+        "writes state": op.writes_state is True,
+        "has a test mode": hasattr(op, "test_form"),
+    }
+    attributes = ", ".join(f"`{attribute}`" for attribute in op.attribute_names)
+    kind = ", ".join(trait for trait, holds in traits.items() if holds)
+    return [f"`{name}`", kind, attributes, first_paragraph(op)]
+
+
+def render() -> str:
+    ops = sorted(
+        item for item in registered_ops().items() if item[1].__module__.startswith("opgraph.")
+    )
+    types = table(["type", "kind", "attributes", "meaning"], (op_row(*item) for item in ops))
+    return "\n".join([INTRODUCTION, *functions(), OP_TYPES, types])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(render(), encoding="utf-8")
