@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -58,12 +59,13 @@ class Scope:
         elif self._declared[name].type != state.type:
             raise FeedError(f"the scope holds {self._declared[name]}, but the program has {state}")
 
-    def forget(self, state: State) -> bool:
-        """Take back the declaration of state unless it has a value, and tell if it was."""
-        if state.name in self._arrays:
-            return False
-        del self._declared[state.name]
-        return True
+    def forget_unless_used(self, name: str) -> None:
+        """Drop state and its value, if nothing but this scope refers to its variable."""
+        reference = weakref.ref(self._declared.pop(name))
+        if (state := reference()) is None:
+            self._arrays.pop(name, None)
+        else:
+            self._declared[name] = state
 
     def rename(self, old: str, new: str) -> None:
         if old in self._declared:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeAlias, TypedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypedDict
 
 from .. import ops
 from ..framework.backward import append_backward
@@ -52,6 +52,13 @@ class Optimizer:
     if TYPE_CHECKING:  # It has a signature of each optimizer's own.
         rule: ClassVar[Callable[..., Variable]]
 
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if args and isinstance(args[0], (list, tuple, Iterator)):  # as PyTorch's are called
+            raise ArgumentError(
+                "the learning rate comes first; give the parameters to minimize, as parameter_list"
+            )
+        return super().__new__(cls)
+
     def __init__(
         self,
         lr: LearningRate,
@@ -62,10 +69,6 @@ class Optimizer:
         clip_grad_norm: float | None = None,
         accumulate_steps: int = 1,
     ) -> None:
-        if isinstance(lr, (list, tuple)):
-            raise ArgumentError(
-                "the learning rate comes first; give the parameters to minimize, as parameter_list"
-            )
         self.lr = lr if isinstance(lr, Variable) or callable(lr) else number(lr, "lr", 0)
         self.weight_decay = (
             weight_decay if callable(weight_decay) else number(weight_decay, "weight_decay", 0)

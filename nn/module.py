@@ -117,28 +117,30 @@ class Module(metaclass=_NamesWhenBuilt):
         return [parameter for _, parameter in self.named_parameters()]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        before = [weakref.ref(x) for _, x in _members_in([(name, vars(self).get(name))])]
-        super().__setattr__(name, value)
-        kept = {id(member) for _, member in self._members()} if before else set()
-        for reference in before:
-            if reference() is not None and id(reference()) not in kept:
-                self._release(reference)
-        if "_place" in vars(self) and (before or any(_members_in([(name, value)]))):
+        released = self._replace(name, value)
+        for reference in released:
+            _settle(reference)
+        if "_place" in vars(self) and (released or any(_members_in([(name, value)]))):
             self._rename()
 
-    def _release(self, reference: weakref.ref[Any]) -> None:
-        """Free the names of a member that was replaced."""
-        member: Any = reference()
-        if isinstance(member, Module):
-            if member._place.owner is self:
+    def _replace(self, name: str, value: Any) -> list[weakref.ref[Any]]:
+        """Set an attribute, free the names of what it held, and give weak references to that."""
+        before = dict.fromkeys(x for _, x in _members_in([(name, vars(self).get(name))]))
+        super().__setattr__(name, value)
+        kept = {member for _, member in self._members()} if before else set()
+        place, released = vars(self).get("_place") or _Place(""), []
+        for member in (x for x in before if x not in kept):
+            if isinstance(member, State):
+                if place.may_name(member):
+                    place.given.discard(member.name)
+                    released.append(member.named(member.block.unique_name("state")))
+            elif "_place" in vars(member) and member._place.owner in (None, self):
                 member._place.owner = None
                 member._rename(bare=False)
-            return
-        given, name = self._place.given if "_place" in vars(self) else set(), member.name
-        del member
-        if (state := _drop_unless_used(reference)) is not None and name in given:
-            state.named(state.block.unique_name("state"))
-        given.discard(name)
+                for inner, (_, inner_place) in member._paths("", {}).items():
+                    inner_place.owner = None  # Without these cycles, what is unused goes at once.
+                    released.append(inner)
+        return [weakref.ref(member) for member in released]
 
     # Names
 
@@ -312,19 +314,17 @@ def _is_free(prefix: str, paths: _Paths) -> bool:
     )
 
 
-def _drop_unless_used(reference: weakref.ref[State]) -> State | None:
-    """Take state out of its program, unless an op, a layer or the user's code still holds it.
+def _settle(reference: weakref.ref[Any]) -> None:
+    """Keep what was replaced only if an op, another layer or the user's code still holds it.
 
-    A weight that tying replaced would otherwise be initialized, saved and missed when loading.
+    A tied weight or an old head would otherwise be initialized, saved, and missed when loading.
     """
-    state = reference()
-    if state is None or len(state.program.family) > 1:
-        return state
-    block, scope = state.block, state.program.scope
-    if not scope.forget(state):
-        return state
-    del block.vars[state.name], state
-    if (state := reference()) is not None:
-        block.declare(state)
-        scope.declare(state)
-    return state
+    member = reference()
+    if isinstance(member, Module):
+        member._rename(bare=False)
+    elif member is not None and len(member.program.family) == 1:
+        block, name = member.block, member.name
+        del block.vars[name], member
+        block.program.scope.forget_unless_used(name)
+        if (member := reference()) is not None:
+            block.declare(member)

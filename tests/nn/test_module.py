@@ -114,6 +114,27 @@ def test_a_layer_can_be_replaced_or_wrapped(program):
     np.testing.assert_array_equal(program.scope[old.weight], value)
 
 
+def test_a_replaced_layer_that_nothing_uses_leaves_the_program(program):
+    net = Net()
+    old, kept = net.state_dict(), net.blocks[1].fc
+    net.fc = nn.Linear(2, 3)
+    net.blocks = nn.ModuleList([Block()])
+    assert names(program) == sorted([*NET[:3], "scale", kept.weight.name])
+    assert program.scope["fc.weight"].shape == (3, 2)
+    assert not np.array_equal(program.scope["blocks.0.fc.weight"], old["blocks.0.fc.weight"])
+    np.testing.assert_array_equal(program.scope[kept.weight], old["blocks.1.fc.weight"])
+    net.blocks.append(kept)
+    assert kept.weight.name == "blocks.1.weight"
+
+
+def test_a_replaced_layer_that_was_called_stays(program, exe):
+    model = nn.Sequential(nn.Linear(1, 1, False, weight_initializer=2))
+    before = model(og.ones([1]))
+    model[0] = nn.Linear(1, 1, False, weight_initializer=3)
+    assert model[0].weight.name == "0.weight"
+    assert exe.run(program, fetch_list=[before, model(og.ones([1]))]) == [2, 3]
+
+
 def test_a_shared_layer_has_one_name(program):
     shared = Block()
     first, second = nn.Sequential(shared, shared), nn.Sequential(nn.ReLU(), shared)

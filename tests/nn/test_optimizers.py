@@ -171,7 +171,7 @@ def test_a_loaded_program_trains_and_resumes_to_the_bit(exe, tmp_path):
     ("attempt", "message"),
     [
         (lambda w: SGD(-1), "lr must be at least 0"),
-        (lambda w: Adam([w]), "learning rate comes first"),
+        (lambda w: Adam([w], lr=0.1), "learning rate comes first"),
         (lambda w: SGD(1, nesterov=True), "nesterov needs a momentum"),
         (lambda w: Adam(betas=(0.9, 1)), "below 1"),
         (lambda w: Adam(lazy_mode=True, accumulate_steps=2), "cannot go with"),
