@@ -97,7 +97,7 @@ class StageBuilder:
     def literal(self, array: Array) -> Stage:
         if array.size == 1:
             return self.compute(array.shape, lambda _: number(array.item(), array.dtype))
-        held = np.require(array, requirements="CA")
+        held = np.require(array, requirements=["C", "A"])
         stage = self.source(
             array.shape, Buffer("constant", array.dtype, array.size, Kind.LITERAL, held)
         )
@@ -281,7 +281,7 @@ class StageBuilder:
         *carried, trips = held
         count = until if isinstance(until, (int, Dim)) else MOST_TRIPS
         trip = self.index(trips[()], count)
-        position = count - 1 - trip if reverse else trip
+        position = trip * -1 + count - 1 if reverse else trip
         outer_key, self._key = self._key, _mix(self._key, self.position(position))
         with self._region(hoists=True) as test:
             if isinstance(until, (int, Dim)):

@@ -282,7 +282,7 @@ class Rewriter:
             parts = []
             for atom, scale in index.terms.items():
                 if isinstance(atom, Var):
-                    new = self._variables[atom] if atom in self._variables else atom.index
+                    new = self._variables.get(atom) or atom.index
                 elif isinstance(atom, Quotient):
                     new = self.index(atom.dividend) // atom.divisor
                 elif isinstance(atom, Remainder):

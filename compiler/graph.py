@@ -82,6 +82,9 @@ def decompose(source: Block) -> Block:
         for part in needed_ops(op.body.ops, op.body.outputs):
             results = expand(graph, part, [values[x] for x in part.inputs], outer)
             values.update(zip(part.outputs, results, strict=True))
+        for inner, named in zip(op.body.outputs, op.outputs, strict=True):
+            if all(values[inner] is not x for x in inputs):  # Listings then show the user's names.
+                graph.relabel(values[inner], named.name)
         return [values[x] for x in op.body.outputs]
 
     return rebuild(source, expand)

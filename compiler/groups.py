@@ -194,7 +194,7 @@ def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -
 
 
 class EpilogueGroup:
-    """A contraction, and elementwise nests that run on each tile of its result while that is hot."""
+    """A contraction, and elementwise nests that run on each tile of its result, in cache."""
 
     def __init__(self, head: Contraction) -> None:
         self._head = head

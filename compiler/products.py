@@ -76,7 +76,7 @@ def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered
         inner_per_part=ceil_divide(inner.extent, part.extent),
         a=expr.read(a.source, [rewrite.index(a.at[0])]),
         b=b_buffer,
-        b_start=Rewriter({column: ZERO, inner: ZERO} | ({batch: ZERO} if batch.extent == 1 else {})).index(b_index),
+        b_start=Rewriter({column: ZERO, inner: ZERO}).index(b_index),
         panel_width=width,
         panel_stride=panel_stride,
         inner_stride=inner_stride,
@@ -127,7 +127,7 @@ def _packed(
     layout = [var for var in (batch, panel, inner, lane) if var.extent != 1]
     position = flatten([var for var in (panel, lane) if var in layout])
     value = Rewriter({column: position})(expr.read(source, [index]))
-    value = expr.guard([column.extent - 1 - position], value, expr.number(0, source.dtype))
+    value = expr.guard([position * -1 + column.extent - 1], value, expr.number(0, source.dtype))
     packed = Buffer(f"{source.name}.packed", source.dtype, count_of(layout))
     # Walk the source in its own order, where its rows run along the columns.
     loops = (batch, inner, panel, lane) if index.stride(column) == 1 else layout

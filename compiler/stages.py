@@ -49,7 +49,7 @@ class Stage:
         return read(self, at)
 
     def lay_out(self, buffer: Buffer, order: Sequence[int] | None = None) -> None:
-        """Store it densely in `buffer`, with its axes in `order` from the slowest to the fastest."""
+        """Store it densely in `buffer`, with its axes in `order`, the slowest first."""
         order = range(len(self.shape)) if order is None else order
         found = {
             axis: product(self.shape[a] for a in order[at + 1 :]) for at, axis in enumerate(order)

@@ -121,9 +121,9 @@ class _Printer:
                 line for s in (*step.prologue, *step.sweeps) for line in self.sweep(s)
             )
         elif isinstance(step, Contraction):
-            loops = dict(
-                part=step.part, batch=step.batch, row=step.row, column=step.column, inner=step.inner
-            )  # noqa: C408
+            loops = {
+                name: getattr(step, name) for name in ("part", "batch", "row", "column", "inner")
+            }
             self._names.update({var: name for name, var in loops.items()})
             extents = ", ".join(self._loop(var) for var in loops.values() if var.extent != 1)
             yield f"contraction {extents}:  # {format_origins(step.origins)}"

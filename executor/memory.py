@@ -1,4 +1,4 @@
-"""Plans where temporary buffers lie in one arena, so that those never live together share memory."""
+"""Plans where temporary buffers lie in one arena, so that they share memory over time."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import functools
 import os
@@ -24,7 +25,12 @@ R = TypeVar("R")
 
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 _FLOORS = ("framework", "ops", "compiler", "executor", "nn", "interop", "tools")
-_OUR_FILES = tuple(os.path.join(_ROOT, floor, "") for floor in _FLOORS)
+# Our decorators and cached properties put the standard library's frames between ours.
+_OUR_FILES = (
+    *(os.path.join(_ROOT, floor, "") for floor in _FLOORS),
+    functools.__file__,
+    contextlib.__file__,
+)
 
 
 class Role(enum.Enum):

@@ -11,6 +11,7 @@ import click
 
 from .. import __version__
 from ..framework.errors import Error
+from .profile import profile
 from .run import run
 from .show import show
 from .terminal import plain
@@ -44,7 +45,7 @@ def _describe(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[run, show],
+    commands=[run, show, profile],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="opgraph")

@@ -35,6 +35,29 @@ def model_parameters(command: Command) -> Command:
     return argument(option(command))
 
 
+def step_options(command: Command) -> Command:
+    """Decorator: give a subcommand `fetches` and `test`, to pass on to `step_of`."""
+    fetch = click.option(
+        "--fetch",
+        "fetches",
+        multiple=True,
+        metavar="NAME",
+        help="A variable that the step computes. May be repeated. Default: the losses that the "
+        "program minimizes, or else its outputs.",
+    )
+    test = click.option("--test", is_flag=True, help="Take the program in test mode.")
+    return fetch(test(command))
+
+
+def step_of(saved: Program, fetches: Iterable[str], test: bool) -> tuple[Program, list[Variable]]:
+    """The program and the fetches that one step means."""
+    program = saved.clone(for_test=True) if test else saved
+    named = [program.var(name) for name in fetches]
+    return program, named or [objective.loss for objective in program.objectives] or outputs_of(
+        program
+    )
+
+
 def load_model(path: Path, plugins: Iterable[str]) -> Program:
     for plugin in plugins:
         try:

@@ -15,14 +15,28 @@ from ..framework.files import holds_state
 from ..framework.program import Program
 from ..framework.text import format_block
 from ..framework.variable import Parameter, State
-from .model import load_model, model_parameters, outputs_of
+from .model import load_model, model_parameters, outputs_of, step_of, step_options
 from .terminal import counted, say, say_table
 
 
 @click.command()
 @model_parameters
 @click.option("--summary", is_flag=True, help="Count the ops by type instead of listing them.")
-def show(model: Path, plugins: tuple[str, ...], summary: bool) -> None:
+@click.option(
+    "--stage",
+    type=click.Choice(["graph", "loops", "llvm", "assembly"]),
+    help="Print instead what the compiler makes of one step: the optimised graph, the loop IR, or "
+    "the emitted code.",
+)
+@step_options
+def show(
+    model: Path,
+    plugins: tuple[str, ...],
+    summary: bool,
+    stage: str | None,
+    fetches: tuple[str, ...],
+    test: bool,
+) -> None:
     """List a saved program's inputs, outputs, parameters and ops.
 
     MODEL is a .opg, .pb or .pbtxt file.
@@ -31,8 +45,16 @@ def show(model: Path, plugins: tuple[str, ...], summary: bool) -> None:
     Examples:
       opgraph show digits.opg
       opgraph show custom.pbtxt --plugin my_ops --summary
+      opgraph show digits.opg --stage loops --test --fetch logits
     """
     program = load_model(model, plugins)
+    if stage:
+        from ..executor.cpu.listing import listing
+
+        say(listing(*step_of(program, fetches, test), stage))
+        return
+    if fetches or test:
+        raise click.UsageError("--fetch and --test choose the step for --stage; add that option")
     held = f"graph and state at step {program.scope.step:,}" if holds_state(model) else "graph only"
     say(f"{model}: {held}, seed {program.seed}\n")
     say_table("Inputs", [(x.name, str(x.type)) for x in program.inputs()])

@@ -104,7 +104,7 @@ def _integer_function(f: Function, name: str, dtype: DType, x: Value, y: Value) 
 
 
 def _divide(f: Function, name: str, signed: bool, x: Value, y: Value) -> Value:
-    """The processor traps on a divisor of 0, and of -1 with the lowest integer. Neither gets there."""
+    """Avoids the divisors on which the processor can trap: 0, and -1."""
     special = f.compare("eq", y, 0)
     if signed:
         special = f.binary("or", special, f.compare("eq", y, -1))
@@ -161,7 +161,8 @@ def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
 def masked(f: Function, operation: str, *operands: Value, like: Value) -> Value:
     """One of LLVM's masked loads and stores, of vectors like `like`."""
     pointer = next(x for x in operands if x.element == "ptr")
-    name = f"llvm.masked.{operation}.{suffix_of(like.element, like.lanes)}.{suffix_of('ptr', pointer.lanes)}"
+    types = suffix_of(like.element, like.lanes), suffix_of("ptr", pointer.lanes)
+    name = ".".join(("llvm.masked", operation, *types))
     if operation in ("store", "scatter"):
         return f.call(name, "void", *operands)
     return f.call(name, like.element, *operands, lanes=like.lanes)

@@ -1,4 +1,4 @@
-"""Assembles the loop IR into native kernels and the driver's instructions. No size is needed yet."""
+"""Assembles the loop IR into native kernels and the driver's instructions, for all sizes."""
 
 from __future__ import annotations
 

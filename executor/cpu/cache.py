@@ -1,4 +1,4 @@
-"""Keeps compiled kernels on disk. Whatever goes wrong with it, the kernel is just compiled again."""
+"""Keeps compiled kernels on disk. Whatever goes wrong with it, a kernel is compiled again."""
 
 from __future__ import annotations
 

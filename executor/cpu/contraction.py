@@ -1,6 +1,6 @@
 """Emits contractions: matrix products and convolutions, as one register-tiled template.
 
-`a` is never copied as a whole. Its address is the sum of a row's offset and an inner offset, and the
+`a` is read in place. Its address is the sum of a row's offset and an inner offset, and the
 kernel tabulates both, so transposes and windows all run on one shared strip routine. That routine
 keeps a tile of 6 rows by a few vectors in registers, broadcasting `a` and loading panels of `b`.
 """

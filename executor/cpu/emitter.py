@@ -33,7 +33,7 @@ class Lanes:
 class Emitter:
     """Builds `kernel(slots, arguments, chunk, scratch)`.
 
-    `arguments` lists the slots that hold its addresses and sizes, so the text names no buffer and no
+    `arguments` lists the slots that hold its addresses and sizes, so the text names no buffer or
     dim, and kernels that are alike are one piece of code.
     """
 
@@ -70,7 +70,7 @@ class Emitter:
     ) -> Iterator[None]:
         """Give variables values. What is computed meanwhile is forgotten at the end."""
         before = self._known, self._bound, self.lanes
-        self._known = self._known.new_child({var: value for var, value in (values or {}).items()})
+        self._known = self._known.new_child(dict((values or {}).items()))
         self._bound, self.lanes = self._bound.union(values or ()), lanes or self.lanes
         yield
         self._known, self._bound, self.lanes = before

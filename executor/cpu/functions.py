@@ -1,7 +1,7 @@
 """Scalar functions written out in simpler ones, so that they run on vectors.
 
 The float32 ones are minimax polynomials, within a few units in the last place, and exact about NaN,
-the infinities and the zeros. Functions that are not here are calls into the C library, lane by lane.
+the infinities and the zeros. All others are calls into the C library, lane by lane.
 """
 
 from __future__ import annotations

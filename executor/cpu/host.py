@@ -14,7 +14,7 @@ from ...framework.dims import Size, ceil_divide
 from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
 
-# For each value of OPGRAPH_ISA: a feature that tells whether the host has it, and LLVM's name for it.
+# For each value of OPGRAPH_ISA: a feature that shows that the host has it, and LLVM's name for it.
 X86_LEVELS = {
     "avx512": ("avx512vl", "x86-64-v4"),
     "avx2": ("avx2", "x86-64-v3"),

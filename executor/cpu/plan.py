@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +48,7 @@ class _Port:
 
 @dataclass
 class _Session:
-    """A workspace that is set up for one scope and one form of feed, which the next run may share."""
+    """A workspace that is set up for one scope and one form of feed."""
 
     workspace: Workspace
     scope: Scope | None = None
@@ -87,7 +88,9 @@ class NativePlan(Plan):
             self.assembly = Assembly(self.loops, machine, self.updates)
             self._runtime = runtime_for(machine)
         self._threads = threads
-        self._buffers = dict(zip([*self.inputs, *self.states], self.loops.inputs, strict=True))
+        self._buffers: dict[Variable, Buffer] = dict(
+            zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
+        )
         self._draws = self.loops.key in self.assembly.slots
         nested = _nested_ops(self.ops)
         self._late = {op.binds for op in nested if op.binds}
@@ -96,7 +99,11 @@ class NativePlan(Plan):
         ]
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
-        self.observer: Callable[[int], None] | None = None  # is told of each instruction as it ends
+        # If set, it is told each instruction's number, and when that began and ended.
+        self.observer: Callable[[int, float, float], None] | None = None
+
+    def last_workspace(self) -> Workspace:
+        return self._idle[-1].workspace
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         try:
@@ -172,7 +179,11 @@ class NativePlan(Plan):
         try:
             at = 0
             while at != assembly.end:
-                step, began = assembly.steps.get(at), at
+                step, number, began = (
+                    assembly.steps.get(at),
+                    at,
+                    time.perf_counter() if observer else 0,
+                )
                 if isinstance(step, HostCall):
                     self._call_host(step, workspace)
                     at += 1
@@ -188,7 +199,7 @@ class NativePlan(Plan):
                     workspace.slots[FAILED] = 0
                     return False
                 if observer:
-                    observer(began)
+                    observer(number, began, time.perf_counter())
             return True
         finally:
             if shared:

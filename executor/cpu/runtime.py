@@ -1,8 +1,8 @@
 """The native driver that walks a plan's instructions, and the threads that share its chunks.
 
-Each thread is dealt a range of a kernel's chunks, and takes them from the front, so it meets the same
-rows from kernel to kernel. When it runs out it takes from the back of the others' ranges. The caller
-works too, so a worker that sleeps or has lost its core holds nobody up.
+Each thread is dealt a range of a kernel's chunks, and takes them from the front, so it meets the
+same rows from kernel to kernel. When it runs out it takes from the back of the others' ranges. The
+caller works too, so a worker that sleeps or has lost its core holds nobody up.
 """
 
 from __future__ import annotations

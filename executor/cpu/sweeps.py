@@ -158,7 +158,7 @@ class _SweepEmitter:
             self._segments(var, Span(start, f.min(f.add(start, BLOCK), span.stop), span.extent))
 
     def _segments(self, var: Var, span: Span) -> None:
-        """The main loop, and then what is left: in one narrower vector if that is known, else masked."""
+        """The main loop, then the rest: in one narrower vector if its size is known, or masked."""
         f, (lanes, widest) = self._f, self._widths(var)
         if isinstance(span.start, int) and isinstance(span.stop, int):
             middle = span.stop - (span.stop - span.start) % widest

@@ -1,4 +1,4 @@
-"""The memory that one run of an assembled plan uses, and the slots that tell kernels where it is."""
+"""The memory of one run of an assembled plan, and the slots that tell kernels where it is."""
 
 from __future__ import annotations
 

@@ -69,3 +69,22 @@ def test_names_from_a_file_stay_plain_text(opgraph, line):
 @pytest.mark.parametrize("command", main.commands)
 def test_help_has_examples(opgraph, command):
     assert f"  opgraph {command} " in opgraph(f"{command} --help").stdout
+
+
+@pytest.mark.parametrize(
+    ("stage", "words"),
+    [
+        ("graph", "assign(w, "),
+        ("loops", "state w["),
+        ("llvm", "define void"),
+        ("assembly", "kernel:"),
+    ],
+)
+def test_each_stage_of_compiling_can_be_shown(opgraph, stage, words):
+    assert words in opgraph(f"show model.opg --stage {stage}").stdout
+
+
+def test_a_step_in_test_mode_writes_no_state(opgraph):
+    said = opgraph("show model.opg --stage graph --test --fetch scores").stdout
+    assert "assign" not in said
+    assert "rand" not in said

@@ -1,0 +1,41 @@
+"""What each stage of compiling makes of a program, as text."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...compiler.loops import Control, HostCall, all_steps
+from ...compiler.text import format_origins, format_steps
+from ...framework.program import Program
+from ...framework.variable import Variable
+from ..plan import Plan
+from . import jit
+from .assembler import emit_kernel
+from .contraction import Strip
+from .host import host_machine
+from .plan import loop_program, optimized_graph
+
+
+def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:
+    """`stage` is "graph", "loops", "llvm" or "assembly"."""
+    plan, machine = Plan(program, fetches), host_machine()
+    graph = optimized_graph(plan)
+    if stage == "graph":
+        return str(graph)
+    steps = loop_program(plan, graph, machine).steps
+    if stage == "loops":
+        return format_steps(steps)
+    users: dict[str, list[str]] = {}  # of each distinct piece of code
+    for step in all_steps(steps):
+        if not isinstance(step, (Control, HostCall)):
+            source = emit_kernel(step, machine)
+            users.setdefault(source.text, []).append(format_origins(step.origins) or "a copy")
+            for strip in (key for key in source.arguments if isinstance(key, Strip)):
+                users[strip.text(machine)] = [
+                    f"a tile of {strip.rows} x {strip.width} of a product"
+                ]
+    return "\n".join(
+        "".join(f"; {user}\n" for user in found)
+        + (text if stage == "llvm" else jit.assembly(text, machine))
+        for text, found in users.items()
+    )

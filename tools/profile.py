@@ -1,0 +1,142 @@
+"""`opgraph profile`: where the time of a step goes."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+import numpy as np
+
+from ..framework import dims
+from ..framework.atomic import check_writable, replacing
+from ..framework.dtypes import Array, is_float
+from ..framework.program import Program
+from ..framework.shapes import TensorType
+from .feeds import feed_option, read_feeds
+from .model import load_model, model_parameters, step_of, step_options
+from .terminal import counted, note, say, say_table
+
+if TYPE_CHECKING:
+    from ..executor.profile import Profile
+
+
+@click.command()
+@model_parameters
+@feed_option
+@step_options
+@click.option(
+    "--batch-size",
+    type=click.IntRange(min=1),
+    default=32,
+    show_default=True,
+    metavar="N",
+    help="The size of each named dim that no feed decides.",
+)
+@click.option(
+    "--runs",
+    type=click.IntRange(min=1),
+    default=20,
+    show_default=True,
+    metavar="N",
+    help="How many runs to take the median of.",
+)
+@click.option(
+    "--threads", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
+)
+@click.option(
+    "--trace",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="Write the last run as a Chrome trace, for chrome://tracing or Perfetto.",
+)
+def profile(
+    model: Path,
+    plugins: tuple[str, ...],
+    feeds: tuple[str, ...],
+    fetches: tuple[str, ...],
+    test: bool,
+    batch_size: int,
+    runs: int,
+    threads: int | None,
+    trace: Path | None,
+) -> None:
+    """Time each kernel of a step, and show the ops that were fused into it.
+
+    MODEL is a .opg, .pb or .pbtxt file. It is never changed. An input without a feed gets random
+    floats, or zeros if it holds integers.
+
+    \b
+    Examples:
+      opgraph profile digits.opg --batch-size 64
+      opgraph profile digits.opg --test --feed x=images.npy --fetch logits --trace trace.json
+    """
+    from ..executor.profile import profile as measure
+
+    program, wanted = step_of(load_model(model, plugins), fetches, test)
+    if trace:
+        check_writable(trace)
+    found = measure(
+        program, _completed(program, read_feeds(program, feeds), batch_size), wanted, runs, threads
+    )
+    _print(found)
+    if trace:
+        with replacing(trace) as draft:
+            draft.write_text(json.dumps(_chrome_trace(found)))
+        say(f"Wrote {trace}")
+
+
+def _completed(program: Program, feed: Mapping[str, Array], default: int) -> dict[str, Array]:
+    sizes = dict.fromkeys(
+        dims.symbols_of(size for x in program.inputs() for size in x.shape), default
+    )
+    for name, array in feed.items():
+        pairs = zip(program.var(name).shape, array.shape, strict=False)
+        sizes.update({str(size): fed for size, fed in pairs if isinstance(size, dims.Dim)})
+    generator, made = np.random.default_rng(0), {}
+    for x in (x for x in program.inputs() if x.name not in feed):
+        shape = dims.evaluate_shape(x.shape, sizes)
+        made[x.name] = (generator.random(shape) if is_float(x.dtype) else np.zeros(shape)).astype(
+            x.dtype
+        )
+    if made:
+        note("made up " + ", ".join(f"{n} {TensorType(a.shape, a.dtype)}" for n, a in made.items()))
+    return {**feed, **made}
+
+
+def _print(found: Profile) -> None:
+    total = sum(kernel.seconds for kernel in found.kernels)
+    rows = [("ms", "share", "calls", "GFLOP/s", "GB/s", "kernel", "ops")]
+    for kernel in sorted(found.kernels, key=lambda kernel: -kernel.seconds):
+        nanoseconds = max(kernel.seconds * 1e9, 1)
+        rows.append((
+            f"{kernel.seconds * 1e3:.3f}",
+            f"{kernel.seconds / total:.1%}",
+            str(kernel.calls),
+            f"{kernel.operations / nanoseconds:.1f}",
+            f"{kernel.bytes / nanoseconds:.1f}",
+            kernel.kind,
+            kernel.ops or "a copy",
+        ))  # fmt: skip
+    arena = f"{found.arena_bytes / 2**20:.1f} MiB of temporaries"
+    say_table(f"{total * 1e3:.3f} ms in {counted(len(found.kernels), 'kernel')}, {arena}", rows)
+
+
+def _chrome_trace(found: Profile) -> dict[str, object]:
+    kernels = {kernel.number: kernel for kernel in found.kernels}
+    origin = found.events[0][1] if found.events else 0
+    events = [
+        {
+            "name": kernels[number].kind,
+            "ph": "X",
+            "pid": 0,
+            "tid": 0,
+            "ts": (start - origin) * 1e6,
+            "dur": (end - start) * 1e6,
+            "args": {"ops": kernels[number].ops},
+        }
+        for number, start, end in found.events
+    ]
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
