@@ -36,6 +36,18 @@ def swapping_reference(xs, a, b):
     return a, b, ys, ys
 
 
+def products(xs, h):
+    """Both sides of each product change from trip to trip."""
+    return og.scan(lambda h, x: (og.tanh(h @ h + x @ x), h), h, xs)
+
+
+def products_reference(xs, h):
+    ys = np.zeros_like(xs)
+    for t, x in enumerate(xs):
+        ys[t], h = h, np.tanh(h @ h + x @ x)
+    return h, ys
+
+
 def lookups(ids, table):
     def step(h, i):
         return og.sin(h + og.index_select(table, 0, i)), None
@@ -86,6 +98,7 @@ ROWS = [
     Case(
         "scan_swapping", swapping, [normal(3, 2), normal(2), normal(2, seed=1)], swapping_reference
     ),
+    Case("scan_of_products", products, [normal(3, 3, 3) / 2, normal(3, 3) / 2], products_reference),
     Case("scan_with_lookups", lookups, [integers(0, 4, 3, 2), normal(4, 3)], lookups_reference),
     Case(
         "while_loop",

@@ -373,3 +373,27 @@ def test_an_error_in_a_body_names_the_call_in_the_body(program, exe):
         og.scan(misshapen, None, i)
     with pytest.raises(og.RunError, match=rf"in gather\(.*\n  built at {here(-7)}"):
         exe.run(program, {"x": [1, 2, 3], "i": [0, 3]}, og.scan(picking, None, i)[1:])
+
+
+def test_a_branch_guards_against_a_selection_that_is_empty(program, exe):
+    x = og.data("x", ["n"], "float32")
+    chosen = x[og.nonzero(x > 0)[:, 0]]
+    y = og.cond(og.any(x > 0), lambda: og.min(chosen), lambda: -1.0)
+    for values, expected in [([3, -1, 2], [2, [0, 0, 1]]), ([-3, -1], [-1, [0, 0]])]:
+        found = exe.run(program, {"x": values}, [y, *og.gradients(y, x)])
+        assert [value.tolist() for value in found] == expected
+
+
+def test_the_other_branch_may_have_sizes_that_make_no_sense(program, exe):
+    x, flag = og.data("x", ["batch", 1, "n"], "float32"), og.data("flag", [], "bool")
+
+    def smoothed():
+        wide = og.conv1d(x, np.ones((32, 1, 40), "float32"))
+        return og.sum(og.conv1d(og.tanh(wide), np.ones((32, 32, 1), "float32")))
+
+    before = og.cumsum(og.exp(x), 2)
+    y = og.cond(flag, smoothed, lambda: og.sum(og.cumsum(before, 0))) + og.sum(og.cumsum(before, 2))
+    feed = {"x": np.zeros((64, 1, 3)), "flag": False}
+    assert exe.run(program, feed, [y]) == [6 * 64 * 65 / 2 + 10 * 64]
+    with pytest.raises(og.ShapeError):
+        exe.run(program, feed | {"flag": True}, [y])
