@@ -61,6 +61,10 @@ class Block:
         self.counters: dict[str, int] = {}
         self.revision = 0
 
+    def sources(self) -> list[Variable]:
+        """The variables that no op makes, oldest first."""
+        return sorted((x for x in self.vars.values() if x.op is None), key=lambda x: x.serial)
+
     def unique_name(self, prefix: str) -> str:
         """`prefix_N`, with the next number that is free."""
         while True:

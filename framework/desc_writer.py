@@ -62,9 +62,7 @@ class _Writer:
         if block not in self.blocks:
             self.blocks[block] = len(self.blocks)
             desc = self.desc.blocks.add(inputs=_names(block.inputs), outputs=_names(block.outputs))
-            # Not the order of `vars`, which renaming changes.
-            declared = [x for x in block.vars.values() if x.op is None]
-            for x in (*declared, *(x for op in block.ops for x in op.outputs)):
+            for x in (*block.sources(), *(x for op in block.ops for x in op.outputs)):
                 desc.vars.append(self.variable(x))
             for op in block.ops:
                 self.op(op, desc.ops.add())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from .block import Block, OpIds
 from .errors import ArgumentError, NotFoundError, ProgramError
@@ -61,14 +61,14 @@ class Program:
         return self._block.vars[key]
 
     def inputs(self) -> list[Data]:
-        return [x for x in self._block.vars.values() if isinstance(x, Data)]
+        return [x for x in self._block.sources() if isinstance(x, Data)]
 
     def states(self) -> list[State]:
         """All that lives in the scope: parameters, moments, running statistics."""
-        return [x for x in self._block.vars.values() if isinstance(x, State)]
+        return [x for x in self._block.sources() if isinstance(x, State)]
 
     def parameters(self) -> list[Parameter]:
-        return [x for x in self._block.vars.values() if isinstance(x, Parameter)]
+        return [x for x in self._block.sources() if isinstance(x, Parameter)]
 
     def clone(self, for_test: bool = False) -> Program:
         """A copy that shares this program's state.
@@ -108,6 +108,12 @@ class Program:
             graph.add_edges_from((x.name, position) for x in op.inputs)
             graph.add_edges_from((position, x.name) for x in op.outputs)
         return graph
+
+    def __reduce__(self) -> NoReturn:
+        raise ProgramError(
+            "a program cannot be pickled or copied that way; use program.clone() for a copy that "
+            "shares its state, or og.save and og.load for one that does not"
+        )
 
     def __str__(self) -> str:
         return str(self._block)

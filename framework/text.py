@@ -56,8 +56,8 @@ def format_op(op: OperatorWithKernel) -> str:
 
 def format_block(block: Block, indent: str = "", declarations: bool = True) -> str:
     lines = []
-    for x in block.vars.values():
-        if x.op is None and declarations:
+    if declarations:
+        for x in block.sources():
             kind = next((word for cls, word in _KINDS if isinstance(x, cls)), "input")
             lines.append(printable(f"{indent}{kind} {x.name}: {x.type}"))
     for op in block.ops:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
     from .block import Block
     from .operator import OperatorWithKernel
     from .program import Program
+
+_serials = itertools.count()
 
 
 def _unary(name: str) -> Callable[[Variable], Variable]:
@@ -40,6 +43,7 @@ class Variable:
         self.type = type
         self.op: OperatorWithKernel | None = None
         self.stop_gradient = False
+        self.serial = next(_serials)  # orders variables by age, whatever they are renamed to
 
     @property
     def shape(self) -> Shape:

@@ -1,6 +1,8 @@
 """Building a program: names, its text, and errors that point at the user's line."""
 
+import copy
 import inspect
+import pickle
 import threading
 
 import numpy as np
@@ -31,6 +33,23 @@ def test_renaming_state_keeps_its_value_and_reaches_clones(program):
     program.scope["old"], clone = [5], program.clone()
     assert w.named("new") is w
     assert (dict(clone.scope), clone.var(w).name) == ({"new": [5]}, "new")
+
+
+def test_parameters_stay_in_the_order_of_their_making(program):
+    first, _ = og.create_parameter([1]), og.create_parameter([1], name="second")
+    first.named("first")
+    for each in (
+        program,
+        program.clone(),
+        program.parse_from_string(program.serialize_to_string()),
+    ):
+        assert [x.name for x in each.parameters()] == ["first", "second"]
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickle.dumps])
+def test_pythons_ways_of_copying_point_to_ours(program, duplicate):
+    with pytest.raises(og.ProgramError, match=r"program\.clone\(\).*og\.save"):
+        duplicate(program)
 
 
 def test_state_cannot_take_the_name_of_a_clones_state(program):
