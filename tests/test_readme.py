@@ -33,3 +33,10 @@ def test_links_lead_to_files(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", prose)
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_every_page_and_example_is_listed():
+    paths = [
+        path.relative_to(ROOT) for path in (*ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.py"))
+    ]
+    assert [path for path in paths if f"({path.as_posix()})" not in README] == []
