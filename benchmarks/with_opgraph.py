@@ -1,0 +1,190 @@
+"""The workloads in opgraph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import workloads
+from workloads import WORKLOADS, Batch, Workload
+
+import opgraph as og
+from opgraph import Variable, nn
+
+Feed = dict[str, np.ndarray]
+VERSION = og.__version__
+
+
+class Mlp(nn.Module):
+    def __init__(self, sizes: workloads.Mlp) -> None:
+        self.x = og.data("x", ["batch", sizes.widths[0]])
+        self.layers = nn.ModuleList([nn.Linear(*layer) for layer in sizes.layers()])
+
+    def forward(self, x: Variable) -> Variable:
+        *hidden, head = self.layers
+        for layer in hidden:
+            x = og.relu(layer(x))
+        return head(x)
+
+
+class Cnn(nn.Module):
+    def __init__(self, sizes: workloads.Cnn) -> None:
+        self.x = og.data("x", ["batch", sizes.channels[0], sizes.side, sizes.side])
+        self.convs = nn.ModuleList([nn.Conv2d(*layer, 3, padding=1) for layer in sizes.layers()])
+        self.head = nn.Linear(sizes.features, sizes.classes)
+
+    def forward(self, x: Variable) -> Variable:
+        for conv in self.convs:
+            x = og.max_pool2d(og.relu(conv(x)), 2)
+        return self.head(og.flatten(x, 1))
+
+
+class TransformerBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+
+    def forward(self, x: Variable) -> Variable:
+        query, key, value = (
+            og.transpose(og.unflatten(part, -1, [self.heads, -1]), [0, 2, 1, 3])
+            for part in og.chunk(self.qkv(self.norm1(x)), 3, -1)
+        )
+        mixed = og.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.out(og.flatten(og.transpose(mixed, [0, 2, 1, 3]), 2))
+        return x + self.down(og.glu(self.up(self.norm2(x))))
+
+
+class Transformer(nn.Module):
+    def __init__(self, sizes: workloads.Transformer) -> None:
+        self.x = og.data("x", ["batch", sizes.length], "int64")
+        self.tokens = nn.Embedding(sizes.classes, sizes.width)
+        self.positions = og.create_parameter([sizes.length, sizes.width])
+        self.blocks = nn.Sequential(
+            *(TransformerBlock(sizes.width, sizes.heads) for _ in range(sizes.depth))
+        )
+        self.norm, self.head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, sizes.classes)
+
+    def forward(self, x: Variable) -> Variable:
+        return self.head(self.norm(self.blocks(self.tokens(x) + self.positions)))
+
+
+class Bags(nn.Module):
+    def __init__(self, sizes: workloads.Bags) -> None:
+        self.x = og.data("x", ["batch", sizes.bag], "int64")
+        self.table = nn.EmbeddingBag(sizes.rows, sizes.width, mode="mean")
+        self.hidden = nn.Linear(sizes.width, sizes.hidden)
+        self.head = nn.Linear(sizes.hidden, sizes.classes)
+
+    def forward(self, x: Variable) -> Variable:
+        return self.head(og.relu(self.hidden(self.table(x))))
+
+
+class Gates(nn.Module):
+    def __init__(self, sizes: workloads.Gates) -> None:
+        self.x = og.data("x", [sizes.rows, sizes.columns])  # Each row has a parameter of its own.
+        self.row_scale = og.create_parameter([sizes.rows])
+        self.bias = og.create_parameter([sizes.columns])
+        self.floor = og.create_parameter([sizes.columns // 2])
+
+    def forward(self, x: Variable) -> Variable:
+        gated = og.glu(og.elementwise_mul(x, self.row_scale, axis=0) + self.bias)
+        return og.mean(og.maximum(gated, self.floor) ** 2)
+
+
+class Lstm(nn.Module):
+    def __init__(self, sizes: workloads.Lstm) -> None:
+        self.x = og.data("x", [sizes.length, "batch", sizes.features])
+        self.lstm = nn.LSTM(sizes.features, sizes.hidden)
+        self.head = nn.Linear(sizes.hidden, sizes.classes)
+
+    def forward(self, x: Variable) -> Variable:
+        _, (last, _) = self.lstm(x)
+        return self.head(last[0])
+
+
+class ConvNorm(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Variable) -> Variable:
+        return self.norm(self.conv(x))
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        self.first = ConvNorm(inputs, outputs, 3, stride)
+        self.second = ConvNorm(outputs, outputs, 3, 1)
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+
+    def forward(self, x: Variable) -> Variable:
+        return og.relu(self.second(og.relu(self.first(x))) + self.shortcut(x))
+
+
+class ResNet18(nn.Module):
+    def __init__(self, sizes: workloads.ResNet18) -> None:
+        self.x = og.data("x", ["batch", 3, sizes.side, sizes.side])
+        self.stem = ConvNorm(3, 64, 7, 2)
+        self.blocks = nn.Sequential(*(BasicBlock(*block) for block in sizes.blocks()))
+        self.head = nn.Linear(512, sizes.classes)
+
+    def forward(self, x: Variable) -> Variable:
+        x = self.blocks(og.max_pool2d(og.relu(self.stem(x)), 3, 2, 1))
+        return self.head(og.mean(x, [2, 3]))
+
+
+MODELS = {
+    workloads.Mlp: Mlp,
+    workloads.Cnn: Cnn,
+    workloads.Transformer: Transformer,
+    workloads.Bags: Bags,
+    workloads.Gates: Gates,
+    workloads.Lstm: Lstm,
+    workloads.ResNet18: ResNet18,
+}
+
+
+def training_program(workload: Workload) -> tuple[og.Program, Variable]:
+    """The program of one step, holding the workload's first weights, and its loss."""
+    program = og.Program()
+    with og.program_guard(program):
+        model = MODELS[type(workload.model)](workload.model)
+        loss = model(model.x)
+        if workload.model.classes:
+            labels = og.data("y", loss.shape[:-1], "int64")
+            loss = og.cross_entropy(og.flatten(loss, 0, -2), og.flatten(labels))
+        match workload.optimizer:
+            case workloads.Adam(lr):
+                og.optimizer.Adam(lr).minimize(loss.named("loss"))
+            case workloads.Sgd(lr, momentum):
+                og.optimizer.SGD(lr, momentum).minimize(loss.named("loss"))
+    parameters = dict(model.named_parameters())
+    for name, values in workload.weights():
+        program.scope[parameters[name]] = values
+    return program, loss
+
+
+def prepare(batch: Batch) -> Feed:
+    return dict(zip(("x", "y"), batch, strict=False))
+
+
+def build(name: str) -> tuple[og.Program, Variable, list[Feed]]:
+    """A workload's program, loss and feeds, for use with a profiler."""
+    workload = WORKLOADS[name]
+    feeds = [prepare(workload.batch(index)) for index in range(workload.batches)]
+    return *training_program(workload), feeds
+
+
+def training_step(workload: Workload) -> Callable[[Feed], float]:
+    program, loss = training_program(workload)
+    exe = og.Executor()
+    return lambda feed: float(exe.run(program, feed, [loss])[0])
+
+
+def matrix_product(a: np.ndarray, b: np.ndarray) -> Callable[[], object]:
+    program, exe = og.Program(), og.Executor()
+    with og.program_guard(program):
+        product = og.data("a", a.shape) @ og.data("b", b.shape)
+    return lambda: exe.run(program, {"a": a, "b": b}, [product])
