@@ -33,7 +33,7 @@ class Case:
     # More lists of inputs (NaN, infinities, ties, kinks, empty), for everything but finite
     # differences and the reference. With `named`, those that differ only in "n" share a plan.
     edges: Sequence[Sequence] = ()
-    smooth: bool = True  # whether finite differences hold at `inputs`
+    smooth: bool = True  # whether it has a float output for which finite differences hold
     fixed: Sequence[int] = ()  # float inputs whose gradient is not taken
     gradients: Sequence | None = None  # of the sum of the outputs, for each differentiated input
     verify: Callable | None = None  # (outputs, inputs) asserts what a random op has no value for

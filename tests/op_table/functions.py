@@ -99,12 +99,14 @@ ROWS = [
         [SPECIAL],
         named=[0],
         edges=[[integers(0, 5, 3)], [booleans(3)]],
+        smooth=False,
     ),
     alike(
         "isclose",
         lambda m, x, y: [m.isclose(x, y), m.isclose(x, y, 0.3, 0.1, True)],
         all_pairs(),
         named=[0, 1],
+        smooth=False,
     ),
     alike(
         "nan_to_num",
@@ -124,7 +126,14 @@ ROWS = [
         lambda x, mask, value: [np.where(mask, value, x), np.where(mask, -1e4, x)],
         named=[0],
     ),
-    alike("comparisons", comparisons, all_pairs(), named=[0, 1], edges=[all_pairs([False, True])]),
+    alike(
+        "comparisons",
+        comparisons,
+        all_pairs(),
+        named=[0, 1],
+        edges=[all_pairs([False, True])],
+        smooth=False,
+    ),
     alike("comparisons_of_unsigned", comparisons, all_pairs(np.uint8([0, 1, 200]))),
     Case(
         "comparison_beyond_a_dtype",
@@ -132,7 +141,9 @@ ROWS = [
         [np.uint8([0, 255])],
         lambda x: [[True, True]] * 2,
     ),
-    alike("logic", logic, all_pairs(), named=[0, 1], edges=[all_pairs([False, True])]),
+    alike(
+        "logic", logic, all_pairs(), named=[0, 1], edges=[all_pairs([False, True])], smooth=False
+    ),
     alike(
         "bits",
         lambda m, x, y: [x & y, x | y, x ^ y, ~x],

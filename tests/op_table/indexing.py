@@ -100,6 +100,7 @@ ROWS = [
         named=[0],
         edges=[[EMPTY], [normal(2, 0)], [booleans(2, 3, 4)], [1.0], [0.0]],
         covers=["bind_dim"],
+        smooth=False,
     ),
     alike(
         "gather",

@@ -74,6 +74,7 @@ ROWS = [
         lambda x: [og.cast(x, "int64"), og.cast(x, "uint8"), og.cast(x, "bool")],
         [[NAN, INF, -1e30, 300.0]],
         lambda x: [[-(2**63)] * 3 + [300], np.uint8([0, 0, 0, 44]), [True] * 4],
+        smooth=False,
     ),
     Case(
         "cast_gives_the_gradient_back_in_its_dtype",
@@ -92,6 +93,7 @@ ROWS = [
         [X],
         named=[0],
         covers=["iota"],
+        smooth=False,
     ),
     alike(
         "arange_of_floats",

@@ -13,7 +13,7 @@ ODD = np.array([[1, NAN, 3, NAN, 0], [INF, 1, INF, 2, 0], [-INF] * 5, [-INF, 0, 
 EMPTY = normal(0, 5)
 
 
-def reduction(name, reference=None, edges=()):
+def reduction(name, reference=None, edges=(), smooth=True):
     """Over a middle axis, and over two that are apart."""
 
     def expression(function, x):
@@ -26,6 +26,7 @@ def reduction(name, reference=None, edges=()):
         lambda x: expression(reference or getattr(np, name), x),
         named=[0],
         edges=[[edge] for edge in edges],
+        smooth=smooth,
     )
 
 
@@ -60,8 +61,8 @@ ROWS = [
     reduction("var", sample(np.var), [TIES, ODD]),
     reduction("std", sample(np.std), [TIES]),
     reduction("logsumexp", special.logsumexp, [ODD, EMPTY, TIES * 500]),
-    reduction("any", edges=[TIES, ODD, EMPTY]),
-    reduction("all", edges=[TIES, ODD, EMPTY]),
+    reduction("any", edges=[TIES, ODD, EMPTY], smooth=False),
+    reduction("all", edges=[TIES, ODD, EMPTY], smooth=False),
     alike("of_everything", lambda m, x: [m.sum(x), m.mean(x), m.max(x), m.min(x), m.prod(x)], [X]),
     alike(
         "of_one_number",
@@ -99,7 +100,7 @@ ROWS = [
     Case("var_about_a_large_mean", og.var, [[8192.0, 8193, 8191, 8196]], sample(np.var), fixed=[0]),
     Case("var_of_one_value", og.var, [[2.0]], lambda x: NAN, smooth=False),
     *map(norm, [2, 1, 0, 0.5, 1.5, 3, INF, -INF]),
-    same_name("count_nonzero", [TIES], lambda x: np.sum(x != 0)),
+    same_name("count_nonzero", [TIES], lambda x: np.sum(x != 0), smooth=False),
     alike(
         "prod",
         lambda m, x: [m.prod(x, 1), m.prod(x, 0, keepdims=True)],
@@ -134,6 +135,7 @@ ROWS = [
             [TIES],
             named=[0],
             edges=[[ODD], [integers(0, 3, 4, 5, dtype="uint8")]],
+            smooth=False,
         )
         for name in ("argmax", "argmin")
     ),
@@ -142,6 +144,7 @@ ROWS = [
         lambda x: [og.argmax(x, 1), og.argmin(x, 1)],
         [ODD],
         lambda x: [[1, 0, 0, 2], [1, 4, 0, 0]],
+        smooth=False,
     ),
     alike(
         "sort",

@@ -74,9 +74,10 @@ def test_first_and_second_gradients(case):
     for order in (1, 2):
         targets = [x for x in targets if x.dtype.kind == "f"]
         cotangents, gradients = built.differentiate(targets)
-        values = built.run(arrays, cotangents + gradients) if gradients else []
+        assert gradients, "the row has no float output; give it smooth=False"
+        values = built.run(arrays, cotangents + gradients)
         weights, found = values[: len(cotangents)], values[len(cotangents) :]
-        for position, gradient in zip(built.active, found, strict=False):
+        for position, gradient in zip(built.active, found, strict=True):
             direction = normal(*gradient.shape, seed=50 + order + position)
             expected = directional_derivative(built, arrays, targets, weights, position, direction)
             assert np.sum(gradient * direction) == pytest.approx(expected, rel=1e-5, abs=1e-6), (
