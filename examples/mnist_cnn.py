@@ -28,13 +28,15 @@ def build(steps, width=16):
             nn.ReLU(),
             nn.MaxPool2d(2),
             nn.Flatten(),
+            nn.Linear(2 * width * 7 * 7, 128),
+            nn.ReLU(),
             nn.Dropout(0.25),
-            nn.Linear(2 * width * 7 * 7, 10),
+            nn.Linear(128, 10),
         )
         logits = model(og.data("images", ["batch", 1, 28, 28]))
         og.argmax(logits, axis=1).named("digit")
         loss = og.cross_entropy(logits, og.data("labels", ["batch"], "int64"), label_smoothing=0.1)
-        og.optimizer.AdamW(og.optimizer.CosineAnnealingLR(5e-3, steps)).minimize(loss)
+        og.optimizer.AdamW(og.optimizer.CosineAnnealingLR(3e-3, steps)).minimize(loss)
     return program
 
 
@@ -57,5 +59,5 @@ def train_and_score(epochs, train_count=4000, test_count=1000, width=16):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, default=8)
     print(f"Held-out accuracy: {train_and_score(parser.parse_args().epochs):.1%}")
