@@ -131,7 +131,7 @@ class _Buffering:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))
         assert isinstance(x, Read) and isinstance(y, Read)
         lowered = lower_product(item, x, y, self._target)
-        depths = {read.source.buffer: read.source.depth for read in reads_of([item.x, item.y])}
+        depths = {stage.buffer: depth for stage, depth in item.depths.items()}
         for nest in lowered.before:  # Weights are packed once, outside the loops that use them.
             depth = max(region.floor, *(depths[read.source] for read in nest.store.reads))
             self._open[min(depth, len(self._open) - 1)].append(without_divisions(nest))

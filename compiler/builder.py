@@ -180,8 +180,10 @@ class StageBuilder:
                 "add", shape, extents, lambda i, k: apply("multiply", *factors(i, k))
             )
         stage = self._stage(shape, x.dtype, axes)
-        item = Product(stage, left, right, variables_of(inner), self.op)
-        return self._add(item, stage, reads_of([left, right]))
+        reads = reads_of([left, right])
+        depths = {read.source: read.source.depth for read in reads}
+        item = Product(stage, left, right, variables_of(inner), self.op, depths)
+        return self._add(item, stage, reads)
 
     def scatter(
         self,

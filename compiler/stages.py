@@ -85,6 +85,7 @@ class Product:
     y: Expr
     inner: tuple[Var, ...]
     origin: OperatorWithKernel | None
+    depths: dict[Stage, int]  # of what it reads, kept since a carry's changes when its loop ends
 
 
 @dataclass(eq=False)

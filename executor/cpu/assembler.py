@@ -29,7 +29,7 @@ from .runtime import FIRST_FREE_SLOT, Opcode
 from .sorting import emit_sort
 from .sweeps import emit_row_kernel
 
-STEP = "step"  # the key of the slot that holds the address of the scope's step
+STEP = object()  # the key of the slot that holds the address of the scope's step
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from ...compiler.graph import prune
 from ...compiler.loops import Buffer, HostCall, Kind, LoopProgram, Target
 from ...compiler.pipeline import optimize, to_loops
 from ...framework import dims
-from ...framework.block import Block
+from ...framework.block import Block, needed_ops
 from ...framework.dtypes import INT64, Array, DType
 from ...framework.errors import RunError
 from ...framework.interpreter import Run, check_requirements
@@ -69,11 +69,19 @@ def loop_program(plan: Plan, graph: Block, machine: Machine) -> LoopProgram:
     return to_loops(graph, kinds, Target(machine.panel_width))
 
 
-def _nested_ops(ops: Sequence[OperatorWithKernel]) -> list[OperatorWithKernel]:
-    return [
-        *ops,
-        *(inner for op in ops for block in op.blocks() for inner in _nested_ops(block.ops)),
-    ]
+def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWithKernel]]:
+    """For each dim that the run binds, the ops around its binding that have conditions on it.
+
+    Those in a branch are left out, since a `cond` tests the conditions of the one that it takes.
+    """
+    found: dict[str, list[OperatorWithKernel]] = {op.binds: [] for op in ops if op.binds}
+    for block in (block for op in ops for block in op.blocks()):
+        for name, inner in _late_checks(needed_ops(block.ops, block.outputs)).items():
+            found.setdefault(name, []).extend(inner)
+    for op in ops:
+        for name in found.keys() & {name for r in op.requirements for name in r.symbols}:
+            found[name].append(op)
+    return found
 
 
 class NativePlan(Plan):
@@ -92,11 +100,8 @@ class NativePlan(Plan):
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )
         self._draws = self.loops.key in self.assembly.slots
-        nested = _nested_ops(self.ops)
-        self._late = {op.binds for op in nested if op.binds}
-        self._late_checks = [
-            op for op in nested if any(r.symbols & self._late for r in op.requirements)
-        ]
+        self._late_checks = _late_checks(self.ops)
+        self._late = frozenset(self._late_checks)
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
         # If set, it is told each instruction's number, and when that began and ended.
@@ -216,7 +221,7 @@ class NativePlan(Plan):
             workspace.view(*held)[...] = result
         if name := call.op.binds:
             workspace.bind(name, run.sizes[name])
-            check_requirements(self._late_checks, workspace.sizes)
+            check_requirements(self._late_checks[name], workspace.sizes)
 
     def _take_fetch(self, session: _Session, at: int) -> Array:
         buffer, x = self.loops.outputs[at], self.fetches[at]
