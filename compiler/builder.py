@@ -19,12 +19,13 @@ from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import replaced
 from . import expr
 from .expr import Expr, Number, Position, Read, apply, cast, number, reads_of
-from .index import Index, Loaded, as_index, fresh_indices, variables_of
+from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
 from .loops import Buffer, Kind
 from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 UNROLLED = 9  # A reduction of up to a 3 x 3 window is written out as an elementwise expression.
 MOST_TRIPS = 2**62
+DEEPEST_VIEW = 4  # in indices that are loaded by indices that are loaded
 
 
 class StageBuilder:
@@ -89,7 +90,8 @@ class StageBuilder:
         value = element(axes)
         stage = self._stage(shape, value.dtype, axes)
         stage.element = number(0, value.dtype) if 0 in shape else value
-        stage.is_view = isinstance(stage.element, (Number, Position, Read))
+        plain = stage.element.height <= DEEPEST_VIEW and not is_tangled(stage.element.indices)
+        stage.is_view = plain and isinstance(stage.element, (Number, Position, Read))
         if stage.is_view:
             return stage
         return self._add(self._define(stage, value), stage, reads_of([value]))

@@ -59,6 +59,11 @@ class Expr:
         """The operands, and the expressions that its indices load."""
         return (*self.operands, *loaded_values(self.indices))
 
+    @cached_property
+    def height(self) -> int:
+        """How deeply a function that recurses on it will."""
+        return max((child.height + 1 for child in self.children), default=0)
+
 
 @dataclass(frozen=True, eq=False)
 class Number(Expr):

@@ -9,11 +9,12 @@ from ..framework import dims
 from ..framework.dims import Size, ceil_divide, exact_quotient
 from . import expr
 from .expr import Expr, Rewriter
-from .index import Index, Var, flatten, typical, unflatten
+from .index import Index, Var, count_of, flatten, typical, unflatten
 from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
 from .nests import Nest, merged_loops
 
 MOST_MEMBERS = 24
+TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.
 FEWEST_ROWS = 8  # Fusing into fewer would cost more in idle threads than it saves.
 LONGEST_SCRATCH = 1 << 18  # in bytes
 CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
@@ -68,7 +69,7 @@ class RowGroup:
             same = rows == self._row.extent
             row = self._row if same else Var(rows)
             found = [*self._cuts, nest.for_row(row)] if same else [m.for_row(row) for m in members]
-            cuts = [cut for cut in found if cut]
+            cuts = [cut for cut in found if cut and _sums_briefly(cut, row)]
             if len(cuts) == len(members) and all(
                 _in_row(written, buffer, row) and _in_row(read, buffer, row)
                 for at in range(len(cuts) - 1 if same else 1, len(cuts))
@@ -92,7 +93,8 @@ class RowGroup:
         per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
         rows = dims.maximum(ceil_divide(CHUNK_WORK, per_row), ceil_divide(row.extent, MOST_CHUNKS))
         if partials and multiple == 1:
-            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), MOST_SUMMED_ROWS)
+            terms = max(typical(_terms_per_row(cut)) for cut in self._cuts)
+            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), MOST_SUMMED_ROWS // max(terms, 1))
         rows = ceil_divide(rows, multiple) * multiple
         chunks = ceil_divide(row.extent, rows)
         derived.update({nest.chunks: chunks for nest in partials if nest.chunks})
@@ -104,6 +106,17 @@ def _cut(nest: Nest, row: Var) -> Nest:
     cut = nest.for_row(row)
     assert cut is not None
     return cut
+
+
+def _terms_per_row(cut: Nest) -> Size:
+    """How many terms one row adds, one by one, to each of its chunk's partial results."""
+    has_columns = len(cut.parallel) < len(cut.variables)
+    return count_of(cut.parallel) if cut.chunks and has_columns else 1
+
+
+def _sums_briefly(cut: Nest, row: Var) -> bool:
+    short = row.extent != 1 and dims.is_at_most(_terms_per_row(cut), MOST_SUMMED_ROWS)
+    return short or not cut.chunks
 
 
 def _in_row(index: Index, buffer: Buffer, row: Var) -> bool:
@@ -140,7 +153,10 @@ def _sweeps(cuts: Sequence[Nest]) -> list[Sweep]:
     for group in groups:
         stores: list[Store] = []
         for nest in group:
-            stores.append(_forwarded(nest.store, stores))
+            if (store := _forwarded(nest.store, stores)).value.height > TALLEST and stores:
+                sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered))
+                store, stores = nest.store, []
+            stores.append(store)
         sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered))
     return sweeps
 
@@ -204,6 +220,8 @@ class EpilogueGroup:
     def add(self, nest: Nest) -> bool:
         head, flat = self._head, self._cuts[0].store.index
         if len(self.members) >= MOST_MEMBERS or nest.store.combiner or nest.ordered:
+            return False
+        if sum(cut.store.value.height for cut in (*self._cuts, nest)) > TALLEST:
             return False
         operands = {head.b, *(read.source for read in expr.reads_of([head.a]))}
         if (

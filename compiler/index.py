@@ -23,6 +23,7 @@ Atom: TypeAlias = "Var | Quotient | Remainder | Loaded"
 # Heuristics assume this for every named dim. They never look at the sizes of a run, since then the
 # bits of a result would depend on which shape a process happened to see first.
 TYPICAL_DIM = 64
+MOST_DIVISIONS = 32
 
 
 @functools.lru_cache(maxsize=4096)
@@ -267,6 +268,12 @@ def _rejoin(
             rest = {a: s for a, s in terms.items() if a is not atom and a is not other}
             return [(Index(rest), 1), (whole, scale)]
     return None
+
+
+def is_tangled(indices: Iterable[Index]) -> bool:
+    """Whether to store a value rather than substitute these further, which can double them."""
+    atoms = (atom for index in indices for atom in index.atoms())
+    return sum(isinstance(atom, (Quotient, Remainder)) for atom in atoms) > MOST_DIVISIONS
 
 
 def fresh_indices(shape: Iterable[Size]) -> tuple[Index, ...]:

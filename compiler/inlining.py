@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..framework.operator import OperatorWithKernel
 from .expr import Checked, Read, Rewriter, cost_of, reads_of
-from .index import Index, count_of, typical
+from .index import Index, count_of, is_tangled, typical
 from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 CHEAP = 5  # Up to this cost, computing a value again is no worse than storing and loading it.
@@ -56,8 +56,9 @@ def choose_inlining(top: Region) -> Inlining:
         nearby = all(region_of[site.root] is region for site in uses)
         if stage.element and stage not in stored and _inlines(stage, uses, cheap, nearby):
             result.inlined.add(stage)
+            own = max(item.value.height, 1)
             places = [
-                (s.root, Rewriter(stage.binding(s.at)), depth + 1) for s, depth in uses.items()
+                (s.root, Rewriter(stage.binding(s.at)), depth + own) for s, depth in uses.items()
             ]
         else:
             result.live.add(item)
@@ -79,6 +80,8 @@ def _reads(item: Item) -> list[Read]:
 
 def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], nearby: bool) -> bool:
     if max(uses.values()) >= DEEPEST or len(uses) > MOST_SITES:
+        return False
+    if any(is_tangled(site.at) for site in uses):
         return False
     if cheap.get(stage):  # It reads no memory at all.
         return True

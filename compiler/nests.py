@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -198,9 +199,13 @@ def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
         value = folded(combiner, reduced, store.value)
         return [replace(nest, variables=tuple(kept), store=Store(store.buffer, store.index, value))]
     # Each chunk of rows reduces into a row of its own, and a second nest combines those.
-    count = dims.symbol(chunks)
+    leading = list(itertools.takewhile(reduced.__contains__, nest.variables))
+    inner, value = reduced[len(leading) :], store.value
+    if not along_rows:  # The chunk's row has no spare bits, so it takes one term for each row.
+        inner, value = [], folded(combiner, inner, value) if inner else value
+    nest, count = replace(nest, variables=(*leading, *kept, *inner)), dims.symbol(chunks)
     partial = Buffer(f"{store.buffer.name}.partial", store.buffer.dtype, count * width)
-    first = Store(partial, CHUNK.index * width + flatten(kept), store.value, combiner)
+    first = Store(partial, CHUNK.index * width + flatten(kept), value, combiner)
     chunk = Var(count)
     total = folded(combiner, [chunk], expr.read(partial, [flatten([chunk, *kept])]))
     return [

@@ -42,6 +42,9 @@ class Generator:
         names = "nm"[: self.pick([0, 0, 1, 2])]
         self.dims = {name: max(self.pick(self._sizes), 2) for name in names}  # at their largest
         self._favourites = [self.pick(self._sizes) for _ in range(2)]
+        # A program that repeats a few kinds of step meets their combinations much sooner.
+        kinds = self.random.sample(list(RECIPES), self.pick([3, 5, 8, len(RECIPES)]))
+        self._weights = [weight + 40 * (kind in kinds) for kind, weight in RECIPES.items()]
         with og.program_guard(self.program), warnings.catch_warnings():
             warnings.simplefilter("ignore", og.NoGradientWarning)
             self._build()
@@ -143,10 +146,9 @@ class Generator:
         return self.pick(fitting) if fitting and self.chance(0.6) else self.leaf(shape)
 
     def grow(self, steps):
-        recipes, weights = zip(*RECIPES.items(), strict=True)
         for _ in range(20 * steps):
             try:
-                made = self.random.choices(recipes, weights)[0](self)
+                made = self.random.choices(list(RECIPES), self._weights)[0](self)
             except (Unfit, og.ShapeError, og.DTypeError, og.ArgumentError):
                 continue
             made = [made] if isinstance(made, Value) else made
@@ -168,7 +170,7 @@ class Generator:
             x = og.roll(old.x, 1) if old.shape else old.x
         elif self.chance(0.5) and new.is_float:
             x = og.clip(x, -3, 3) if old.whole else og.tanh(x)
-        elif self.chance(0.3) and not old.whole:
+        elif self.chance(0.3) and old.is_float and not old.whole:
             x = old.x + og.tanh(og.mean(og.cast(self.operand().x, old.x.dtype)))
         return og.cast(x, old.x.dtype)
 

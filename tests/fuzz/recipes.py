@@ -17,7 +17,7 @@ class Unfit(Exception):
 @dataclass(frozen=True, eq=False)
 class Value:
     x: og.Variable
-    # Whole numbers are the same on both paths, so only they may reach an op that jumps or has a kink.
+    # Whole numbers are the same on both paths, so only they may reach a jump or a kink.
     whole: bool
 
     @property
@@ -337,7 +337,7 @@ def select(g):
 @contextmanager
 def _body(g, values):
     """What a body makes is out of reach after it."""
-    if g.depth == 2:
+    if g.depth == 2 or (g.depth and g.chance(0.6)):
         raise Unfit
     outer, g.pool, g.depth = g.pool, [*g.pool, *values], g.depth + 1
     try:
