@@ -307,7 +307,7 @@ STANDARD = {
     "cnn": Workload(Cnn(32, (3, 32, 64, 128)), 64, Adam(), must=1.3, aim=2.3),
     "transformer": Workload(Transformer(256, 4, 128), 8, Adam(), must=1.6, aim=2.5),
     # These batches touch 96% of the table's rows, so that the rows do not stay in cache.
-    "bags": Workload(Bags(200_000, 64, 20, 128), 512, Sgd(0.1), must=3, aim=8, batches=64),
+    "bags": Workload(Bags(200_000, 64, 20, 128), 512, Sgd(1.0), must=3, aim=8, batches=64),
     # The gradients are small: at a usual rate, a wrong one would not show in the next loss.
     "gates": Workload(Gates(4096, 2048), 4096, Sgd(10.0), must=3, aim=8, batches=3),
     "lstm": Workload(Lstm(128, 256, 64), 32, Adam(), must=1),
