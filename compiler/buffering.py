@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -17,6 +17,7 @@ from .loops import Buffer, Contraction, HostCall, Sort, Store, Target
 from .nests import Nest, memory_order, reduction_nests, without_divisions
 from .products import lower_product
 from .stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
+from .transposes import with_the_grain
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,11 +81,13 @@ class _Buffering:
     def region(self, region: Region) -> list[Node]:
         nodes: list[Node] = []
         commits: list[Nest] = []
+        copies: dict[Hashable, Buffer] = {}
         self._open.append(nodes)
         for item in (item for item in region.items if item in self._inlining.live):
             match item:
                 case Definition():
-                    (commits if item.commits else nodes).extend(self._definition(item))
+                    for nest in self._definition(item, copies):
+                        (commits if nest.commits else nodes).append(nest)
                 case Product():
                     self._product(item, region)
                 case Sorting():
@@ -107,7 +110,7 @@ class _Buffering:
         self._open.pop()
         return [*nodes, *_safe_commits(commits, in_loop=bool(self._open))]
 
-    def _definition(self, item: Definition) -> list[Nest]:
+    def _definition(self, item: Definition, copies: dict[Hashable, Buffer]) -> list[Nest]:
         stage, rewrite = item.stage, Rewriter({}, self._read)
         if stage.buffer is None and item.ordered:  # It reads itself, so it needs its memory first.
             stage.lay_out(Buffer(stage.name, stage.dtype, stage.size))
@@ -125,7 +128,9 @@ class _Buffering:
         nest = without_divisions(
             Nest(tuple(order), store, origins, frozenset(item.ordered), item.commits, item.scatters)
         )
-        return reduction_nests(nest, f"chunks#{next(self._numbers)}") if item.reduced else [nest]
+        if item.reduced:
+            return reduction_nests(nest, f"chunks#{next(self._numbers)}")
+        return [nest] if nest.patches else with_the_grain(nest, copies)
 
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))

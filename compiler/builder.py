@@ -135,6 +135,8 @@ class StageBuilder:
         value = element(axes, inner)
         if count == 0 or 0 in shape:
             return self.compute(shape, lambda _: expr.neutral(combiner, value.dtype))
+        if combiner == "add" and isinstance(value, Number) and value.dtype == INT64:  # a count
+            return self.compute(shape, lambda _: apply("multiply", value, self.position(count)))
         stage = self._stage(shape, value.dtype, axes)
         definition = self._define(stage, value, combiner=combiner, reduced=variables_of(inner))
         return self._add(definition, stage, reads_of([value]))

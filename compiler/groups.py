@@ -9,7 +9,7 @@ from ..framework import dims
 from ..framework.dims import Size, ceil_divide, exact_quotient
 from . import expr
 from .expr import Expr, Rewriter
-from .index import Index, Var, count_of, flatten, typical, unflatten
+from .index import Index, Var, count_of, few, flatten, typical, unflatten
 from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
 from .nests import Nest, merged_loops
 
@@ -57,14 +57,14 @@ class RowGroup:
         self._cuts = [_cut(first, self._row)]
 
     def add(self, nest: Nest) -> bool:
-        if len(self.members) >= MOST_MEMBERS:
+        if len(self.members) >= MOST_MEMBERS or nest.alone or self.members[0].alone:
             return False
         members = [*self.members, nest]
         small = all(member.is_small for member in members)
-        for rows in dict.fromkeys([self._row.extent, nest.rows, *[1] * small]):
-            if not small and typical(rows) < min(
-                FEWEST_ROWS, max(typical(m.rows) for m in members)
-            ):
+        coarser = [count_of(nest.parallel[:count]) for count in range(len(nest.parallel), -1, -1)]
+        fewest = min(FEWEST_ROWS, max(few(member.rows) for member in members))
+        for rows in dict.fromkeys([self._row.extent, nest.rows, *coarser]):
+            if not small and few(rows) < fewest:
                 continue
             same = rows == self._row.extent
             row = self._row if same else Var(rows)
@@ -157,7 +157,7 @@ def _sweeps(cuts: Sequence[Nest]) -> list[Sweep]:
                 sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered))
                 store, stores = nest.store, []
             stores.append(store)
-        sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered))
+        sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered, group[0].tiled))
     return sweeps
 
 
@@ -219,7 +219,7 @@ class EpilogueGroup:
 
     def add(self, nest: Nest) -> bool:
         head, flat = self._head, self._cuts[0].store.index
-        if len(self.members) >= MOST_MEMBERS or nest.store.combiner or nest.ordered:
+        if len(self.members) >= MOST_MEMBERS or nest.store.combiner or nest.ordered or nest.alone:
             return False
         if sum(cut.store.value.height for cut in (*self._cuts, nest)) > TALLEST:
             return False

@@ -27,10 +27,13 @@ MOST_DIVISIONS = 32
 
 
 @functools.lru_cache(maxsize=4096)
-def typical(size: Size) -> int:
-    if isinstance(size, Dim):
-        return dims.evaluate(size, dict.fromkeys(size.symbols, TYPICAL_DIM))
-    return size
+def typical(size: Size, dim: int = TYPICAL_DIM) -> int:
+    return dims.evaluate(size, dict.fromkeys(size.symbols, dim)) if isinstance(size, Dim) else size
+
+
+def few(size: Size) -> int:
+    """The size for a small batch, by which to judge whether there will be enough of something."""
+    return typical(size, 4)
 
 
 @dataclass(frozen=True, eq=False)

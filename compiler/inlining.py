@@ -86,8 +86,9 @@ def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], near
     if cheap.get(stage):  # It reads no memory at all.
         return True
     size = typical(stage.size)
-    repeated = any(typical(count_of(site.root.variables)) > 1.5 * size for site in uses)
-    return nearby and not repeated and (len(uses) == 1 or stage in cheap)
+    counts = [typical(count_of(site.root.variables)) for site in uses]
+    # The sites of a window or of two halves may well compute each element once between them.
+    return nearby and (max(counts) if stage in cheap else sum(counts)) <= 1.5 * size
 
 
 def _cheap_stages(items: Iterable[Item]) -> dict[Stage, bool]:

@@ -17,6 +17,7 @@ from .index import Index, Var
 
 Origins: TypeAlias = tuple[OperatorWithKernel, ...]
 
+TILE = 8  # the most elements along a side of a transposing copy's tile
 CHUNK = Var(2**62)  # the number of the chunk of rows that a thread works on
 
 
@@ -81,6 +82,8 @@ class Sweep:
     variables: tuple[Var, ...]  # outermost first
     stores: tuple[Store, ...]
     ordered: frozenset[Var] = frozenset()  # the loops whose iterations cannot run side by side
+    # A copy whose source is contiguous along the first of two loops, and its target along the last.
+    tiled: bool = False
 
     def rewritten(self, rewrite: Rewriter) -> Sweep:
         return replace(self, stores=tuple(store.rewritten(rewrite) for store in self.stores))

@@ -13,9 +13,22 @@ from ..framework.dtypes import FLOAT32, FLOAT64
 from ..framework.lowering import Combiner
 from . import expr
 from .expr import Expr, Read, Rewriter, cost_of
-from .index import Index, Loaded, Quotient, Remainder, Var, count_of, flatten, typical, unflatten
-from .loops import CHUNK, Buffer, Origins, Store, Sweep
+from .index import (
+    Index,
+    Loaded,
+    Quotient,
+    Remainder,
+    Var,
+    count_of,
+    few,
+    flatten,
+    typical,
+    unflatten,
+)
+from .loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 
+SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
+ENOUGH_ROWS = 16  # to share among threads
 SMALL = 4096  # Work that is not worth a second thread, in elements.
 
 
@@ -27,6 +40,8 @@ class Nest:
     ordered: frozenset[Var] = frozenset()
     commits: bool = False
     scatters: bool = False
+    alone: bool = False  # It prepares an operand, so it runs by itself, just before that is needed.
+    tiled: bool = False  # See `Sweep.tiled`.
     chunks: str | None = None  # If each chunk makes a partial result: the dim that counts them.
 
     @cached_property
@@ -55,6 +70,8 @@ class Nest:
     @cached_property
     def parallel(self) -> tuple[Var, ...]:
         """The leading variables that may be cut into rows."""
+        if self.tiled:
+            return self.variables[:-2]
         for at, var in enumerate(self.variables):
             reduced = self.store.combiner is not None and var not in self.store.index.variables
             if var in self.ordered or reduced != bool(self.chunks):
@@ -63,9 +80,15 @@ class Nest:
 
     @cached_property
     def rows(self) -> Size:
-        """The number of rows that it would choose."""
-        whole = len(self.parallel) == len(self.variables) > 1
-        return count_of(self.parallel[:-1] if whole else self.parallel)
+        """The number of rows that it would choose: as many as leaves them long."""
+        count = len(self.parallel) - (len(self.parallel) == len(self.variables) > 1)
+        while (
+            not self.tiled
+            and typical(count_of(self.variables[count:])) < SHORTEST_ROW
+            and few(count_of(self.variables[: max(count - 1, 0)])) >= ENOUGH_ROWS
+        ):
+            count -= 1
+        return count_of(self.variables[:count])
 
     def rewritten(self, variables: Sequence[Var], binding: dict[Var, Index]) -> Nest:
         ordered = frozenset().union(
@@ -98,6 +121,8 @@ class Nest:
 
 def without_divisions(nest: Nest) -> Nest:
     """Split each loop whose variable is divided by something that divides its extent."""
+    if nest.tiled:
+        return nest
     for atom in (atom for index in nest.store.indices for atom in index.atoms()):
         if isinstance(atom, (Quotient, Remainder)):
             for var, scale in atom.dividend.terms.items():
@@ -116,7 +141,7 @@ def merged_loops(sweep: Sweep) -> Sweep:
     for at in reversed(range(len(sweep.variables) - 1)):
         outer, inner = sweep.variables[at : at + 2]
         indices = (index for store in sweep.stores for index in store.indices)
-        free = sweep.ordered.isdisjoint((outer, inner))
+        free = sweep.ordered.isdisjoint((outer, inner)) and not sweep.tiled
         if free and all(_step_as_one(index, outer, inner) for index in indices):
             both = Var(outer.extent * inner.extent)
             rewrite = Rewriter({outer: Index({}), inner: both.index})
@@ -136,9 +161,13 @@ def _step_as_one(index: Index, outer: Var, inner: Var) -> bool:
 def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
     """The order of loops that walks the largest of `reads` from front to back."""
 
-    def weight(read: Read) -> tuple[int, int]:
+    def weight(read: Read) -> tuple[int, int, bool]:
         touched = count_of(var for var in variables if var in read.variables)
-        return typical(touched), typical(read.source.size) * read.dtype.itemsize
+        return (
+            typical(touched),
+            typical(read.source.size) * read.dtype.itemsize,
+            read.source.kind is Kind.STATE,
+        )
 
     largest = max(reads, key=weight, default=None)
     strides = _typical_strides(largest.at[0]) if largest else {}

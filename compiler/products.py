@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..framework import dims
 from ..framework.dims import Size, ceil_divide, exact_quotient
@@ -13,8 +13,10 @@ from .index import ZERO, Index, Var, count_of, flatten, typical, unflatten, vari
 from .loops import Buffer, Contraction, Kind, Origins, Store, Target
 from .nests import Nest, folded, memory_order
 from .stages import Product
+from .transposes import tiled
 
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.
+DEEPEST_IN_PLACE = 128  # So few of them fit all the same.
 ENOUGH_TILES = 16
 LEAST_PER_PART = 1024
 
@@ -26,64 +28,72 @@ class Lowered:
     after: list[Nest]
 
 
+@dataclass(frozen=True)
+class _Loops:
+    """Several of a product's variables, which its kernel runs as the one loop `flat`."""
+
+    variables: list[Var]
+    flat: Var
+
+    @staticmethod
+    def of(variables: list[Var]) -> _Loops:
+        return _Loops(variables, Var(count_of(variables)))
+
+
+@dataclass(frozen=True)
+class _Panels:
+    """Where a kernel finds b."""
+
+    buffer: Buffer
+    start: Index
+    panel_stride: Size
+    inner_stride: Size
+
+
 def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered:
     """`x` and `y` are the product's operands as reads of buffers. Lays out the product's stage."""
     stage, origins = product.stage, (product.origin,) if product.origin else ()
     outer = variables_of(stage.axes)
     a, b = _orient(outer, x, y)
-    columns = memory_order([v for v in outer if v in b.variables - a.variables], [b])
-    batches = [v for v in outer if v in b.variables and v not in columns]
-    rows = memory_order([v for v in outer if v not in b.variables], [a])
-    groups = (batches, rows, columns, memory_order(product.inner, [a]))
-    batch, row, column, inner = flat = [Var(count_of(group)) for group in groups]
-    binding = {
-        v: i
-        for var, group in zip(flat, groups, strict=True)
-        for v, i in unflatten(var.index, group).items()
-    }
+    columns = _Loops.of(memory_order([v for v in outer if v in b.variables - a.variables], [b]))
+    batches = _Loops.of([v for v in outer if v in b.variables & a.variables])
+    rows = _Loops.of(memory_order([v for v in outer if v not in b.variables], [a]))
+    inner = _Loops.of(memory_order(product.inner, [a]))
+    groups = (batches, rows, columns, inner)
+    as_flat = Rewriter(
+        {v: i for g in groups for v, i in unflatten(g.flat.index, g.variables).items()}
+    )
 
     before: list[Nest] = []
-    if not _is_separable(a.at[0], groups):
-        a = _copied(a, [*batches, *rows, *groups[3]], origins, before)
-    width = target.panel_width(stage.dtype, column.extent)
-    rewrite = Rewriter(binding)
-    b_index = rewrite.index(b.at[0])
-    b_buffer, inner_stride, panel_stride = b.source, b_index.stride(inner), width
-    if inner_stride is None or not _usable_in_place(b, b_index, column, inner_stride, width):
-        before.append(_packed(b.source, b_index, batch, column, inner, width, origins))
-        b_buffer, inner_stride, panel_stride = before[-1].store.buffer, width, inner.extent * width
-        b_index = batch.index * (ceil_divide(column.extent, width) * panel_stride)
+    if not _is_separable(a.at[0], [group.variables for group in groups]):
+        a = _copied(a, [*batches.variables, *rows.variables, *inner.variables], origins, before)
+    width = target.panel_width(stage.dtype, columns.flat.extent)
+    panels = _in_place(b.source, as_flat.index(b.at[0]), columns.flat, inner.flat, width)
+    if panels is None:
+        panels = _packed(b, batches, columns, inner, width, origins, before)
 
-    result = Buffer(stage.name, stage.dtype, stage.size)
-    place = {var: at for at, var in enumerate([*batches, *rows, *columns])}
-    order = sorted(
-        range(len(stage.axes)), key=lambda n: [place[v] for v in stage.axes[n].variables]
-    )
-    stage.lay_out(result, order)
-    part, after = Var(_parts(batch, row, column, inner)), []
-    if part.extent != 1:
-        result, element = (
-            Buffer(f"{stage.name}.partial", stage.dtype, part.extent * stage.size),
-            Var(stage.size),
-        )
-        total = folded("add", [part], expr.read(result, [flatten([part, element])]))
-        assert stage.buffer is not None
-        after.append(Nest((element,), Store(stage.buffer, element.index, total), origins))
-    sums = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
-    moving = [var for var in (part, batch, row, column) if var.extent != 1]
+    whole = Buffer(stage.name, stage.dtype, stage.size)
+    loops = [var for group in groups for var in group.variables]
+    places = [[loops.index(var) for var in axis.variables] for axis in stage.axes]
+    stage.lay_out(whole, sorted(range(len(places)), key=places.__getitem__))
+    part = Var(_parts(*(group.flat for group in groups)))
+    result, after = (whole, []) if part.extent == 1 else _in_parts(whole, part, origins)
+    total = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
+    moving = [var for var in (part, batches.flat, rows.flat, columns.flat) if var.extent != 1]
     kernel = Contraction(
-        part, batch, row, column, inner,
-        inner_per_part=ceil_divide(inner.extent, part.extent),
-        a=expr.read(a.source, [rewrite.index(a.at[0])]),
-        b=b_buffer,
-        b_start=Rewriter({column: ZERO, inner: ZERO}).index(b_index),
+        part,
+        *(group.flat for group in groups),
+        inner_per_part=ceil_divide(inner.flat.extent, part.extent),
+        a=expr.read(a.source, [as_flat.index(a.at[0])]),
+        b=panels.buffer,
+        b_start=panels.start,
         panel_width=width,
-        panel_stride=panel_stride,
-        inner_stride=inner_stride,
-        total=sums,
-        epilogue=(Store(result, flatten(moving), expr.read(sums, [column.index])),),
+        panel_stride=panels.panel_stride,
+        inner_stride=panels.inner_stride,
+        total=total,
+        epilogue=(Store(result, flatten(moving), expr.read(total, [columns.flat.index])),),
         origins=origins,
-    )  # fmt: skip
+    )
     return Lowered(before, kernel, after)
 
 
@@ -111,29 +121,52 @@ def _copied(x: Read, variables: list[Var], origins: Origins, nests: list[Nest]) 
     return expr.read(copy, [flatten(variables)])
 
 
-def _usable_in_place(b: Read, index: Index, column: Var, inner_stride: Size, width: int) -> bool:
-    return (
-        index.stride(column) == 1
-        and exact_quotient(column.extent, width) is not None
-        and abs(typical(inner_stride)) * b.dtype.itemsize <= WIDEST_IN_PLACE
-    )
+def _in_place(source: Buffer, index: Index, column: Var, inner: Var, width: int) -> _Panels | None:
+    stride = index.stride(inner)
+    if stride is None or index.stride(column) != 1 or not exact_quotient(column.extent, width):
+        return None
+    near = abs(typical(stride)) * source.dtype.itemsize <= WIDEST_IN_PLACE
+    if not near and not dims.is_at_most(inner.extent, DEEPEST_IN_PLACE):
+        return None
+    return _Panels(source, Rewriter({column: ZERO, inner: ZERO}).index(index), width, stride)
 
 
 def _packed(
-    source: Buffer, index: Index, batch: Var, column: Var, inner: Var, width: int, origins: Origins
-) -> Nest:
+    b: Read,
+    batches: _Loops,
+    columns: _Loops,
+    inner: _Loops,
+    width: int,
+    origins: Origins,
+    nests: list[Nest],
+) -> _Panels:
     """Copy b into panels of `width` columns, each contiguous, the last one padded with zeros."""
-    panel, lane = Var(ceil_divide(column.extent, width)), Var(width)
-    layout = [var for var in (batch, panel, inner, lane) if var.extent != 1]
-    position = flatten([var for var in (panel, lane) if var in layout])
-    value = Rewriter({column: position})(expr.read(source, [index]))
-    value = expr.guard([position * -1 + column.extent - 1], value, expr.number(0, source.dtype))
-    packed = Buffer(f"{source.name}.packed", source.dtype, count_of(layout))
-    # Walk the source in its own order, where its rows run along the columns.
-    loops = (batch, inner, panel, lane) if index.stride(column) == 1 else layout
-    return Nest(
-        tuple(var for var in loops if var in layout), Store(packed, flatten(layout), value), origins
+    panel, lane = Var(ceil_divide(columns.flat.extent, width)), Var(width)
+    panels = [panel] * (panel.extent != 1)
+    column = flatten([*panels, lane])
+    inside = [column * -1 + columns.flat.extent - 1]
+    value = Rewriter(unflatten(column, columns.variables))(b)
+    layout = [*batches.variables, *panels, *inner.variables, lane]
+    packed = Buffer(f"{b.source.name}.packed", b.dtype, count_of(layout))
+    store = Store(packed, flatten(layout), expr.guard(inside, value, expr.number(0, b.dtype)))
+    steps = memory_order(inner.variables, [b])
+    nest = Nest((*batches.variables, *panels, *steps, lane), store, origins, alone=True)
+    if b.at[0].stride(columns.variables[-1]) == 1:  # Then the source is read in its own order.
+        nests.append(replace(nest, variables=(*batches.variables, *steps, *panels, lane)))
+    else:
+        nests.append(tiled(nest, steps, [lane]) or nest)
+    stride = inner.flat.extent * width
+    return _Panels(packed, batches.flat.index * (panel.extent * stride), stride, width)
+
+
+def _in_parts(whole: Buffer, part: Var, origins: Origins) -> tuple[Buffer, list[Nest]]:
+    """A buffer for the result of each part, and the nest that adds them up."""
+    parts, element = (
+        Buffer(f"{whole.name}.partial", whole.dtype, part.extent * whole.size),
+        Var(whole.size),
     )
+    total = folded("add", [part], expr.read(parts, [flatten([part, element])]))
+    return parts, [Nest((element,), Store(whole, element.index, total), origins)]
 
 
 def _parts(batch: Var, row: Var, column: Var, inner: Var) -> Size:

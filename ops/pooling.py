@@ -86,7 +86,8 @@ class MaxPool(PoolOp):
         require_dtype(self.type, "if", x)
         require_windows_fit(self, x, self.windows())
         values = self._values(x)
-        highest = reduction.max(values, self.taps)
+        kept = reduction.max(values, self.taps, keepdims=True)  # as the gradient asks for it
+        highest = reshape(kept, kept.shape[: x.ndim])
         if not self.return_indices:
             return highest
         winners = first_maximum(values, self._places(x), self.taps)

@@ -70,7 +70,7 @@ def _relax(f: Function, machine: Machine, spins: Value) -> None:
     if machine.triple.startswith("x86"):
         f.call("llvm.x86.sse2.pause", "void")
     elif machine.triple.startswith(("aarch64", "arm64")):
-        f.do('call void asm sideeffect "isb", ""()')
+        f.call("llvm.aarch64.isb", "void", constant(15, "i32"))
     with f.when(f.compare("eq", f.binary("urem", spins, _YIELD_EVERY), _YIELD_EVERY - 1)):
         f.call("sched_yield", "i32")
 

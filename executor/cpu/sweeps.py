@@ -15,6 +15,7 @@ from ...framework.dtypes import FLOAT32, FLOAT64, DType
 from . import arithmetic
 from .emitter import Emitter, Lanes
 from .llvm import Cell, Value, constant, vector
+from .tiles import emit_tiles
 
 BLOCK = 2048  # A float32 sum moves into its float64 total after this many elements.
 
@@ -52,7 +53,10 @@ def emit_row_kernel(e: Emitter, kernel: RowKernel) -> None:
 
 def emit_sweep(e: Emitter, sweep: Sweep, spans: Mapping[Var, Span] | None = None) -> None:
     with e.scope():  # What it loads may change afterwards.
-        _SweepEmitter(e, sweep, spans or {}).level(0)
+        if sweep.tiled:
+            emit_tiles(e, sweep)
+        else:
+            _SweepEmitter(e, sweep, spans or {}).level(0)
 
 
 def _wide(store: Store) -> DType:
