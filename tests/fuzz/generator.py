@@ -36,7 +36,7 @@ class Generator:
         self.program, self.inputs, self.pool, self.states = og.Program(seed=seed), {}, [], []
         self.depth, self._wide = 0, wide
         self._sizes = self.pick([SMALL, SMALL + MEDIUM, SMALL + MEDIUM, SMALL + MEDIUM + LARGE])
-        self._empty = self.chance(0.06)
+        self._empty, self._has_aliases, self._aliases = self.chance(0.06), self.chance(0.2), {}
         self._floats = self.pick([["float32"]] * 4 + [["float64"], ["float32", "float64"]])
         self.has_specials = self.chance(0.12)
         names = "nm"[: self.pick([0, 0, 1, 2])]
@@ -69,6 +69,7 @@ class Generator:
 
     def count(self, shape):
         """At most how many elements. A dim that the run binds is taken to be long."""
+        shape = [dims.substitute(size, self._aliases) for size in shape]
         sizes = dict.fromkeys(dims.symbols_of(shape), 2000) | self.dims
         return math.prod(max(dims.evaluate(size, sizes), 1) for size in shape)
 
@@ -84,16 +85,23 @@ class Generator:
         return "float64" if self._wide else dtype
 
     def _data(self, spec):
-        if self.count(spec.shape) > MOST_ELEMENTS or dims.symbols_of(spec.shape) - set(self.dims):
+        shape = tuple(dims.substitute(size, self._aliases) for size in spec.shape)
+        spec = Input(shape, spec.dtype, spec.whole, dims.substitute(spec.below, self._aliases))
+        unknown = dims.symbols_of([*shape, spec.below]) - set(self.dims)
+        if unknown or self.count(shape) > MOST_ELEMENTS:
             raise Unfit
         name = f"input{len(self.inputs)}"
-        x = og.data(name, spec.shape, spec.dtype)
         self.inputs[name] = spec
-        return x
+        return og.data(name, [self._declared(size) for size in spec.shape], spec.dtype)
+
+    def _declared(self, size):
+        """Now and then a dim of its own, which only the run shows to equal `size`."""
+        if not self._has_aliases or size == 1 or self.chance(0.7):
+            return size
+        self._aliases[name := f"alias{len(self._aliases)}"] = size
+        return name
 
     def indices(self, shape, size):
-        if dims.symbols_of([size]) - set(self.dims):
-            raise Unfit
         return self._data(Input(tuple(shape), self.pick(["int64", "int64", "int32"]), True, size))
 
     def leaf(self, shape, dtype=None):
@@ -184,11 +192,22 @@ class Generator:
         if self.chance(0.6):
             for state in self.states:
                 if self.chance(0.8):
-                    og.assign(state.x, self.successor(state))
+                    self._update(state)
         self.fetch_lists = [
             [value.x for value in (*last, *self.pool[-3:])],
             [value.x for value in self.some(self.pool) + self.pool[-1:]],
         ]
+
+    def _update(self, state):
+        new = self.successor(state)
+        if state.shape and state.shape[0] and self.chance(0.3):
+            rows = self.indices([self.pick([1, 3, state.shape[0]])], state.shape[0])
+            new = og.index_add(state.x, 0, rows, og.index_select(new, 0, og.flip(rows, 0)))
+        tests = [value.x for value in self.pool if value.whole]
+        if tests and self.chance(0.15):
+            og.cond(og.sum(self.pick(tests)) > 0, lambda: og.assign(state.x, new), lambda: new)
+        else:
+            og.assign(state.x, new)
 
     def _differentiate(self):
         try:

@@ -1,0 +1,1 @@
+from fuzz.fixtures import *  # noqa: F403
