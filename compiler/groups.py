@@ -11,7 +11,7 @@ from . import expr
 from .expr import Expr, Rewriter
 from .index import Index, Var, count_of, few, flatten, typical, unflatten
 from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
-from .nests import Nest, merged_loops
+from .nests import MOST_SUMMED_ROWS, Nest, merged_loops, sums_too_many
 
 MOST_MEMBERS = 24
 TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.
@@ -19,7 +19,6 @@ FEWEST_ROWS = 8  # Fusing into fewer would cost more in idle threads than it sav
 LONGEST_SCRATCH = 1 << 18  # in bytes
 CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
 MOST_CHUNKS = 64
-MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
 
 IsPrivate = Callable[[Buffer], bool]
 
@@ -115,7 +114,7 @@ def _terms_per_row(cut: Nest) -> Size:
 
 
 def _sums_briefly(cut: Nest, row: Var) -> bool:
-    short = row.extent != 1 and dims.is_at_most(_terms_per_row(cut), MOST_SUMMED_ROWS)
+    short = row.extent != 1 and not sums_too_many(_terms_per_row(cut))
     return short or not cut.chunks
 
 

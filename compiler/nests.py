@@ -29,6 +29,7 @@ from .loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 
 SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
 ENOUGH_ROWS = 16  # to share among threads
+MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
 SMALL = 4096  # Work that is not worth a second thread, in elements.
 
 
@@ -86,6 +87,7 @@ class Nest:
             not self.tiled
             and typical(count_of(self.variables[count:])) < SHORTEST_ROW
             and few(count_of(self.variables[: max(count - 1, 0)])) >= ENOUGH_ROWS
+            and not (self.chunks and sums_too_many(count_of(self.parallel[count - 1 :])))
         ):
             count -= 1
         return count_of(self.variables[:count])
@@ -117,6 +119,10 @@ class Nest:
                 return None if inner is None else self.split(var, inner, left).for_row(row)
             left = rest
         return None
+
+
+def sums_too_many(terms: Size) -> bool:
+    return not dims.is_at_most(terms, MOST_SUMMED_ROWS)
 
 
 def without_divisions(nest: Nest) -> Nest:

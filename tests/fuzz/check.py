@@ -1,5 +1,8 @@
 """Runs a seed's program on both paths, and compares."""
 
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
 import numpy as np
 
 import opgraph as og
@@ -9,6 +12,18 @@ from opgraph.executor.plan import Plan
 
 from .generator import Generator, draw
 from .memory import fenced_copy, strict_memory
+
+# With these limits, small programs are cut up in the ways that otherwise only large ones are.
+SCALED_DOWN = {
+    "compiler.groups.CHUNK_WORK": 100,
+    "compiler.groups.FEWEST_ROWS": 2,
+    "compiler.nests.ENOUGH_ROWS": 2,
+    "compiler.nests.SMALL": 4,
+    "compiler.products.LEAST_PER_PART": 8,
+    "compiler.transposes.FEWEST_ELEMENTS": 16,
+    "executor.cpu.contraction.CHUNK_WORK": 100,
+    "executor.cpu.contraction.DEEPEST": 8,
+}
 
 
 class Runner:
@@ -37,7 +52,7 @@ def check_seed(seed):
     alone, shared = Runner(made, threads=1), Runner(made, threads=2 + seed % 2)
     for number, (feed, fetches) in enumerate(runs_of(made, seed)):
         expected, exact = reference.run(number, feed, fetches), wide.run(number, feed, fetches)
-        with strict_memory():
+        with strict_memory(), _limits(scaled_down=seed % 4 >= 2):
             found, again = alone.run(number, feed, fetches), shared.run(number, feed, fetches)
         where = f"seed {seed}, run {number}"
         if isinstance(expected, og.Error) or isinstance(found, og.Error):
@@ -49,6 +64,14 @@ def check_seed(seed):
             assert same, f"{where}: {name} depends on the threads"
         compared += 1
     return compared
+
+
+@contextmanager
+def _limits(scaled_down):
+    with ExitStack() as stack:
+        for name, value in SCALED_DOWN.items() if scaled_down else ():
+            stack.enter_context(mock.patch(f"opgraph.{name}", value))
+        yield
 
 
 def runs_of(made, seed):
