@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -84,22 +84,12 @@ class Dim:
     def __add__(self, other: Any) -> Size:
         if not isinstance(other, _SIZES):
             return self._as_value("add", self, other)
-        total = dict(self.terms)
-        for monomial, coefficient in _terms(other):
-            total[monomial] = total.get(monomial, 0) + coefficient
-        return from_terms(total)
+        return _sum(self, other)
 
     def __mul__(self, other: Any) -> Size:
         if not isinstance(other, _SIZES):
             return self._as_value("multiply", self, other)
-        if other == 1:
-            return self
-        total: dict[Monomial, int] = {}
-        for first, scale in self.terms:
-            for second, coefficient in _terms(other):
-                monomial = tuple(sorted(first + second, key=str))
-                total[monomial] = total.get(monomial, 0) + scale * coefficient
-        return from_terms(total)
+        return _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -164,6 +154,28 @@ def _terms(size: Size | np.integer[Any]) -> tuple[tuple[Monomial, int], ...]:
     return size.terms if isinstance(size, Dim) else (((), int(size)),) if size else ()
 
 
+# The compiler asks the same few questions about the same few sizes over and over.
+_remembered = lru_cache(maxsize=4096)
+
+
+@_remembered
+def _sum(dim: Dim, other: Size | np.integer[Any]) -> Size:
+    total = dict(dim.terms)
+    for monomial, coefficient in _terms(other):
+        total[monomial] = total.get(monomial, 0) + coefficient
+    return from_terms(total)
+
+
+@_remembered
+def _product(dim: Dim, other: Size | np.integer[Any]) -> Size:
+    total: dict[Monomial, int] = {}
+    for first, scale in dim.terms:
+        for second, coefficient in _terms(other):
+            monomial = tuple(sorted(first + second, key=str))
+            total[monomial] = total.get(monomial, 0) + scale * coefficient
+    return from_terms(total)
+
+
 def from_terms(terms: Mapping[Monomial, int]) -> Size:
     """The normal form of a sum of sorted monomials: highest degree first."""
     kept = [term for term in terms.items() if term[1]]
@@ -198,6 +210,7 @@ def _without(monomial: Monomial, divisor: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
+@_remembered
 def exact_quotient(size: Size, divisor: Size) -> Size | None:
     """`size / divisor` if that is whole for every value of the dims, else None."""
     if isinstance(size, int) and isinstance(divisor, int):
@@ -253,6 +266,7 @@ def _extreme(function: Literal["min", "max"], first: Size, second: Size) -> Size
     return Dim((((Call(function, *sorted((first, second), key=str)),), 1),))
 
 
+@_remembered
 def is_at_most(low: Size, high: Size) -> bool:
     """Whether `low <= high` is certain, given only that named dims are not negative."""
     gap = high - low

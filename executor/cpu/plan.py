@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,7 +35,25 @@ from .workspace import Layout, Workspace, allocate, lay_out
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64
 
-_compiling = threading.RLock()
+_compile_lock = threading.RLock()
+os.register_at_fork(  # Else a child could inherit the lock from a thread that it does not have.
+    before=_compile_lock.acquire,
+    after_in_parent=_compile_lock.release,
+    after_in_child=_compile_lock.release,
+)
+
+
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """One plan at a time. The collector rests, since it would search the growing IR again and again."""
+    with _compile_lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,7 +112,7 @@ class NativePlan(Plan):
         self, program: Program, fetches: Sequence[Variable], machine: Machine, threads: int
     ) -> None:
         super().__init__(program, fetches)
-        with _compiling:
+        with _compiling():
             self.loops = loop_program(self, optimized_graph(self), machine)
             self.assembly = Assembly(self.loops, machine, self.updates)
             self._runtime = runtime_for(machine)
