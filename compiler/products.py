@@ -174,7 +174,7 @@ def _parts(batch: Var, row: Var, column: Var, inner: Var) -> Size:
     result = count_of([batch, row, column])
     if not isinstance(result, int) or typical(inner.extent) < 2 * LEAST_PER_PART:
         return 1
-    wanted = ENOUGH_TILES // ceil_divide(result, 48 * 64)
-    if dims.is_at_most(wanted, 1):
+    wanted = ENOUGH_TILES // ceil_divide(result, 192 * 128)
+    if dims.is_at_most(wanted, 3):  # Then parts are not worth losing the epilogue.
         return 1
     return dims.minimum(wanted, dims.maximum(inner.extent // LEAST_PER_PART, 1))

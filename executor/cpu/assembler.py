@@ -21,12 +21,13 @@ from ...compiler.loops import (
 from ...framework.dtypes import INT64
 from ..memory import lifetimes
 from . import jit
-from .contraction import Strip, emit_contraction
+from .contraction import emit_contraction
 from .emitter import Emitter
 from .host import Machine
 from .llvm import module_text
 from .runtime import FIRST_FREE_SLOT, Opcode
 from .sorting import emit_sort
+from .strips import Strip
 from .sweeps import emit_row_kernel
 
 STEP = object()  # the key of the slot that holds the address of the scope's step

@@ -11,9 +11,9 @@ from ...framework.variable import Variable
 from ..plan import Plan
 from . import jit
 from .assembler import emit_kernel
-from .contraction import Strip
 from .host import host_machine
 from .plan import loop_program, optimized_graph
+from .strips import Strip
 
 
 def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:

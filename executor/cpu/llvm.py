@@ -211,8 +211,14 @@ class Function:
             element, lanes, f"load {type_of(element, lanes)}, {address}, align {alignment}"
         )
 
-    def store(self, value: Value, address: Value, alignment: int = 1) -> None:
-        self.do(f"store {value}, {address}, align {alignment}")
+    def store(
+        self, value: Value, address: Value, alignment: int = 1, volatile: bool = False
+    ) -> None:
+        self.do(f"store {'volatile ' * volatile}{value}, {address}, align {alignment}")
+
+    def prefetch(self, address: Value) -> None:
+        """Any address will do, since this cannot fault."""
+        self.call("llvm.prefetch.p0", "void", address, *(constant(n, "i32") for n in (0, 3, 1)))
 
     def word(self, table: Value, index: Value | int, element: str = "i64") -> Value:
         """An entry of a table of 64-bit words."""

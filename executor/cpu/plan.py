@@ -45,7 +45,7 @@ os.register_at_fork(  # Else a child could inherit the lock from a thread that i
 
 @contextmanager
 def _compiling() -> Iterator[None]:
-    """One plan at a time. The collector rests, since it would search the growing IR again and again."""
+    """One plan at a time. The collector rests: it would search the growing IR over and over."""
     with _compile_lock:
         collecting = gc.isenabled()
         gc.disable()

@@ -12,10 +12,10 @@ import opgraph as og
 from opgraph.compiler.loops import Control, HostCall, all_steps
 from opgraph.executor.cpu import jit
 from opgraph.executor.cpu.assembler import emit_kernel
-from opgraph.executor.cpu.contraction import Strip
 from opgraph.executor.cpu.host import Machine, host_machine, usable_cores
 from opgraph.executor.cpu.plan import NativePlan, loop_program, optimized_graph
 from opgraph.executor.cpu.runtime import runtime_text
+from opgraph.executor.cpu.strips import Strip
 from opgraph.executor.plan import Plan
 
 
