@@ -76,7 +76,7 @@ def test_the_arena_reuses_memory(fed, compile_plan):
 
 
 CHAINS = {
-    "elementwise": (600, lambda y, x: -(y + x)),
+    "elementwise": (5000, lambda y, x: -(y + x)),
     "short sums": (45, lambda y, x: og.sum(og.unsqueeze(y, 2) * np.linspace(0, 0.2, 9), 2)),
     "shuffles": (30, lambda y, x: og.reshape(og.transpose(y, [1, 0]), [6, 35])),
     "shuffled sums": (30, lambda y, x: og.reshape(og.transpose(y, [1, 0]), [6, 35]) + x),

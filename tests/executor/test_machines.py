@@ -49,13 +49,14 @@ def test_a_network_runs(program, fed, feed, machine):
         np.testing.assert_allclose(one, other, 1e-4, 1e-6)
 
 
-def assert_exact_products(plan, shapes, dtype):
+def assert_exact_products(plan, shapes, dtype, a_axes=(0, 1)):
     """Small whole numbers make every order of summing exact."""
     generator = np.random.default_rng(0)
     for m, k, n in shapes:
         a, b = (generator.integers(-3, 4, shape).astype(dtype) for shape in ((m, k), (k, n)))
+        feed = {"a": fenced_copy(a.transpose(a_axes)), "b": fenced_copy(b)}
         with strict_memory():
-            (found,) = plan.run({"a": fenced_copy(a), "b": fenced_copy(b)}, plan.program.scope)
+            (found,) = plan.run(feed, plan.program.scope)
         np.testing.assert_array_equal(found, a @ b + 1, f"{m} x {k} x {n}", strict=True)
 
 
@@ -68,6 +69,15 @@ def test_every_tail_of_a_product(program, machine, dtype):
         *itertools.product([7, 193], [0, 1, 384, 385, 800], [70]),
     ]
     assert_exact_products(NativePlan(program, [y], machine, 3), shapes, dtype)
+
+
+def test_a_product_whose_left_side_is_read_across_its_rows(program, machine):
+    a = og.transpose(og.data("a", [400, "m"], "float32"), [1, 0])
+    plan = NativePlan(program, [a @ og.data("b", [400, 200], "float32") + 1], machine, 2)
+    assert any(strip.copies for strip in plan.assembly.routines)
+    assert_exact_products(
+        plan, [(m, 400, 200) for m in (1, 5, 6, 21, 200)], "float32", a_axes=(1, 0)
+    )
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 2), (9, 17, 32), (10, 400, 23), (5, 4100, 7)], ids=str)

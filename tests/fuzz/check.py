@@ -23,6 +23,7 @@ SCALED_DOWN = {
     "compiler.transposes.FEWEST_ELEMENTS": 16,
     "executor.cpu.contraction.CHUNK_WORK": 100,
     "executor.cpu.contraction.DEEPEST": 8,
+    "executor.cpu.contraction.FIRST_CACHE": 0,
 }
 
 
