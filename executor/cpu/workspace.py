@@ -147,9 +147,9 @@ class Workspace:
         for buffer in (*self._assembly.lifetimes, *self._assembly.program.outputs):
             needs = dims.symbols_of([buffer.size])
             if not needs.isdisjoint(changed) and needs <= layout.sizes.keys():
-                self.attach(
-                    buffer, allocate((dims.evaluate(buffer.size, layout.sizes),), buffer.dtype)
-                )
+                # It is negative only in a branch that is not taken, or a run that will be refused.
+                count = max(dims.evaluate(buffer.size, layout.sizes), 0)
+                self.attach(buffer, allocate((count,), buffer.dtype))
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:
         assert self.layout is not None

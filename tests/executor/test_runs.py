@@ -122,3 +122,10 @@ def test_a_run_too_large_for_the_machine_is_refused_and_the_next_one_works(progr
     with pytest.raises(og.DeviceError, match="GiB"):
         exe.run(program, {"x": np.ones(100_000)}, [y])
     assert exe.run(program, {"x": [2]}, [y])[0].tolist() == [[[8]]]
+
+
+def test_a_size_that_a_bound_dim_makes_negative_is_refused_by_its_op(program, exe):
+    x = og.data("x", [3], "float32")
+    y = og.pad(og.masked_select(x, x > 0), [-50, -50])
+    with pytest.raises(og.ShapeError, match="pad"):
+        exe.run(program, {"x": [1, -1, 1]}, [y])
