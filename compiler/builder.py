@@ -13,12 +13,21 @@ import numpy as np
 from ..framework import random
 from ..framework.block import Block
 from ..framework.dims import Dim, Shape, Size, product
-from ..framework.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, is_float
+from ..framework.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Array,
+    DType,
+    computing_dtype,
+    is_float,
+    is_half,
+)
 from ..framework.lowering import Combiner, Indices
 from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import replaced
 from . import expr
-from .expr import Expr, Number, Position, Read, apply, cast, number, reads_of
+from .expr import Expr, Number, Position, Read, apply, cast, narrowed, number, reads_of, widened
 from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
 from .loops import Buffer, Kind
 from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
@@ -33,12 +42,14 @@ class StageBuilder:
     apply = staticmethod(apply)
     cast = staticmethod(cast)
 
-    def __init__(self) -> None:
+    def __init__(self, multiplies_halves: bool = False) -> None:
+        self._multiplies_halves = multiplies_halves
         self.regions = [Region(0)]
         self.op: OperatorWithKernel | None = None
         self.key = Buffer("key", INT64, 1, Kind.KEY)
         self._key: Expr = self.source((), self.key)[()]
         self._checks: list[dict[Expr, Stage]] = [{}]
+        self._wide_copies: list[dict[Stage, Stage]] = [{}]
 
     # Scalars
 
@@ -91,10 +102,27 @@ class StageBuilder:
         stage = self._stage(shape, value.dtype, axes)
         stage.element = number(0, value.dtype) if 0 in shape else value
         plain = stage.element.height <= DEEPEST_VIEW and not is_tangled(stage.element.indices)
-        stage.is_view = plain and isinstance(stage.element, (Number, Position, Read))
+        stage.is_view = plain and isinstance(narrowed(stage.element), (Number, Position, Read))
         if stage.is_view:
             return stage
         return self._add(self._define(stage, value), stage, reads_of([value]))
+
+    def _cast(self, x: Stage, dtype: DType) -> Stage:
+        return x if x.dtype == dtype else self.compute(x.shape, lambda i: cast(x[i], dtype))
+
+    def _widened(self, x: Stage) -> Stage:
+        return self._cast(x, computing_dtype(x.dtype))
+
+    def _from_wide_copy(self, x: Expr) -> Expr:
+        """A read of halves as one of a stored float32 copy, which later products share."""
+        if not isinstance(x, Read) or not is_half(x.dtype):
+            return x
+        copy = next((known[x.source] for known in self._wide_copies if x.source in known), None)
+        if copy is None:
+            copy = self._wide_copies[-1][x.source] = self._stage(x.source.shape, FLOAT32)
+            copy.element = widened(x.source[copy.axes])
+            self._add(self._define(copy, copy.element), copy, [x])
+        return copy[x.at]
 
     def literal(self, array: Array) -> Stage:
         if array.size == 1:
@@ -124,6 +152,17 @@ class StageBuilder:
         extents: Shape,
         element: Callable[[Indices, Indices], Expr],
     ) -> Stage:
+        dtype = element(fresh_indices(shape), fresh_indices(extents)).dtype
+        wide = self._reduce(combiner, shape, extents, lambda i, k: widened(element(i, k)))
+        return self._cast(wide, dtype)
+
+    def _reduce(
+        self,
+        combiner: Combiner,
+        shape: Shape,
+        extents: Shape,
+        element: Callable[[Indices, Indices], Expr],
+    ) -> Stage:
         count = product(extents)
         if isinstance(count, int) and 0 < count <= UNROLLED:
             turns = list(itertools.product(*(map(as_index, range(size)) for size in extents)))
@@ -144,7 +183,7 @@ class StageBuilder:
     def cumulate(self, combiner: Combiner, x: Stage, axis: int) -> Stage:
         if x.shape[axis] == 1 or 0 in x.shape:
             return x
-        stage = self._stage(x.shape, FLOAT64 if x.dtype == FLOAT32 else x.dtype)
+        stage = self._stage(x.shape, FLOAT64 if is_float(x.dtype) else x.dtype)
         i = stage.axes
         start = expr.neutral(combiner, stage.dtype)
         before = expr.guard([i[axis] - 1], stage[replaced(i, axis, i[axis] - 1)], start)
@@ -172,7 +211,7 @@ class StageBuilder:
             return x[[at[label] for label in first]], y[[at[label] for label in second]]
 
         axes, inner = fresh_indices(shape), fresh_indices(extents)
-        left, right = factors(axes, inner)
+        left, right = map(narrowed, factors(axes, inner))
         own = [
             set(variables_of(axes)) & (a.variables - b.variables)
             for a, b in ((left, right), (right, left))
@@ -180,14 +219,17 @@ class StageBuilder:
         dense = all(isinstance(side, Read) for side in (left, right)) and 0 not in shape + extents
         if not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
             # With a vector on one side no element is used twice, so tiles would gain nothing.
-            return self.reduce(
-                "add", shape, extents, lambda i, k: apply("multiply", *factors(i, k))
+            sums = self._reduce(
+                "add", shape, extents, lambda i, k: apply("multiply", *map(widened, factors(i, k)))
             )
-        stage = self._stage(shape, x.dtype, axes)
+            return self._cast(sums, x.dtype)
+        if not self._multiplies_halves or left.dtype != right.dtype:
+            left, right = map(self._from_wide_copy, (left, right))
+        stage = self._stage(shape, computing_dtype(x.dtype), axes)
         reads = reads_of([left, right])
         depths = {read.source: read.source.depth for read in reads}
         item = Product(stage, left, right, variables_of(inner), self.op, depths)
-        return self._add(item, stage, reads)
+        return self._cast(self._add(item, stage, reads), x.dtype)
 
     def scatter(
         self,
@@ -199,6 +241,9 @@ class StageBuilder:
     ) -> Stage:
         if 0 in updates.shape:
             return base
+        if combiner and is_half(base.dtype):
+            start, terms = map(self._widened, (base, updates))
+            return self._cast(self.scatter(combiner, start, terms, ordered, target), base.dtype)
         stage, i = self.copy(base), fresh_indices(updates.shape)
         stage.overwrites = base
         in_order = variables_of(i[axis] for axis in ordered)
@@ -257,9 +302,11 @@ class StageBuilder:
     def _region(self, hoists: bool) -> Iterator[Region]:
         self.regions.append(Region(self.regions[-1].floor if hoists else len(self.regions)))
         self._checks.append({})
+        self._wide_copies.append({})
         yield self.regions[-1]
         self.regions.pop()
         self._checks.pop()
+        self._wide_copies.pop()
 
     def branch(
         self, condition: Stage, arms: tuple[Callable[[], list[Stage]], Callable[[], list[Stage]]]

@@ -1,4 +1,8 @@
-"""Scalar expressions. They are hash-consed, so equal ones are one object and are computed once."""
+"""Scalar expressions. They are hash-consed, so equal ones are one object and are computed once.
+
+float16 and bfloat16 are storage types: only numbers, reads, guards, checks, `where`, and casts to
+and from float32 have them.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..framework.dtypes import BOOL, INT64, DType, extreme, is_float
+from ..framework.dtypes import BOOL, FLOAT32, INT64, DType, converted, extreme, is_float, is_half
 from ..framework.dtypes import Number as PythonNumber
 from ..framework.lowering import Combiner
 from .index import Index, Loaded, Quotient, Remainder, Var, combine, typical
@@ -162,7 +166,7 @@ def _intern(cls: type[E], *fields: Any, key: object = None) -> E:
 
 def number(value: PythonNumber, dtype: DType) -> Expr:
     with np.errstate(all="ignore"):
-        rounded = np.asarray(value).astype(dtype)
+        rounded = converted(np.asarray(value), dtype)
     return _intern(Number, dtype, rounded.item(), key=(dtype, rounded.tobytes()))
 
 
@@ -211,7 +215,23 @@ def cast(x: Expr, dtype: DType, function: str = "cast") -> Expr:
         return x
     if isinstance(x, Number) and function == "cast" and (is_float(dtype) or not is_float(x.dtype)):
         return number(x.value, dtype)
+    if function == "cast" and (is_half(dtype) or is_half(x.dtype)):
+        if narrowed(x).dtype == dtype:
+            return narrowed(x)
+        if FLOAT32 not in (dtype, x.dtype):
+            return cast(cast(x, FLOAT32), dtype)
     return _intern(Apply, dtype, function, (x,))
+
+
+def widened(x: Expr) -> Expr:
+    """`x` in the dtype that it is computed in."""
+    return cast(x, FLOAT32) if is_half(x.dtype) else x
+
+
+def narrowed(x: Expr) -> Expr:
+    """The half that `x` is the widening of, or else `x`."""
+    widens = isinstance(x, Apply) and x.function == "cast" and is_half(x.operands[0].dtype)
+    return x.operands[0] if widens else x
 
 
 def _is(x: Expr, value: PythonNumber) -> bool:
@@ -223,6 +243,8 @@ def apply(function: str, *operands: Expr) -> Expr:
     if function not in COSTS:
         raise KeyError(f"there is no scalar function {function!r}")
     dtype, x, y = BOOL if function in COMPARISONS else operands[-1].dtype, operands[0], operands[-1]
+    if is_half(y.dtype) and function != "where":
+        return cast(apply(function, *map(widened, operands)), dtype)
     if function in _FOLDED and all(isinstance(operand, Number) for operand in operands):
         with np.errstate(all="ignore"):
             arrays = [np.asarray(n.value, n.dtype) for n in operands if isinstance(n, Number)]

@@ -209,6 +209,8 @@ class Target:
 
     # How many columns of a product it takes at once, given the dtype and how many there are.
     panel_width: Callable[[DType, Size], int]
+    # Whether a product's operands may both be float16 or both bfloat16. Its sum is float32 anyway.
+    multiplies_halves: bool = False
 
 
 @dataclass(frozen=True, eq=False)

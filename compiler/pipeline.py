@@ -25,7 +25,7 @@ def optimize(graph: Block) -> Block:
 
 def to_loops(graph: Block, kinds: Sequence[Kind], target: Target) -> LoopProgram:
     """Lower and fuse a graph of primitives. `kinds` tells its fed inputs from its state."""
-    builder = StageBuilder()
+    builder = StageBuilder(target.multiplies_halves)
     inputs = tuple(
         Buffer(x.name, x.dtype, product(x.shape), kind)
         for x, kind in zip(graph.inputs, kinds, strict=True)

@@ -19,7 +19,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from .atomic import replacing
-from .dtypes import Array
+from .dtypes import Array, bfloat16
 from .errors import FileError
 
 FORMAT_VERSION = 1
@@ -113,10 +113,10 @@ class Archive:
         return self.read(GRAPH_TENSOR).tobytes()
 
     def read(self, name: str) -> Array:
-        """One tensor, checked. Floats of types that NumPy lacks come as float32."""
+        """One tensor, checked."""
         stored = self._file.get_slice(name).get_dtype()
         if stored == "BF16":
-            import ml_dtypes  # noqa: F401 (it makes the type known to NumPy)
+            bfloat16()  # This makes the type known to NumPy.
         try:
             array = self._file.get_tensor(name)
         except (TypeError, ValueError, AttributeError):
@@ -125,7 +125,7 @@ class Archive:
             ) from None
         if self.manifest and _checksum(array) != self.manifest.checksums[name]:
             raise FileError(f"cannot load {self.path}: it is damaged: {name!r} fails its checksum")
-        return array.astype(np.float32) if stored == "BF16" else array
+        return array
 
 
 @contextmanager

@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+import numpy as np
+
 from .backward import differentiate_block
 from .block import Block, OpIds, trace
+from .context import current_block
+from .dtypes import computing_dtype, is_float, is_half
 from .errors import ProgramError
 from .operator import OperatorWithKernel
+from .registry import op_function_named
 from .shapes import TensorType
 from .variable import Variable
 
@@ -21,7 +26,8 @@ class CompositeOp(OperatorWithKernel):
     """An op whose `decompose(*inputs)` builds it from others.
 
     Its types, kernel and compiled code follow from that, and so does its gradient unless it has a
-    `grad` of its own. `decompose` is also the place to refuse bad inputs.
+    `grad` of its own. `decompose` is also the place to refuse bad inputs. Given halves, it computes
+    in float32 and rounds its results, unless it `is_product`.
     """
 
     if TYPE_CHECKING:
@@ -31,20 +37,41 @@ class CompositeOp(OperatorWithKernel):
         if not hasattr(self, "decompose"):
             raise ProgramError(f"{self.type} needs a method decompose(self, *inputs)")
 
-        def build(*values: Variable) -> Sequence[Variable]:
-            result = self.decompose(*self.arguments(values))
-            self.gives_tuple = isinstance(result, (tuple, list))
-            outputs = result if isinstance(result, (tuple, list)) else [result]
-            if not all(isinstance(output, Variable) for output in outputs):
-                raise ProgramError(f"{self.type} must decompose into variables, not {result!r}")
-            return outputs  # pyright: ignore[reportReturnType]
-
-        self.body: Block = trace(build, [(x.name, x.type) for x in self.inputs], OpIds(self.id))
+        self.body: Block = self._traced(self._decomposed)
+        rounding = [x for op in self.body.ops if not op.exact for x in op.outputs]
+        vars(self)["exact"] = not any(is_float(x.dtype) for x in rounding)
+        if not self.is_product and any(is_half(x.dtype) for x in rounding):
+            self.body = self._traced(self._decomposed_in_float32)
         # A composite is random, or can fail, if a part of it does, whatever its class says.
         for flag in ("random", "can_fail"):
             if any(getattr(op, flag) for op in self.body.ops):
                 setattr(self, flag, True)
         return self.result([output.type for output in self.body.outputs])
+
+    def _traced(self, build: Callable[..., Sequence[Variable]]) -> Block:
+        return trace(build, [(x.name, x.type) for x in self.inputs], OpIds(self.id))
+
+    def _decomposed(self, *values: Variable) -> Sequence[Variable]:
+        result = self.decompose(*self.arguments(values))
+        self.gives_tuple = isinstance(result, (tuple, list))
+        outputs = result if isinstance(result, (tuple, list)) else [result]
+        if not all(isinstance(output, Variable) for output in outputs):
+            raise ProgramError(f"{self.type} must decompose into variables, not {result!r}")
+        return outputs  # pyright: ignore[reportReturnType]
+
+    def _decomposed_in_float32(self, *values: Variable) -> Sequence[Variable]:
+        """The results in the dtypes that `body` has for them, each rounded only once."""
+        dtypes = {
+            name: computing_dtype(value)
+            for name, value in self.attributes.items()
+            if isinstance(value, np.dtype)
+        }
+        wide = self.for_computing(values)
+        current_block().ids.count = 0  # The casts draw nothing, and must not shift what does.
+        results = zip(
+            self.with_attributes(**dtypes)._decomposed(*wide), self.body.outputs, strict=True
+        )
+        return [op_function_named("cast")(result, declared.dtype) for result, declared in results]
 
     def blocks(self) -> Iterator[Block]:
         yield self.body

@@ -11,7 +11,7 @@ import numpy.typing as npt
 from .block import Block, OpIds, trace
 from .context import Role, building, building_with, builds_ops, current_block, default_main_program
 from .dims import Dim, Shape, format_shape, symbol
-from .dtypes import Array, DType, DTypeLike, as_dtype, cast_without_loss, is_float
+from .dtypes import Array, DType, DTypeLike, as_dtype, cast_without_loss, computing_dtype, is_float
 from .errors import ArgumentError, DTypeError, ProgramError, ShapeError
 from .registry import op_function_named
 from .shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size
@@ -127,12 +127,13 @@ def _initializer_of(state: State, value: Initializer | npt.ArrayLike) -> Block |
             return op_function_named("full")(shape, array.item(), dtype)
 
     def outputs() -> list[Variable]:
-        if not isinstance(result := build(state.shape, state.dtype), Variable):
+        wide = computing_dtype(state.dtype)  # A half starts as the float32 value, rounded.
+        if not isinstance(result := build(state.shape, wide), Variable):
             raise ArgumentError(
                 f"the initializer of {state} must build a variable, not {type(result).__name__}; "
                 "pass an array itself as the initializer"
             )
-        return [result]
+        return [op_function_named("cast")(result, state.dtype) if result.dtype == wide else result]
 
     with building_with(role=Role.FORWARD, name_scope=""):
         block = trace(outputs, [], OpIds())

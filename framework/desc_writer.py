@@ -10,7 +10,7 @@ from ..proto import framework_pb2 as pb
 from .attributes import check_attributes
 from .block import Block, GradientRequest
 from .dims import Dim, Factor, Monomial, Size
-from .dtypes import DTYPES
+from .dtypes import is_supported
 from .errors import ArgumentError, Error
 from .operator import OperatorWithKernel
 from .program import Program
@@ -120,14 +120,14 @@ class _Writer:
                 return pb.ValueDesc(real=value if value == value else float("nan"))
             case str():
                 return pb.ValueDesc(text=value)
-            case np.dtype() if value in DTYPES:
+            case np.dtype() if is_supported(value):
                 return pb.ValueDesc(dtype=value.name)
             case Dim():
                 return pb.ValueDesc(dim=self.size(value))
             case tuple() if depth < MAX_TUPLE_DEPTH:
                 items = [self.value(item, what, depth + 1) for item in value]
                 return pb.ValueDesc(tuple=pb.ValueDesc.Items(items=items))
-            case np.ndarray() if value.dtype.newbyteorder("=") in DTYPES:
+            case np.ndarray() if is_supported(value.dtype.newbyteorder("=")):
                 data = value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes()
                 array = pb.ArrayDesc(dtype=value.dtype.name, shape=value.shape, data=data)
                 return pb.ValueDesc(array=array)

@@ -106,7 +106,7 @@ class _Check:
         if isinstance(sample, Variable):
             raise ArgumentError(f"check_gradients takes sample arrays, not the variable {sample}")
         array = np.asarray(sample)
-        array = array.astype(FLOAT64) if array.dtype.kind == "f" else array
+        array = array.astype(FLOAT64) if is_float(array.dtype) else array
         variable = data(f"input_{len(self.feed)}", array.shape, array.dtype)
         self.feed[variable] = array
         return variable

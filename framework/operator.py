@@ -12,7 +12,7 @@ from . import dims
 from .block import Block
 from .context import Role, building, current_block, program_of, user_location
 from .dims import Dim, Shape, Size
-from .dtypes import as_dtype
+from .dtypes import FLOAT32, as_dtype, converted, is_half, widened
 from .errors import ArgumentError, Error, GradientError, Location, ProgramError, RunError
 from .place import Place
 from .registry import REFERENCE, Kernel, KernelKey, find_kernel, op_function_named, registered_ops
@@ -50,6 +50,8 @@ class OperatorWithKernel:
     random: ClassVar[bool] = False  # draws numbers, so it is never folded, nor merged with another
     writes_state: ClassVar[bool] = False  # its first input is state, and it has no output
     can_fail: ClassVar[bool] = False  # some values of its inputs are an error
+    exact: ClassVar[bool] = False  # only moves or picks floats, so it never rounds one
+    is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
     attribute_names: ClassVar[tuple[str, ...]] = ()
 
@@ -264,11 +266,16 @@ class OperatorWithKernel:
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         """Compute the outputs. Ops that need more than their inputs override this."""
         kernel = find_kernel(self.type, self.kernel_key(run.place))
-        op = self.bound(run.sizes)
-        if not getattr(kernel, "__module__", "").startswith(_OUR_MODULES):
-            return op._run_guarded(kernel, run, arrays)
-        result = kernel(op, run.xp, *self.arguments(arrays))
-        return result if self.gives_tuple else (result,)
+        op, arrays = self.bound(run.sizes), [widened(array) for array in arrays]
+        if getattr(kernel, "__module__", "").startswith(_OUR_MODULES):
+            result = kernel(op, run.xp, *self.arguments(arrays))
+            results = list(result) if self.gives_tuple else [result]
+        else:
+            results = list(op._run_guarded(kernel, run, arrays))
+        for position, x in enumerate(self.outputs[: len(results)]):
+            if is_half(x.dtype):  # Kernels compute in float32.
+                results[position] = converted(run.xp.asarray(results[position]), x.dtype)
+        return results
 
     def _run_guarded(self, kernel: Kernel, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         """Run a user's kernel, which can neither change its inputs nor fail without a name.
@@ -292,6 +299,13 @@ class OperatorWithKernel:
 
     # Differentiating
 
+    def for_computing(self, values: Sequence[Any]) -> list[Any]:
+        """`values`, with halves as float32 if the op's decomposition or rule would round them."""
+        if self.exact or self.is_product:
+            return list(values)
+        cast = op_function_named("cast")
+        return [x if x is None or not is_half(x.dtype) else cast(x, FLOAT32) for x in values]
+
     def backward(
         self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
     ) -> Sequence[Variable | None]:
@@ -301,8 +315,9 @@ class OperatorWithKernel:
                 f"{self.type} has no gradient rule; give its class a grad method, "
                 "or cut the path with og.stop_gradient"
             )
-        arguments = self.arguments(self.inputs)
-        found = self.grad(self.result(cotangents), self.result(self.outputs), *arguments)
+        arguments = self.arguments(self.for_computing(self.inputs))
+        g, out = (self.result(self.for_computing(side)) for side in (cotangents, self.outputs))
+        found = self.grad(g, out, *arguments)
         gradients = list(found) if isinstance(found, (Sequence, Iterator)) else [found]
         if len(gradients) != len(arguments):
             raise GradientError(
@@ -326,6 +341,8 @@ _RESERVED = frozenset(
         "symbols",
         "body",
         "random",
+        "exact",
+        "is_product",
         "library",
         "kernel",
         "grad",

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from ..framework.context import op_function
-from ..framework.dtypes import Array, ArrayModule, Number, is_float
+from ..framework.dtypes import FLOAT32, Array, ArrayModule, Number, is_float, is_half
 from ..framework.errors import ArgumentError, DTypeError
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.variable import Variable
+from .creation import cast
 from .elementwise import BinaryOp, UnaryOp, where
-from .operands import Operand, as_variable, promoted
+from .operands import Operand, as_variable, common_dtype, promoted
 from .rounding import TruncDivide, floor_divide
 
 __all__ = ["add", "divide", "maximum", "minimum", "multiply", "negative", "subtract"]
@@ -111,36 +112,42 @@ class Minimum(BinaryOp):
         return where(x > y, 0, share), where(x < y, 0, share)
 
 
-def _terms(x: Operand, y: Operand, alpha: Number) -> tuple[Variable, Variable]:
-    x, y = promoted(x, y)
-    if isinstance(alpha, float) and not is_float(y.dtype):
-        raise DTypeError(f"alpha must be an integer for {y.dtype} operands, not {alpha}")
-    return x, y if isinstance(alpha, (int, float)) and alpha == 1 else y * alpha
+def _combined(
+    op: BinaryOp, x: Operand, y: Operand, alpha: Number = 1, floating: bool = False
+) -> Variable:
+    """`op(x, alpha * y)`. Beside a half, a number keeps the digits and range that float32 has."""
+    dtype = common_dtype(x, y)
+    if isinstance(alpha, float) and not is_float(dtype):
+        raise DTypeError(f"alpha must be an integer for {dtype} operands, not {alpha}")
+    if is_half(dtype) and any(getattr(v, "dtype", None) != dtype for v in (x, y)):
+        return cast(_combined(op, cast(x, FLOAT32), cast(y, FLOAT32), alpha), dtype)
+    x, y = promoted(x, y, floating=floating)
+    return op(x, y if isinstance(alpha, (int, float)) and alpha == 1 else y * alpha)
 
 
 @op_function
 def add(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
     """`x + alpha * y`."""
-    return Add()(*_terms(x, y, alpha))
+    return _combined(Add(), x, y, alpha)
 
 
 @op_function
 def subtract(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
     """`x - alpha * y`."""
-    return Subtract()(*_terms(x, y, alpha))
+    return _combined(Subtract(), x, y, alpha)
 
 
 @op_function
 def multiply(x: Operand, y: Operand) -> Variable:
     """The product."""
-    return Multiply()(*promoted(x, y))
+    return _combined(Multiply(), x, y)
 
 
 @op_function
 def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Variable:
     """The true quotient, for which integers give float32, or one rounded by "floor" or "trunc"."""
     if rounding_mode is None:
-        return Divide()(*promoted(x, y, floating=True))
+        return _combined(Divide(), x, y, floating=True)
     if rounding_mode not in ("floor", "trunc"):
         raise ArgumentError(f'the rounding_mode is None, "floor" or "trunc", not {rounding_mode!r}')
     return floor_divide(x, y) if rounding_mode == "floor" else TruncDivide()(*promoted(x, y))

@@ -30,6 +30,7 @@ class Attention(CompositeOp):
     """`softmax(query @ key.T * scale + mask) @ value`. A query that may see no key gives zeros."""
 
     type = "scaled_dot_product_attention"
+    is_product = True
     dropout_p: float = 0.0
     is_causal: bool = False
     scale: float | None = None

@@ -27,6 +27,7 @@ class Check(OperatorWithKernel):
     """
 
     type = "check"
+    exact = True
     can_fail = True
     message: str
     sizes: Shape = ()

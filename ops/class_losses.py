@@ -54,7 +54,8 @@ class LossOp(CompositeOp):
         if any(wanted[1:]):
             found = differentiate_block(self.body, self.inputs, cotangents, [False, *wanted[1:]])
         if wanted[0]:
-            found[0] = self.input_gradient(cotangents[0], *self.arguments(self.inputs))
+            g, *inputs = self.for_computing([cotangents[0], *self.inputs])
+            found[0] = self.input_gradient(g, *self.arguments(inputs))
         return found
 
 
@@ -213,7 +214,7 @@ def cross_entropy(
     `x`. `weight` has a factor for each class; a mean over labels divides by the sum of theirs.
     """
     scores, factors = float_inputs(x, weight)
-    if not isinstance(target, Variable) and as_array(target).dtype.kind == "f":
+    if not isinstance(target, Variable) and is_float(as_array(target).dtype):
         target = cast(target, scores.dtype)
     target = as_variable(target)
     if not is_float(target.dtype):

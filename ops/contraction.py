@@ -26,6 +26,7 @@ class Contract(OperatorWithKernel):
     """An einsum of two operands, in which each label stands on two or three of the sides, once."""
 
     type = "contract"
+    is_product = True
     equation: str
 
     @property
@@ -86,6 +87,7 @@ class Matmul(CompositeOp):
     """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
 
     type = "matmul"
+    is_product = True
 
     def decompose(self, x: Variable, y: Variable) -> Variable:
         what = f"matmul cannot multiply {x} by {y}"

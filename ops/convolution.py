@@ -80,6 +80,7 @@ class _Product:
 class ConvOp(CompositeOp):
     """The geometry of a convolution: `padding` has a (before, after) pair for each spatial axis."""
 
+    is_product = True
     stride: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
     dilation: tuple[int, ...]

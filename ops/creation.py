@@ -20,10 +20,12 @@ from ..framework.dtypes import (
     DTypeLike,
     Number,
     as_dtype,
+    converted,
     dtype_of_number,
     extreme,
     is_float,
     is_integer,
+    kind_of,
 )
 from ..framework.errors import ArgumentError, DTypeError, ProgramError
 from ..framework.lowering import Builder, Value
@@ -51,6 +53,7 @@ class Constant(OperatorWithKernel):
     """A fixed array, saved with the graph."""
 
     type = "constant"
+    exact = True
     value: Array
 
     def infer(self) -> TensorType:
@@ -68,6 +71,7 @@ class Full(OperatorWithKernel):
     """One number, or the size of a dim, in every element."""
 
     type = "full"
+    exact = True
     shape: Shape = ()
     value: Number | Dim
     dtype: DType
@@ -78,7 +82,7 @@ class Full(OperatorWithKernel):
         return TensorType(self.shape, self.dtype)
 
     def kernel(self, xp: ArrayModule) -> Array:
-        return xp.broadcast_to(xp.asarray(self.value).astype(self.dtype), self.shape)
+        return xp.broadcast_to(converted(xp.asarray(self.value), self.dtype), self.shape)
 
     def lower(self, b: Builder) -> Value:
         if isinstance(self.value, Dim):
@@ -109,6 +113,7 @@ class Identity(OperatorWithKernel):
     """The same value, as a variable of its own."""
 
     type = "identity"
+    exact = True
 
     def infer(self, x: Variable) -> TensorType:
         return x.type
@@ -141,6 +146,7 @@ class Cast(OperatorWithKernel):
     """
 
     type = "cast"
+    exact = True
     dtype: DType
 
     def infer(self, x: Variable) -> TensorType:
@@ -149,7 +155,7 @@ class Cast(OperatorWithKernel):
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         if is_float(x.dtype) and is_integer(self.dtype):
             x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
-        return x.astype(self.dtype)
+        return converted(x, self.dtype)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g
@@ -179,13 +185,13 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
         ) from None
     except ValueError as error:
         raise ArgumentError(f"expected a variable, a number or an array: {error}") from None
-    if array.dtype.kind not in "biuf":
+    if kind_of(array.dtype) not in "biuf":
         raise ArgumentError(f"expected a variable, a number or an array of numbers, not {value!r}")
     if dtype is None:
         typed = isinstance(value, (np.ndarray, np.generic))
         dtype = FLOAT32 if array.dtype == FLOAT64 and not typed else array.dtype
     with np.errstate(all="ignore"):
-        array = array.astype(as_dtype(dtype), copy=False)
+        array = converted(array, as_dtype(dtype))
     array.flags.writeable = False
     return array
 

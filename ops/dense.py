@@ -21,6 +21,7 @@ class Linear(CompositeOp):
     """`x @ weight.T + bias`."""
 
     type = "linear"
+    is_product = True
 
     def decompose(self, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
         what = f"linear cannot apply {weight}, which is [out, in], to {x}"

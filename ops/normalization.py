@@ -15,6 +15,7 @@ from ..framework import dims
 from ..framework.composite import CompositeOp
 from ..framework.context import Role, building_with, op_function
 from ..framework.dims import Shape, Size, format_shape, product
+from ..framework.dtypes import computing_dtype
 from ..framework.errors import ArgumentError, ProgramError, ShapeError
 from ..framework.operator import Gradients
 from ..framework.registry import register
@@ -335,9 +336,9 @@ def rms_norm(
 ) -> Variable:
     """Divide the last axes, of `normalized_shape`, by their root mean square; then scale.
 
-    `eps` is by default the machine epsilon of the dtype.
+    `eps` is by default the machine epsilon of the dtype, or for a half that of float32.
     """
     values, factors = float_inputs(x, weight)
     if eps is None:
-        eps = float(np.finfo(require_dtype("rms_norm", "f", values)).eps)
+        eps = float(np.finfo(computing_dtype(require_dtype("rms_norm", "f", values))).eps)
     return RmsNorm(normalized_shape=as_shape(normalized_shape), eps=eps)(values, factors, None)

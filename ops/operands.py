@@ -15,6 +15,7 @@ from ..framework.dtypes import (
     dtype_of_number,
     is_float,
     is_integer,
+    kind_of,
     result_dtype,
 )
 from ..framework.errors import DTypeError
@@ -70,7 +71,7 @@ def common_dtype(*operands: Operand) -> DType:
 
 
 def _unwrap(x: Operand) -> Any:
-    if isinstance(x, np.generic) and x.dtype.kind in "biuf":
+    if isinstance(x, np.generic) and kind_of(x.dtype) in "biuf":
         return x.item()
     return x if isinstance(x, (Variable, Dim, bool, int, float)) else as_array(x)
 
@@ -78,7 +79,7 @@ def _unwrap(x: Operand) -> Any:
 def require_dtype(op_type: str, kinds: str, *inputs: Variable) -> DType:
     """The one dtype of `inputs`. `kinds` has a letter for each allowed: bool, integer, float."""
     first = inputs[0]
-    if first.dtype.kind.replace("u", "i") not in kinds:
+    if kind_of(first.dtype).replace("u", "i") not in kinds:
         allowed = " or ".join(_KINDS[kind] for kind in kinds)
         raise DTypeError(f"{op_type} takes {allowed}, not {first}; cast it first")
     for other in inputs[1:]:

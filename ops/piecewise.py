@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import math
 
-import numpy as np
-
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
-from ..framework.dtypes import BOOL, Array, ArrayModule, is_float
+from ..framework.dtypes import BOOL, Array, ArrayModule, float_limits, is_float
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.operator import Gradients
 from ..framework.registry import register
@@ -144,7 +142,7 @@ class NanToNum(CompositeOp):
     def decompose(self, x: Variable) -> Variable:
         if not is_float(x.dtype):
             return x
-        largest = float(np.finfo(x.dtype).max)
+        largest = float(float_limits(x.dtype).max)
         result = where(isnan(x), self.nan, x)
         result = where(x == math.inf, largest if self.posinf is None else self.posinf, result)
         return where(x == -math.inf, -largest if self.neginf is None else self.neginf, result)

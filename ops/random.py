@@ -9,7 +9,18 @@ import numpy as np
 
 from ..framework.context import op_function
 from ..framework.dims import Shape, evaluate_shape
-from ..framework.dtypes import FLOAT32, INT32, INT64, Array, DType, DTypeLike, as_dtype, is_float
+from ..framework.dtypes import (
+    FLOAT32,
+    INT32,
+    INT64,
+    Array,
+    DType,
+    DTypeLike,
+    as_dtype,
+    computing_dtype,
+    converted,
+    is_float,
+)
 from ..framework.errors import DTypeError
 from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Index, Indices, Scalar, Value
@@ -34,7 +45,12 @@ class Rand(OperatorWithKernel):
     type = "rand"
     random = True
     # The bits that each of an element's 32-bit words gives to the mantissa.
-    bits: ClassVar[dict[int, tuple[int, ...]]] = {4: (24,), 8: (27, 26)}
+    bits: ClassVar[dict[str, tuple[int, ...]]] = {
+        "bfloat16": (8,),
+        "float16": (11,),
+        "float32": (24,),
+        "float64": (27, 26),
+    }
     shape: Shape
     dtype: DType = FLOAT32
 
@@ -45,22 +61,22 @@ class Rand(OperatorWithKernel):
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         xp, shape, key = run.xp, evaluate_shape(self.shape, run.sizes), mix(run.key, self.id)
-        bits = self.bits[self.dtype.itemsize]
+        bits, wide = self.bits[self.dtype.name], computing_dtype(self.dtype)
         positions = xp.arange(np.prod(shape, dtype=INT64) * len(bits), dtype=xp.uint64)
         words = xp.zeros(positions.shape, xp.uint32)
         for shift in (0, 32):
             words ^= (positions >> shift).astype(xp.uint32) + xp.uint32(key >> shift & 0xFFFFFFFF)
             for distance, multiplier in _ROUNDS:
                 words = (words ^ (words >> distance)) * xp.uint32(multiplier)
-        result, used = xp.zeros(shape, self.dtype), 0
+        result, used = xp.zeros(shape, wide), 0
         for word, count in enumerate(bits):
             used += count
             top = words[word :: len(bits)].reshape(shape) >> (32 - count)
-            result += top.astype(self.dtype) * 2.0**-used
-        return (result,)
+            result += top.astype(wide) * 2.0**-used
+        return (converted(result, self.dtype),)
 
     def lower(self, b: Builder) -> Value:
-        key, bits = b.random_key(self.id), self.bits[self.dtype.itemsize]
+        key, bits = b.random_key(self.id), self.bits[self.dtype.name]
 
         def shifted(x: Scalar, distance: int) -> Scalar:
             return b.apply("shift_right_logical", x, b.number(distance, x.dtype))

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from ..framework import dims
 from ..framework.block import Block
 from ..framework.composite import CompositeOp
+from ..framework.dtypes import is_float
 from ..framework.operator import OperatorWithKernel
 from ..framework.variable import Variable
 from .control import ControlFlowOp, draws, may_fail
@@ -30,7 +31,7 @@ def is_cheap(op: OperatorWithKernel) -> bool:
     if isinstance(op, CompositeOp):
         return all(map(is_cheap, op.body.ops))
     if isinstance(op, ElementwiseOp):
-        return op.type in _CHEAP_FUNCTIONS or op.outputs[0].dtype.kind != "f"
+        return op.type in _CHEAP_FUNCTIONS or not is_float(op.outputs[0].dtype)
     return isinstance(op, _VIEWS + _MAKERS)
 
 

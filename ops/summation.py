@@ -41,6 +41,7 @@ class Einsum(CompositeOp):
     """The sum of products that an equation of labels describes."""
 
     type = "einsum"
+    is_product = True
     equation: str
 
     def decompose(self, *operands: Variable) -> Variable:

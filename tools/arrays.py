@@ -13,7 +13,7 @@ from typing import IO, TypeAlias
 import numpy as np
 
 from ..framework.atomic import check_writable, replacing
-from ..framework.dtypes import Array
+from ..framework.dtypes import Array, widened
 from ..framework.errors import FileError
 
 Contents: TypeAlias = "Array | dict[str, Array]"  # one array, or several with names
@@ -73,8 +73,14 @@ def check_output(path: Path, count: int) -> None:
     check_writable(path)
 
 
+def for_numpy(array: Array) -> Array:
+    """bfloat16, which NumPy's files and printing do not know, as the float32 of the same value."""
+    return widened(array) if array.dtype.kind == "V" else array
+
+
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     check_output(path, len(arrays))
+    arrays = {name: for_numpy(array) for name, array in arrays.items()}
     with replacing(path) as temporary, temporary.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, next(iter(arrays.values())))

@@ -17,7 +17,7 @@ from ..framework.program import Program
 from ..framework.shapes import TensorType
 from ..framework.text import printable
 from ..framework.variable import Variable
-from .arrays import check_output, write_arrays
+from .arrays import check_output, for_numpy, write_arrays
 from .feeds import feed_option, read_feeds
 from .model import load_model, model_parameters, outputs_of
 from .terminal import note, say, say_table
@@ -111,6 +111,7 @@ def _type_of(array: Array) -> str:
 def _print(results: Mapping[str, Array]) -> None:
     for name, array in results.items():
         say(f"{printable(name)}: {_type_of(array)}")
-        say(np.array2string(array, max_line_width=100, threshold=PRINTED_IN_FULL))
+        shown = for_numpy(array)
+        say(np.array2string(shown, max_line_width=100, threshold=PRINTED_IN_FULL))
     if any(array.size > PRINTED_IN_FULL for array in results.values()):
         note("large results are printed in part; --output FILE.npz writes all of them")

@@ -13,8 +13,8 @@ from ...compiler.index import Atom, Index, Loaded, Quotient, Remainder, Var
 from ...compiler.loops import Buffer, Kind
 from ...framework import dims
 from ...framework.dims import Dim, Size
-from ...framework.dtypes import INT64
-from . import arithmetic
+from ...framework.dtypes import INT64, is_half
+from . import arithmetic, halves
 from .functions import expansion_of
 from .host import Machine
 from .llvm import Function, Value, constant, element_of, stored_element, vector
@@ -235,6 +235,12 @@ class Emitter:
 
     def _compute(self, x: Expr) -> Value:
         match x:
+            case Number() if is_half(x.dtype):
+                return halves.number(x.value, x.dtype)
+            case Apply(function="cast") if is_half(x.dtype):
+                return halves.narrow(self.f, self.machine, self.value(x.operands[0]), x.dtype)
+            case Apply(function="cast", arguments=[half]) if is_half(half.dtype):
+                return halves.widen(self.f, self.machine, self.value(half), half.dtype)
             case Number():
                 return constant(x.value, element_of(x.dtype))
             case Position():

@@ -32,6 +32,11 @@ class Machine:
     vector_bytes: int
     registers: int
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether it has F16C, as every x86 level with wide vectors does."""
+        return self.vector_bytes >= 32 and "-f16c" not in self.features
+
     def lanes(self, dtype: DType) -> int:
         return self.vector_bytes // max(dtype.itemsize, 4)
 

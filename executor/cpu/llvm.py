@@ -42,7 +42,8 @@ def suffix_of(element: str, lanes: int) -> str:
 
 
 def stored_element(dtype: DType) -> str:
-    if dtype.kind == "f":
+    """A half is held as its bits."""
+    if dtype.kind == "f" and dtype.itemsize > 2:
         return "float" if dtype.itemsize == 4 else "double"
     return f"i{8 * dtype.itemsize}"
 
