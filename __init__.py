@@ -3,6 +3,7 @@
 import sys as _sys
 
 from . import nn
+from .compiler.precision import amp
 from .executor.executor import Executor
 from .framework.backward import append_backward, gradients
 from .framework.block import Block

@@ -351,7 +351,8 @@ class StageBuilder:
             following = self.compute((), lambda _: apply("add", trips[()], number(1, INT64)))
             self.copy(following, trips, commits=True)
         self._key = outer_key
-        self._close(Choice(flag, (test, step), repeats=True), [*held, *stacks])
+        known = until if isinstance(until, (int, Dim)) else None
+        self._close(Choice(flag, (test, step), repeats=True, trips=known), [*held, *stacks])
         return carried, stacks, trips
 
     def _stack(self, x: Stage, position: Index, count: Size) -> Stage:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from .backward import derive
 from .block import Block, GradientRequest, needed_ops
@@ -16,29 +17,41 @@ from .program import Objective, Program
 from .registry import op_function_named
 from .variable import Variable
 
+Values: TypeAlias = dict[Variable, Variable]  # a source's variables, and those of its copy
+
 
 def clone_program(program: Program, for_test: bool) -> Program:
+    clone, values = empty_clone(program)
+    with building_with(block=clone.global_block()):
+        (_copy_for_test if for_test else _copy_exactly)(program.global_block(), values)
+    if not for_test:
+        copy_objectives(program, clone, values)
+    clone.family.add(clone)
+    return clone
+
+
+def empty_clone(program: Program) -> tuple[Program, Values]:
+    """A program with the same inputs and state, but no ops. It is yet to join the family."""
     clone = Program(program.seed)
     source, target = program.global_block(), clone.global_block()
     clone.scope, clone.family, target.counters = program.scope, program.family, source.counters
     target.ids = replace(source.ids)
-    values: dict[Variable, Variable] = {}
+    values: Values = {}
     for x in source.vars.values():
         if x.op is None:
             values[x] = copy.copy(x)
             values[x].block = target
             target.declare(values[x])
-    with building_with(block=target):
-        (_copy_for_test if for_test else _copy_exactly)(source, values)
-    if not for_test:
-        for objective in program.objectives:
-            pairs = tuple((values[p], values[g]) for p, g in objective.gradients)
-            clone.objectives.append(Objective(values[objective.loss], pairs))  # pyright: ignore[reportArgumentType]
-    clone.family.add(clone)
-    return clone
+    return clone, values
 
 
-def _copy_exactly(source: Block, values: dict[Variable, Variable]) -> None:
+def copy_objectives(program: Program, clone: Program, values: Values) -> None:
+    for objective in program.objectives:
+        pairs = tuple((values[p], values[g]) for p, g in objective.gradients)
+        clone.objectives.append(Objective(values[objective.loss], pairs))  # pyright: ignore[reportArgumentType]
+
+
+def _copy_exactly(source: Block, values: Values) -> None:
     target = current_block()
     for op in source.ops:
         new = op.copy_to(target, [values[x] for x in op.inputs])
@@ -46,7 +59,7 @@ def _copy_exactly(source: Block, values: dict[Variable, Variable]) -> None:
     target.requests = [_moved(request, values) for request in source.requests]
 
 
-def _moved(request: GradientRequest, values: dict[Variable, Variable]) -> GradientRequest:
+def _moved(request: GradientRequest, values: Values) -> GradientRequest:
     def move(variables: Sequence[Variable]) -> tuple[Variable, ...]:
         return tuple(values[x] for x in variables if x in values)
 
@@ -60,17 +73,17 @@ def _moved(request: GradientRequest, values: dict[Variable, Variable]) -> Gradie
     )
 
 
-def _copy_for_test(source: Block, values: dict[Variable, Variable], named: bool = True) -> None:
+def _copy_for_test(source: Block, values: Values, named: bool = True) -> None:
     """Copy the forward ops in test mode, deriving each gradient again where it stood."""
     pending = {request.results[0]: request for request in source.requests}
     derived = {x for request in source.requests for x in request.results}
     roots = [x for op in source.ops if op.role is Role.FORWARD for x in op.outputs]
     readers = [op for op in source.ops if not op.writes_state]
     needed = set(needed_ops(readers, [*roots, *source.outputs, *derived]))
-    internal = _internal_to_requests(source, derived)
+    internal = inner_ops(source)
     for op in source.ops:
         if op.outputs and op.outputs[0] in pending:
-            _derive_again(pending[op.outputs[0]], values, named)
+            derive_again(pending[op.outputs[0]], values, named)
         elif op in needed and op not in internal:
             if lost := [x for x in op.inputs if x not in values]:
                 raise ProgramError(
@@ -82,13 +95,14 @@ def _copy_for_test(source: Block, values: dict[Variable, Variable], named: bool 
             values.update(zip(op.outputs, outputs, strict=True))
 
 
-def _internal_to_requests(block: Block, results: set[Variable]) -> set[OperatorWithKernel]:
-    """The backward ops that lead up to `results`."""
+def inner_ops(block: Block) -> set[OperatorWithKernel]:
+    """The backward ops that lead up to the gradients that were asked for."""
+    results = [x for request in block.requests for x in request.results]
     backward = [op for op in block.ops if op.role is Role.BACKWARD and not op.writes_state]
     return set(needed_ops(backward, results))
 
 
-def _derive_again(request: GradientRequest, values: dict[Variable, Variable], named: bool) -> None:
+def derive_again(request: GradientRequest, values: Values, named: bool = True) -> None:
     moved = _moved(request, values)
     first = request.results[0].op
     with building_with(location=first and first.location):

@@ -52,6 +52,7 @@ class OperatorWithKernel:
     can_fail: ClassVar[bool] = False  # some values of its inputs are an error
     exact: ClassVar[bool] = False  # only moves or picks floats, so it never rounds one
     is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands
+    needs_numpy: ClassVar[bool] = False  # CuPy would give its kernel another meaning
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
     attribute_names: ClassVar[tuple[str, ...]] = ()
 
@@ -267,7 +268,7 @@ class OperatorWithKernel:
         """Compute the outputs. Ops that need more than their inputs override this."""
         kernel = find_kernel(self.type, self.kernel_key(run.place))
         op, arrays = self.bound(run.sizes), [widened(array) for array in arrays]
-        if getattr(kernel, "__module__", "").startswith(_OUR_MODULES):
+        if is_ours(kernel):
             result = kernel(op, run.xp, *self.arguments(arrays))
             results = list(result) if self.gives_tuple else [result]
         else:
@@ -355,6 +356,10 @@ _RESERVED = frozenset(
         "attributes",
     ]
 )
+
+
+def is_ours(kernel: Kernel) -> bool:
+    return getattr(kernel, "__module__", "").startswith(_OUR_MODULES)
 
 
 def _plain(value: Any) -> Any:

@@ -8,17 +8,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypedDict
 
 from .. import ops
+from ..compiler.loss_scale import skip_overflows
 from ..framework.backward import append_backward
 from ..framework.context import Role, building, building_with, builds_ops, current_block
 from ..framework.dims import product
-from ..framework.dtypes import FLOAT64, DType
+from ..framework.dtypes import FLOAT64, DType, computing_dtype
 from ..framework.errors import ArgumentError, GradientError, ProgramError, ShapeError
 from ..framework.program import Objective
 from ..framework.variable import Parameter, Variable
 from .arguments import count, number
 from .naming import unused_prefix
 from .sparse import SparseGradient, as_sparse
-from .update import Step, Update
+from .update import Step, Update, widened
 
 Schedule: TypeAlias = Callable[[Variable], "Variable | float"]
 LearningRate: TypeAlias = "float | Variable | Schedule"
@@ -120,6 +121,7 @@ class Optimizer:
         prefix = unused_prefix(block.program, building.name_scope + type(self).__name__.lower())
         with building_with(role=Role.UPDATE, name_scope=prefix):
             self._apply(Step(prefix, self.accumulate_steps), gradients, decays)
+        skip_overflows(block)
 
     def _decay_of(self, parameter: Parameter) -> float:
         decay = self.weight_decay(parameter) if callable(self.weight_decay) else self.weight_decay
@@ -142,17 +144,18 @@ class Optimizer:
             return ops.cast(value, dtype) if isinstance(value, Variable) else value
 
         for parameter, gradient in gradients.items():
-            dtype, decay = parameter.dtype, decays[parameter]
+            dtype, decay = computing_dtype(parameter.dtype), decays[parameter]
             rate, scale = cast(lr, dtype), None if factor is None else cast(factor, dtype)
             if isinstance(gradient, Variable):
                 update, value = Update(step, parameter), gradient
             elif self.is_plain_descent() and self.clip_grad_value is None:
-                change = self._clipped(gradient.rows, scale) * -rate
+                change = self._clipped(widened(gradient.rows), scale) * -rate
+                change = ops.cast(change, parameter.dtype)
                 ops.assign(parameter, ops.index_add(parameter, 0, gradient.ids, change))
                 continue
             else:
                 update, value = Update(step, parameter, gradient.ids), gradient.totals()
-            value = self._clipped(value, scale)
+            value = self._clipped(widened(value), scale)
             if decay and self.decoupled_decay:
                 update.weight = update.weight * (1 - rate * decay)
             elif decay:
@@ -172,7 +175,9 @@ class Optimizer:
         """What brings the global norm down to its limit."""
         if self.clip_grad_norm is None:
             return None
-        values = [self._limited(g if isinstance(g, Variable) else g.sums) for g in gradients]
+        values = [
+            self._limited(widened(g if isinstance(g, Variable) else g.sums)) for g in gradients
+        ]
         squares = [ops.cast(ops.sum(value * value), FLOAT64) for value in values]
         norm = ops.sqrt(functools.reduce(operator.add, squares)).named(f"{step.prefix}grad_norm")
         return ops.minimum(self.clip_grad_norm / (norm + 1e-6), 1)

@@ -6,9 +6,14 @@ from functools import cached_property
 
 from .. import ops
 from ..framework.declare import create_global_var
-from ..framework.dtypes import INT64
+from ..framework.dtypes import INT64, computing_dtype, is_half
 from ..framework.variable import Parameter, Variable
 from ..ops.indexed import Scatter
+
+
+def widened(x: Variable) -> Variable:
+    """A half parameter's step is computed in float32, and its moments are kept so."""
+    return ops.cast(x, computing_dtype(x.dtype))
 
 
 class Step:
@@ -41,13 +46,13 @@ class Step:
         if self.is_due is None:
             return gradient
         state = self.new_state(parameter, "accumulated", 0)
-        total = state + gradient
+        total = state + widened(gradient)
         ops.assign(state, ops.where(self.is_due, 0, total))
         return total * (1 / self.runs_per_step)
 
     def new_state(self, parameter: Parameter, name: str, value: float) -> Variable:
         name = f"{self.prefix}{parameter.name}.{name}"
-        return create_global_var(parameter.shape, value, parameter.dtype, name)
+        return create_global_var(parameter.shape, value, computing_dtype(parameter.dtype), name)
 
 
 class Update:
@@ -77,9 +82,11 @@ class Update:
         self._write(self._parameter, weight)
 
     def _read(self, state: Variable) -> Variable:
-        return state if self._ids is None else ops.index_select(state, 0, self._ids)
+        return widened(state if self._ids is None else ops.index_select(state, 0, self._ids))
 
     def _write(self, state: Variable, value: Variable) -> None:
+        if is_half(state.dtype):
+            value = ops.cast(value, state.dtype)
         if self._ids is not None:
             value = Scatter(axis=0, whole=True, mode="replace")(state, self._ids, value)
         if self._step.is_due is not None:

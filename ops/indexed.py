@@ -119,6 +119,7 @@ class Scatter(IndexedOp):
     """The adjoint of `gather`: combines updates into a copy of the tensor, in index order."""
 
     type = "scatter"
+    needs_numpy = True
     mode: Mode = "replace"
 
     def infer(self, x: Variable, index: Variable, updates: Variable) -> TensorType:

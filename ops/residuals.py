@@ -14,9 +14,10 @@ from .control import ControlFlowOp, draws, may_fail
 from .creation import Cast, Constant, Full, Identity, Iota
 from .elementwise import ElementwiseOp
 from .joining import Concat, Split
+from .scaling import ScaleGradient
 from .views import Expand, Reshape, StridedOp, Transpose
 
-_VIEWS = (Identity, Reshape, Transpose, Expand, StridedOp, Concat, Split)
+_VIEWS = (Identity, Reshape, Transpose, Expand, StridedOp, Concat, Split, ScaleGradient)
 _MAKERS = (Constant, Full, Iota, Cast)
 # The scalar functions that take an instruction or two. All others are worth keeping.
 _CHEAP_FUNCTIONS = frozenset(

@@ -13,6 +13,7 @@ from ..framework.dims import symbols_of
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
 from ..framework.files import holds_state
+from ..framework.place import place_named
 from ..framework.program import Program
 from ..framework.shapes import TensorType
 from ..framework.text import printable
@@ -41,6 +42,12 @@ PRINTED_IN_FULL = 1000  # elements
     metavar="FILE",
     help="Write the results to a .npz file (or one to a .npy file) instead of printing them.",
 )
+@click.option(
+    "--device",
+    default="cpu",
+    metavar="DEVICE",
+    help="cpu, cuda, or cuda:N for GPU number N. Default: cpu.",
+)
 @click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
 @click.option(
     "--threads", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
@@ -51,6 +58,7 @@ def run(
     feeds: tuple[str, ...],
     fetches: tuple[str, ...],
     output: Path | None,
+    device: str,
     no_compile: bool,
     threads: int | None,
 ) -> None:
@@ -64,6 +72,7 @@ def run(
       opgraph run digits.opg --feed test.npz --fetch logits --fetch loss --output results.npz
       opgraph run custom.opg --plugin my_ops --feed x=x.npy
     """
+    executor = Executor(place_named(device), not no_compile, threads)
     saved = load_model(model, plugins)
     program = saved.clone(for_test=True)
     feed = read_feeds(program, feeds)
@@ -73,7 +82,6 @@ def run(
         check_output(output, len(names))
     if program.states() and not holds_state(model):
         note(f"{model} holds a graph only, so it runs with freshly initialised parameters")
-    executor = Executor(compile=not no_compile, threads=threads)
     results = dict(zip(names, executor.run(program, feed, names), strict=True))
     if output:
         write_arrays(output, results)

@@ -18,6 +18,12 @@ from opgraph.framework.dtypes import cast_without_loss
         ("int32[2]", "float64", "float64"),
         ("uint8[2]", "int64", "uint8"),
         ("int32", "int64", "int64"),
+        ("float16[2]", "bfloat16[2]", "float32"),
+        ("bfloat16[2]", "float64[2]", "float64"),
+        ("bfloat16[2]", "int64[2]", "bfloat16"),
+        ("float16[2]", "float32", "float16"),
+        ("bfloat16[2]", np.ones(2), "bfloat16"),
+        ("float16[2]", 0.5, "float16"),
         ("int8[2]", 3, "int8"),
         ("int64[2]", 0.5, "float32"),
         ("float64", 0.5, "float64"),
@@ -42,7 +48,7 @@ def test_division_of_integers_gives_floats(program, evaluate):
     assert (result.dtype, result.tolist()) == ("float32", [1.5])
 
 
-@pytest.mark.parametrize("dtype", ["float16", "complex64", "uint32", "floaty", None, object])
+@pytest.mark.parametrize("dtype", ["V2", "complex64", "uint32", "floaty", None, object])
 def test_an_unsupported_dtype_is_refused(program, dtype):
     with pytest.raises(og.DTypeError, match="not supported; use one of bool, uint8"):
         og.data("x", [1], dtype)
@@ -54,6 +60,9 @@ def test_an_unsupported_dtype_is_refused(program, dtype):
         ([0.1], "float32", True),
         ([3.0], "int64", True),
         ([0, 1], "bool", True),
+        ([2048], "float16", True),
+        ([2049], "float16", False),
+        ([2**16], "float16", False),
         ([2**24], "float32", True),
         ([2**24 + 1], "float32", False),
         ([2**63 - 1], "float64", False),

@@ -160,7 +160,7 @@ def test_sizes_may_nest_deeper_than_messages(program, reloaded):
     assert_array_equal(og.Executor(compile=False).run(loaded, {"x": [0] * 9}, ["ones"])[0], [1])
 
 
-@pytest.mark.parametrize("value", [{"a": 1}, print, (1, 2j), np.ones(1, "float16")])
+@pytest.mark.parametrize("value", [{"a": 1}, print, (1, 2j), np.ones(1, "complex64")])
 def test_an_attribute_that_cannot_be_saved_is_named(program, holder, value):
     holder(value=value)()
     with pytest.raises(og.ArgumentError, match=r"(?s)holder's value .* cannot be saved.*built at"):

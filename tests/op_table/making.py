@@ -3,6 +3,7 @@
 import numpy as np
 
 import opgraph as og
+from opgraph.ops.scaling import ScaleGradient
 
 from . import INF, NAN, SPECIAL, Case, Refusal, alike, integers, normal
 
@@ -52,6 +53,17 @@ ROWS = [
         named=[0],
     ),
     Case("identity", og.identity, [X], lambda x: x, named=[0]),
+    Case(
+        "scale_gradient",
+        lambda x: (
+            ScaleGradient()(x, og.full([], 4, x.dtype))
+            + ScaleGradient(inverse=True)(x, og.full([], 2, x.dtype))
+        ),
+        [X],
+        lambda x: 2 * x,
+        smooth=False,
+        gradients=[np.full_like(X, 4.5)],
+    ),
     Case(
         "stop_gradient",
         lambda x: x * og.stop_gradient(x),

@@ -1,0 +1,116 @@
+"""Ops in float16 and bfloat16, against float64 on the same inputs."""
+
+import numpy as np
+import pytest
+from op_table import normal
+from op_table.halves import error_in_places, half_cases, outputs_and_gradients, rounded_inputs
+
+import opgraph as og
+from opgraph.compiler.expr import Apply, Fold, walk
+from opgraph.compiler.graph import prune
+from opgraph.compiler.loops import Contraction, Kind, RowKernel, Target
+from opgraph.compiler.pipeline import optimize, to_loops
+from opgraph.framework.dtypes import as_dtype, is_half
+
+CASES = half_cases()
+# Every third row, in the two dtypes by turns. Some of those are compiled.
+SAMPLE = [
+    (key, ("float16", "bfloat16")[number % 2], number % 5 == 0)
+    for number, key in enumerate(list(CASES)[::3])
+]
+
+
+@pytest.mark.parametrize(("key", "dtype", "compile"), SAMPLE)
+def test_a_row_is_within_two_places_of_float64(key, dtype, compile):
+    half = as_dtype(dtype)
+    arrays, wide = rounded_inputs(CASES[key], half)
+    results = outputs_and_gradients(CASES[key], arrays, compile)
+    for found, exact in zip(results, outputs_and_gradients(CASES[key], wide), strict=True):
+        assert found.dtype == (half if exact.dtype == "float64" else exact.dtype)
+        assert error_in_places(found, exact, half) <= 2
+
+
+def test_long_sums_neither_stall_nor_overflow(program, exe, half):
+    x, ids = og.data("x", ["n"], half), og.data("ids", ["n"], "int64")
+    table = og.reshape(x, [-1, 2])
+    fetches = [
+        og.sum(x),
+        og.mean(x * 512),
+        og.cumsum(x, 0)[-1],
+        x @ (x * 4),
+        (table.T @ table)[0, 1] * 8,
+        og.index_add(og.zeros([1], half), 0, ids, x)[0],
+        og.var(x * 2048 + og.cast(og.arange(x.shape[0]) % 2 * 256, half), correction=0),
+        og.gradients(og.mean(x), x)[0][0],
+    ]
+    feed = {"x": np.full(2**17, 0.25), "ids": np.zeros(2**17, int)}
+    found = exe.run(program, feed, fetches)
+    assert {value.dtype for value in found} == {half}
+    assert [float(value) for value in found] == [2**15, 128, *[2**15] * 4, 2**14, 2**-17]
+
+
+def test_a_number_is_not_rounded_before_it_is_used(program, exe):
+    x = og.data("x", [1], "float16")
+    found = exe.run(program, {"x": [1000]}, [x / 1e5, x * 1e-8, x - 66000])
+    np.testing.assert_array_equal(np.concat(found), np.float16([1e-2, 1e-5, -65000]), strict=True)
+
+
+def test_a_fused_value_is_rounded_like_a_stored_one(program, half):
+    x = og.data("x", [64], half)
+    square = x * x
+    feed, exact = {"x": normal(64)}, normal(64).astype("float32").astype(half)
+    for fetches in ([square - x], [square - x, square]):
+        found = og.Executor().run(program, feed, fetches)[0]
+        np.testing.assert_array_equal(found, exact * exact - exact, strict=True)
+
+
+def test_draws_are_those_of_float32(exe, half):
+    def draws(dtype):
+        with og.program_guard(og.Program()) as program:
+            found = [og.rand(4096, dtype), og.randn(64, dtype), og.dropout(og.ones(64, dtype), 0.5)]
+            return exe.run(program, {}, [*found, og.nn.Linear(4, 4, dtype=dtype).weight])
+
+    (uniform, *others), (wide, *expected) = draws(half), draws("float32")
+    steps = 2**11 if half == "float16" else 2**8
+    np.testing.assert_array_equal(uniform, (np.floor(wide * steps) / steps).astype(half))
+    for found, exact in zip(others, expected, strict=True):
+        np.testing.assert_array_equal(found, exact.astype(half), strict=True)
+
+
+def test_nan_to_num_stays_in_range(program, exe, half):
+    (found,) = exe.run(program, {"x": [np.inf]}, [og.nan_to_num(og.data("x", [1], half))])
+    assert float(found[0]) == (65504 if half == "float16" else 255 * 2.0**120)
+
+
+def test_a_kernel_of_the_users_gets_float32(program, exe, half):
+    @og.register
+    class Inverse(og.OperatorWithKernel):
+        type = "inverse_of_halves"
+
+        def infer(self, x):
+            return x.type
+
+        def kernel(self, xp, x):
+            return xp.linalg.inv(x)
+
+    (found,) = exe.run(program, {"x": [[4]]}, [Inverse()(og.data("x", [1, 1], half))])
+    np.testing.assert_array_equal(found, np.array([[0.25]], half), strict=True)
+
+
+@pytest.mark.parametrize("multiplies_halves", [False, True])
+def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
+    x, w = og.data("x", [8, 3, 6, 6], half), og.data("w", [16, 3, 3, 3], half)
+    y = og.softmax(og.relu(og.conv2d(x, w, padding=1)), 1)
+    graph = optimize(prune(program.global_block(), [x, w], [y, *og.gradients(y, [x, w], y)]))
+    steps = to_loops(graph, [Kind.INPUT] * 2, Target(lambda *_: 16, multiplies_halves)).steps
+    products = [step for step in steps if isinstance(step, Contraction)]
+    operand = half if multiplies_halves else "float32"
+    assert len(products) == 3
+    assert all(p.a.dtype == p.b.dtype == operand and p.total.dtype == "float32" for p in products)
+    sweeps = [sweep for step in steps if isinstance(step, RowKernel) for sweep in step.sweeps]
+    for store in (store for sweep in sweeps for store in sweep.stores):
+        assert not (store.combiner and is_half(store.buffer.dtype))
+        for node in walk(store.roots):
+            if any(is_half(part.dtype) for part in (node, *node.operands)):
+                assert not isinstance(node, Fold)
+                assert not isinstance(node, Apply) or node.function in ("cast", "where")
