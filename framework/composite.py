@@ -38,8 +38,8 @@ class CompositeOp(OperatorWithKernel):
             raise ProgramError(f"{self.type} needs a method decompose(self, *inputs)")
 
         self.body: Block = self._traced(self._decomposed)
-        rounding = [x for op in self.body.ops if not op.exact for x in op.outputs]
-        vars(self)["exact"] = not any(is_float(x.dtype) for x in rounding)
+        rounding = [x for op in self.body.ops if not op.only_moves for x in op.outputs]
+        vars(self)["only_moves"] = not any(is_float(x.dtype) for x in rounding)
         if not self.is_product and any(is_half(x.dtype) for x in rounding):
             self.body = self._traced(self._decomposed_in_float32)
         # A composite is random, or can fail, if a part of it does, whatever its class says.

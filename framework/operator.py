@@ -50,7 +50,7 @@ class OperatorWithKernel:
     random: ClassVar[bool] = False  # draws numbers, so it is never folded, nor merged with another
     writes_state: ClassVar[bool] = False  # its first input is state, and it has no output
     can_fail: ClassVar[bool] = False  # some values of its inputs are an error
-    exact: ClassVar[bool] = False  # only moves or picks floats, so it never rounds one
+    only_moves: ClassVar[bool] = False  # copies or picks floats, and does no arithmetic on them
     is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands
     needs_numpy: ClassVar[bool] = False  # CuPy would give its kernel another meaning
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
@@ -302,7 +302,7 @@ class OperatorWithKernel:
 
     def for_computing(self, values: Sequence[Any]) -> list[Any]:
         """`values`, with halves as float32 if the op's decomposition or rule would round them."""
-        if self.exact or self.is_product:
+        if self.only_moves or self.is_product:
             return list(values)
         cast = op_function_named("cast")
         return [x if x is None or not is_half(x.dtype) else cast(x, FLOAT32) for x in values]
@@ -342,7 +342,7 @@ _RESERVED = frozenset(
         "symbols",
         "body",
         "random",
-        "exact",
+        "only_moves",
         "is_product",
         "library",
         "kernel",

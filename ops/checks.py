@@ -27,7 +27,7 @@ class Check(OperatorWithKernel):
     """
 
     type = "check"
-    exact = True
+    only_moves = True
     can_fail = True
     message: str
     sizes: Shape = ()

@@ -53,7 +53,7 @@ class Constant(OperatorWithKernel):
     """A fixed array, saved with the graph."""
 
     type = "constant"
-    exact = True
+    only_moves = True
     value: Array
 
     def infer(self) -> TensorType:
@@ -71,7 +71,7 @@ class Full(OperatorWithKernel):
     """One number, or the size of a dim, in every element."""
 
     type = "full"
-    exact = True
+    only_moves = True
     shape: Shape = ()
     value: Number | Dim
     dtype: DType
@@ -113,7 +113,7 @@ class Identity(OperatorWithKernel):
     """The same value, as a variable of its own."""
 
     type = "identity"
-    exact = True
+    only_moves = True
 
     def infer(self, x: Variable) -> TensorType:
         return x.type
@@ -146,7 +146,7 @@ class Cast(OperatorWithKernel):
     """
 
     type = "cast"
-    exact = True
+    only_moves = True
     dtype: DType
 
     def infer(self, x: Variable) -> TensorType:

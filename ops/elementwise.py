@@ -54,7 +54,7 @@ class Where(ElementwiseOp):
     """`x` where the condition holds, else `y`. Gradients too are selected, not multiplied."""
 
     type = "where"
-    exact = True
+    only_moves = True
 
     def infer(self, condition: Variable, x: Variable, y: Variable) -> TensorType:
         require_dtype("the condition of where", "b", condition)

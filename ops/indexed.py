@@ -97,7 +97,7 @@ class Gather(IndexedOp):
     """The elements, or whole slices, at the given positions along an axis."""
 
     type = "gather"
-    exact = True
+    only_moves = True
 
     def infer(self, x: Variable, index: Variable) -> TensorType:
         return TensorType(self._selected_shape(x, index), x.dtype)

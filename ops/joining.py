@@ -28,7 +28,7 @@ class Concat(OperatorWithKernel):
     """The inputs one after another along an axis."""
 
     type = "concat"
-    exact = True
+    only_moves = True
     axis: int
 
     def infer(self, first: Variable, *others: Variable) -> TensorType:
@@ -59,7 +59,7 @@ class Split(OperatorWithKernel):
     """The adjoint of `concat`: parts of the given sizes along an axis."""
 
     type = "split"
-    exact = True
+    only_moves = True
     axis: int
     sizes: Shape
 

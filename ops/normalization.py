@@ -21,7 +21,7 @@ from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, as_int, as_shape
 from ..framework.variable import State, Variable
-from .creation import constant
+from .creation import cast, constant
 from .elementwise import where
 from .exponential import sqrt
 from .operands import Operand, require_dtype
@@ -259,10 +259,12 @@ def _normalize_and_track(
     def toward(statistic: Variable) -> Callable[[Variable], Variable]:
         new = mean(statistic, [0, *range(2, x.ndim)])
         seen = constant(product(x.shape)) > 0  # An empty batch has no statistics.
-        return lambda old: where(seen, old * (1 - rate) + new * rate, old)
+        return lambda old: where(
+            seen, cast(cast(old, new.dtype) * (1 - rate) + new * rate, x.dtype), old
+        )
 
     with building_with(role=Role.UPDATE):
-        center, variance = op.moments(x)
+        center, variance = op.moments(*op.for_computing([x]))
         chain_assign(running_mean, toward(center))
         chain_assign(running_var, toward(variance * op.count(x) / (op.count(x) - 1)))
     return result

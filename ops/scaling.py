@@ -17,7 +17,7 @@ class ScaleGradient(OperatorWithKernel):
     """The same value, whose gradient is multiplied by a number, or with `inverse` divided."""
 
     type = "scale_gradient"
-    exact = True
+    only_moves = True
     inverse: bool = False
 
     def infer(self, x: Variable, scale: Variable) -> TensorType:

@@ -33,7 +33,7 @@ class Reshape(OperatorWithKernel):
     """The same elements in row-major order, in another shape."""
 
     type = "reshape"
-    exact = True
+    only_moves = True
     shape: Shape
 
     def infer(self, x: Variable) -> TensorType:
@@ -63,7 +63,7 @@ class Transpose(OperatorWithKernel):
     """Axis `i` of the result is axis `perm[i]` of the input."""
 
     type = "transpose"
-    exact = True
+    only_moves = True
     perm: tuple[int, ...]
 
     def infer(self, x: Variable) -> TensorType:
@@ -87,7 +87,7 @@ class Expand(OperatorWithKernel):
     """Broadcasts to a shape. Here alone, a named dim may turn out to be 1 or the wanted size."""
 
     type = "expand"
-    exact = True
+    only_moves = True
     shape: Shape
 
     def infer(self, x: Variable) -> TensorType:
@@ -171,7 +171,7 @@ class Slice(StridedOp):
     """`size` elements along an axis, from `start` on and `step` apart."""
 
     type = "slice"
-    exact = True
+    only_moves = True
 
     def infer(self, x: Variable) -> TensorType:
         self._require_inside(self.size, x.shape[as_axis(self.axis, x.ndim)], x)
@@ -195,7 +195,7 @@ class PadAxis(StridedOp):
     """The adjoint of `slice`: puts the input at those positions, and `value` everywhere else."""
 
     type = "pad_axis"
-    exact = True
+    only_moves = True
     value: Number = 0
 
     def infer(self, x: Variable) -> TensorType:

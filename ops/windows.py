@@ -44,7 +44,7 @@ class Unfold(WindowOp):
     """Windows of `size` elements, `step` apart along an axis, laid out in a new last axis."""
 
     type = "unfold"
-    exact = True
+    only_moves = True
     size: int
 
     def infer(self, x: Variable) -> TensorType:

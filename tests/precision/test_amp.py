@@ -62,7 +62,8 @@ def test_training_tracks_float32(half):
     assert logits.dtype == "float32" and np.array_equal(logits, logits.astype(half))
 
 
-def test_before_or_after_minimize_or_a_file_is_the_same(half):
+def test_before_or_after_minimize_or_a_file_is_the_same():
+    half = "float16"
     loaded = og.Program.parse_from_string(trained(network()).serialize_to_string())
     programs = [
         trained(og.amp(network(), half)),

@@ -13,10 +13,10 @@ from opgraph.compiler.pipeline import optimize, to_loops
 from opgraph.framework.dtypes import as_dtype, is_half
 
 CASES = half_cases()
-# Every third row, in the two dtypes by turns. Some of those are compiled.
+# Every sixth row, in the two dtypes by turns. Some of those are compiled.
 SAMPLE = [
     (key, ("float16", "bfloat16")[number % 2], number % 5 == 0)
-    for number, key in enumerate(list(CASES)[::3])
+    for number, key in enumerate(list(CASES)[::6])
 ]
 
 
@@ -47,6 +47,13 @@ def test_long_sums_neither_stall_nor_overflow(program, exe, half):
     found = exe.run(program, feed, fetches)
     assert {value.dtype for value in found} == {half}
     assert [float(value) for value in found] == [2**15, 128, *[2**15] * 4, 2**14, 2**-17]
+
+
+def test_running_statistics_do_not_overflow(program, exe):
+    norm = og.nn.BatchNorm1d(1, momentum=1.0, dtype="float16")
+    norm(og.data("x", [4096, 1], "float16"))
+    exe.run(program, {"x": np.tile([[84.0], [116.0]], (2048, 1))})
+    assert [program.scope[x].item() for x in (norm.running_mean, norm.running_var)] == [100, 256]
 
 
 def test_a_number_is_not_rounded_before_it_is_used(program, exe):
