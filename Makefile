@@ -6,8 +6,9 @@ BIN := $(VENV)/bin
 # Without -P, this folder would come first on Python's path, and `import proto` would find ours.
 RUN := $(BIN)/python -P
 WORKERS ?= 2
+DEVICE ?= cpu
 
-.PHONY: help demo test test-peers test-models lint format bench proto clean
+.PHONY: help demo test test-cuda test-gpu test-peers test-models lint format bench proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -17,7 +18,14 @@ demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved
 	$(RUN) examples/digits.py --folder build/demo
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
-	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models
+	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu
+
+test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
+	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu
+
+test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda  ## Run the op table and models on a real GPU
+	OPGRAPH_TEST_GPU=1 $(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu \
+		--ignore=tests/gpu/test_nvrtc.py
 
 test-peers: $(VENV)/.has-test $(VENV)/.has-peers  ## Compare with PyTorch
 	$(RUN) -m pytest -q -n $(WORKERS) tests/peers
@@ -35,8 +43,8 @@ format: $(VENV)/.has-lint  ## Format the code
 	$(BIN)/ruff format .
 
 # These variables would hold NumPy's BLAS to other kernels than it picks for this processor.
-bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX
-	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/run.py
+bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX; DEVICE=cuda for a GPU
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/run.py --device $(DEVICE)
 
 # The old generator's code runs on every protobuf from 4.21 on. It needs an old protobuf itself, so
 # it has an environment of its own, and it has wheels only up to Python 3.11.

@@ -6,7 +6,8 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "executor.cpu", "nn", "tools"]
+FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "nn", "tools"]
+FOLDERS += ["executor.cpu", "executor.cuda"]
 
 
 class BuildPackage(build_py):

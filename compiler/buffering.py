@@ -8,7 +8,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from ..framework.dims import product
+from ..framework.dims import Size, product
 from . import expr
 from .expr import Expr, Read, Rewriter, reads_of
 from .index import Index, combine, flatten
@@ -27,6 +27,7 @@ class Nested:
     condition: Buffer
     regions: tuple[list[Node], list[Node]]
     repeats: bool
+    trips: Size | None
 
 
 Node: TypeAlias = Nest | Contraction | Sort | HostCall | Nested
@@ -106,7 +107,8 @@ class _Buffering:
                     nodes.append(HostCall(item.op, inputs, outputs, item.key and item.key.buffer))
                 case Choice():
                     first, second = map(self.region, item.regions)
-                    nodes.append(Nested(_buffer(item.condition), (first, second), item.repeats))
+                    condition = _buffer(item.condition)
+                    nodes.append(Nested(condition, (first, second), item.repeats, item.trips))
         self._open.pop()
         return [*nodes, *_safe_commits(commits, in_loop=bool(self._open))]
 
@@ -130,7 +132,7 @@ class _Buffering:
         )
         if item.reduced:
             return reduction_nests(nest, f"chunks#{next(self._numbers)}")
-        return [nest] if nest.patches else with_the_grain(nest, copies)
+        return [nest] if nest.patches or self._target.is_gpu else with_the_grain(nest, copies)
 
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))

@@ -13,7 +13,7 @@ from ..framework.dims import Size
 from .buffering import Nested, Node
 from .groups import EpilogueGroup, RowGroup
 from .index import typical
-from .loops import Buffer, Contraction, Control, HostCall, Kind, Sort, Step
+from .loops import Buffer, Contraction, Control, HostCall, Kind, Sort, Step, Target
 from .nests import SMALL, Nest
 
 MOST_CANDIDATES = 32  # Keeps the pass linear where very many nests read one buffer.
@@ -31,9 +31,9 @@ class _Unit:
 Effects: TypeAlias = tuple[list[Buffer], list[Buffer]]  # what a node reads, and what it writes
 
 
-def fuse(nodes: Sequence[Node]) -> tuple[tuple[Step, ...], dict[str, Size]]:
+def fuse(nodes: Sequence[Node], target: Target) -> tuple[tuple[Step, ...], dict[str, Size]]:
     """The steps, and the dims that count their chunks."""
-    units = _Scheduler(nodes).run()
+    units = _Scheduler(nodes, target).run()
     users = Counter(buffer for unit in _all_units(units) for buffer in _own_buffers(unit))
     derived: dict[str, Size] = {}
 
@@ -46,8 +46,8 @@ def fuse(nodes: Sequence[Node]) -> tuple[tuple[Step, ...], dict[str, Size]]:
             return unit.group.kernel(is_private, derived)
         if isinstance(node, Nested):
             first, second = (tuple(map(finish, region)) for region in unit.regions)
-            return Control(node.condition, first, second, node.repeats)
-        assert isinstance(node, (Sort, HostCall))
+            return Control(node.condition, first, second, node.repeats, node.trips)
+        assert isinstance(node, (Sort, HostCall, Contraction))
         return node
 
     return tuple(map(finish, units)), derived
@@ -94,8 +94,8 @@ def _can_stop(node: Node) -> bool:
 class _Scheduler:
     """Takes the ready node that comes first in the program, then all that can join its kernel."""
 
-    def __init__(self, nodes: Sequence[Node]) -> None:
-        self._nodes = nodes
+    def __init__(self, nodes: Sequence[Node], target: Target) -> None:
+        self._nodes, self._target = nodes, target
         self._effects = [_effects(node) for node in nodes]
         # One more node than there are: the point after which nothing can fail.
         self._safe = len(nodes)
@@ -175,12 +175,14 @@ class _Scheduler:
                 continue
             node = self._nodes[at]
             self._take(at)
-            if isinstance(node, (Nest, Contraction)):
-                group = RowGroup(node) if isinstance(node, Nest) else EpilogueGroup(node)
-                units.append(_Unit(group, self._grow(group, at)))
+            if isinstance(node, Nest):
+                units.append(_Unit(group := RowGroup(node, self._target), self._grow(group, at)))
+            elif isinstance(node, Contraction) and not self._target.is_gpu:
+                units.append(_Unit(group := EpilogueGroup(node), self._grow(group, at)))
             else:
                 regions = node.regions if isinstance(node, Nested) else ()
-                units.append(_Unit(None, [node], tuple(_Scheduler(r).run() for r in regions)))
+                inner = tuple(_Scheduler(region, self._target).run() for region in regions)
+                units.append(_Unit(None, [node], inner))
         assert all(self._done)
         return units
 

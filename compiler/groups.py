@@ -10,7 +10,7 @@ from ..framework.dims import Size, ceil_divide, exact_quotient
 from . import expr
 from .expr import Expr, Rewriter
 from .index import Index, Var, count_of, few, flatten, typical, unflatten
-from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
+from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep, Target
 from .nests import MOST_SUMMED_ROWS, Nest, merged_loops, sums_too_many
 
 MOST_MEMBERS = 24
@@ -19,6 +19,10 @@ FEWEST_ROWS = 8  # Fusing into fewer would cost more in idle threads than it sav
 LONGEST_SCRATCH = 1 << 18  # in bytes
 CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
 MOST_CHUNKS = 64
+GPU_FEWEST_ROWS = 128
+GPU_CHUNK_WORK = 16_000
+GPU_MOST_CHUNKS = 1024
+GPU_SUMMED_ROWS = 128
 
 IsPrivate = Callable[[Buffer], bool]
 
@@ -50,10 +54,13 @@ def _forwarded(store: Store, earlier: Sequence[Store]) -> Store:
 class RowGroup:
     """Nests that can be cut into the same rows, each row needing only its own from the others."""
 
-    def __init__(self, first: Nest) -> None:
-        self.members = [first]
-        self._row = Var(first.rows)
+    def __init__(self, first: Nest, target: Target) -> None:
+        self.members, self._gpu = [first], target.is_gpu
+        self._row = Var(self._rows_of(first))
         self._cuts = [_cut(first, self._row)]
+
+    def _rows_of(self, nest: Nest) -> Size:
+        return count_of(nest.variables[: nest.row_loops]) if self._gpu else nest.rows
 
     def add(self, nest: Nest) -> bool:
         if len(self.members) >= MOST_MEMBERS or nest.alone or self.members[0].alone:
@@ -61,8 +68,9 @@ class RowGroup:
         members = [*self.members, nest]
         small = all(member.is_small for member in members)
         coarser = [count_of(nest.parallel[:count]) for count in range(len(nest.parallel), -1, -1)]
-        fewest = min(FEWEST_ROWS, max(few(member.rows) for member in members))
-        for rows in dict.fromkeys([self._row.extent, nest.rows, *coarser]):
+        enough = GPU_FEWEST_ROWS if self._gpu else FEWEST_ROWS
+        fewest = min(enough, max(few(self._rows_of(member)) for member in members))
+        for rows in dict.fromkeys([self._row.extent, self._rows_of(nest), *coarser]):
             if not small and few(rows) < fewest:
                 continue
             same = rows == self._row.extent
@@ -90,10 +98,12 @@ class RowGroup:
                 row, sweeps, multiple = flat.variables[0], [flat], 64
         work = sum(nest.work for nest in self.members)
         per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
-        rows = dims.maximum(ceil_divide(CHUNK_WORK, per_row), ceil_divide(row.extent, MOST_CHUNKS))
+        least, most = (GPU_CHUNK_WORK, GPU_MOST_CHUNKS) if self._gpu else (CHUNK_WORK, MOST_CHUNKS)
+        rows = dims.maximum(ceil_divide(least, per_row), ceil_divide(row.extent, most))
         if partials and multiple == 1:
             terms = max(typical(_terms_per_row(cut)) for cut in self._cuts)
-            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), MOST_SUMMED_ROWS // max(terms, 1))
+            summed = GPU_SUMMED_ROWS if self._gpu else MOST_SUMMED_ROWS
+            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), max(summed // max(terms, 1), 1))
         rows = ceil_divide(rows, multiple) * multiple
         chunks = ceil_divide(row.extent, rows)
         derived.update({nest.chunks: chunks for nest in partials if nest.chunks})

@@ -185,6 +185,7 @@ class Control:
     first: tuple[Step, ...]
     second: tuple[Step, ...]
     repeats: bool
+    trips: Size | None = None  # of a loop, if sizes alone decide them
 
     def buffers(self) -> Iterator[Buffer]:
         yield self.condition
@@ -211,6 +212,9 @@ class Target:
     panel_width: Callable[[DType, Size], int]
     # Whether a product's operands may both be float16 or both bfloat16. Its sum is float32 anyway.
     multiplies_halves: bool = False
+    # A GPU wants many short rows and small chunks. It leaves its products to a library, which takes
+    # strided matrices (b as panels of one column) and runs no epilogue.
+    is_gpu: bool = False
 
 
 @dataclass(frozen=True, eq=False)

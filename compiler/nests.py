@@ -80,9 +80,14 @@ class Nest:
         return self.variables
 
     @cached_property
+    def row_loops(self) -> int:
+        """How many loops make the most rows that still have a loop of their own."""
+        return len(self.parallel) - (len(self.parallel) == len(self.variables) > 1)
+
+    @cached_property
     def rows(self) -> Size:
         """The number of rows that it would choose: as many as leaves them long."""
-        count = len(self.parallel) - (len(self.parallel) == len(self.variables) > 1)
+        count = self.row_loops
         while (
             not self.tiled
             and typical(count_of(self.variables[count:])) < SHORTEST_ROW

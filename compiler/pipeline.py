@@ -36,5 +36,5 @@ def to_loops(graph: Block, kinds: Sequence[Kind], target: Target) -> LoopProgram
     ]
     for value, buffer in zip(builder.call(graph, sources), outputs, strict=True):
         builder.copy(value, builder.source(value.shape, buffer))
-    steps, derived = fuse(to_nodes(builder.regions[0], target))
+    steps, derived = fuse(to_nodes(builder.regions[0], target), target)
     return LoopProgram(steps, inputs, outputs, builder.key, derived)

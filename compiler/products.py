@@ -65,18 +65,25 @@ def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered
     )
 
     before: list[Nest] = []
-    if not _is_separable(a.at[0], [group.variables for group in groups]):
-        a = _copied(a, [*batches.variables, *rows.variables, *inner.variables], origins, before)
     width = target.panel_width(stage.dtype, columns.flat.extent)
-    panels = _in_place(b.source, as_flat.index(b.at[0]), columns.flat, inner.flat, width)
-    if panels is None:
-        panels = _packed(b, batches, columns, inner, width, origins, before)
+    if target.is_gpu:
+        a, b = (
+            _as_matrices(x, batches, own, inner, as_flat, origins, before)
+            for x, own in ((a, rows), (b, columns))
+        )
+        panels = _columns(b.source, as_flat.index(b.at[0]), columns.flat, inner.flat)
+    else:
+        if not _is_separable(a.at[0], [group.variables for group in groups]):
+            a = _copied(a, [*batches.variables, *rows.variables, *inner.variables], origins, before)
+        panels = _in_place(b.source, as_flat.index(b.at[0]), columns.flat, inner.flat, width)
+        if panels is None:
+            panels = _packed(b, batches, columns, inner, width, origins, before)
 
     whole = Buffer(stage.name, stage.dtype, stage.size)
     loops = [var for group in groups for var in group.variables]
     places = [[loops.index(var) for var in axis.variables] for axis in stage.axes]
     stage.lay_out(whole, sorted(range(len(places)), key=places.__getitem__))
-    part = Var(_parts(*(group.flat for group in groups)))
+    part = Var(1 if target.is_gpu else _parts(*(group.flat for group in groups)))
     result, after = (whole, []) if part.extent == 1 else _in_parts(whole, part, origins)
     total = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
     moving = [var for var in (part, batches.flat, rows.flat, columns.flat) if var.extent != 1]
@@ -119,6 +126,32 @@ def _copied(x: Read, variables: list[Var], origins: Origins, nests: list[Nest]) 
     copy = Buffer(f"{x.source.name}.copy", x.dtype, count_of(variables))
     nests.append(Nest(tuple(variables), Store(copy, flatten(variables), x), origins))
     return expr.read(copy, [flatten(variables)])
+
+
+def _as_matrices(
+    x: Read,
+    batches: _Loops,
+    own: _Loops,
+    inner: _Loops,
+    as_flat: Rewriter,
+    origins: Origins,
+    nests: list[Nest],
+) -> Read:
+    """`x` if it is evenly spaced matrices with contiguous rows or columns, and else such a copy."""
+    terms = as_flat.index(x.at[0]).terms
+    if terms.keys() <= {batches.flat, own.flat, inner.flat}:
+        for fast, slow in ((inner.flat, own.flat), (own.flat, inner.flat)):
+            apart = terms.get(fast) == 1 and dims.is_at_most(fast.extent, terms.get(slow, 0))
+            if apart and dims.is_at_most(0, terms.get(batches.flat, 0)):
+                return x
+    fastest = memory_order([*own.variables, *inner.variables], [x])[-1]
+    slow, fast = (inner, own) if fastest in own.variables else (own, inner)
+    return _copied(x, [*batches.variables, *slow.variables, *fast.variables], origins, nests)
+
+
+def _columns(source: Buffer, index: Index, column: Var, inner: Var) -> _Panels:
+    start = Rewriter({column: ZERO, inner: ZERO}).index(index)
+    return _Panels(source, start, index.terms[column], index.terms[inner])
 
 
 def _in_place(source: Buffer, index: Index, column: Var, inner: Var, width: int) -> _Panels | None:

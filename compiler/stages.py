@@ -114,6 +114,7 @@ class Choice:
     condition: Stage
     regions: tuple[Region, Region]
     repeats: bool
+    trips: Size | None = None
 
 
 Item: TypeAlias = Definition | Product | Sorting | KernelCall | Choice

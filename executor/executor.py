@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..framework.dtypes import Array
-from ..framework.errors import ArgumentError, DeviceError
-from ..framework.place import CPUPlace, Place
+from ..framework.errors import ArgumentError
+from ..framework.place import CPUPlace, CUDAPlace, Place
 from ..framework.program import Program
 from ..framework.scope import Scope
 from ..framework.shapes import as_int
@@ -18,27 +18,39 @@ MOST_PLANS = 32  # for each program
 
 
 class Executor:
-    """Runs programs: as fused native kernels, or op by op on NumPy with `compile=False`.
+    """Runs programs: as fused native kernels, or op by op on NumPy or CuPy with `compile=False`.
 
-    `threads` defaults to the cores that the process may use. Results do not depend on it.
+    On the CPU, `threads` defaults to the cores that the process may use. Results do not depend on
+    it. On a GPU, `tf32` lets compiled float32 products round their operands to 10 bits, and with
+    `return_numpy=False` fetches stay there, as CuPy arrays.
     """
 
     def __init__(
-        self, place: Place | None = None, compile: bool = True, threads: int | None = None
+        self,
+        place: Place | None = None,
+        compile: bool = True,
+        threads: int | None = None,
+        *,
+        tf32: bool = False,
+        return_numpy: bool = True,
     ) -> None:
         self.place = CPUPlace() if place is None else place
-        if not isinstance(self.place, Place):
+        if not isinstance(self.place, (CPUPlace, CUDAPlace)):
             raise ArgumentError(f"the place must be CPUPlace() or CUDAPlace(n), not {place!r}")
-        if not isinstance(self.place, CPUPlace):
-            raise DeviceError(f"opgraph has no back end for {self.place}; use CPUPlace()")
         if threads is not None and as_int(threads, "threads") < 1:
             raise ArgumentError(f"threads must be at least 1, not {threads}")
         self.compile = bool(compile)
         self.threads = threads
+        self.tf32, self.return_numpy = bool(tf32), bool(return_numpy)
+        self._driver = None
+        if isinstance(self.place, CUDAPlace):
+            from .cuda import driver
+
+            self._driver = driver.open_driver(as_int(self.place.device, "a GPU's number"))
 
     @property
-    def _settings(self) -> tuple[bool, int | None]:
-        return self.compile, self.threads
+    def _settings(self) -> tuple[object, ...]:
+        return self.compile, self.threads, self._driver, self.tf32, self.return_numpy
 
     def run(
         self,
@@ -69,16 +81,26 @@ class Executor:
         if not isinstance(program, Program):
             raise ArgumentError(f"run takes a Program, not {type(program).__name__}")
         fetches = [program.var(x) for x in fetch_list]
+        plan = self._new_plan(program, fetches)
+        current = [item for item in program.plans.items() if item[1].revision == plan.revision]
+        program.plans = dict([*current[1 - MOST_PLANS :], ((self._settings, *fetch_list), plan)])
+        return plan
+
+    def _new_plan(self, program: Program, fetches: Sequence[Variable]) -> Plan:
+        if self._driver and self.compile:
+            from .cuda.plan import CUDAPlan
+
+            return CUDAPlan(program, fetches, self._driver, self.tf32, self.return_numpy)
+        if self._driver:
+            from .cuda.reference import CuPyPlan
+
+            return CuPyPlan(program, fetches, self._driver, self.return_numpy)
         if self.compile:
             from .cpu.host import host_machine, usable_cores
             from .cpu.plan import NativePlan
 
-            plan = NativePlan(program, fetches, host_machine(), self.threads or usable_cores())
-        else:
-            plan = Plan(program, fetches)
-        current = [item for item in program.plans.items() if item[1].revision == plan.revision]
-        program.plans = dict([*current[1 - MOST_PLANS :], ((self._settings, *fetch_list), plan)])
-        return plan
+            return NativePlan(program, fetches, host_machine(), self.threads or usable_cores())
+        return Plan(program, fetches)
 
 
 def _as_feed(feed: object) -> dict[Any, Any]:

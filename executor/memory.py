@@ -5,9 +5,11 @@ from __future__ import annotations
 import bisect
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ..compiler.loops import Buffer, Control, Kind, Step
+from ..framework import dims
+from ..framework.dims import Size
 from ..framework.scope import ALIGNMENT
 
 Lifetimes = dict[Buffer, tuple[int, int]]
@@ -44,6 +46,35 @@ def lifetimes(steps: Sequence[Step]) -> Lifetimes:
             start,
             end,
         )
+    return found
+
+
+def with_derived(derived: Mapping[str, Size], sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes`, and those of the compiler's own dims that follow from them."""
+    known = dict(sizes)
+    for name, size in derived.items():
+        if isinstance(count := dims.substitute(size, known), int):
+            known[name] = count
+    return known
+
+
+def rebound(sizes: Mapping[str, int], name: str, size: int) -> dict[str, int]:
+    """`sizes` once a run has bound a dim. Those that it bound after the last time are stale."""
+    earlier = itertools.takewhile(lambda other: other != name, sizes)
+    return {other: sizes[other] for other in earlier} | {name: size}
+
+
+def resized_by(
+    name: str, buffers: Iterable[Buffer], derived: Mapping[str, Size], sizes: Mapping[str, int]
+) -> dict[Buffer, int]:
+    """The buffers that binding a dim gives a size, with their numbers of elements."""
+    changed = {name, *(n for n, count in derived.items() if name in dims.symbols_of([count]))}
+    found = {}
+    for buffer in buffers:
+        needs = dims.symbols_of([buffer.size])
+        if not needs.isdisjoint(changed) and needs <= sizes.keys():
+            # It is negative only in a branch that is not taken, or a run that will be refused.
+            found[buffer] = max(dims.evaluate(buffer.size, sizes), 0)
     return found
 
 

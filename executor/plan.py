@@ -54,11 +54,15 @@ class Plan:
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         results, run = self.interpret(feed, scope)
+        scope.recall(self.states, self.updates)
         for state in self.states:
             if state in run.writes:
                 scope.storage(state)[...] = run.writes[state]
+        self.count_run(scope)
+        return results
+
+    def count_run(self, scope: Scope) -> None:
         if self.updates:
             scope.step += 1
         else:
             self.program.runs += 1
-        return results

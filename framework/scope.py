@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,18 @@ def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
+@dataclass(slots=True)
+class Replica:
+    """A value's copy on a device."""
+
+    device: object
+    array: Any
+    address: int
+    read_into: Callable[[Array], None]
+    ahead: bool = False  # a run has changed it, so the host's array is out of date
+    behind: bool = True  # the host's array has changed
+
+
 class Scope:
     """The values of parameters and other state, by name. Reading and writing both copy."""
 
@@ -36,6 +49,7 @@ class Scope:
         self.step_storage: Array = np.zeros((), np.int64)  # compiled plans count in place
         self._declared: dict[str, State] = {}
         self._arrays: dict[str, Array] = {}
+        self.replicas: dict[str, Replica] = {}  # A device's plans make them.
         self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
 
     @property
@@ -64,6 +78,7 @@ class Scope:
         reference = weakref.ref(self._declared.pop(name))
         if (state := reference()) is None:
             self._arrays.pop(name, None)
+            self.replicas.pop(name, None)
         else:
             self._declared[name] = state
 
@@ -73,6 +88,8 @@ class Scope:
         if old in self._arrays:
             self._arrays[new] = self._arrays.pop(old)
             self._vacated[old] += 1
+        if old in self.replicas:
+            self.replicas[new] = self.replicas.pop(old)
 
     def __contains__(self, key: object) -> bool:
         name = key.name if isinstance(key, Variable) else key
@@ -114,16 +131,28 @@ class Scope:
                 self._arrays[name] = array
 
     def storage(self, state: State) -> Array:
-        """The array itself, initialized if need be. It never moves, so plans keep its address."""
+        """The host's array itself, up to date. It never moves, so plans keep its address."""
         self.declare(state)
         if state.name not in self._arrays:
             self._store(state, _initial_value(state, self._vacated[state.name]))
+        if (replica := self.replicas.get(state.name)) and replica.ahead:
+            replica.read_into(self._arrays[state.name])
+            replica.ahead = False
         return self._arrays[state.name]
+
+    def recall(self, states: Iterable[State], to_change: bool) -> None:
+        """Bring back what devices have changed, before the host uses the arrays in place."""
+        for state in states:
+            if replica := self.replicas.get(state.name):
+                self.storage(state)
+                replica.behind |= to_change
 
     def _store(self, state: State, value: Array) -> None:
         if state.name not in self._arrays:
             self._arrays[state.name] = aligned_empty(evaluate_shape(state.shape, {}), state.dtype)
         self._arrays[state.name][...] = value
+        if replica := self.replicas.get(state.name):
+            replica.ahead, replica.behind = False, True
 
     def _sibling(self, name: str) -> State:
         """State that no run has read yet, of a program that has used this scope."""

@@ -91,6 +91,7 @@ class Erf(UnaryOp):
     """The error function."""
 
     type = "erf"
+    needs_numpy = True
     kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
@@ -105,6 +106,7 @@ class Erfc(UnaryOp):
     """`1 - erf(x)`, accurate for large `x`."""
 
     type = "erfc"
+    needs_numpy = True
     kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:

@@ -74,6 +74,7 @@ class BitwiseLeftShift(BinaryOp):
     """The bits moved up. A count that is negative or past the width moves all out."""
 
     type = "bitwise_left_shift"
+    needs_numpy = True
     kinds = "i"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
@@ -85,6 +86,7 @@ class BitwiseRightShift(BinaryOp):
     """The bits moved down, with copies of the sign coming in."""
 
     type = "bitwise_right_shift"
+    needs_numpy = True
     kinds = "i"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:

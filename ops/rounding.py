@@ -69,6 +69,7 @@ class FloorDivide(BinaryOp):
     """The quotient, rounded down. Integers give 0 for a divisor of 0."""
 
     type = "floor_divide"
+    needs_numpy = True
     kinds = "if"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
@@ -83,6 +84,7 @@ class Remainder(BinaryOp):
     """What `floor_divide` leaves. It has the divisor's sign."""
 
     type = "remainder"
+    needs_numpy = True
     kinds = "if"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...compiler.loops import Control, HostCall, all_steps
+from ...compiler.loops import Control, HostCall, Target, all_steps
 from ...compiler.text import format_origins, format_steps
 from ...framework.program import Program
 from ...framework.variable import Variable
+from ..compiled import loop_program, optimized_graph
 from ..plan import Plan
 from . import jit
 from .assembler import emit_kernel
 from .host import host_machine
-from .plan import loop_program, optimized_graph
 from .strips import Strip
 
 
@@ -22,7 +22,7 @@ def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:
     graph = optimized_graph(plan)
     if stage == "graph":
         return str(graph)
-    steps = loop_program(plan, graph, machine).steps
+    steps = loop_program(plan, graph, Target(machine.panel_width)).steps
     if stage == "loops":
         return format_steps(steps)
     users: dict[str, list[str]] = {}  # of each distinct piece of code

@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-import gc
-import os
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ...compiler.graph import prune
-from ...compiler.loops import Buffer, HostCall, Kind, LoopProgram, Target
-from ...compiler.pipeline import optimize, to_loops
+from ...compiler.loops import Buffer, HostCall, Target
 from ...framework import dims
-from ...framework.block import Block, needed_ops
 from ...framework.dtypes import INT64, Array, DType
-from ...framework.errors import RunError
 from ...framework.interpreter import Run, check_requirements
-from ...framework.operator import OperatorWithKernel
 from ...framework.program import Program
 from ...framework.random import signed
 from ...framework.scope import Scope
 from ...framework.variable import Variable
-from ..plan import Plan
+from ..compiled import CompiledPlan, compiling
 from .assembler import STEP, Assembly
 from .host import Machine
 from .runtime import FAILED, FAILURE, pool_for, runtime_for
@@ -34,26 +25,6 @@ from .workspace import Layout, Workspace, allocate, lay_out
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64
-
-_compile_lock = threading.RLock()
-os.register_at_fork(  # Else a child could inherit the lock from a thread that it does not have.
-    before=_compile_lock.acquire,
-    after_in_parent=_compile_lock.release,
-    after_in_child=_compile_lock.release,
-)
-
-
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """One plan at a time. The collector rests: it would search the growing IR over and over."""
-    with _compile_lock:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,48 +52,18 @@ class _Session:
     key: Array = field(default_factory=lambda: np.zeros(1, INT64))
 
 
-def optimized_graph(plan: Plan) -> Block:
-    return optimize(prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches))
-
-
-def loop_program(plan: Plan, graph: Block, machine: Machine) -> LoopProgram:
-    kinds = [Kind.INPUT] * len(plan.inputs) + [Kind.STATE] * len(plan.states)
-    return to_loops(graph, kinds, Target(machine.panel_width))
-
-
-def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWithKernel]]:
-    """For each dim that the run binds, the ops around its binding that have conditions on it.
-
-    Those in a branch are left out, since a `cond` tests the conditions of the one that it takes.
-    """
-    found: dict[str, list[OperatorWithKernel]] = {op.binds: [] for op in ops if op.binds}
-    for block in (block for op in ops for block in op.blocks()):
-        for name, inner in _late_checks(needed_ops(block.ops, block.outputs)).items():
-            found.setdefault(name, []).extend(inner)
-    for op in ops:
-        for name in found.keys() & {name for r in op.requirements for name in r.symbols}:
-            found[name].append(op)
-    return found
-
-
-class NativePlan(Plan):
+class NativePlan(CompiledPlan):
     """Compiled once, for every size of the named dims."""
 
     def __init__(
         self, program: Program, fetches: Sequence[Variable], machine: Machine, threads: int
     ) -> None:
-        super().__init__(program, fetches)
-        with _compiling():
-            self.loops = loop_program(self, optimized_graph(self), machine)
+        super().__init__(program, fetches, Target(machine.panel_width))
+        with compiling():
             self.assembly = Assembly(self.loops, machine, self.updates)
             self._runtime = runtime_for(machine)
         self._threads = threads
-        self._buffers: dict[Variable, Buffer] = dict(
-            zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
-        )
         self._draws = self.loops.key in self.assembly.slots
-        self._late_checks = _late_checks(self.ops)
-        self._late = frozenset(self._late_checks)
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
         # If set, it is told each instruction's number, and when that began and ended.
@@ -132,6 +73,8 @@ class NativePlan(Plan):
         return self._idle[-1].workspace
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        if scope.replicas:
+            scope.recall(self.states, self.updates)
         try:
             session = self._idle.pop()
         except IndexError:
@@ -251,14 +194,6 @@ class NativePlan(Plan):
             session.workspace.detach(buffer).reshape(shape)
             if all(shape)
             else np.empty(shape, x.dtype)
-        )
-
-    def _explain_failure(self, feed: Mapping[Any, Any], scope: Scope) -> None:
-        """Kernels only raise a flag. Nothing was written, so the reference kernels can say why."""
-        self.interpret(feed, scope)
-        raise RunError(
-            "a check failed in compiled code but not on the reference kernels: "
-            "a value lies within rounding of what an op refuses, such as an index cast from a float"
         )
 
 

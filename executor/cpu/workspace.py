@@ -14,7 +14,7 @@ from ...framework.dims import Dim, Shape, Size
 from ...framework.dtypes import INT64, UINT8, Array, DType
 from ...framework.errors import DeviceError
 from ...framework.scope import aligned_empty
-from ..memory import aligned, place_buffers
+from ..memory import aligned, place_buffers, rebound, resized_by, with_derived
 from .assembler import Assembly
 from .contraction import Tiling
 from .runtime import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE
@@ -50,10 +50,7 @@ def lay_out(
     assembly: Assembly, sizes: Mapping[str, int], threads: int, arena: bool = True
 ) -> Layout:
     """Work out what `sizes` decide, leaving out what depends on a dim that the run will bind."""
-    known = dict(sizes)
-    for name, size in assembly.program.derived.items():
-        if isinstance(count := dims.substitute(size, known), int):
-            known[name] = count
+    known = with_derived(assembly.program.derived, sizes)
     values: dict[Size, Size] = {}
 
     def value(size: Size) -> Size:
@@ -137,19 +134,13 @@ class Workspace:
         if self.sizes.get(name) == size:
             return
         assert self.layout is not None
-        names = list(self.sizes)
-        earlier = names[: names.index(name)] if name in names else names  # Later ones are stale.
-        self.sizes = {n: self.sizes[n] for n in earlier} | {name: size}
+        self.sizes = rebound(self.sizes, name, size)
         layout = lay_out(self._assembly, self.sizes, self._threads, arena=False)
         self._fill(layout)
-        derived = self._assembly.program.derived
-        changed = {name, *(n for n, count in derived.items() if name in dims.symbols_of([count]))}
-        for buffer in (*self._assembly.lifetimes, *self._assembly.program.outputs):
-            needs = dims.symbols_of([buffer.size])
-            if not needs.isdisjoint(changed) and needs <= layout.sizes.keys():
-                # It is negative only in a branch that is not taken, or a run that will be refused.
-                count = max(dims.evaluate(buffer.size, layout.sizes), 0)
-                self.attach(buffer, allocate((count,), buffer.dtype))
+        program = self._assembly.program
+        buffers = (*self._assembly.lifetimes, *program.outputs)
+        for buffer, count in resized_by(name, buffers, program.derived, layout.sizes).items():
+            self.attach(buffer, allocate((count,), buffer.dtype))
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:
         assert self.layout is not None

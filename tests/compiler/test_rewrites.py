@@ -5,7 +5,7 @@ import pytest
 
 import opgraph as og
 from opgraph.compiler.graph import verify
-from opgraph.executor.cpu.plan import optimized_graph
+from opgraph.executor.compiled import optimized_graph
 from opgraph.executor.plan import Plan
 
 

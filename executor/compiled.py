@@ -1,0 +1,85 @@
+"""What the compiled plans of all devices share: the loop IR, late dims, and explaining failures."""
+
+from __future__ import annotations
+
+import gc
+import os
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from ..compiler.graph import prune
+from ..compiler.loops import Buffer, Kind, LoopProgram, Target
+from ..compiler.pipeline import optimize, to_loops
+from ..framework.block import Block, needed_ops
+from ..framework.errors import RunError
+from ..framework.operator import OperatorWithKernel
+from ..framework.program import Program
+from ..framework.scope import Scope
+from ..framework.variable import Variable
+from .plan import Plan
+
+_compile_lock = threading.RLock()
+os.register_at_fork(  # Else a child could inherit the lock from a thread that it does not have.
+    before=_compile_lock.acquire,
+    after_in_parent=_compile_lock.release,
+    after_in_child=_compile_lock.release,
+)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """One plan at a time. The collector rests: it would search the growing IR over and over."""
+    with _compile_lock:
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def optimized_graph(plan: Plan) -> Block:
+    return optimize(prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches))
+
+
+def loop_program(plan: Plan, graph: Block, target: Target) -> LoopProgram:
+    kinds = [Kind.INPUT] * len(plan.inputs) + [Kind.STATE] * len(plan.states)
+    return to_loops(graph, kinds, target)
+
+
+def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWithKernel]]:
+    """For each dim that the run binds, the ops around its binding that have conditions on it.
+
+    Those in a branch are left out, since a `cond` tests the conditions of the one that it takes.
+    """
+    found: dict[str, list[OperatorWithKernel]] = {op.binds: [] for op in ops if op.binds}
+    for block in (block for op in ops for block in op.blocks()):
+        for name, inner in _late_checks(needed_ops(block.ops, block.outputs)).items():
+            found.setdefault(name, []).extend(inner)
+    for op in ops:
+        for name in found.keys() & {name for r in op.requirements for name in r.symbols}:
+            found[name].append(op)
+    return found
+
+
+class CompiledPlan(Plan):
+    def __init__(self, program: Program, fetches: Sequence[Variable], target: Target) -> None:
+        super().__init__(program, fetches)
+        with compiling():
+            self.loops = loop_program(self, optimized_graph(self), target)
+        self._buffers: dict[Variable, Buffer] = dict(
+            zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
+        )
+        self._late_checks = _late_checks(self.ops)
+        self._late = frozenset(self._late_checks)
+
+    def _explain_failure(self, feed: Mapping[Any, Any], scope: Scope) -> None:
+        """Kernels only raise a flag. Nothing was written, so the reference kernels can say why."""
+        self.interpret(feed, scope)
+        raise RunError(
+            "a check failed in compiled code but not on the reference kernels: "
+            "a value lies within rounding of what an op refuses, such as an index cast from a float"
+        )

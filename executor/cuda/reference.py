@@ -1,0 +1,81 @@
+"""Runs the reference kernels on CuPy, op by op. An op that needs NumPy runs on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...framework.dtypes import Array
+from ...framework.errors import NotFoundError
+from ...framework.interpreter import Run
+from ...framework.operator import OperatorWithKernel, is_ours
+from ...framework.place import CPUPlace, CUDAPlace, Place
+from ...framework.program import Program
+from ...framework.registry import Kernel, find_kernel
+from ...framework.scope import Scope
+from ...framework.variable import Variable
+from ..plan import Plan
+from .driver import DeviceArray, Driver
+from .storage import on_host, replica_of, to_device, to_host
+
+
+def _kernel(op: OperatorWithKernel, place: Place) -> Kernel | None:
+    try:
+        return find_kernel(op.type, op.kernel_key(place))
+    except NotFoundError:
+        return None
+
+
+def has_gpu_kernel(op: OperatorWithKernel) -> bool:
+    """Whether it has a kernel for the GPU that is not its kernel for the CPU."""
+    return _kernel(op, CUDAPlace()) not in (None, _kernel(op, CPUPlace()))
+
+
+def _needs_host(op: OperatorWithKernel) -> bool:
+    """A user's kernel for every place may well call NumPy, whatever `xp` is."""
+    kernel = _kernel(op, CPUPlace())
+    return kernel is not None and not has_gpu_kernel(op) and (op.needs_numpy or not is_ours(kernel))
+
+
+@dataclass(frozen=True)
+class DeviceRun(Run):
+    driver: Driver = field(kw_only=True)
+
+    @staticmethod
+    def on(driver: Driver, key: int, sizes: dict[str, int]) -> DeviceRun:
+        return DeviceRun(key, sizes, place=CUDAPlace(driver.device), xp=driver.xp, driver=driver)
+
+    def apply(self, op: OperatorWithKernel, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
+        if not _needs_host(op):
+            return super().apply(op, arrays)
+        results = Run(self.key, self.sizes).apply(op, [to_host(self.driver, x) for x in arrays])
+        return [to_device(self.driver, result) for result in results]
+
+
+class CuPyPlan(Plan):
+    def __init__(
+        self, program: Program, fetches: Sequence[Variable], driver: Driver, return_numpy: bool
+    ) -> None:
+        super().__init__(program, fetches)
+        self._driver, self._return_numpy = driver, return_numpy
+
+    def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        driver = self._driver
+        with driver.active():
+            arrays, sizes = self.check(on_host(driver, feed))
+            replicas = {state: replica_of(driver, scope, state) for state in self.states}
+            values = {x: to_device(driver, array) for x, array in arrays.items()}
+            values.update((state, replica.array) for state, replica in replicas.items())
+            run = DeviceRun.on(driver, self.key(scope), sizes)
+            results = [
+                to_host(driver, x) if self._return_numpy else x.copy()
+                for x in run.evaluate(self.ops, values, self.fetches)
+            ]
+            for state, replica in replicas.items():
+                if state in run.writes:
+                    replica.ahead = True
+                    replica.array[...] = run.writes[state]
+            self.count_run(scope)
+            driver.synchronize()
+            return results

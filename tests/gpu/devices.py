@@ -1,0 +1,37 @@
+"""Makes `CUDAPlace(0)` mean the emulator, unless a real GPU is asked for."""
+
+import os
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+
+import opgraph as og
+from opgraph.executor.compiled import CompiledPlan
+from opgraph.executor.cuda import driver
+from opgraph.executor.cuda.assembler import TARGET, Assembly
+
+from .emulator import Emulator
+
+REAL = bool(os.environ.get("OPGRAPH_TEST_GPU"))
+emulated_only = pytest.mark.skipif(REAL, reason="it looks inside the emulator")
+
+
+def drivers():
+    """The GPU, or an emulator for each order of threads."""
+    return [driver.open_driver(0)] if REAL else [Emulator(), Emulator(descending=True)]
+
+
+def using(chosen):
+    return nullcontext() if REAL else mock.patch.object(driver, "open_driver", lambda _: chosen)
+
+
+def executor_on(chosen, **options):
+    with using(chosen):
+        return og.Executor(og.CUDAPlace(0), **options)
+
+
+def kernel_texts(program, fetches, wide=False):
+    """The row kernels of a plan, without running it."""
+    plan = CompiledPlan(program, [program.var(x) for x in fetches], TARGET)
+    return [source.text(wide) for source in Assembly(plan.loops).sources.values()]

@@ -1,0 +1,195 @@
+"""A test double of the CUDA driver: it compiles the same CUDA C with g++, and runs it on the host.
+
+It is as awkward as a GPU may be. Fresh memory is full of junk, a misaligned access or an overflow
+of an index traps, cuBLAS's rules for arguments hold, and launched work happens only when it is
+waited for. Threads, blocks and independent calls run in ascending or in descending order.
+"""
+
+import ctypes
+import functools
+import math
+import re
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from opgraph.executor.cuda.calls import STREAMS, Clear, Copy, Gemm, Launch
+from opgraph.executor.cuda.prelude import module_text
+
+HERE = Path(__file__).parent
+FLAGS = [
+    "-std=c++17",
+    "-shared",
+    "-fPIC",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-w",
+    "-pipe",
+]
+TRAPS = ["-fsanitize=alignment,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"]
+JUNK, FENCE = 0xFF, 256  # as a float, NaN
+
+_kernels = {}  # by their texts
+
+
+def _build(arguments, text=None, mode=ctypes.RTLD_LOCAL):
+    with tempfile.TemporaryDirectory(prefix="opgraph-emulator-") as folder:
+        command = ["g++", *FLAGS, *arguments, "-o", f"{folder}/library.so"]
+        done = subprocess.run(command, input=text, text=True, capture_output=True)
+        assert not done.returncode, done.stderr[:4000]
+        return ctypes.CDLL(f"{folder}/library.so", mode)
+
+
+@functools.cache
+def _scheduler():
+    run_grid = _build(["-O2", str(HERE / "emulator.cpp")], mode=ctypes.RTLD_GLOBAL).run_grid
+    run_grid.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_int] * 2 + [ctypes.c_bool]
+    run_grid.restype = ctypes.c_bool
+    return run_grid
+
+
+def _entry(text, name):
+    """A function that calls the kernel with arguments from an array."""
+    parameters = re.search(r"KERNEL\((.*)\) \{", text)[1].split(", ")
+    passed = (f"({p.rpartition(' ')[0]})values[{at}]" for at, p in enumerate(parameters))
+    return f'extern "C" void enter_{name}(const i64* values) {{ {name}({", ".join(passed)}); }}\n'
+
+
+def load(texts):
+    """Compile the kernels that are new, with one call of g++."""
+    if new := [text for text in dict.fromkeys(texts) if text not in _kernels]:
+        _scheduler()
+        text, names = module_text(new)
+        text += "".join(map(_entry, new, names))
+        library = _build([*TRAPS, "-include", str(HERE / "emulator.h"), "-x", "c++", "-"], text)
+        _kernels.update(zip(new, (library[f"enter_{name}"] for name in names), strict=True))
+
+
+def _bytes_at(address, size):
+    return np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+
+
+def _matrices(x, batch, rows, columns):
+    """What cuBLAS makes of an operand, as `batch` matrices of `rows` by `columns`."""
+    rows, columns = (columns, rows) if x.transposed else (rows, columns)
+    assert x.leading >= max(rows, 1) and x.stride >= 0 and x.address % x.dtype.itemsize == 0
+    steps = np.array([x.stride, 1, x.leading]) * x.dtype.itemsize
+    size = int(steps @ [batch - 1, rows - 1, columns - 1]) + x.dtype.itemsize
+    found = np.ndarray((batch, rows, columns), x.dtype, _bytes_at(x.address, size), 0, tuple(steps))
+    return found.swapaxes(1, 2) if x.transposed else found
+
+
+def _gemm(call):
+    assert min(call.m, call.n, call.k, call.batch) > 0 and call.a.dtype == call.b.dtype
+    half = call.a.dtype.itemsize == 2
+    assert call.c.dtype == call.a.dtype or (half and call.c.dtype == np.float32)
+    a = _matrices(call.a, call.batch, call.m, call.k).astype("float32" if half else call.a.dtype)
+    b = _matrices(call.b, call.batch, call.k, call.n).astype(a.dtype)
+    if call.tf32 and call.a.dtype == np.float32:
+        a, b = ((x.view("uint32") & 0xFFFFE000).view("float32") for x in (a, b))
+    with np.errstate(all="ignore"):
+        _matrices(call.c, call.batch, call.m, call.n)[...] = a @ b
+
+
+class OnDevice:
+    """What another library's array on a GPU looks like."""
+
+    def __init__(self, array, device=0):
+        self.array, self._device = array, device
+
+    def __dlpack_device__(self):
+        return 2, self._device
+
+
+class Emulator:
+    xp, device = np, 0
+
+    def __init__(self, descending=False, capacity=1 << 32):
+        self.descending, self.capacity = descending, capacity
+        self.texts = set()  # of the kernels that it has been asked to load
+        self.graphs, self.launches, self.uploads, self.downloads = [], 0, 0, 0
+        self._queue, self._lock = [], threading.RLock()
+
+    load = staticmethod(load)
+
+    def active(self):
+        return self._lock
+
+    def empty(self, shape, dtype):
+        if (size := math.prod(shape) * dtype.itemsize) > self.capacity:
+            raise MemoryError
+        raw = np.full(size + 3 * FENCE, JUNK, np.uint8)
+        start = -raw.ctypes.data % FENCE + FENCE
+        return raw[start : start + size].view(dtype).reshape(shape)
+
+    def free_bytes(self):
+        return self.capacity
+
+    def pinned(self, size):
+        return self.empty((size,), np.dtype("uint8"))
+
+    def address(self, array):
+        return array.ctypes.data
+
+    def view(self, address, shape, dtype):
+        self.synchronize()  # NumPy, unlike CuPy, will not wait its turn.
+        return _bytes_at(address, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def borrow(self, value):
+        array = np.asarray(value.array if isinstance(value, OnDevice) else value)
+        return array if array.flags.c_contiguous and array.ctypes.data % 16 == 0 else array.copy()
+
+    def upload(self, address, array):
+        assert array.flags.c_contiguous
+        self.synchronize()
+        self.uploads += 1
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
+
+    def download(self, array, address):
+        assert array.flags.c_contiguous
+        self.synchronize()
+        self.downloads += 1
+        ctypes.memmove(array.ctypes.data, address, array.nbytes)
+
+    def capture(self, nodes):
+        """The calls in an order that their streams and waits allow, far from the program's."""
+        queues = [
+            [at for at, node in enumerate(nodes) if node.stream == stream][::-1]
+            for stream in range(STREAMS)
+        ]
+        assert all(node.stream == 0 for node in nodes if isinstance(node.call, Gemm))
+        done = {}
+        while len(done) < len(nodes):
+            ready = [q for q in queues if q and all(at in done for at in nodes[q[-1]].waits)]
+            at = (max(ready, key=lambda q: q[-1]) if self.descending else ready[0]).pop()
+            done[at] = nodes[at].call
+        self.texts.update(call.text for call in done.values() if isinstance(call, Launch))
+        self.graphs.append(nodes)
+        return list(done.values())
+
+    def launch(self, graph):
+        self.launches += 1
+        self._queue += graph
+
+    def synchronize(self):
+        queue, self._queue = self._queue, []
+        for call in queue:
+            match call:
+                case Launch():
+                    self.run_kernel(call)
+                case Gemm():
+                    _gemm(call)
+                case Copy():
+                    ctypes.memmove(call.target, call.source, call.size)
+                case Clear():
+                    ctypes.memset(call.target, 0, call.size)
+
+    def run_kernel(self, call):
+        assert 0 < call.blocks < 2**31 and call.threads % 32 == 0 and call.threads <= 1024
+        values = np.array(call.arguments, np.int64)
+        kernel = _kernels[call.text]
+        met = _scheduler()(kernel, values.ctypes.data, call.blocks, call.threads, self.descending)
+        assert met, f"threads wait at a barrier that others never reach, in\n{call.text}"
