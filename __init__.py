@@ -41,3 +41,11 @@ _sys.modules[f"{__name__}.initializer"] = initializer
 _sys.modules[f"{__name__}.optimizer"] = optimizer
 
 __version__ = "0.1.0"
+
+# All that is imported above, without the folders that it comes from.
+__all__ = ["initializer", "nn", "optimizer"]
+__all__ += [name for name, value in globals().items() if callable(value)]  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

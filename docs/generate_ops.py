@@ -20,6 +20,9 @@ Every function here is `og.NAME`. An operand is a variable, a Python number, an 
 dim. Values, gradients and dtype promotion are PyTorch's, but for the
 [listed differences](differences.md). The [op types](#op-types) at the end are what a printed or
 saved program holds.
+
+PyTorch's names for the operands work as keywords too: `input` for the first, `other`, `mat2`,
+`vec2` or `tensor` for `y`, `size` for `shape`, and `dims` for `perm` and `reps`.
 """
 
 OP_TYPES = """\

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Collection, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .block import Block, GradientRequest, needed_ops
 from .context import Role, building, building_with, builds_ops, current_block, user_location
@@ -17,11 +17,13 @@ from .variable import Parameter, Variable
 if TYPE_CHECKING:
     from .operator import OperatorWithKernel
 
+Variables: TypeAlias = Variable | str | Sequence[Variable | str]
+
 
 @builds_ops
 def gradients(
-    targets: Variable | Sequence[Variable],
-    inputs: Variable | Sequence[Variable],
+    targets: Variables,
+    inputs: Variables,
     target_gradients: Any = None,
 ) -> list[Variable | None]:
     """The gradient of the sum of `targets` for each of `inputs`, or None where it is not reached.
@@ -43,7 +45,7 @@ def gradients(
 
 @builds_ops
 def append_backward(
-    loss: Variable,
+    loss: Variable | str,
     parameter_list: Iterable[Variable | str] | None = None,
     no_grad_set: Iterable[Variable | str] | None = None,
 ) -> list[tuple[Parameter, Variable]]:
@@ -81,12 +83,13 @@ def append_backward(
     return [(parameter, gradient) for parameter, gradient in found if gradient is not None]
 
 
-def _variables(given: Variable | Sequence[Variable], what: str) -> list[Variable]:
+def _variables(given: Variables, what: str) -> list[Variable]:
     listed = list(given) if isinstance(given, (list, tuple)) else [given]
     variables = []
-    for x in listed:
+    for item in listed:
+        x = current_block().program.var(item) if isinstance(item, str) else item
         if not isinstance(x, Variable):
-            raise ArgumentError(f"{what} must be variables, not {x!r}")
+            raise ArgumentError(f"expected a variable or its name for {what}, not {x!r}")
         if not is_float(x.dtype):
             raise GradientError(f"only floats have gradients, and {x} is none; cast it first")
         variables.append(current_block().resolve(x))

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from .calls import call, checked
 from .errors import ArgumentError, Error, Location
 from .registry import register_function
 from .variable import Variable
@@ -79,6 +80,7 @@ def default_main_program() -> Program:
 
 
 @contextmanager
+@checked
 def program_guard(program: Program) -> Iterator[Program]:
     """Build into `program` for the length of a `with` statement."""
     from .program import Program
@@ -128,7 +130,7 @@ def builds_ops(function: Callable[P, R]) -> Callable[P, R]:
         operands = (*args, *kwargs.values())
         try:
             with program_of(operands):
-                return function(*args, **kwargs)
+                return call(function.__name__, function, args, kwargs)
         except Error as error:
             described = ", ".join(map(repr, variables_in(operands)))
             error.blame(function.__name__, described, user_location())

@@ -53,6 +53,10 @@ class ArgumentError(Error, ValueError):
     """An argument with a value that makes no sense."""
 
 
+class CallError(ArgumentError, TypeError):
+    """Arguments that do not fit a function's parameters, for which Python raises a TypeError."""
+
+
 class ProgramError(Error):
     """A program that is built or used against its rules."""
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from . import dims
 from .block import Block
+from .calls import OUR_MODULES
 from .context import Role, building, current_block, program_of, user_location
 from .dims import Dim, Shape, Size
 from .dtypes import as_dtype
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
 T = TypeVar("T")
-_OUR_MODULES = __name__.partition(".")[0] + "."
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -265,7 +265,7 @@ class OperatorWithKernel:
         """Compute the outputs. Ops that need more than their inputs override this."""
         kernel = find_kernel(self.type, self.kernel_key(run.place))
         op = self.bound(run.sizes)
-        if not getattr(kernel, "__module__", "").startswith(_OUR_MODULES):
+        if not getattr(kernel, "__module__", "").startswith(OUR_MODULES):
             return op._run_guarded(kernel, run, arrays)
         result = kernel(op, run.xp, *self.arguments(arrays))
         return result if self.gives_tuple else (result,)

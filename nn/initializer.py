@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from .. import ops
+from ..framework.calls import Checked
 from ..framework.dims import Shape, format_shape
 from ..framework.dtypes import FLOAT64, DType
 from ..framework.errors import ArgumentError, ShapeError
@@ -23,11 +24,16 @@ __all__ = [
     "XavierUniform",
 ]
 
+
+def __dir__() -> list[str]:
+    return __all__
+
+
 _GAINS = {"linear": 1.0, "sigmoid": 1.0, "tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4}
 
 
 @dataclass(frozen=True)
-class Constant:
+class Constant(metaclass=Checked):
     """`value` in every element."""
 
     value: float = 0.0
@@ -37,7 +43,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Uniform:
+class Uniform(metaclass=Checked):
     """Uniform draws from `a` to `b`."""
 
     a: float = 0.0
@@ -51,7 +57,7 @@ class Uniform:
 
 
 @dataclass(frozen=True)
-class Normal:
+class Normal(metaclass=Checked):
     """Normal draws."""
 
     mean: float = 0.0
@@ -66,7 +72,7 @@ class Normal:
 
 
 @dataclass(frozen=True)
-class TruncatedNormal:
+class TruncatedNormal(metaclass=Checked):
     """Normal draws from `a` to `b`. As in PyTorch, these are values, not multiples of `std`."""
 
     mean: float = 0.0
@@ -113,7 +119,7 @@ def _uniform_with(std: float) -> Uniform:
 
 
 @dataclass(frozen=True)
-class _Xavier:
+class _Xavier(metaclass=Checked):
     gain: float = 1.0
 
     def __post_init__(self) -> None:
@@ -138,7 +144,7 @@ class XavierNormal(_Xavier):
 
 
 @dataclass(frozen=True)
-class _Kaiming:
+class _Kaiming(metaclass=Checked):
     a: float = 0.0  # the negative slope of a leaky_relu
     mode: str = "fan_in"
     nonlinearity: str = "leaky_relu"

@@ -5,10 +5,11 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 
 from .. import ops
 from ..framework.backward import append_backward
+from ..framework.calls import Checked
 from ..framework.context import Role, building, building_with, builds_ops, current_block
 from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, DType
@@ -37,7 +38,18 @@ class CommonOptions(TypedDict, total=False):
     accumulate_steps: int
 
 
-class Optimizer:
+class _RateFirst(Checked):
+    """Explains a call that starts with the parameters, as those of PyTorch's optimizers do."""
+
+    def __call__(cls, *args: Any, **kwargs: Any):
+        if args and isinstance(args[0], (list, tuple, Iterator)):
+            raise ArgumentError(
+                "the learning rate comes first; give the parameters to minimize, as parameter_list"
+            )
+        return super().__call__(*args, **kwargs)
+
+
+class Optimizer(metaclass=_RateFirst):
     """Adds the ops that train a program's parameters.
 
     `lr` is a number, a variable, or a schedule: a function of the number of updates so far.
@@ -51,13 +63,6 @@ class Optimizer:
 
     if TYPE_CHECKING:  # It has a signature of each optimizer's own.
         rule: ClassVar[Callable[..., Variable]]
-
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        if args and isinstance(args[0], (list, tuple, Iterator)):  # as PyTorch's are called
-            raise ArgumentError(
-                "the learning rate comes first; give the parameters to minimize, as parameter_list"
-            )
-        return super().__new__(cls)
 
     def __init__(
         self,
@@ -93,7 +98,7 @@ class Optimizer:
     @builds_ops
     def minimize(
         self,
-        loss: Variable,
+        loss: Variable | str,
         parameter_list: Iterable[Variable | str] | None = None,
         no_grad_set: Iterable[Variable | str] | None = None,
     ) -> Pairs:
@@ -109,7 +114,7 @@ class Optimizer:
         if not pairs:
             raise GradientError(f"{loss} depends on no trainable parameter: nothing to minimize")
         self.apply_gradients(pairs)
-        block.program.objectives.append(Objective(block.resolve(loss), tuple(pairs)))
+        block.program.objectives.append(Objective(block.program.var(loss), tuple(pairs)))
         return pairs
 
     @builds_ops

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 import weakref
-from abc import ABCMeta
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy.typing as npt
 
+from ..framework.calls import Checked, call
 from ..framework.context import (
     building,
     building_with,
@@ -25,10 +25,10 @@ from .naming import is_taken, numbered, snake_case
 _GENERATED = re.compile(r"(.*\.)?(parameter|state)_\d+")
 
 
-class _NamesWhenBuilt(ABCMeta):
+class _NamesWhenBuilt(Checked):
     """Names a layer's state once its outermost `__init__` has run."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: Any):
         try:
             layer = super().__call__(*args, **kwargs)
         except Error as error:
@@ -72,7 +72,7 @@ class Module(metaclass=_NamesWhenBuilt):
         operands, prefix = (*args, *kwargs.values()), self._place.prefix
         try:
             with program_of(operands), building_with(name_scope=prefix or building.name_scope):
-                return self.forward(*args, **kwargs)
+                return call(type(self).__name__, self.forward, args, kwargs)
         except Error as error:
             if error.call is None:
                 described = ", ".join(map(repr, variables_in(operands)))

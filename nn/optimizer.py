@@ -40,6 +40,10 @@ __all__ = [
 ]
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 class SGD(Optimizer):
     """Gradient descent, with momentum if asked. See `Optimizer` for the common options."""
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .. import ops
+from ..framework.calls import Checked
 from ..framework.dtypes import FLOAT64
 from ..framework.errors import ArgumentError
 from ..framework.variable import Variable
@@ -23,7 +24,7 @@ def _progress(step: Variable, total: int) -> Variable:
 
 
 @dataclass(frozen=True)
-class StepLR:
+class StepLR(metaclass=Checked):
     """`lr`, multiplied by `gamma` every `step_size` updates."""
 
     lr: float
@@ -40,7 +41,7 @@ class StepLR:
 
 
 @dataclass(frozen=True)
-class MultiStepLR:
+class MultiStepLR(metaclass=Checked):
     """`lr`, multiplied by `gamma` at each of `milestones`."""
 
     lr: float
@@ -60,7 +61,7 @@ class MultiStepLR:
 
 
 @dataclass(frozen=True)
-class ExponentialLR:
+class ExponentialLR(metaclass=Checked):
     """`lr`, multiplied by `gamma` at every update."""
 
     lr: float
@@ -75,7 +76,7 @@ class ExponentialLR:
 
 
 @dataclass(frozen=True)
-class LinearLR:
+class LinearLR(metaclass=Checked):
     """`lr` times a factor that goes from `start_factor` to `end_factor`, and stays there."""
 
     lr: float
@@ -95,7 +96,7 @@ class LinearLR:
 
 
 @dataclass(frozen=True)
-class PolynomialLR:
+class PolynomialLR(metaclass=Checked):
     """From `lr` down to 0 in `total_iters` updates, as a power of the share that is left."""
 
     lr: float
@@ -112,7 +113,7 @@ class PolynomialLR:
 
 
 @dataclass(frozen=True)
-class CosineAnnealingLR:
+class CosineAnnealingLR(metaclass=Checked):
     """From `lr` down to `eta_min` in `T_max` updates along a cosine, which then rises again."""
 
     lr: float
@@ -130,7 +131,7 @@ class CosineAnnealingLR:
 
 
 @dataclass(frozen=True)
-class LinearWarmup:
+class LinearWarmup(metaclass=Checked):
     """Rises in `warmup_steps` updates to where `lr`, a number or a schedule, then starts."""
 
     lr: float | Callable[[Variable], Variable | float]

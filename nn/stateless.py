@@ -69,8 +69,8 @@ class _OneOp(Module):
         names = (field.name for field in fields(self) if field.name != "inplace")  # pyright: ignore[reportArgumentType]
         return {name: getattr(self, name) for name in names}
 
-    def forward(self, *inputs: Operand) -> Variable:
-        return op_function_named(self.function)(*inputs, **self._options())
+    def forward(self, *inputs: Operand, **named: Operand) -> Variable:
+        return op_function_named(self.function)(*inputs, **(self._options() | named))
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
@@ -262,6 +262,7 @@ class Upsample(_OneOp, function="interpolate"):
     scale_factor: float | Sequence[float] | None = None
     mode: str = "nearest"
     align_corners: bool | None = None
+    recompute_scale_factor: bool | None = None
 
 
 # Losses: each is called with a prediction and a target.

@@ -241,6 +241,6 @@ def masked_fill(x: Operand, mask: Operand, value: Operand) -> Variable:
 
 
 @op_function
-def lerp(start: Operand, end: Operand, weight: Operand) -> Variable:
-    """`start + weight * (end - start)`."""
-    return Lerp()(*promoted(start, end, weight, floating=True))
+def lerp(x: Operand, end: Operand, weight: Operand) -> Variable:
+    """`x + weight * (end - x)`."""
+    return Lerp()(*promoted(x, end, weight, floating=True))

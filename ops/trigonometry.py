@@ -285,6 +285,6 @@ def atanh(x: Operand) -> Variable:
 
 
 @op_function
-def atan2(y: Operand, x: Operand) -> Variable:
-    """The angle of the point (x, y), from -pi to pi."""
-    return Atan2()(*promoted(y, x, floating=True))
+def atan2(input: Operand, other: Operand) -> Variable:
+    """The angle of the point (`other`, `input`), from -pi to pi."""
+    return Atan2()(*promoted(input, other, floating=True))

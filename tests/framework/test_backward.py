@@ -116,7 +116,7 @@ def test_gradients_are_made_of_forward_ops(program):
         (lambda x: og.append_backward(x), "must be one number.*og.mean"),
         (lambda x: og.append_backward(og.sum(x), [x]), "is not a parameter"),
         (lambda x: og.gradients(x > 0, x), "only floats have gradients"),
-        (lambda x: og.gradients(x, "x"), "must be variables"),
+        (lambda x: og.gradients(x, 3), "a variable or its name for inputs"),
         (lambda x: og.gradients(x, x, [None, None]), "2 target_gradients for 1 targets"),
         (lambda x: og.gradients(x, x, np.ones((3, 1))), "does not have the shape"),
         (lambda x: og.gradients(x, x, np.ones(2)), "2"),
@@ -169,3 +169,13 @@ def test_a_long_chain_needs_no_recursion_and_linear_work():
     calls_for_a_chain(2)  # imports
     length = sys.getrecursionlimit() // 10 * 2
     assert calls_for_a_chain(6 * length) < 6.3 * calls_for_a_chain(length)
+
+
+def test_names_stand_for_variables(exe):
+    with og.program_guard(og.Program()) as program:
+        weight = og.create_parameter([], name="w", initializer=3)
+        (weight * og.data("x", [])).named("loss")
+        (slope,) = og.gradients("loss", ["x"])
+        og.optimizer.SGD(0.5).minimize("loss")
+    assert exe.run(program, {"x": 2}, [slope]) == [3]
+    assert program.scope["w"] == 2
