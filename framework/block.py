@@ -97,18 +97,23 @@ class Block:
     def rename(self, variable: Variable, name: str) -> None:
         if name == variable.name:
             return
-        old, blocks = variable.name, [self]
+        old, blocks, is_state = variable.name, [self], isinstance(variable, State)
         if self is self.program.global_block():
             relatives = (program.global_block() for program in self.program.family)
             # State shares one scope with every clone, so its name must be free in all of them.
-            blocks = [b for b in relatives if old in b.vars or isinstance(variable, State)]
+            blocks = [b for b in relatives if b.counterpart(variable) is not None or is_state]
         for block in blocks:
             block._check_free(name)
-        for block in blocks:
-            if old in block.vars:
-                block.relabel(block.vars[old], name)
-        if self is self.program.global_block():
+        for block, found in [(block, block.counterpart(variable)) for block in blocks]:
+            if found is not None:
+                block.relabel(found, name)
+        if is_state:
             self.program.scope.rename(old, name)
+
+    def counterpart(self, variable: Variable) -> Variable | None:
+        """`variable` itself or its copy in this block, but not another that only has its name."""
+        found = self.vars.get(variable.name)
+        return found if found is not None and found.lineage == variable.lineage else None
 
     def relabel(self, variable: Variable, name: str) -> None:
         """Rename in this block alone, numbering the name if it is taken."""

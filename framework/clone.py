@@ -30,6 +30,8 @@ def clone_program(program: Program, for_test: bool) -> Program:
             target.declare(values[x])
     with building_with(block=target):
         (_copy_for_test if for_test else _copy_exactly)(source, values)
+    for name in source.vars.keys() & target.vars.keys():
+        target.vars[name].lineage = source.vars[name].lineage
     if not for_test:
         for objective in program.objectives:
             pairs = tuple((values[p], values[g]) for p, g in objective.gradients)

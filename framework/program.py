@@ -52,6 +52,11 @@ class Program:
                     f"{key} belongs to another program; build under that program's program_guard, "
                     "or give the name of a variable of this one"
                 )
+            if key.name in self._block.vars and self._block.counterpart(key) is None:
+                raise ProgramError(
+                    f"{key} was built in a clone or its original after they parted, and here "
+                    f"{key.name!r} is another variable; give that one, or its name"
+                )
             key = key.name
         if not isinstance(key, str):
             raise ArgumentError(f"expected a variable or its name, not {key!r}")

@@ -44,6 +44,7 @@ class Variable:
         self.op: OperatorWithKernel | None = None
         self.stop_gradient = False
         self.serial = next(_serials)  # orders variables by age, whatever they are renamed to
+        self.lineage = self.serial  # the same for the variables that stand for it in clones
 
     @property
     def shape(self) -> Shape:
@@ -85,6 +86,13 @@ class Variable:
 
     def __array__(self, *_: object, **__: object) -> Array:
         raise ProgramError(f"{self} has no value until a run; fetch it with Executor.run")
+
+    def __float__(self) -> float:
+        raise ProgramError(
+            f"{self} has no value until a run; fetch it with Executor.run, or compute with og's ops"
+        )
+
+    __int__ = __float__
 
     def __iter__(self) -> Iterator[Variable]:
         if not self.shape or not isinstance(length := self.shape[0], int):

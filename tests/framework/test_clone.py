@@ -114,3 +114,18 @@ def test_evaluation_does_not_shift_the_draws_of_training(exe):
 
     assert_array_equal(draws(0), draws(2))
     assert (draws(0)[0] != draws(0)[1]).all()
+
+
+@pytest.mark.parametrize("for_test", [False, True])
+def test_variables_that_only_share_a_name_are_apart(exe, for_test):
+    with og.program_guard(og.Program()) as program:
+        x = og.data("x", [])
+        shared = og.dropout(x, 0.0)
+    clone = program.clone(for_test=for_test)
+    doubled, tripled = (x * 2).named("y"), (clone.var("x") * 3).named("y")
+    with pytest.raises(og.ProgramError, match="'y' is another variable"):
+        exe.run(clone, {x: 1}, [doubled])
+    doubled.named("z")
+    shared.named("kept")
+    assert tripled.name == "y"
+    assert exe.run(clone, {x: 1}, ["y", "kept", shared]) == [3, 1, 1]
