@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ..framework.dtypes import (
     BOOL,
     FLOAT32,
     FLOAT64,
+    INT32,
     INT64,
     Array,
     ArrayModule,
@@ -162,8 +164,12 @@ def as_number(value: object, dtype: DType) -> Number:
     """The Python number of the kind of `dtype`. An integer dtype must be able to hold it."""
     if not isinstance(value, (bool, int, float)):
         raise ArgumentError(f"the fill value must be a number, not {value!r}")
-    if not is_integer(dtype):
-        return bool(value) if dtype == BOOL else float(value)
+    if dtype == BOOL:
+        return bool(value)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise DTypeError(f"no dtype can hold an integer of {value.bit_length()} bits")
+    if is_float(dtype):
+        return float(value)
     if not extreme(dtype, highest=False) - 1 < value < extreme(dtype, highest=True) + 1:
         raise DTypeError(f"{dtype} cannot hold the number {value}; cast first")
     return int(value)
@@ -183,11 +189,20 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
         raise ArgumentError(f"expected a variable, a number or an array of numbers, not {value!r}")
     if dtype is None:
         typed = isinstance(value, (np.ndarray, np.generic))
-        dtype = FLOAT32 if array.dtype == FLOAT64 and not typed else array.dtype
+        dtype = FLOAT32 if array.dtype == FLOAT64 and not typed else _holding(array)
     with np.errstate(all="ignore"):
         array = array.astype(as_dtype(dtype), copy=False)
     array.flags.writeable = False
     return array
+
+
+def _holding(array: Array) -> DType:
+    """The array's dtype or, for those that only NumPy has, the next that holds its values."""
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        if array.size and array.max() > extreme(INT64, highest=True):
+            raise DTypeError(f"no dtype can hold the {array.dtype} value {array.max()}")
+        return INT32 if array.itemsize == 2 else INT64
+    return np.promote_types(array.dtype, FLOAT32) if is_float(array.dtype) else array.dtype
 
 
 @op_function
