@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import string
 
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
@@ -12,7 +11,7 @@ from ..framework.dtypes import BOOL, INT32
 from ..framework.errors import ShapeError
 from ..framework.registry import register
 from ..framework.variable import Variable
-from .contraction import contract
+from .contraction import batched_contract
 from .creation import as_array, cast, iota
 from .elementwise import where
 from .exponential import sqrt
@@ -73,33 +72,17 @@ class Attention(CompositeOp):
             scores = where(reshape(queries, (*queries.shape, 1)) >= keys, scores, -math.inf)
         return scores
 
-    def _product(self, x: Variable, y: Variable, *labels: str) -> Variable:
-        """A product of matrices by `labels`. Heads of `x` may share one of `y`."""
+    def _product(self, x: Variable, y: Variable, first: str, second: str, result: str) -> Variable:
+        """A product of matrices by their labels. Heads of `x` may share one of `y`."""
+        mismatch = f"{y} differs from the query in batch or heads (for fewer, pass enable_gqa)"
         if not self.enable_gqa or y.shape[-3] in (1, x.shape[-3]):
-            return self._broadcast_product(x, y, *labels)
+            return batched_contract(self, x, y, (first, second, result), mismatch)
         heads, groups = x.shape[-3], y.shape[-3]
         what = f"the {heads} heads of the query do not divide among the {groups} of {y}"
         self.require_equal(heads, heads // groups * groups, what)
         x = reshape(x, (*x.shape[:-3], groups, heads // groups, *x.shape[-2:]))
-        found = self._broadcast_product(x, y, f"r{labels[0]}", labels[1], f"r{labels[2]}")
+        found = batched_contract(self, x, y, (f"r{first}", second, f"r{result}"), mismatch)
         return reshape(found, (*found.shape[:-4], heads, *found.shape[-2:]))
-
-    def _broadcast_product(self, x: Variable, y: Variable, *labels: str) -> Variable:
-        """The axes before those in `labels` broadcast: a side that is stretched drops its axis."""
-        first, second, result = labels
-        batch = string.ascii_uppercase[: max(x.ndim - len(first), y.ndim - len(second))]
-        left = dict(zip(batch[::-1], x.shape[: -len(first)][::-1], strict=False))
-        right = dict(zip(batch[::-1], y.shape[: -len(second)][::-1], strict=False))
-        for label in sorted(left.keys() & right.keys()):
-            if left[label] != right[label] and 1 in (left[label], right[label]):
-                del (left if left[label] == 1 else right)[label]
-            else:
-                what = f"{y} differs from the query in batch or heads (for fewer, pass enable_gqa)"
-                self.require_equal(left[label], right[label], what)
-        x = reshape(x, (*reversed(left.values()), *x.shape[-len(first) :]))
-        y = reshape(y, (*reversed(right.values()), *y.shape[-len(second) :]))
-        first, second = "".join(reversed(left)) + first, "".join(reversed(right)) + second
-        return contract(f"{first},{second}->{batch}{result}", x, y)
 
 
 @op_function

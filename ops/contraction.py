@@ -93,24 +93,31 @@ class Matmul(CompositeOp):
             raise ShapeError(f"{what}: each needs at least one axis")
         require_dtype(self.type, "if", x, y)
         self.require_equal(x.shape[-1], y.shape[-min(y.ndim, 2)], what)
-        rank = max(x.ndim, y.ndim, 2) - 2
-        batch = string.ascii_uppercase[:rank]
-        left = dict(zip(batch[::-1], x.shape[-3::-1], strict=False))
-        right = dict(zip(batch[::-1], y.shape[-3::-1], strict=False))
-        for label in sorted(left.keys() & right.keys()):  # A side that broadcasts drops the axis.
-            if left[label] != right[label] and 1 in (left[label], right[label]):
-                del (left if left[label] == 1 else right)[label]
-            else:
-                self.require_equal(left[label], right[label], what)
         rows, columns = "m" * (x.ndim > 1), "n" * (y.ndim > 1)
-        x = reshape(x, (*reversed(left.values()), *x.shape[-2:]))
-        y = reshape(y, (*reversed(right.values()), *y.shape[-2:]))
-        first, second = "".join(reversed(left)), "".join(reversed(right))
-        return contract(f"{first}{rows}k,{second}k{columns}->{batch}{rows}{columns}", x, y)
+        return batched_contract(self, x, y, (f"{rows}k", f"k{columns}", rows + columns), what)
 
 
 def contract(equation: str, x: Variable, y: Variable) -> Variable:
     return Contract(equation=equation)(x, y)
+
+
+def batched_contract(
+    op: OperatorWithKernel, x: Variable, y: Variable, labels: tuple[str, str, str], what: str
+) -> Variable:
+    """Contract the last axes by `labels`. The others broadcast, or `op` refuses with `what`."""
+    first, second, result = labels
+    batch = string.ascii_uppercase[: max(x.ndim - len(first), y.ndim - len(second))]
+    left = dict(zip(batch[::-1], x.shape[: -len(first)][::-1], strict=False))
+    right = dict(zip(batch[::-1], y.shape[: -len(second)][::-1], strict=False))
+    for label in sorted(left.keys() & right.keys()):  # A side that broadcasts drops the axis.
+        if left[label] != right[label] and 1 in (left[label], right[label]):
+            del (left if left[label] == 1 else right)[label]
+        else:
+            op.require_equal(left[label], right[label], what)
+    x = reshape(x, (*reversed(left.values()), *x.shape[-len(first) :]))
+    y = reshape(y, (*reversed(right.values()), *y.shape[-len(second) :]))
+    first, second = "".join(reversed(left)) + first, "".join(reversed(right)) + second
+    return contract(f"{first},{second}->{batch}{result}", x, y)
 
 
 @op_function
