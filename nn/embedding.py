@@ -28,11 +28,9 @@ class _Table(Module):
         self,
         num_embeddings: int,
         embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
-        sparse: bool = False,  # Taken for PyTorch's sake: the optimizers find sparsity themselves.
-        dtype: DTypeLike = "float32",
-        weight_initializer: FirstValue = None,
+        padding_idx: int | None,
+        dtype: DTypeLike,
+        weight_initializer: FirstValue,
     ) -> None:
         self.num_embeddings = rows = count(num_embeddings, "num_embeddings")
         self.embedding_dim = count(embedding_dim, "embedding_dim")
@@ -52,7 +50,8 @@ class _Table(Module):
         table = np.asarray(embeddings)
         if table.ndim != 2:
             raise ShapeError(f"a table has two axes, not the shape {format_shape(table.shape)}")
-        return cls(*table.shape, weight_initializer=table, **options).requires_grad_(not freeze)
+        options = {**options, "weight_initializer": table}
+        return cls(*table.shape, **options).requires_grad_(not freeze)
 
 
 def _with_zero_row(initializer: Initializer, row: int) -> Initializer:
@@ -66,8 +65,23 @@ def _with_zero_row(initializer: Initializer, row: int) -> Initializer:
 class Embedding(_Table):
     """Looks up a row for each id. The row `padding_idx` starts as zeros and gets no gradient."""
 
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,  # Taken for PyTorch's sake: the optimizers find sparsity themselves.
+        dtype: DTypeLike = "float32",
+        weight_initializer: FirstValue = None,
+    ) -> None:
+        self.scale_grad_by_freq = bool(scale_grad_by_freq)
+        super().__init__(num_embeddings, embedding_dim, padding_idx, dtype, weight_initializer)
+
     def forward(self, ids: Variable) -> Variable:
-        return ops.embedding(ids, self.weight, padding_idx=self.padding_idx)
+        scaled = self.scale_grad_by_freq
+        return ops.embedding(ids, self.weight, self.padding_idx, scale_grad_by_freq=scaled)
 
 
 class EmbeddingBag(_Table):
@@ -87,13 +101,7 @@ class EmbeddingBag(_Table):
     ) -> None:
         self.mode = one_of(mode, "mode", ("sum", "mean", "max"))
         self.include_last_offset = bool(include_last_offset)
-        super().__init__(
-            num_embeddings,
-            embedding_dim,
-            padding_idx,
-            dtype=dtype,
-            weight_initializer=weight_initializer,
-        )
+        super().__init__(num_embeddings, embedding_dim, padding_idx, dtype, weight_initializer)
 
     def forward(
         self,

@@ -38,6 +38,7 @@ class _BatchNorm(Module):
         affine: bool = True,
         track_running_stats: bool = True,
         *,
+        bias: bool = True,
         dtype: DTypeLike = "float32",
     ) -> None:
         self.num_features = count(num_features, "num_features")
@@ -46,7 +47,7 @@ class _BatchNorm(Module):
         self.momentum = None if momentum is None else number(momentum, "momentum", 0, 1)
         shape = [self.num_features]
         self.weight = _filled(affine, shape, 1, dtype)
-        self.bias = _filled(affine, shape, 0, dtype)
+        self.bias = _filled(affine and bias, shape, 0, dtype)
         self.running_mean = self.running_var = self.num_batches_tracked = None
         if track_running_stats:
             self.running_mean = create_global_var(shape, 0, dtype)
@@ -129,6 +130,7 @@ class GroupNorm(Module):
         eps: float = 1e-5,
         affine: bool = True,
         *,
+        bias: bool = True,
         dtype: DTypeLike = "float32",
     ) -> None:
         self.num_groups = count(num_groups, "num_groups")
@@ -136,7 +138,7 @@ class GroupNorm(Module):
         require_multiple(num_channels, "num_channels", num_groups, "num_groups")
         self.eps = number(eps, "eps", 0)
         self.weight = _filled(affine, [self.num_channels], 1, dtype)
-        self.bias = _filled(affine, [self.num_channels], 0, dtype)
+        self.bias = _filled(affine and bias, [self.num_channels], 0, dtype)
 
     def forward(self, x: Variable) -> Variable:
         return ops.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)

@@ -226,9 +226,9 @@ def bernoulli(p: Operand) -> Variable:
 
 
 @op_function
-def randperm(n: SizeLike) -> Variable:
-    """The int64 numbers below `n` in random order."""
-    return Randperm(size=as_size(n))()
+def randperm(n: SizeLike, dtype: DTypeLike = "int64") -> Variable:
+    """The numbers below `n` in random order."""
+    return cast(Randperm(size=as_size(n))(), dtype)
 
 
 @op_function

@@ -1,7 +1,8 @@
 """Looking up rows of a table, singly or in bags.
 
-Nothing here costs in proportion to the table. Its gradient is always one `index_add` into zeros,
-the form by which optimizers know that they need update only the rows that were touched.
+Nothing here costs in proportion to the table, but for the counter of each row that
+`scale_grad_by_freq` needs. The table's gradient is always one `index_add` into zeros, the form by
+which optimizers know that they need update only the rows that were touched.
 """
 
 from __future__ import annotations
@@ -68,13 +69,18 @@ class Embedding(LookupOp):
     """The table's row for each id. That of `padding_idx` is read too, but gets no gradient."""
 
     type = "embedding"
+    scale_grad_by_freq: bool = False
 
     def decompose(self, ids: Variable, weight: Variable) -> Variable:
         self.validate(weight)
         return index_select(weight, 0, self.checked(ids, weight))
 
     def grad(self, g: Variable, out: Variable, ids: Variable, weight: Variable) -> Gradients:
-        return None, self.table_gradient(g, self.checked(ids, weight), weight)
+        ids = self.checked(ids, weight)
+        if self.scale_grad_by_freq:
+            counts = index_add(zeros(weight.shape[0], INT64), 0, ids, full(ids.shape, 1))
+            g = g / cast(_column(index_select(counts, 0, ids)), g.dtype)
+        return None, self.table_gradient(g, ids, weight)
 
 
 class _Rows:
@@ -203,9 +209,21 @@ class EmbeddingBag(LookupOp):
 
 
 @op_function
-def embedding(ids: Operand, weight: Operand, padding_idx: int | None = None) -> Variable:
-    """The row of `weight` [rows, features] for each id. Row `padding_idx` gets no gradient."""
-    return Embedding(padding_idx=padding_idx)(as_indices(ids, "ids"), as_variable(weight))
+def embedding(
+    ids: Operand,
+    weight: Operand,
+    padding_idx: int | None = None,
+    *,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Variable:
+    """The row of `weight` [rows, features] for each id. Row `padding_idx` gets no gradient.
+
+    `scale_grad_by_freq` divides a row's gradient by how often its id occurs. `sparse` changes
+    nothing: optimizers find sparse gradients themselves.
+    """
+    op = Embedding(padding_idx=padding_idx, scale_grad_by_freq=bool(scale_grad_by_freq))
+    return op(as_indices(ids, "ids"), as_variable(weight))
 
 
 @op_function
@@ -215,6 +233,7 @@ def embedding_bag(
     offsets: Operand | None = None,
     *,
     mode: str = "mean",
+    sparse: bool = False,
     per_sample_weights: Operand | None = None,
     include_last_offset: bool = False,
     padding_idx: int | None = None,
@@ -223,7 +242,8 @@ def embedding_bag(
 
     Each row of 2-D `ids` is a bag. 1-D `ids` need `offsets`, where each bag starts; with
     `include_last_offset` they end in the number of ids. Ids equal to `padding_idx` are left out,
-    and an empty bag gives zeros. `per_sample_weights` scale the rows of a sum.
+    and an empty bag gives zeros. `per_sample_weights` scale the rows of a sum. `sparse` changes
+    nothing.
     """
     table, factors = float_inputs(weight, per_sample_weights)
     starts = None if offsets is None else as_indices(offsets, "offsets")

@@ -160,3 +160,18 @@ def test_mistakes_are_named(program, code, message):
     with pytest.raises(og.Error, match=message) as caught:
         eval(code, {**vars(nn), "ones": og.ones})
     assert "built at" in str(caught.value)
+
+
+def test_an_embedding_can_scale_its_gradient_by_frequency(exe):
+    with og.program_guard(og.Program()) as program:
+        table = og.nn.Embedding(4, 1, 3, scale_grad_by_freq=True, weight_initializer=0)
+        rows = table(og.data("ids", ["batch", 3], "int64"))
+        og.optimizer.SGD(1).minimize(og.sum(rows * [[[1], [2], [3]], [[4], [5], [9]]]))
+    exe.run(program, {"ids": [[0, 2, 0], [3, 0, 2]]})
+    np.testing.assert_allclose(table.state_dict()["weight"], [[-3], [0], [-5.5], [0]], rtol=1e-6)
+
+
+def test_norms_can_go_without_a_bias():
+    with og.program_guard(og.Program()):
+        for layer in (og.nn.BatchNorm1d(4, bias=False), og.nn.GroupNorm(2, 4, bias=False)):
+            assert [name for name, _ in layer.named_parameters()] == ["weight"]
