@@ -4,6 +4,7 @@ import sys as _sys
 
 from . import nn
 from .executor.executor import Executor
+from .executor.numerics import check_numerics
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp

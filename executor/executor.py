@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..framework.dtypes import Array
@@ -12,6 +12,7 @@ from ..framework.program import Program
 from ..framework.scope import Scope
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
+from .feeds import as_feed, as_fetch_list
 from .plan import Plan
 
 MOST_PLANS = 32  # for each program
@@ -49,7 +50,7 @@ class Executor:
     ) -> list[Array]:
         """Compute `fetch_list` and apply the program's updates: all, or none if the run fails."""
         if not isinstance(fetch_list, (list, tuple)):
-            fetch_list = _as_fetch_list(fetch_list)
+            fetch_list = as_fetch_list(fetch_list)
         try:
             plan = program.plans[(self._settings, *fetch_list)]
         except (KeyError, TypeError, AttributeError):  # Making the plan says what is wrong.
@@ -57,7 +58,7 @@ class Executor:
         if plan is None or plan.revision != program.global_block().revision:
             plan = self._plan(program, fetch_list)
         if type(feed) is not dict:
-            feed = _as_feed(feed)
+            feed = as_feed(feed)
         if scope is None:
             scope = program.scope
         elif not isinstance(scope, Scope):
@@ -79,19 +80,3 @@ class Executor:
         current = [item for item in program.plans.items() if item[1].revision == plan.revision]
         program.plans = dict([*current[1 - MOST_PLANS :], ((self._settings, *fetch_list), plan)])
         return plan
-
-
-def _as_feed(feed: object) -> dict[Any, Any]:
-    if feed is not None and not isinstance(feed, Mapping):
-        raise ArgumentError(
-            f"feed must map the names of inputs to arrays, not be a {type(feed).__name__}"
-        )
-    return dict(feed or {})
-
-
-def _as_fetch_list(given: Any) -> list[Variable | str]:
-    if isinstance(given, (Variable, str)):
-        return [given]
-    if given is not None and not isinstance(given, Iterable):
-        raise ArgumentError(f"fetch_list must be a list of variables or names, not {given!r}")
-    return [] if given is None else list(given)

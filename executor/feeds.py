@@ -2,18 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..framework import dims
+from ..framework.block import needed_ops
 from ..framework.dims import Dim, format_shape
 from ..framework.dtypes import Array, cast_without_loss
-from ..framework.errors import FeedError
+from ..framework.errors import ArgumentError, FeedError
 from ..framework.program import Program
 from ..framework.text import suggest
 from ..framework.variable import Data, Variable
+
+
+def as_feed(feed: object) -> dict[Any, Any]:
+    if feed is not None and not isinstance(feed, Mapping):
+        raise ArgumentError(
+            f"feed must map the names of inputs to arrays, not be a {type(feed).__name__}"
+        )
+    return dict(feed or {})
+
+
+def as_fetch_list(given: Any) -> list[Variable | str]:
+    if isinstance(given, (Variable, str)):
+        return [given]
+    if given is not None and not isinstance(given, Iterable):
+        raise ArgumentError(f"fetch_list must be a list of variables or names, not {given!r}")
+    return [] if given is None else list(given)
 
 
 def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, Array]:
@@ -47,9 +64,18 @@ def _as_declared(x: Variable, value: Any) -> Array:
     return converted
 
 
-def require_feeds(needed: Iterable[Variable], arrays: Mapping[Variable, Array]) -> None:
-    if missing := [repr(x) for x in needed if x not in arrays]:
-        raise FeedError(f"this run needs a feed for {' and '.join(missing)}")
+def require_feeds(
+    needed: Iterable[Variable], arrays: Mapping[Variable, Array], fetches: Sequence[Variable]
+) -> None:
+    missing = [x for x in needed if x not in arrays]
+    if not missing:
+        return
+    message = f"this run needs a feed for {' and '.join(map(repr, missing))}"
+    readers = [op for op in missing[0].block.ops if not op.writes_state]
+    read = {*fetches, *(x for op in needed_ops(readers, fetches) for x in op.inputs)}
+    if fetches and read.isdisjoint(missing):
+        message += ", for its updates; to evaluate only, run program.clone(for_test=True)"
+    raise FeedError(message)
 
 
 def bind_dims(arrays: Mapping[Variable, Array]) -> dict[str, int]:

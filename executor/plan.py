@@ -35,7 +35,7 @@ class Plan:
     def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
         """The feeds as declared, and the sizes that they give the named dims."""
         arrays = checked_feeds(self.program, feed)
-        require_feeds(self.inputs, arrays)
+        require_feeds(self.inputs, arrays, self.fetches)
         sizes = bind_dims(arrays)
         for name in self._symbols - sizes.keys():
             evaluate(symbol(name), sizes)

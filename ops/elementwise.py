@@ -68,5 +68,9 @@ class Where(ElementwiseOp):
 
 @op_function
 def where(condition: Operand, x: Operand, y: Operand) -> Variable:
-    """`x` where `condition` holds, else `y`."""
+    """`x` where `condition` holds, else `y`.
+
+    Both sides are computed and differentiated, so `where(x > 0, log(x), 0)` has a NaN gradient at
+    0. Guard the input too: `where(x > 0, log(where(x > 0, x, 1)), 0)`.
+    """
     return Where()(as_variable(condition), *promoted(x, y))

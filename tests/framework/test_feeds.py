@@ -65,3 +65,14 @@ def test_a_fetched_input_is_a_copy(program, exe):
     fed = np.ones(2, "float32")
     (fetched,) = exe.run(program, {"x": fed}, [og.data("x", [2])])
     assert not np.shares_memory(fed, fetched)
+
+
+def test_a_feed_that_only_training_needs_points_to_the_test_clone(exe):
+    with og.program_guard(og.Program()) as program:
+        scores = og.nn.Linear(1, 1)(og.data("x", [1]))
+        loss = og.mse_loss(scores, og.data("y", [1]))
+        og.optimizer.SGD().minimize(loss)
+    with pytest.raises(og.FeedError, match=r"for y .*clone\(for_test=True\)"):
+        exe.run(program, {"x": [1]}, [scores])
+    with pytest.raises(og.FeedError, match=r"for y float32\[1\]$"):
+        exe.run(program, {"x": [1]}, [loss])
