@@ -45,25 +45,31 @@ class Program:
     def var(self, key: str | Variable) -> Variable:
         """The variable of that name, or the one that stands here for a variable of a clone."""
         if isinstance(key, Variable):
-            if key.block is not key.program.global_block():
-                raise ProgramError(f"{key} exists only inside its own block; return it from there")
-            if key.program not in self.family:
-                raise ProgramError(
-                    f"{key} belongs to another program; build under that program's program_guard, "
-                    "or give the name of a variable of this one"
-                )
-            if key.name in self._block.vars and self._block.counterpart(key) is None:
-                raise ProgramError(
-                    f"{key} was built in a clone or its original after they parted, and here "
-                    f"{key.name!r} is another variable; give that one, or its name"
-                )
-            key = key.name
+            return self._counterpart(key)
         if not isinstance(key, str):
             raise ArgumentError(f"expected a variable or its name, not {key!r}")
         if key not in self._block.vars:
             hint = suggest(key, self._block.vars)
             raise NotFoundError(f"the program has no variable named {key!r}{hint}")
         return self._block.vars[key]
+
+    def _counterpart(self, x: Variable) -> Variable:
+        if x.block is not x.program.global_block():
+            raise ProgramError(f"{x} exists only inside its own block; return it from there")
+        if x.program not in self.family:
+            remedy = (
+                "make a layer or a parameter under the program_guard of the program that uses it"
+                if isinstance(x, State)
+                else "build under that program's program_guard, or give the name of a variable of "
+                "this one"
+            )
+            raise ProgramError(f"{x} belongs to another program; {remedy}")
+        if (found := self._block.counterpart(x)) is None:
+            raise NotFoundError(
+                f"{x} is not in this program: a clone has only what was built before it was made, "
+                "and a test clone has no updates; clone again, or build it in this program"
+            )
+        return found
 
     def inputs(self) -> list[Data]:
         return [x for x in self._block.sources() if isinstance(x, Data)]

@@ -123,7 +123,7 @@ def test_variables_that_only_share_a_name_are_apart(exe, for_test):
         shared = og.dropout(x, 0.0)
     clone = program.clone(for_test=for_test)
     doubled, tripled = (x * 2).named("y"), (clone.var("x") * 3).named("y")
-    with pytest.raises(og.ProgramError, match="'y' is another variable"):
+    with pytest.raises(og.ProgramError, match=r"y float32\[\] is not in this program"):
         exe.run(clone, {x: 1}, [doubled])
     doubled.named("z")
     shared.named("kept")
