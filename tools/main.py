@@ -30,6 +30,24 @@ class _Commands(click.Group):
                 raise
             raise click.ClickException(plain(_describe(error))) from None
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        return name, command, _with_repeated_flags(rest)
+
+
+def _with_repeated_flags(words: list[str]) -> list[str]:
+    """`MODEL --fetch a b` as `MODEL --fetch a --fetch b`. Before the model, a word may be it."""
+    if not words or words[0].startswith("-"):
+        return words
+    spelled: list[str] = []
+    for word in words:
+        if not word.startswith("-") and spelled[-2:-1] in (["--feed"], ["--fetch"]):
+            spelled.append(spelled[-2])
+        spelled.append(word)
+    return spelled
+
 
 def _describe(error: Exception) -> str:
     if isinstance(error, Error):

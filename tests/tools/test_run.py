@@ -149,3 +149,14 @@ def test_only_the_plugin_option_imports_a_module():
     assert "--plugin MODULE" in refused.stderr
     for plugin in ("triple", "./triple.py"):
         assert run("--plugin", plugin).stdout == "y: float32[2, 2]\n[[ 3.  6.]\n [ 9. 12.]]\n"
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "model.opg --feed x=x.npy y=y.npy --fetch scores loss",
+        "--feed x=x.npy --feed y=y.npy --fetch scores --fetch loss model.opg",
+    ],
+)
+def test_feeds_and_fetches_may_be_listed_or_repeated(opgraph, line):
+    assert opgraph(f"run {line}").stdout == SCORES + LOSS
