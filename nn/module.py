@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
@@ -118,10 +119,17 @@ class Module(metaclass=_NamesWhenBuilt):
 
     def __setattr__(self, name: str, value: Any) -> None:
         released = self._replace(name, value)
+        if self._any_held_elsewhere(released):
+            gc.collect()  # What a file holds must not depend on when a cycle is collected.
         for reference in released:
             _settle(reference)
         if "_place" in vars(self) and (released or any(_members_in([(name, value)]))):
             self._rename()
+
+    def _any_held_elsewhere(self, released: list[weakref.ref[Any]]) -> bool:
+        """Whether a replaced layer lives on, and not because its replacement wraps it."""
+        alive = {layer for reference in released if isinstance(layer := reference(), Module)}
+        return bool(alive) and not alive.issubset(self.modules())
 
     def _replace(self, name: str, value: Any) -> list[weakref.ref[Any]]:
         """Set an attribute, free the names of what it held, and give weak references to that."""

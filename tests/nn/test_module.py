@@ -229,3 +229,15 @@ def test_misuse_is_explained(program):
     block = Block()
     with og.program_guard(og.Program()), pytest.raises(og.ProgramError, match="another program"):
         block(og.ones([2]))
+
+
+def test_a_replaced_layer_leaves_though_it_refers_to_itself(program):
+    class Head(nn.Linear):
+        def __init__(self, size):
+            super().__init__(2, size)
+            self.project = self.forward
+
+    model = nn.Module()
+    model.head = Head(3)
+    model.head = Head(4)
+    assert [x.shape for x in program.parameters()] == [(4, 2), (4,)]
