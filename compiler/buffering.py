@@ -14,7 +14,7 @@ from .expr import Expr, Read, Rewriter, reads_of
 from .index import Index, combine, flatten
 from .inlining import choose_inlining
 from .loops import Buffer, Contraction, HostCall, Sort, Store, Target
-from .nests import Nest, memory_order, reduction_nests, without_divisions
+from .nests import Nest, in_stripes, memory_order, reduction_nests, without_divisions
 from .products import lower_product
 from .stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from .transposes import with_the_grain
@@ -130,7 +130,7 @@ class _Buffering:
         )
         if item.reduced:
             return reduction_nests(nest, f"chunks#{next(self._numbers)}")
-        return [nest] if nest.patches else with_the_grain(nest, copies)
+        return [in_stripes(nest)] if nest.patches else with_the_grain(nest, copies)
 
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))

@@ -30,6 +30,7 @@ from .loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
 ENOUGH_ROWS = 16  # to share among threads
 MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
+STRIPE_BYTES = 128  # Processors fetch cache lines in pairs.
 SMALL = 4096  # Work that is not worth a second thread, in elements.
 
 
@@ -140,6 +141,19 @@ def without_divisions(nest: Nest) -> Nest:
                     if inner and outer and 1 not in (inner, outer):
                         return without_divisions(nest.split(var, inner, outer))
     return nest
+
+
+def in_stripes(nest: Nest) -> Nest:
+    """Share out a scatter of whole rows by columns, which keeps each element's updates in order."""
+    if nest.parallel or nest.is_small or nest.variables[-1] in nest.ordered:
+        return nest
+    width = STRIPE_BYTES // nest.store.buffer.dtype.itemsize
+    stripes = exact_quotient(nest.variables[-1].extent, width)
+    if stripes is None or stripes == 1:
+        return nest
+    nest = nest.split(nest.variables[-1], width, stripes)
+    *others, stripe, column = nest.variables
+    return replace(nest, variables=(stripe, *others, column))
 
 
 def merged_loops(sweep: Sweep) -> Sweep:

@@ -16,7 +16,6 @@ from .stages import Product
 from .transposes import tiled
 
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.
-DEEPEST_IN_PLACE = 128  # So few of them fit all the same.
 ENOUGH_TILES = 16
 LEAST_PER_PART = 1024
 
@@ -125,8 +124,7 @@ def _in_place(source: Buffer, index: Index, column: Var, inner: Var, width: int)
     stride = index.stride(inner)
     if stride is None or index.stride(column) != 1 or not exact_quotient(column.extent, width):
         return None
-    near = abs(typical(stride)) * source.dtype.itemsize <= WIDEST_IN_PLACE
-    if not near and not dims.is_at_most(inner.extent, DEEPEST_IN_PLACE):
+    if abs(typical(stride)) * source.dtype.itemsize > WIDEST_IN_PLACE:
         return None
     return _Panels(source, Rewriter({column: ZERO, inner: ZERO}).index(index), width, stride)
 

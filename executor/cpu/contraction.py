@@ -11,6 +11,7 @@ from ...framework import dims
 from ...framework.dims import Size, ceil_divide, evaluate
 from ...framework.dtypes import INT64
 from .emitter import Emitter
+from .host import CACHE_LINE
 from .llvm import Value, constant, element_of
 from .strips import DEEPEST, LOOKAHEAD, ROWS, Strip
 from .sweeps import Span, emit_sweep
@@ -19,7 +20,6 @@ BLOCK_BYTES = 192 << 10  # of `b`, which stays in the second cache while the str
 MOST_ROWS, MOST_COLUMNS = 32 * ROWS, 512  # of a chunk
 CHUNK_WORK = 400_000  # multiplications that pay for handing a chunk to another thread
 CHUNKS_PER_THREAD = 8
-CACHE_LINE = 64
 FIRST_CACHE = 32 << 10
 
 

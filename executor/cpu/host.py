@@ -14,6 +14,8 @@ from ...framework.dims import Size, ceil_divide
 from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
 
+CACHE_LINE = 64
+
 # For each value of OPGRAPH_ISA: a feature that shows that the host has it, and LLVM's name for it.
 X86_LEVELS = {
     "avx512": ("avx512vl", "x86-64-v4"),

@@ -7,16 +7,18 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...compiler import expr
-from ...compiler.expr import Fold, Read, cost_of, walk
-from ...compiler.index import Var
+from ...compiler.expr import Fold, Read, Rewriter, cost_of, walk
+from ...compiler.index import ZERO, Loaded, Var, count_of, typical
 from ...compiler.loops import CHUNK, RowKernel, Store, Sweep
 from ...framework.dims import Size, exact_quotient, is_at_most
 from ...framework.dtypes import FLOAT32, FLOAT64, DType
 from . import arithmetic
 from .emitter import Emitter, Lanes
+from .host import CACHE_LINE
 from .llvm import Cell, Value, constant, vector
 from .tiles import emit_tiles
 
+AHEAD = 32  # rows by which a scatter prefetches its targets
 BLOCK = 2048  # A float32 sum moves into its float64 total after this many elements.
 
 
@@ -91,12 +93,29 @@ class _SweepEmitter:
             with self._f.loop(span.start, span.stop) as step, e.scope({var: step}):
                 self.level(depth + 1)
         else:
+            self._prefetch_target(var)
             self._innermost(var, span)
         for store in begun:
             total = self._totals.pop(store).get()
             if _wide(store) != store.buffer.dtype:
                 total = arithmetic.cast(self._f, total, _wide(store), store.buffer.dtype)
             self._write(store, total)
+
+    def _prefetch_target(self, column: Var) -> None:
+        """No processor can foresee which rows a scatter will touch, but its indices say so."""
+        e, f, sweep, store = self._e, self._f, self._sweep, self._sweep.stores[0]
+        scattered = store.index.part(lambda atom: isinstance(atom, Loaded)).variables
+        rows = [var for var in sweep.variables if var in scattered]
+        if not rows or column in scattered or not isinstance(column.extent, int):
+            return
+        ahead = -(-AHEAD // max(typical(count_of(rows[1:])), 1))
+        later = f.min(f.add(e.first_lane(rows[0].index), ahead), e.limit(rows[0].extent - 1))
+        stand_in = Var(rows[0].extent)
+        index = Rewriter({rows[0]: stand_in.index, column: ZERO}).index(store.index)
+        with e.scope({stand_in: later}):
+            start = e.address(store.buffer, e.first_lane(index))
+        for offset in range(0, min(column.extent * store.buffer.dtype.itemsize, 256), CACHE_LINE):
+            f.prefetch(f.offset(start, "i8", offset))
 
     def _neutral(self, store: Store, dtype: DType, lanes: int = 1) -> Value:
         assert store.combiner is not None
