@@ -28,6 +28,7 @@ from .index import (
 from .loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 
 SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
+SHORTEST_LAST_AXIS = 8
 ENOUGH_ROWS = 16  # to share among threads
 MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
 STRIPE_BYTES = 128  # Processors fetch cache lines in pairs.
@@ -145,7 +146,7 @@ def without_divisions(nest: Nest) -> Nest:
 
 def in_stripes(nest: Nest) -> Nest:
     """Share out a scatter of whole rows by columns, which keeps each element's updates in order."""
-    if nest.parallel or nest.is_small or nest.variables[-1] in nest.ordered:
+    if nest.parallel or nest.is_small or nest.ordered.issuperset(nest.variables[-1:]):
         return nest
     width = STRIPE_BYTES // nest.store.buffer.dtype.itemsize
     stripes = exact_quotient(nest.variables[-1].extent, width)
@@ -194,7 +195,14 @@ def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
     moving = iter(
         sorted((var for var in variables if var in strides), key=lambda var: -strides[var])
     )
-    return [next(moving) if var in strides else var for var in variables]
+    order = [next(moving) if var in strides else var for var in variables]
+    # A short loop that it ignores, such as a window's taps, would make for short vectors.
+    last = max((at for at, var in enumerate(order) if var in strides), default=0)
+    if order[last + 1 :] and typical(order[-1].extent) < SHORTEST_LAST_AXIS <= typical(
+        order[last].extent
+    ):
+        order.append(order.pop(last))
+    return order
 
 
 def _typical_strides(index: Index) -> dict[Var, float]:

@@ -11,7 +11,7 @@ from . import expr
 from .expr import Read, Rewriter
 from .index import ZERO, Index, Var, count_of, flatten, typical, unflatten, variables_of
 from .loops import Buffer, Contraction, Kind, Origins, Store, Target
-from .nests import Nest, folded, memory_order
+from .nests import SHORTEST_LAST_AXIS, Nest, folded, memory_order
 from .stages import Product
 from .transposes import tiled
 
@@ -54,7 +54,7 @@ def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered
     stage, origins = product.stage, (product.origin,) if product.origin else ()
     outer = variables_of(stage.axes)
     a, b = _orient(outer, x, y)
-    columns = _Loops.of(memory_order([v for v in outer if v in b.variables - a.variables], [b]))
+    columns = _Loops.of(_column_order([v for v in outer if v in b.variables - a.variables], b))
     batches = _Loops.of([v for v in outer if v in b.variables & a.variables])
     rows = _Loops.of(memory_order([v for v in outer if v not in b.variables], [a]))
     inner = _Loops.of(memory_order(product.inner, [a]))
@@ -108,6 +108,15 @@ def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:
     if len(own_x) != len(own_y):
         return (x, y) if len(own_y) < len(own_x) else (y, x)
     return (x, y) if outer.index(own_y[-1]) > outer.index(own_x[-1]) else (y, x)
+
+
+def _column_order(variables: list[Var], b: Read) -> list[Var]:
+    """That of b, unless it ends in a window's taps: those who read the result need a long axis."""
+    order = memory_order(variables, [b])
+    longest = max(order, key=lambda var: typical(var.extent))
+    if typical(order[-1].extent) >= SHORTEST_LAST_AXIS:
+        return order
+    return [*(var for var in order if var is not longest), longest]
 
 
 def _is_separable(index: Index, groups: Sequence[Sequence[Var]]) -> bool:

@@ -16,10 +16,11 @@ from .llvm import Value, constant, element_of
 from .strips import DEEPEST, LOOKAHEAD, ROWS, Strip
 from .sweeps import Span, emit_sweep
 
-BLOCK_BYTES = 192 << 10  # of `b`, which stays in the second cache while the strips pass
+BLOCK_BYTES = 256 << 10  # of `b`, which stays in the second cache while the strips pass
 MOST_ROWS, MOST_COLUMNS = 32 * ROWS, 512  # of a chunk
 CHUNK_WORK = 400_000  # multiplications that pay for handing a chunk to another thread
 CHUNKS_PER_THREAD = 8
+WIDE = 16  # A chunk is cut this much wider than high: long rows stream best through an epilogue.
 FIRST_CACHE = 32 << 10
 
 
@@ -51,7 +52,7 @@ class Tiling:
         worthwhile = groups * rows * columns * inner // CHUNK_WORK
         wanted = min(CHUNKS_PER_THREAD * threads, worthwhile) if threads > 1 else 1
         while groups * down * across < wanted and (down < strips or across < panels):
-            if across < panels and (down >= strips or columns / across > rows / down):
+            if across < panels and (down >= strips or columns / across > WIDE * rows / down):
                 across += 1
             else:
                 down += 1

@@ -10,7 +10,7 @@ from ...compiler import expr
 from ...compiler.expr import Fold, Read, Rewriter, cost_of, walk
 from ...compiler.index import ZERO, Loaded, Var, count_of, typical
 from ...compiler.loops import CHUNK, RowKernel, Store, Sweep
-from ...framework.dims import Size, exact_quotient, is_at_most
+from ...framework.dims import Dim, Size, is_at_most
 from ...framework.dtypes import FLOAT32, FLOAT64, DType
 from . import arithmetic
 from .emitter import Emitter, Lanes
@@ -197,10 +197,19 @@ class _SweepEmitter:
         middle = f.sub(stop, f.binary("urem", f.sub(stop, span.start), widest))
         with self._running(widest) as running:
             self._vector_loop(var, span.start, middle, widest, running)
-        if widest > 1:
-            with f.when(f.compare("slt", middle, stop)), self._running(lanes) as running:
-                ragged = exact_quotient(span.extent, lanes) is None
-                self._vector_loop(var, middle, stop, lanes, running, ragged)
+        # Masked stores are slow on some processors, so a known remainder gets its own vector.
+        known = span.extent % lanes
+        last = (
+            f.sub(stop, f.binary("urem", f.sub(stop, middle), lanes))
+            if known and isinstance(known, int)
+            else stop
+        )
+        if widest > lanes or isinstance(known, Dim):
+            with f.when(f.compare("slt", middle, last)), self._running(lanes) as running:
+                self._vector_loop(var, middle, last, lanes, running, isinstance(known, Dim))
+        if known and isinstance(known, int):
+            with f.when(f.compare("slt", last, stop)), self._running(known) as running:
+                self._vector_loop(var, last, stop, known, running)
 
     def _vector_loop(
         self,
