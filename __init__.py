@@ -5,6 +5,7 @@ import sys as _sys
 from . import nn
 from .compiler.precision import amp
 from .executor.executor import Executor
+from .executor.numerics import check_numerics
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp
@@ -42,3 +43,11 @@ _sys.modules[f"{__name__}.initializer"] = initializer
 _sys.modules[f"{__name__}.optimizer"] = optimizer
 
 __version__ = "0.1.0"
+
+# All that is imported above, without the folders that it comes from.
+__all__ = ["initializer", "nn", "optimizer"]
+__all__ += [name for name, value in globals().items() if callable(value)]  # pyright: ignore[reportUnsupportedDunderAll]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -11,12 +11,11 @@ from . import expr
 from .expr import Read, Rewriter
 from .index import ZERO, Index, Var, count_of, flatten, typical, unflatten, variables_of
 from .loops import Buffer, Contraction, Kind, Origins, Store, Target
-from .nests import Nest, folded, memory_order
+from .nests import SHORTEST_LAST_AXIS, Nest, folded, memory_order
 from .stages import Product
 from .transposes import tiled
 
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.
-DEEPEST_IN_PLACE = 128  # So few of them fit all the same.
 ENOUGH_TILES = 16
 LEAST_PER_PART = 1024
 
@@ -55,7 +54,7 @@ def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered
     stage, origins = product.stage, (product.origin,) if product.origin else ()
     outer = variables_of(stage.axes)
     a, b = _orient(outer, x, y)
-    columns = _Loops.of(memory_order([v for v in outer if v in b.variables - a.variables], [b]))
+    columns = _Loops.of(_column_order([v for v in outer if v in b.variables - a.variables], b))
     batches = _Loops.of([v for v in outer if v in b.variables & a.variables])
     rows = _Loops.of(memory_order([v for v in outer if v not in b.variables], [a]))
     inner = _Loops.of(memory_order(product.inner, [a]))
@@ -118,6 +117,15 @@ def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:
     return (x, y) if outer.index(own_y[-1]) > outer.index(own_x[-1]) else (y, x)
 
 
+def _column_order(variables: list[Var], b: Read) -> list[Var]:
+    """That of b, unless it ends in a window's taps: those who read the result need a long axis."""
+    order = memory_order(variables, [b])
+    longest = max(order, key=lambda var: typical(var.extent))
+    if typical(order[-1].extent) >= SHORTEST_LAST_AXIS:
+        return order
+    return [*(var for var in order if var is not longest), longest]
+
+
 def _is_separable(index: Index, groups: Sequence[Sequence[Var]]) -> bool:
     return all(any(atom.variables <= set(group) for group in groups) for atom in index.terms)
 
@@ -158,8 +166,7 @@ def _in_place(source: Buffer, index: Index, column: Var, inner: Var, width: int)
     stride = index.stride(inner)
     if stride is None or index.stride(column) != 1 or not exact_quotient(column.extent, width):
         return None
-    near = abs(typical(stride)) * source.dtype.itemsize <= WIDEST_IN_PLACE
-    if not near and not dims.is_at_most(inner.extent, DEEPEST_IN_PLACE):
+    if abs(typical(stride)) * source.dtype.itemsize > WIDEST_IN_PLACE:
         return None
     return _Panels(source, Rewriter({column: ZERO, inner: ZERO}).index(index), width, stride)
 

@@ -26,8 +26,16 @@ def clone_program(program: Program, for_test: bool) -> Program:
         (_copy_for_test if for_test else _copy_exactly)(program.global_block(), values)
     if not for_test:
         copy_objectives(program, clone, values)
-    clone.family.add(clone)
+    join_family(program, clone)
     return clone
+
+
+def join_family(program: Program, clone: Program) -> None:
+    """Let the program's variables stand for their copies in the finished clone."""
+    source, target = program.global_block(), clone.global_block()
+    for name in source.vars.keys() & target.vars.keys():
+        target.vars[name].lineage = source.vars[name].lineage
+    program.family.add(clone)
 
 
 def empty_clone(program: Program) -> tuple[Program, Values]:

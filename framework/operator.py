@@ -10,6 +10,7 @@ import numpy as np
 
 from . import dims
 from .block import Block
+from .calls import OUR_MODULES
 from .context import Role, building, current_block, program_of, user_location
 from .dims import Dim, Shape, Size
 from .dtypes import FLOAT32, as_dtype, converted, is_half, widened
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
 T = TypeVar("T")
-_OUR_MODULES = __name__.partition(".")[0] + "."
 
 
 @dataclass_transform(kw_only_default=True, eq_default=False)
@@ -359,7 +359,7 @@ _RESERVED = frozenset(
 
 
 def is_ours(kernel: Kernel) -> bool:
-    return getattr(kernel, "__module__", "").startswith(_OUR_MODULES)
+    return getattr(kernel, "__module__", "").startswith(OUR_MODULES)
 
 
 def _plain(value: Any) -> Any:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import re
 import weakref
-from abc import ABCMeta
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 import numpy.typing as npt
 
+from ..framework.calls import Checked, call
 from ..framework.context import (
     building,
     building_with,
@@ -25,10 +26,10 @@ from .naming import is_taken, numbered, snake_case
 _GENERATED = re.compile(r"(.*\.)?(parameter|state)_\d+")
 
 
-class _NamesWhenBuilt(ABCMeta):
+class _NamesWhenBuilt(Checked):
     """Names a layer's state once its outermost `__init__` has run."""
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: Any, **kwargs: Any):
         try:
             layer = super().__call__(*args, **kwargs)
         except Error as error:
@@ -72,7 +73,7 @@ class Module(metaclass=_NamesWhenBuilt):
         operands, prefix = (*args, *kwargs.values()), self._place.prefix
         try:
             with program_of(operands), building_with(name_scope=prefix or building.name_scope):
-                return self.forward(*args, **kwargs)
+                return call(type(self).__name__, self.forward, args, kwargs)
         except Error as error:
             if error.call is None:
                 described = ", ".join(map(repr, variables_in(operands)))
@@ -118,10 +119,17 @@ class Module(metaclass=_NamesWhenBuilt):
 
     def __setattr__(self, name: str, value: Any) -> None:
         released = self._replace(name, value)
+        if self._any_held_elsewhere(released):
+            gc.collect()  # What a file holds must not depend on when a cycle is collected.
         for reference in released:
             _settle(reference)
         if "_place" in vars(self) and (released or any(_members_in([(name, value)]))):
             self._rename()
+
+    def _any_held_elsewhere(self, released: list[weakref.ref[Any]]) -> bool:
+        """Whether a replaced layer lives on, and not because its replacement wraps it."""
+        alive = {layer for reference in released if isinstance(layer := reference(), Module)}
+        return bool(alive) and not alive.issubset(self.modules())
 
     def _replace(self, name: str, value: Any) -> list[weakref.ref[Any]]:
         """Set an attribute, free the names of what it held, and give weak references to that."""
