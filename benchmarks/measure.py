@@ -9,9 +9,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from processes import OPGRAPH, Framework, Process, ProcessFailed
+from workloads import WORKLOADS, on_gpu
 
 # Relative. Rounding differences grow over the steps; a missing update moves a loss by far more.
 LOSS_TOLERANCE = 5e-4
+BFLOAT16_LOSS_TOLERANCE = 1e-2
 
 
 @dataclass
@@ -35,6 +37,7 @@ class Comparison:
 
     figures: dict[str, Figures] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
+    tolerance: float = LOSS_TOLERANCE
 
     @contextlib.contextmanager
     def noting_failure(self, name: str) -> Iterator[None]:
@@ -53,7 +56,7 @@ class Comparison:
             f"the losses of {name} are {losses}, but those of {first} are {expected}"
             for name, losses in others
             if not all(
-                abs(a - b) <= LOSS_TOLERANCE * abs(b) for a, b in zip(losses, expected, strict=True)
+                abs(a - b) <= self.tolerance * abs(b) for a, b in zip(losses, expected, strict=True)
             )
         ]
 
@@ -71,6 +74,8 @@ def _time_start(framework: Framework, workload: str, kernels: str | None = None)
 def _begin(process: Process, framework: Framework, workload: str, starts: int) -> Figures:
     loss, seconds = _first_step(process, workload)
     figures = Figures([loss, *process.ask("next_steps")], starts=[seconds])
+    if on_gpu():  # There, the targets are for the step alone.
+        return figures
     if framework.package in ("opgraph", "jax"):  # The targets for starting compare these two.
         figures.starts += [_time_start(framework, workload) for _ in range(starts - 1)]
     if framework.package == "opgraph":
@@ -84,7 +89,8 @@ def compare(
     workload: str, frameworks: Sequence[Framework], rounds: int, seconds: float, starts: int
 ) -> Comparison:
     """Start a process for each framework, then let them take turns while the others sleep."""
-    found, processes = Comparison(), {}
+    tolerance = BFLOAT16_LOSS_TOLERANCE if WORKLOADS[workload].bfloat16 else LOSS_TOLERANCE
+    found, processes = Comparison(tolerance=tolerance), {}
     with contextlib.ExitStack() as stack:
         for framework in frameworks:
             with found.noting_failure(name := framework.name):

@@ -51,6 +51,7 @@ def _environment(kernels: str) -> dict[str, str]:
     """Every framework's sources are byte-compiled once, as an ordinary installation leaves them."""
     chosen = {
         "TORCHINDUCTOR_CACHE_DIR": str(CACHES / "inductor"),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The frameworks share one GPU.
         **os.environ,
         "PYTHONPYCACHEPREFIX": str(CACHES / "bytecode"),
         "OPGRAPH_CACHE_DIR": kernels,

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from measure import LOSS_TOLERANCE, Comparison, Figures
-from workloads import WORKLOADS
+from workloads import GPU_MUST, WORKLOADS
 
 MIB = 2**20
 # The most that opgraph may take, where the target is stricter than "less than the peers".
@@ -124,6 +124,21 @@ def _batch_sizes(found: dict[str, float]) -> str:
         f"{_verdict(found['seconds'] < BATCH_SIZES_SECONDS)}). Peak memory is "
         f"{found['first_memory'] / MIB:.0f} MiB after the first and "
         f"{found['last_memory'] / MIB:.0f} MiB after the last."
+    )
+
+
+def gpu_markdown(results: Results) -> str:
+    def against_target(name: str, found: Comparison) -> list[str]:
+        (ours, peers), must = _sides(found), GPU_MUST.get(name)
+        if ours is None or not peers:
+            return []
+        ratio = min(peer.step for peer in peers.values()) / ours.step
+        return [f"{ratio:.2f}x", _times(must), *([_verdict(ratio >= must)] if must else [])]
+
+    table = _by_workload(results, lambda x: 1e3 * x.step, ["ratio", "must", ""], against_target)
+    return (
+        f"{results.machine}. One training step on GPU 0, from batches that are there already, in "
+        f"ms. The ratio is the fastest peer's time over opgraph's.\n\n{table}"
     )
 
 

@@ -17,10 +17,10 @@ sys.path.insert(0, str(Path(__file__).parent))  # `python -P` leaves this folder
 import measure
 import report
 from processes import OPGRAPH, PEERS, Framework, ProcessFailed
-from workloads import ODD, STANDARD, WORKLOADS
+from workloads import DEVICE_VARIABLE, GPU, ODD, STANDARD, WORKLOADS
 
 DEFAULT_PEERS = "jax,paddle,torch,torch.compile"
-GROUPS = {"standard": STANDARD, "odd": ODD}
+GROUPS = {"standard": STANDARD, "odd": ODD, "gpu": GPU}
 
 
 def _machine() -> str:
@@ -50,6 +50,7 @@ def _frameworks(names: str, paddle_python: str | None) -> list[Framework]:
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *WORKLOADS]))
+@click.option("--device", default="cpu", type=click.Choice(["cpu", "cuda"]))
 @click.option("--peers", default=DEFAULT_PEERS, help=f"Some of {', '.join(PEERS)}; or none.")
 @click.option("--rounds", default=5, type=click.IntRange(1), help="Turns that each one takes.")
 @click.option("--seconds", default=0.4, type=click.FloatRange(0), help="The length of a turn.")
@@ -67,6 +68,7 @@ def _frameworks(names: str, paddle_python: str | None) -> list[Framework]:
 @click.option("--json", "json_file", type=click.File("w", lazy=True), help="Save every figure.")
 def main(
     names: tuple[str, ...],
+    device: str,
     peers: str,
     rounds: int,
     seconds: float,
@@ -74,19 +76,21 @@ def main(
     paddle_python: str | None,
     json_file: TextIO | None,
 ) -> None:
-    chosen = dict.fromkeys(x for name in names or ["standard"] for x in GROUPS.get(name, [name]))
-    frameworks = _frameworks(peers, paddle_python)
+    os.environ[DEVICE_VARIABLE], gpu = device, device == "cuda"
+    names = names or ("gpu" if gpu else "standard",)
+    chosen = dict.fromkeys(x for name in names for x in GROUPS.get(name, [name]))
+    frameworks = [x for x in _frameworks(peers, paddle_python) if not (gpu and x.name == "paddle")]
     try:
-        versions, rates = measure.survey(frameworks, seconds)
+        versions, rates = ({}, {}) if gpu else measure.survey(frameworks, seconds)
         results = report.Results(_machine(), [x.name for x in frameworks], versions, rates)
-        if "mlp" in chosen:
+        if "mlp" in chosen and not gpu:
             results.batch_sizes = measure.changing_batch_sizes()
     except ProcessFailed as error:
         raise click.ClickException(str(error)) from None
     for name in chosen:
         results.workloads[name] = measure.compare(name, frameworks, rounds, seconds, starts)
         click.echo(report.progress_line(name, results.workloads[name]), err=True)
-    click.echo(report.markdown(results))
+    click.echo(report.gpu_markdown(results) if gpu else report.markdown(results))
     if json_file:
         json.dump(dataclasses.asdict(results), json_file, indent=1)
     if problems := results.problems():

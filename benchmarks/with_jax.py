@@ -16,7 +16,9 @@ from workloads import Batch, Workload
 VERSION = jax.__version__
 Arrays = dict[str, Array]
 
-jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_platforms", "cuda" if workloads.on_gpu() else "cpu")
+if workloads.on_gpu():
+    jax.config.update("jax_default_matmul_precision", "float32")  # and not TF32
 # Each step's loss is awaited, so handing the step to another thread only adds delay.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
@@ -35,7 +37,10 @@ class Layers:
         self.weights, self.statistics = weights, dict(statistics)
 
     def linear(self, name: str, x: Array) -> Array:
-        return x @ self.weights[f"{name}.weight"] + self.weights[f"{name}.bias"]
+        weight, bias = (
+            self.weights[f"{name}.{part}"].astype(x.dtype) for part in ("weight", "bias")
+        )
+        return x @ weight + bias
 
     def conv(self, name: str, x: Array, stride: int = 1) -> Array:
         kernel = self.weights[f"{name}.weight"]
@@ -78,16 +83,26 @@ def cnn(sizes: workloads.Cnn, net: Layers, x: Array) -> Array:
     return net.linear("head", x.transpose(0, 3, 1, 2).reshape(len(x), -1))
 
 
-def transformer(sizes: workloads.Transformer, net: Layers, ids: Array) -> Array:
+def transformer(
+    sizes: workloads.Transformer, net: Layers, ids: Array, dtype: Any = jnp.float32
+) -> Array:
+    def normed(name: str, x: Array) -> Array:
+        return net.layer_norm(name, x).astype(dtype)
+
+    flash = "cudnn" if workloads.on_gpu() and dtype == jnp.bfloat16 else None
     x = net.weights["tokens.weight"][ids] + net.weights["positions"]
     for block in (f"blocks.{index}" for index in range(sizes.depth)):
-        qkv = net.linear(f"{block}.qkv", net.layer_norm(f"{block}.norm1", x))
+        qkv = net.linear(f"{block}.qkv", normed(f"{block}.norm1", x))
         parts = jnp.split(qkv.reshape(*ids.shape, 3 * sizes.heads, -1), 3, axis=2)
-        mixed = jax.nn.dot_product_attention(*parts, is_causal=True)
+        mixed = jax.nn.dot_product_attention(*parts, is_causal=True, implementation=flash)
         x += net.linear(f"{block}.out", mixed.reshape(x.shape))
-        gated = jax.nn.glu(net.linear(f"{block}.up", net.layer_norm(f"{block}.norm2", x)))
-        x += net.linear(f"{block}.down", gated)
-    return net.linear("head", net.layer_norm("norm", x))
+        raised = net.linear(f"{block}.up", normed(f"{block}.norm2", x))
+        x += net.linear(f"{block}.down", jax.nn.gelu(raised) if sizes.gpt2 else jax.nn.glu(raised))
+    x = normed("norm", x)
+    logits = (
+        x @ net.weights["tokens.weight"].astype(dtype).T if sizes.gpt2 else net.linear("head", x)
+    )
+    return logits.astype(jnp.float32)
 
 
 def bags(sizes: workloads.Bags, net: Layers, means: Array) -> Array:
@@ -139,10 +154,10 @@ TABLES = ("tokens.weight", "positions", "table.weight")
 
 
 def _loss(
-    sizes: workloads.Model, weights: Arrays, statistics: Arrays, x: Array, labels: Array | None
+    workload: Workload, weights: Arrays, statistics: Arrays, x: Array, labels: Array | None
 ) -> tuple[Array, Arrays]:
-    net = Layers(weights, statistics)
-    out = MODELS[type(sizes)](sizes, net, x)
+    sizes, net = workload.model, Layers(weights, statistics)
+    out = MODELS[type(sizes)](sizes, net, x, *[jnp.bfloat16] * workload.bfloat16)
     if labels is not None:
         log_odds = jax.nn.log_softmax(out.reshape(-1, sizes.classes))
         out = -jnp.take_along_axis(log_odds, labels.reshape(-1, 1), -1).mean()
@@ -168,7 +183,7 @@ def _update(optimizer: workloads.Adam | workloads.Sgd, state: Any, gradients: Ar
 
 def _dense_step(workload: Workload, state: Any, x: Array, labels: Array | None = None) -> Any:
     (loss, statistics), gradients = jax.value_and_grad(_loss, 1, has_aux=True)(
-        workload.model, state["weights"], state["statistics"], x, labels
+        workload, state["weights"], state["statistics"], x, labels
     )
     return _update(workload.optimizer, {**state, "statistics": statistics}, gradients), loss
 
@@ -178,7 +193,7 @@ def _sparse_step(workload: Workload, state: Any, ids: Array, labels: Array) -> A
     weights = dict(state["weights"])
     table = weights.pop("table.weight")
     (loss, _), (gradients, of_means) = jax.value_and_grad(_loss, (1, 3), has_aux=True)(
-        workload.model, weights, {}, table[ids].mean(1), labels
+        workload, weights, {}, table[ids].mean(1), labels
     )
     state = _update(workload.optimizer, {**state, "weights": weights}, gradients)
     moves = of_means[:, None] * (-workload.optimizer.lr / ids.shape[1])

@@ -40,11 +40,11 @@ class Cnn(nn.Module):
 
 
 class TransformerBlock(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
-        self.heads = heads
+    def __init__(self, sizes: workloads.Transformer) -> None:
+        width, self.heads, self.gpt2 = sizes.width, sizes.heads, sizes.gpt2
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(sizes.hidden, width)
 
     def forward(self, x: Variable) -> Variable:
         query, key, value = (
@@ -53,7 +53,8 @@ class TransformerBlock(nn.Module):
         )
         mixed = og.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(og.flatten(og.transpose(mixed, [0, 2, 1, 3]), 2))
-        return x + self.down(og.glu(self.up(self.norm2(x))))
+        raised = self.up(self.norm2(x))
+        return x + self.down(og.gelu(raised, approximate="tanh") if self.gpt2 else og.glu(raised))
 
 
 class Transformer(nn.Module):
@@ -61,13 +62,13 @@ class Transformer(nn.Module):
         self.x = og.data("x", ["batch", sizes.length], "int64")
         self.tokens = nn.Embedding(sizes.classes, sizes.width)
         self.positions = og.create_parameter([sizes.length, sizes.width])
-        self.blocks = nn.Sequential(
-            *(TransformerBlock(sizes.width, sizes.heads) for _ in range(sizes.depth))
-        )
-        self.norm, self.head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, sizes.classes)
+        self.blocks = nn.Sequential(*(TransformerBlock(sizes) for _ in range(sizes.depth)))
+        self.norm = nn.LayerNorm(sizes.width)
+        self.head = None if sizes.gpt2 else nn.Linear(sizes.width, sizes.classes)
 
     def forward(self, x: Variable) -> Variable:
-        return self.head(self.norm(self.blocks(self.tokens(x) + self.positions)))
+        x = self.norm(self.blocks(self.tokens(x) + self.positions))
+        return og.linear(x, self.tokens.weight) if self.head is None else self.head(x)
 
 
 class Bags(nn.Module):
@@ -163,10 +164,14 @@ def training_program(workload: Workload) -> tuple[og.Program, Variable]:
     parameters = dict(model.named_parameters())
     for name, values in workload.weights():
         program.scope[parameters[name]] = values
-    return program, loss
+    return og.amp(program) if workload.bfloat16 else program, loss
 
 
 def prepare(batch: Batch) -> Feed:
+    if workloads.on_gpu():
+        import cupy
+
+        batch = tuple(map(cupy.asarray, batch))
     return dict(zip(("x", "y"), batch, strict=False))
 
 
@@ -179,7 +184,7 @@ def build(name: str) -> tuple[og.Program, Variable, list[Feed]]:
 
 def training_step(workload: Workload) -> Callable[[Feed], float]:
     program, loss = training_program(workload)
-    exe = og.Executor()
+    exe = og.Executor(og.CUDAPlace(0) if workloads.on_gpu() else og.CPUPlace())
     return lambda feed: float(exe.run(program, feed, [loss])[0])
 
 

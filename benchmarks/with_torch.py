@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import numpy as np
 import torch
@@ -12,6 +13,10 @@ from torch.nn import functional
 from workloads import Batch, Workload
 
 VERSION = str(torch.__version__)
+DEVICE = "cuda" if workloads.on_gpu() else "cpu"
+
+torch.backends.cudnn.allow_tf32 = False  # Convolutions would otherwise not be true float32.
+torch.backends.cudnn.benchmark = True
 
 
 class Mlp(nn.Module):
@@ -39,12 +44,12 @@ class Cnn(nn.Module):
 
 
 class TransformerBlock(nn.Module):
-    def __init__(self, width: int, heads: int) -> None:
+    def __init__(self, sizes: workloads.Transformer) -> None:
         super().__init__()
-        self.heads = heads
+        width, self.heads, self.gpt2 = sizes.width, sizes.heads, sizes.gpt2
         self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(2 * width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(sizes.hidden, width)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = (
@@ -53,7 +58,10 @@ class TransformerBlock(nn.Module):
         )
         mixed = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
-        return x + self.down(functional.glu(self.up(self.norm2(x))))
+        raised = self.up(self.norm2(x))
+        return x + self.down(
+            functional.gelu(raised, approximate="tanh") if self.gpt2 else functional.glu(raised)
+        )
 
 
 class Transformer(nn.Module):
@@ -61,13 +69,13 @@ class Transformer(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(sizes.classes, sizes.width)
         self.positions = nn.Parameter(torch.empty(sizes.length, sizes.width))
-        self.blocks = nn.Sequential(
-            *(TransformerBlock(sizes.width, sizes.heads) for _ in range(sizes.depth))
-        )
-        self.norm, self.head = nn.LayerNorm(sizes.width), nn.Linear(sizes.width, sizes.classes)
+        self.blocks = nn.Sequential(*(TransformerBlock(sizes) for _ in range(sizes.depth)))
+        self.norm = nn.LayerNorm(sizes.width)
+        self.head = None if sizes.gpt2 else nn.Linear(sizes.width, sizes.classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.norm(self.blocks(self.tokens(x) + self.positions)))
+        x = self.norm(self.blocks(self.tokens(x) + self.positions))
+        return functional.linear(x, self.tokens.weight) if self.head is None else self.head(x)
 
 
 class Bags(nn.Module):
@@ -158,14 +166,16 @@ def _optimizer(model: nn.Module, workload: Workload, fused: bool) -> torch.optim
 
 
 def prepare(batch: Batch) -> list[Tensor]:
-    tensors = map(torch.from_numpy, batch)
+    tensors = (torch.from_numpy(x).to(DEVICE) for x in batch)
     return [x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x for x in tensors]
 
 
 def training_step(
     workload: Workload, compile_loss: bool = False, compile_update: bool = False
 ) -> Callable[[list[Tensor]], float]:
-    model = MODELS[type(workload.model)](workload.model).to(memory_format=torch.channels_last)
+    model = MODELS[type(workload.model)](workload.model).to(
+        DEVICE, memory_format=torch.channels_last
+    )
     for name, values in workload.weights():
         model.get_parameter(name).detach().copy_(torch.from_numpy(values))
     optimizer = _optimizer(model, workload, fused=not compile_update)
@@ -173,9 +183,11 @@ def training_step(
     def loss_of(x: Tensor, labels: Tensor | None = None) -> Tensor:
         if labels is None:
             return model(x)
-        return functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
+        with torch.autocast(DEVICE, torch.bfloat16) if workload.bfloat16 else nullcontext():
+            return functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
 
-    forward = torch.compile(loss_of) if compile_loss else loss_of
+    mode = "reduce-overhead" if workloads.on_gpu() else None  # which means CUDA graphs
+    forward = torch.compile(loss_of, mode=mode) if compile_loss else loss_of
     update = torch.compile(optimizer.step) if compile_update else optimizer.step
 
     def step(batch: list[Tensor]) -> float:

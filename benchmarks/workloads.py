@@ -6,6 +6,7 @@ Weights have PyTorch's names and layouts, and images are [batch, channels, heigh
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -15,6 +16,11 @@ import numpy as np
 from numpy.random import Generator
 
 Batch = tuple[np.ndarray, ...]  # the input, then the labels if the loss takes any
+DEVICE_VARIABLE = "OPGRAPH_BENCH_DEVICE"  # tells each framework's process "cpu" or "cuda"
+
+
+def on_gpu() -> bool:
+    return os.environ.get(DEVICE_VARIABLE) == "cuda"
 
 
 class Weight(NamedTuple):
@@ -129,20 +135,27 @@ class Transformer(Model):
     length: int
     depth: int = 4
     classes: int = 1024
+    gpt2: bool = False  # Then a GELU replaces the GLU, and the head is the table of tokens.
+
+    @property
+    def hidden(self) -> int:
+        return self.width * (4 if self.gpt2 else 2)
 
     def weights(self) -> Iterator[Weight]:
         width = self.width
-        yield Weight("tokens.weight", (self.classes, width), 1.0)
-        yield Weight("positions", (self.length, width), 1.0)
+        bound = 0.035 if self.gpt2 else 1.0
+        yield Weight("tokens.weight", (self.classes, width), bound)
+        yield Weight("positions", (self.length, width), bound)
         for block in (f"blocks.{index}" for index in range(self.depth)):
             yield from _norm(f"{block}.norm1", width)
             yield from _layer(f"{block}.qkv", 3 * width, width)
             yield from _layer(f"{block}.out", width, width)
             yield from _norm(f"{block}.norm2", width)
             yield from _layer(f"{block}.up", 4 * width, width)
-            yield from _layer(f"{block}.down", width, 2 * width)
+            yield from _layer(f"{block}.down", width, self.hidden)
         yield from _norm("norm", width)
-        yield from _layer("head", self.classes, width)
+        if not self.gpt2:
+            yield from _layer("head", self.classes, width)
 
     def inputs(self, rng: Generator, batch: int) -> np.ndarray:
         return rng.integers(self.classes, size=(batch, self.length))
@@ -152,7 +165,7 @@ class Transformer(Model):
 
     def flops(self) -> int:
         """Attention counts in full, though a causal kernel may skip half of it."""
-        block = 10 * self.width**2 + 2 * self.length * self.width
+        block = (8 * self.width + self.hidden + 2 * self.length) * self.width
         return _training_flops(0, self.length * (self.depth * block + self.width * self.classes))
 
 
@@ -280,6 +293,7 @@ class Workload:
     must: float | None = None
     aim: float | None = None
     batches: int = 8  # how many different ones the steps rotate through
+    bfloat16: bool = False  # for the products; all else stays float32
 
     @property
     def flops(self) -> int:
@@ -321,4 +335,7 @@ ODD = {
     "gates-odd": Workload(Gates(3001, 2002), 3001, Sgd(10.0), batches=3),
     "lstm-odd": Workload(Lstm(75, 190, 45), 27, Adam()),
 }
-WORKLOADS = STANDARD | ODD
+GPT2_SMALL = Transformer(768, 12, 1024, depth=12, classes=50257, gpt2=True)
+GPU = STANDARD | {"gpt2": Workload(GPT2_SMALL, 8, Adam(1e-4), bfloat16=True)}
+GPU_MUST = dict.fromkeys(GPU, 1.0) | dict.fromkeys(("tiny", "mlp", "bags", "gates"), 1.5)
+WORKLOADS = GPU | ODD

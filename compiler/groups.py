@@ -70,6 +70,8 @@ class RowGroup:
         coarser = [count_of(nest.parallel[:count]) for count in range(len(nest.parallel), -1, -1)]
         enough = GPU_FEWEST_ROWS if self._gpu else FEWEST_ROWS
         fewest = min(enough, max(few(self._rows_of(member)) for member in members))
+        if self._gpu and any(member.ordered for member in members):
+            fewest = enough  # Alone, a scatter is shared out by its targets too.
         for rows in dict.fromkeys([self._row.extent, self._rows_of(nest), *coarser]):
             if not small and few(rows) < fewest:
                 continue

@@ -16,7 +16,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..framework.block import Block
-from ..framework.clone import Values, copy_objectives, derive_again, empty_clone, inner_ops
+from ..framework.clone import (
+    Values,
+    copy_objectives,
+    derive_again,
+    empty_clone,
+    inner_ops,
+    join_family,
+)
 from ..framework.context import Role, building_with, current_block
 from ..framework.dtypes import FLOAT16, FLOAT32, DType, DTypeLike, as_dtype, is_float, is_half
 from ..framework.errors import ArgumentError, DTypeError, ProgramError
@@ -54,7 +61,7 @@ def amp(
         _Mixer(half, scale).copy(program.global_block(), values)
     copy_objectives(program, mixed, values)
     skip_overflows(block)
-    program.family.add(mixed)
+    join_family(program, mixed)
     return mixed
 
 

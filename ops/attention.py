@@ -7,7 +7,7 @@ import math
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Dim
-from ..framework.dtypes import BOOL, INT32
+from ..framework.dtypes import BOOL, INT32, computing_dtype
 from ..framework.errors import ShapeError
 from ..framework.registry import register
 from ..framework.variable import Variable
@@ -47,10 +47,13 @@ class Attention(CompositeOp):
         self.require_equal(query.shape[-1], key.shape[-1], what)
         what = f"the key {key} and the value {value} differ in length"
         self.require_equal(key.shape[-2], value.shape[-2], what)
+        # Scores in half precision would overflow, and exp would magnify their rounding.
+        query, key = (cast(x, computing_dtype(x.dtype)) for x in (query, key))
         scores = self._product(query, key, "qe", "ke", "qk") * self._scale(query)
         # The backward pass repeats these ops, and the compiler merges them with the originals.
         weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
-        return self._product(dropout(weights, self.dropout_p), value, "qk", "kv", "qv")
+        weights = cast(dropout(weights, self.dropout_p), value.dtype)
+        return self._product(weights, value, "qk", "kv", "qv")
 
     def _scale(self, query: Variable) -> Variable | float:
         if self.scale is not None:

@@ -27,7 +27,7 @@ from .replay import Replay
 from .storage import allocate, borrowed_feeds, on_host, replica_of, to_host
 from .workspace import Layout, Workspace, lay_out
 
-MOST_KEPT = 32  # forms of feed, and sets of graphs
+MOST_KEPT = 128  # forms of feed, and sets of graphs
 UNFINISHED = -1  # in the host's copy of the failure flag, until the last graph overwrites it
 
 T = TypeVar("T")

@@ -21,6 +21,9 @@ _WORKLOADS = {
     "tiny": w.WORKLOADS["tiny"],
     "cnn": w.Workload(w.Cnn(12, (3, 8, 12)), 6, w.Adam()),
     "transformer": w.Workload(w.Transformer(32, 2, 24, depth=2, classes=100), 3, w.Adam()),
+    "gpt2 in bfloat16": w.Workload(
+        w.Transformer(32, 2, 16, depth=1, classes=101, gpt2=True), 3, w.Adam(0.01), bfloat16=True
+    ),
     "bags": w.Workload(w.Bags(500, 16, 5, 24), 40, w.Sgd(1.0)),
     "gates": w.Workload(w.Gates(130, 512), 130, w.Sgd(10.0)),
     "lstm": w.Workload(w.Lstm(6, 16, 7), 5, w.Adam()),

@@ -11,9 +11,9 @@ from unittest import mock
 import cupy
 import numpy as np
 import pytest
-from gpu.emulator import Emulator
 
 import opgraph as og
+from gpu.emulator import Emulator
 from opgraph.executor.cuda import driver
 from opgraph.executor.cuda.calls import Clear, Copy, Gemm, Launch, Matrices, Node
 from opgraph.framework.dtypes import bfloat16

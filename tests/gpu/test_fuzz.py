@@ -3,9 +3,9 @@
 import pytest
 from fuzz.check import Runner, assert_as_close, runs_of
 from fuzz.generator import Generator
-from gpu.devices import drivers, using
 
 import opgraph as og
+from gpu.devices import drivers, using
 
 SCALED_DOWN = {
     "compiler.groups.GPU_CHUNK_WORK": 100,

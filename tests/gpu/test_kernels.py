@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
+
+import opgraph as og
 from gpu.devices import drivers, emulated_only, executor_on, kernel_texts
 from gpu.emulator import Emulator
 from gpu.shapes import SHAPES
-
-import opgraph as og
 from opgraph.executor.cuda import assembler, rows
 from opgraph.executor.cuda.calls import Gemm, Launch
 from opgraph.framework.dtypes import bfloat16

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from gpu.devices import drivers, executor_on
-from gpu.models import MODELS
 
 import opgraph as og
+from gpu.devices import drivers, executor_on
+from gpu.models import MODELS
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -1,12 +1,12 @@
 """NVIDIA's own compiler accepts the generated kernels for an H100. This needs no GPU."""
 
 import pytest
+
+import opgraph as og
 from gpu.devices import kernel_texts
 from gpu.models import MODELS
 from gpu.shapes import SHAPES
 from gpu.table import BATCHES, programs_of, texts_of
-
-import opgraph as og
 from opgraph.compiler.loops import Buffer, Sort
 from opgraph.executor.cuda.driver import compile_cubin
 from opgraph.executor.cuda.prelude import module_text

@@ -4,11 +4,11 @@ import threading
 
 import numpy as np
 import pytest
-from gpu.devices import REAL, drivers, emulated_only, executor_on
-from gpu.emulator import Emulator, OnDevice
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opgraph as og
+from gpu.devices import REAL, drivers, emulated_only, executor_on
+from gpu.emulator import Emulator, OnDevice
 from opgraph.executor.cuda import replay
 from opgraph.executor.cuda.calls import Clear, Task, overlapped
 

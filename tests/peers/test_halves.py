@@ -36,7 +36,6 @@ def with_torch(case, arrays, dtype):
 @pytest.mark.parametrize("key", CASES)
 def test_op_is_as_accurate_as_torch(key, dtype):
     case, half = CASES[key], as_dtype(dtype)
-    margin = 2 if key.startswith("attention.") else 1  # It rounds its scores and its weights too.
     arrays, wide = rounded_inputs(case, half)
     try:
         theirs = with_torch(case, wide, getattr(torch, dtype))
@@ -46,4 +45,4 @@ def test_op_is_as_accurate_as_torch(key, dtype):
     for ours, peer, exact in zip(*results, strict=True):
         assert f"torch.{ours.dtype}" == str(peer.dtype)
         places = error_in_places(peer.detach().double().numpy(), exact, half)
-        assert error_in_places(ours, exact, half) <= np.fmax(places, 0) + margin
+        assert error_in_places(ours, exact, half) <= np.fmax(places, 0) + 1
