@@ -20,7 +20,7 @@ LONGEST_SCRATCH = 1 << 18  # in bytes
 CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
 MOST_CHUNKS = 64
 GPU_FEWEST_ROWS = 128
-GPU_CHUNK_WORK = 16_000
+GPU_CHUNK_WORK = 4096
 GPU_MOST_CHUNKS = 1024
 GPU_SUMMED_ROWS = 128
 

@@ -11,6 +11,7 @@ from ...compiler.index import Index, Var, count_of, typical
 from ...compiler.loops import Buffer, Store, Sweep
 from ...framework.dims import Size, exact_quotient, is_at_most
 from ...framework.dtypes import FLOAT32, FLOAT64, DType
+from ...framework.lowering import Combiner
 from .emitter import WARP, Emitter
 from .scalars import stored_type, type_of
 
@@ -114,7 +115,7 @@ class SweepWriter:
     def write(self, depth: int = 0) -> None:
         e, outer = self._e, self._division.outer[depth:]
         loops = (*outer, *self._division.spread)
-        begun = [
+        begun: list[tuple[Store, Combiner]] = [
             (store, store.combiner)
             for store in self._sweep.stores
             if store.combiner and store not in self._totals and not self._division.inner
