@@ -15,7 +15,7 @@ from ..framework.interpreter import Run
 from ..framework.operator import OperatorWithKernel
 from ..framework.variable import Variable
 from ..ops.contraction import Contract
-from ..ops.creation import Constant, Full, Identity, constant
+from ..ops.creation import Constant, Full, Identity
 from ..ops.views import Expand, Reshape, Transpose
 from .graph import copy_op, rebuild
 
@@ -81,7 +81,7 @@ def _folded(op: OperatorWithKernel, inputs: Sequence[Variable]) -> list[Variable
     except Error:
         return None  # It fails when the program runs, and only if it is reached.
     with building_with(location=op.location, role=op.role):
-        return [constant(result) for result in results]
+        return [Constant(value=result)() for result in results]
 
 
 def _transpose_products(source: Block) -> Block:

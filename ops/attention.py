@@ -6,8 +6,8 @@ import math
 
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
-from ..framework.dims import Dim
-from ..framework.dtypes import BOOL, INT32, computing_dtype
+from ..framework.dims import Dim, Size
+from ..framework.dtypes import BOOL, INT32, DType
 from ..framework.errors import ShapeError
 from ..framework.registry import register
 from ..framework.variable import Variable
@@ -48,19 +48,18 @@ class Attention(CompositeOp):
         what = f"the key {key} and the value {value} differ in length"
         self.require_equal(key.shape[-2], value.shape[-2], what)
         # Scores in half precision would overflow, and exp would magnify their rounding.
-        query, key = (cast(x, computing_dtype(x.dtype)) for x in (query, key))
-        scores = self._product(query, key, "qe", "ke", "qk") * self._scale(query)
+        scores = self._product(query, key, "qe", "ke", "qk", unrounded=True)
+        scores = scores * self._scale(query.shape[-1], scores.dtype)
         # The backward pass repeats these ops, and the compiler merges them with the originals.
         weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
         weights = cast(dropout(weights, self.dropout_p), value.dtype)
         return self._product(weights, value, "qk", "kv", "qv")
 
-    def _scale(self, query: Variable) -> Variable | float:
+    def _scale(self, features: Size, dtype: DType) -> Variable | float:
         if self.scale is not None:
             return as_real(self.scale, "scale")
-        features = query.shape[-1]
         if isinstance(features, Dim):
-            return 1 / sqrt(cast(features, query.dtype))
+            return 1 / sqrt(cast(features, dtype))
         return 1 / math.sqrt(max(features, 1))
 
     def _masked(self, scores: Variable, mask: Variable | None) -> Variable:
@@ -76,16 +75,26 @@ class Attention(CompositeOp):
             scores = where(reshape(queries, (*queries.shape, 1)) >= keys, scores, -math.inf)
         return scores
 
-    def _product(self, x: Variable, y: Variable, first: str, second: str, result: str) -> Variable:
+    def _product(
+        self,
+        x: Variable,
+        y: Variable,
+        first: str,
+        second: str,
+        result: str,
+        unrounded: bool = False,
+    ) -> Variable:
         """A product of matrices by their labels. Heads of `x` may share one of `y`."""
         mismatch = f"{y} differs from the query in batch or heads (for fewer, pass enable_gqa)"
         if not self.enable_gqa or y.shape[-3] in (1, x.shape[-3]):
-            return batched_contract(self, x, y, (first, second, result), mismatch)
+            return batched_contract(self, x, y, (first, second, result), mismatch, unrounded)
         heads, groups = x.shape[-3], y.shape[-3]
         what = f"the {heads} heads of the query do not divide among the {groups} of {y}"
         self.require_equal(heads, heads // groups * groups, what)
         x = reshape(x, (*x.shape[:-3], groups, heads // groups, *x.shape[-2:]))
-        found = batched_contract(self, x, y, (f"r{first}", second, f"r{result}"), mismatch)
+        found = batched_contract(
+            self, x, y, (f"r{first}", second, f"r{result}"), mismatch, unrounded
+        )
         return reshape(found, (*found.shape[:-4], heads, *found.shape[-2:]))
 
 

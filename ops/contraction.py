@@ -8,13 +8,14 @@ import string
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Size
-from ..framework.dtypes import Array, ArrayModule
+from ..framework.dtypes import Array, ArrayModule, computing_dtype, is_half
 from ..framework.errors import ShapeError
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType
 from ..framework.variable import Variable
+from .creation import cast
 from .operands import Operand, promoted, require_dtype
 from .views import reshape
 
@@ -28,6 +29,7 @@ class Contract(OperatorWithKernel):
     type = "contract"
     is_product = True
     equation: str
+    unrounded: bool = False  # Half operands give their float32 sum as it is.
 
     @property
     def labels(self) -> tuple[str, str, str]:
@@ -48,9 +50,8 @@ class Contract(OperatorWithKernel):
         for label, size in zip(second, y.shape, strict=True):
             what = f"cannot multiply {x} by {y}"
             sizes[label] = self.require_equal(sizes.get(label, size), size, what)
-        return TensorType(
-            tuple(map(sizes.__getitem__, result)), require_dtype(self.type, "if", x, y)
-        )
+        shape, dtype = tuple(map(sizes.__getitem__, result)), require_dtype(self.type, "if", x, y)
+        return TensorType(shape, computing_dtype(dtype) if self.unrounded else dtype)
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
         first, second, result = self.labels
@@ -74,12 +75,15 @@ class Contract(OperatorWithKernel):
 
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         first, second, result = self.labels
-        return contract(f"{result},{second}->{first}", g, y), contract(
-            f"{first},{result}->{second}", x, g
-        )
+        g = cast(g, x.dtype)
+        for_x, for_y = f"{result},{second}->{first}", f"{first},{result}->{second}"
+        return contract(for_x, g, y), contract(for_y, x, g)
 
     def lower(self, b: Builder, x: Value, y: Value) -> Value:
-        return b.contract(x, y, self.labels, self.outputs[0].shape)
+        (out,) = self.outputs
+        # A product's sum has the dtype of its first operand, and is not slowed by this widening.
+        first = x if x.dtype == out.dtype else b.compute(x.shape, lambda i: b.cast(x[i], out.dtype))
+        return b.contract(first, y, self.labels, out.shape)
 
 
 @register
@@ -99,12 +103,17 @@ class Matmul(CompositeOp):
         return batched_contract(self, x, y, (f"{rows}k", f"k{columns}", rows + columns), what)
 
 
-def contract(equation: str, x: Variable, y: Variable) -> Variable:
-    return Contract(equation=equation)(x, y)
+def contract(equation: str, x: Variable, y: Variable, unrounded: bool = False) -> Variable:
+    return Contract(equation=equation, unrounded=unrounded and is_half(x.dtype))(x, y)
 
 
 def batched_contract(
-    op: OperatorWithKernel, x: Variable, y: Variable, labels: tuple[str, str, str], what: str
+    op: OperatorWithKernel,
+    x: Variable,
+    y: Variable,
+    labels: tuple[str, str, str],
+    what: str,
+    unrounded: bool = False,
 ) -> Variable:
     """Contract the last axes by `labels`. The others broadcast, or `op` refuses with `what`."""
     first, second, result = labels
@@ -119,7 +128,7 @@ def batched_contract(
     x = reshape(x, (*reversed(left.values()), *x.shape[-len(first) :]))
     y = reshape(y, (*reversed(right.values()), *y.shape[-len(second) :]))
     first, second = "".join(reversed(left)) + first, "".join(reversed(right)) + second
-    return contract(f"{first},{second}->{batch}{result}", x, y)
+    return contract(f"{first},{second}->{batch}{result}", x, y, unrounded)
 
 
 @op_function

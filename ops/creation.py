@@ -208,7 +208,7 @@ def _holding(array: Array) -> DType:
         if array.size and array.max() > extreme(INT64, highest=True):
             raise DTypeError(f"no dtype can hold the {array.dtype} value {array.max()}")
         return INT32 if array.itemsize == 2 else INT64
-    return np.promote_types(array.dtype, FLOAT32) if is_float(array.dtype) else array.dtype
+    return array.dtype
 
 
 @op_function

@@ -121,3 +121,18 @@ def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
             if any(is_half(part.dtype) for part in (node, *node.operands)):
                 assert not isinstance(node, Fold)
                 assert not isinstance(node, Apply) or node.function in ("cast", "where")
+
+
+def test_attention_scores_may_pass_the_largest_half(exe):
+    with og.program_guard(og.Program()) as program:
+        x = og.data("x", [1, 12, 16], "float16")
+        mixed = og.scaled_dot_product_attention(x, x, x)
+    rows = 300 * np.eye(12, 16, dtype="float16")[None]  # A row's score with itself is 90,000.
+    np.testing.assert_array_equal(exe.run(program, {"x": rows}, [mixed])[0], rows, strict=True)
+
+
+def test_a_half_array_stays_half_when_it_is_folded(exe):
+    with og.program_guard(og.Program()) as program:
+        total = og.data("x", [3], "float16") + og.constant(np.float16([1, 2, 3])) * 2
+    (found,) = exe.run(program, {"x": np.ones(3)}, [total])
+    np.testing.assert_array_equal(found, np.float16([3, 5, 7]), strict=True)
