@@ -23,7 +23,7 @@ sys.path.insert(0, str(Path(__file__).parent))  # `python -P` leaves this folder
 from workloads import GPU
 
 ROOT = Path(__file__).resolve().parents[1]
-TESTS = ("driver", "runs", "kernels", "models", "fuzz", "table")
+TESTS = ("driver", "command", "runs", "kernels", "models", "fuzz", "table")
 TESTS_SHARE, LONGEST_SHARE = 0.35, 0.2  # of the time: for all tests, and for one timing
 # torch.compile takes so long to start that it gets only the time that is left.
 PASSES = ("jax,torch", "torch.compile")
