@@ -103,7 +103,7 @@ class Matmul(CompositeOp):
         return batched_contract(self, x, y, (f"{rows}k", f"k{columns}", rows + columns), what)
 
 
-def contract(equation: str, x: Variable, y: Variable, unrounded: bool = False) -> Variable:
+def contract(equation: str, x: Variable, y: Variable, *, unrounded: bool = False) -> Variable:
     return Contract(equation=equation, unrounded=unrounded and is_half(x.dtype))(x, y)
 
 
@@ -128,7 +128,7 @@ def batched_contract(
     x = reshape(x, (*reversed(left.values()), *x.shape[-len(first) :]))
     y = reshape(y, (*reversed(right.values()), *y.shape[-len(second) :]))
     first, second = "".join(reversed(left)) + first, "".join(reversed(right)) + second
-    return contract(f"{first},{second}->{batch}{result}", x, y, unrounded)
+    return contract(f"{first},{second}->{batch}{result}", x, y, unrounded=unrounded)
 
 
 @op_function
