@@ -3,6 +3,7 @@
 import sys as _sys
 
 from . import nn
+from .executor.divergence import compare_executors
 from .executor.executor import Executor
 from .executor.numerics import check_numerics
 from .framework.backward import append_backward, gradients
@@ -35,6 +36,9 @@ from .framework.scope import Scope
 from .framework.shapes import TensorType
 from .framework.variable import Parameter, Variable
 from .nn import initializer, optimizer
+from .nn.callbacks import Callback, Checkpoint, EarlyStopping
+from .nn.monitor import GradientMonitor, GradientWarning
+from .nn.trainer import Trainer
 from .ops import *
 
 # These live in nn/, but `import opgraph.optimizer` works too.

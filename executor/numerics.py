@@ -24,11 +24,18 @@ _FAULTS = {"a NaN": np.isnan, "an infinity": np.isinf}
 _PARTS = {Role.FORWARD: "", Role.BACKWARD: " in a gradient", Role.UPDATE: " in an update"}
 
 
+class NotFiniteError(RunError):
+    """A NaN or an infinity in a run's results."""
+
+    origin: Variable  # the first value that held it
+
+
 @dataclass(frozen=True)
 class _Watched(Run):
     """A run that notes where each fault began. A loop, a branch or a composite counts as one op."""
 
     origins: dict[tuple[Variable, str], Variable] = field(default_factory=dict)
+    operands: dict[Variable, str] = field(default_factory=dict)  # what each origin was made of
 
     def note(self, x: Variable, array: Array) -> None:
         for fault, test in _FAULTS.items():
@@ -42,6 +49,8 @@ class _Watched(Run):
         for x, array in zip(op.outputs, results, strict=True):
             if x.block is x.program.global_block():
                 self.note(x, array)
+                if any(self.origins.get((x, fault)) is x for fault in _FAULTS):
+                    self.operands[x] = "".join(map(_range, op.inputs, arrays))
         return results
 
 
@@ -74,12 +83,24 @@ def check_numerics(
     for fault in _FAULTS:
         for name, x in results:
             if (x, fault) in run.origins:
-                raise _blamed(run.origins[x, fault], fault, name)
+                origin = run.origins[x, fault]
+                error = _blamed(origin, fault, name, run.operands.get(origin, ""))
+                error.origin = origin
+                raise error
 
 
-def _blamed(origin: Variable, fault: str, result: str) -> RunError:
+def _range(x: Variable, array: Array) -> str:
+    if not array.size:
+        return ""
+    low, high = float(array.min()), float(array.max())
+    return f"\n  {x.name} is {low:g}" + ("" if low == high else f" to {high:g}")
+
+
+def _blamed(origin: Variable, fault: str, result: str, operands: str) -> NotFiniteError:
     if (op := origin.op) is None:
-        return RunError(f"{origin} holds {fault} before the run, and it reaches {result}")
-    error = RunError(f"{fault} that reaches {result} is first made by {op.type}{_PARTS[op.role]}")
+        return NotFiniteError(f"{origin} holds {fault} before the run, and it reaches {result}")
+    error = NotFiniteError(
+        f"{fault} that reaches {result} is first made by {op.type}{_PARTS[op.role]}{operands}"
+    )
     op.blame(error)
     return error

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import ClassVar
+
+from .errors import ArgumentError
 
 
 @dataclass(frozen=True)
@@ -26,3 +29,12 @@ class CUDAPlace(Place):
 
     kind = "cuda"
     device: int = 0
+
+
+def place_named(name: str) -> Place:
+    """The place that a command line calls "cpu", "cuda" or "cuda:1"."""
+    if name == "cpu":
+        return CPUPlace()
+    if found := re.fullmatch(r"cuda(?::([0-9]{1,9}))?", name):
+        return CUDAPlace(int(found[1] or 0))
+    raise ArgumentError(f"the device must be cpu, cuda or cuda:N, not {name!r}")

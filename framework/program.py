@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from .block import Block, OpIds
-from .errors import ArgumentError, NotFoundError, ProgramError
+from .errors import ArgumentError, FileError, NotFoundError, ProgramError
 from .scope import Scope
 from .shapes import as_int
 from .text import suggest
@@ -125,6 +125,16 @@ class Program:
             "a program cannot be pickled or copied that way; use program.clone() for a copy that "
             "shares its state, or og.save and og.load for one that does not"
         )
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
+        """What a notebook shows: a picture or, where Graphviz cannot make one, the ops and why."""
+        from .dot import render, to_dot
+
+        try:
+            picture = render(to_dot(self), "svg", timeout=30).decode()
+        except FileError as error:
+            return {"text/plain": f"{self}\n# no picture: {error}"}
+        return {"text/plain": repr(self), "image/svg+xml": picture}
 
     def __str__(self) -> str:
         return str(self._block)

@@ -1,11 +1,11 @@
-"""Reading and writing users' data files. A new format is one more entry in `_READERS`."""
+"""Reading and writing users' data files."""
 
 from __future__ import annotations
 
 import io
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from tokenize import TokenError
 from typing import IO, TypeAlias
@@ -15,8 +15,13 @@ import numpy as np
 from ..framework.atomic import check_writable, replacing
 from ..framework.dtypes import Array
 from ..framework.errors import FileError
+from .cells import decode
+from .delimited import read_table
+from .json_data import read_json
+from .results import write_csv, write_json
+from .table import Table
 
-Contents: TypeAlias = "Array | dict[str, Array]"  # one array, or several with names
+Contents: TypeAlias = "Array | Mapping[str, Array] | Table"
 
 
 def _read_npy(file: IO[bytes]) -> Array:
@@ -33,41 +38,61 @@ def _read_npz(file: IO[bytes]) -> dict[str, Array]:
     return arrays
 
 
-# By a file's first bytes, which say more than its name.
-_READERS: dict[bytes, Callable[[IO[bytes]], Contents]] = {
-    b"\x93NUMPY": _read_npy,
-    b"PK\x03\x04": _read_npz,
-}
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    from ..framework.archive import open_archive
+
+    with open_archive(path) as archive:
+        return {name: archive.read(name) for name in archive.names}
+
+
+def _read(path: Path, file: IO[bytes]) -> Contents:
+    """Read by a file's first bytes, which say more than its name."""
+    start = file.read(10)
+    file.seek(0)
+    if start.startswith(b"\x93NUMPY"):
+        return np.load(path, mmap_mode="r") if path.is_file() else _read_npy(file)
+    if start.startswith(b"PK\x03\x04"):
+        if arrays := _read_npz(file):
+            return arrays
+        raise FileError(f"cannot read {path}: it holds no arrays; save a spreadsheet as .csv")
+    if start[5:9] == b"\0\0\0{" or path.suffix.lower() == ".safetensors":
+        return _read_safetensors(path)
+    if (text := decode(file.read())) is None:
+        raise FileError(f"cannot read {path}: it is no {READABLE} file")
+    if not text or text.isspace():
+        raise FileError(f"cannot read {path}: it is empty")
+    suffix = path.suffix.lower()
+    looks_like_json = suffix not in (".csv", ".tsv") and text[:100].lstrip().startswith(("[", "{"))
+    return (read_json if suffix == ".json" or looks_like_json else read_table)(path, text)
+
+
+READABLE = ".npy, .npz, .safetensors, .json, .csv or .tsv"
 _DAMAGE = (ValueError, TypeError, EOFError, TokenError, SyntaxError, OverflowError, RuntimeError)
 
 
 def read_arrays(path: Path) -> Contents:
+    """What a file holds. A `.npy` file is mapped, so it may be larger than memory."""
     try:
         with path.open("rb") as file:
-            start = file.peek(8)
-            for signature, reader in _READERS.items():
-                if start.startswith(signature):
-                    return reader(file if file.seekable() else io.BytesIO(file.read()))
+            return _read(path, file if file.seekable() else io.BytesIO(file.read()))
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from None
     except MemoryError as error:
         raise FileError(f"cannot read {path}: {error}") from None
     except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
+        if "allow_pickle" in str(error) or "Python objects" in str(error):
             raise FileError(
                 f"cannot read {path}: it holds Python objects; save an array of numbers, "
                 "with .astype(float) for one"
             ) from None
         raise FileError(f"cannot read {path}: it is damaged or cut short ({error})") from None
-    cause = "it is no NumPy file" if start else "it is empty"
-    raise FileError(f"cannot read {path}: {cause}; write it with numpy.save or numpy.savez")
 
 
 def check_output(path: Path, count: int) -> None:
     """Refuse, before the work is done, a path that `count` arrays cannot be written to."""
     suffix = path.suffix.lower()
-    if suffix not in (".npy", ".npz"):
-        raise FileError(f"cannot write {path}: use .npz, or .npy for one array")
+    if suffix not in (".npy", ".npz", ".csv", ".json"):
+        raise FileError(f"cannot write {path}: use .npz, .csv, .json, or .npy for one array")
     if suffix == ".npy" and count != 1:
         raise FileError(f"cannot write {count} arrays to {path}; use .npz")
     check_writable(path)
@@ -78,6 +103,10 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     with replacing(path) as temporary, temporary.open("wb") as file:
         if path.suffix.lower() == ".npy":
             np.save(file, next(iter(arrays.values())))
+            return
+        if writer := {".csv": write_csv, ".json": write_json}.get(path.suffix.lower()):
+            with io.TextIOWrapper(file, "utf-8", newline="") as text:
+                writer(text, arrays)
             return
         # numpy.savez takes names as keywords, so it cannot write an array named "file".
         with zipfile.ZipFile(file, "w") as archive:

@@ -2,39 +2,55 @@
 
 from __future__ import annotations
 
+import functools
+import math
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import click
 
+from ..framework.dims import Shape
 from ..framework.dtypes import Array
 from ..framework.errors import FeedError
 from ..framework.program import Program
 from ..framework.text import suggest
-from .arrays import read_arrays
+from ..framework.variable import Variable
+from .arrays import READABLE, Contents, read_arrays
+from .table import Table, listed, matching
 from .terminal import note
 
 feed_option = click.option(
     "--feed",
     "feeds",
     multiple=True,
-    metavar="NAME=FILE",
-    help="Feed the input NAME from a .npy or .npz file. A .npz file alone feeds each input that it "
-    "has an array for. May be repeated.",
+    metavar="NAME=FILE[:SELECTION]",
+    help=f"Feed the input NAME from a {READABLE} file. SELECTION is an array's key, or a table's "
+    "columns by name or position (from 0): label, p0..p63, 0,2,5. A file of named arrays alone "
+    "feeds each input that it has an array for. May be repeated.",
 )
 
 
 def read_feeds(program: Program, arguments: Iterable[str]) -> dict[str, Array]:
-    inputs = [x.name for x in program.inputs()]
+    """The array for each input. That of a `.npy` file is mapped, and keeps the file's dtype."""
+    inputs = {x.name: x for x in program.inputs()}
+    read = functools.cache(read_arrays)
     feed: dict[str, Array] = {}
     for argument in arguments:
-        name, file = _split(argument, inputs)
-        path = Path(os.path.expanduser(file))
-        arrays = _by_names_in(path, inputs) if name is None else {name: _one_of(path, name)}
+        name, source = _split(argument, list(inputs))
+        path, selection = _path_and_selection(os.path.expanduser(source))
+        if name is not None:
+            arrays = {name: _selected(path, read(path), selection, inputs[name])}
+        elif selection is None and isinstance(contents := read(path), Mapping):
+            arrays = _by_names(path, contents, list(inputs))
+        else:
+            raise FeedError(
+                f"say which input {source} is for: --feed NAME={source} "
+                f"(inputs: {listed(list(inputs))})"
+            )
         for repeated in sorted(arrays.keys() & feed.keys()):
             raise FeedError(f"the input {repeated} is fed twice")
-        feed.update(arrays)
+        feed.update((key, _reshaped(array, inputs[key].shape)) for key, array in arrays.items())
     return feed
 
 
@@ -56,25 +72,78 @@ def _split(argument: str, inputs: Sequence[str]) -> tuple[str | None, str]:
     )
 
 
-def _one_of(path: Path, name: str) -> Array:
-    contents = read_arrays(path)
-    if not isinstance(contents, dict):
+def _path_and_selection(source: str) -> tuple[Path, str | None]:
+    """Either may have a colon in it, so the longest path that exists is taken."""
+    file = source
+    while not os.path.exists(file) and ":" in file:
+        file = file.rpartition(":")[0]
+    if file != source and (os.path.exists(file) or Path(file).suffix):
+        return Path(file), source[len(file) + 1 :] or None
+    return Path(source), None
+
+
+def _selected(path: Path, contents: Contents, selection: str | None, x: Variable) -> Array:
+    if isinstance(contents, Table):
+        return _from_table(contents, selection, x)
+    if not isinstance(contents, Mapping):
+        if selection is not None:
+            raise FeedError(f"{path} holds one array, with no {selection!r} to select")
         return contents
-    if name not in contents and len(contents) != 1:
-        raise FeedError(f"{path} has no array named {name}, but {', '.join(contents) or 'none'}")
-    return contents[name] if name in contents else next(iter(contents.values()))
+    keys, wanted = list(contents), selection or x.name
+    if len(found := matching(wanted, keys)) == 1:
+        return contents[keys[found[0]]]
+    if selection is None and len(keys) == 1:
+        return contents[keys[0]]
+    raise FeedError(
+        f"{path} has no array named {wanted}, but {listed(keys)}; choose with {x.name}={path}:KEY"
+    )
 
 
-def _by_names_in(path: Path, inputs: Sequence[str]) -> dict[str, Array]:
-    contents = read_arrays(path)
-    listed = ", ".join(inputs) or "none"
-    if not isinstance(contents, dict):
-        raise FeedError(f"say which input {path} is for: --feed NAME={path} (inputs: {listed})")
-    if contents.keys().isdisjoint(inputs):
+def _from_table(table: Table, selection: str | None, x: Variable) -> Array:
+    matrix = table.select(selection, x.dtype)
+    rows, columns = matrix.shape
+    if rows == 1 and x.shape == (columns,):
+        return matrix[0]
+    if matrix.size == 1 and not x.shape:
+        return matrix.reshape(())
+    if x.shape and (shape := _row_shape(x.shape[1:], columns)) is not None:
+        return matrix.reshape(rows, *shape)
+    known = f" from {listed(table.names)}" if table.names else ""
+    raise FeedError(
+        f"{table.path} gives {rows:,} rows of {columns:,} columns, which do not fit the input {x}; "
+        f"choose columns{known} with {x.name}={table.path}:FIRST..LAST"
+    )
+
+
+def _row_shape(declared: Shape, count: int) -> tuple[int, ...] | None:
+    """The one shape of `count` elements that fits, if there is one."""
+    fixed = [size for size in declared if isinstance(size, int)]
+    if len(declared) - len(fixed) > 1 or 0 in fixed:
+        return None
+    shape = tuple(s if isinstance(s, int) else count // math.prod(fixed) for s in declared)
+    return shape if math.prod(shape) == count else None
+
+
+def _reshaped(array: Array, declared: Shape) -> Array:
+    """Fold or flatten each row. No other shape is changed: its axes may be in another order."""
+    if array.ndim in (0, len(declared)) or not declared:
+        return array
+    shape = _row_shape(declared[1:], math.prod(array.shape[1:]))
+    if shape is None or not all(isinstance(size, int) for size in declared[1:]):
+        return array
+    given, wanted = ([size for size in sizes if size != 1] for sizes in (array.shape[1:], shape))
+    is_plain = given == wanted or min(len(given), len(wanted)) == 1
+    return array.reshape(len(array), *shape) if is_plain else array
+
+
+def _by_names(path: Path, contents: Mapping[str, Array], inputs: Sequence[str]) -> dict[str, Array]:
+    keys = list(contents)
+    chosen = {name: keys[found[0]] for name in inputs if len(found := matching(name, keys)) == 1}
+    chosen = {name: key for name, key in chosen.items() if key == name or key not in inputs}
+    if not chosen:
         raise FeedError(
-            f"no array in {path} ({', '.join(contents) or 'none'}) has the name of an input "
-            f"({listed})"
+            f"no array in {path} ({listed(keys)}) has the name of an input ({listed(inputs)})"
         )
-    if unused := [name for name in contents if name not in inputs]:
-        note(f"the program has no input for {', '.join(unused)} in {path}")
-    return {name: array for name, array in contents.items() if name in inputs}
+    if unused := [key for key in keys if key not in chosen.values()]:
+        note(f"the program has no input for {listed(unused)} in {path}")
+    return {name: contents[key] for name, key in chosen.items()}

@@ -11,6 +11,10 @@ import click
 
 from .. import __version__
 from ..framework.errors import Error
+from .check import check
+from .convert import convert
+from .debug import debug
+from .draw import draw
 from .profile import profile
 from .run import run
 from .show import show
@@ -63,7 +67,7 @@ def _describe(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[run, show, profile],
+    commands=[run, show, profile, check, debug, draw, convert],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="opgraph")

@@ -12,12 +12,15 @@ from typing import Any, TypeVar
 
 import click
 
-from ..framework.context import Role
+from ..framework.backward import gradients
+from ..framework.context import Role, program_guard
+from ..framework.dtypes import is_float
 from ..framework.errors import ArgumentError, Error
-from ..framework.files import load
+from ..framework.files import holds_state, load
 from ..framework.program import Program
 from ..framework.registry import registered_ops
 from ..framework.variable import Parameter, Variable
+from .terminal import note
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -52,10 +55,44 @@ def step_options(command: Command) -> Command:
 def step_of(saved: Program, fetches: Iterable[str], test: bool) -> tuple[Program, list[Variable]]:
     """The program and the fetches that one step means."""
     program = saved.clone(for_test=True) if test else saved
-    named = [program.var(name) for name in fetches]
+    named = fetches_in(program, saved, fetches)
     return program, named or [objective.loss for objective in program.objectives] or outputs_of(
         program
     )
+
+
+def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[Variable]:
+    """Variables of `saved`, or of its test clone. A `NAME@GRAD` that it lacks is derived."""
+    names, known = list(names), program.global_block().vars
+    wanted = [name.removesuffix("@GRAD") for name in dict.fromkeys(names) if name not in known]
+    for name in wanted:
+        if name not in known:
+            raise ArgumentError(
+                f"{saved.var(name)} exists only in training, not in test mode; "
+                "`opgraph run --train` computes it"
+            )
+    if wanted:
+        loss = program.var(_loss_of(saved).name)
+        with program_guard(program):
+            found = gradients(loss, wanted)
+        for name, gradient in zip(wanted, found, strict=True):
+            if gradient is None:
+                raise ArgumentError(f"{loss.name} gives no gradient to {name}")
+    return [program.var(name) for name in names]
+
+
+def _loss_of(program: Program) -> Variable:
+    losses = [objective.loss for objective in program.objectives]
+    losses = losses or [x for x in outputs_of(program) if not x.shape and is_float(x.dtype)]
+    if len(set(losses)) != 1:
+        found = ", ".join(x.name for x in losses) or "none"
+        raise ArgumentError(f"a new gradient needs a program with one loss; this one has {found}")
+    return losses[0]
+
+
+def note_if_untrained(path: Path, program: Program) -> None:
+    if program.states() and not holds_state(path):
+        note(f"{path} holds a graph only, so it runs with freshly initialised parameters")
 
 
 def load_model(path: Path, plugins: Iterable[str]) -> Program:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +18,7 @@ from ..framework.program import Program
 from ..framework.shapes import TensorType
 from .feeds import feed_option, read_feeds
 from .model import load_model, model_parameters, step_of, step_options
-from .terminal import counted, note, say, say_table
+from .terminal import counted, json_option, note, say, say_json, say_table
 
 if TYPE_CHECKING:
     from ..executor.profile import Profile
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="Write the last run as a Chrome trace, for chrome://tracing or Perfetto.",
 )
+@json_option
 def profile(
     model: Path,
     plugins: tuple[str, ...],
@@ -62,6 +64,7 @@ def profile(
     runs: int,
     threads: int | None,
     trace: Path | None,
+    as_json: bool,
 ) -> None:
     """Time each kernel of a step, and show the ops that were fused into it.
 
@@ -81,11 +84,14 @@ def profile(
     found = measure(
         program, _completed(program, read_feeds(program, feeds), batch_size), wanted, runs, threads
     )
-    _print(found)
+    if as_json:
+        say_json({"kernels": list(map(asdict, found.kernels)), "arena_bytes": found.arena_bytes})
+    else:
+        _print(found)
     if trace:
         with replacing(trace) as draft:
             draft.write_text(json.dumps(_chrome_trace(found)))
-        say(f"Wrote {trace}")
+        (note if as_json else say)(f"Wrote {trace}")
 
 
 def _completed(program: Program, feed: Mapping[str, Array], default: int) -> dict[str, Array]:

@@ -12,15 +12,15 @@ from ..executor.executor import Executor
 from ..framework.dims import symbols_of
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
-from ..framework.files import holds_state
 from ..framework.program import Program
 from ..framework.shapes import TensorType
 from ..framework.text import printable
 from ..framework.variable import Variable
 from .arrays import check_output, write_arrays
+from .batches import run_in_batches
 from .feeds import feed_option, read_feeds
-from .model import load_model, model_parameters, outputs_of
-from .terminal import note, say, say_table
+from .model import fetches_in, load_model, model_parameters, note_if_untrained, outputs_of
+from .terminal import json_option, note, say, say_json, say_table
 
 PRINTED_IN_FULL = 1000  # elements
 
@@ -33,13 +33,22 @@ PRINTED_IN_FULL = 1000  # elements
     "fetches",
     multiple=True,
     metavar="NAME",
-    help="A variable to compute. May be repeated. Default: the outputs that the feeds allow.",
+    help="Any variable, or NAME@GRAD for the loss's gradient for one. May be repeated. Default: "
+    "the outputs that the feeds allow.",
 )
+@click.option(
+    "--batch-size",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Run N rows at a time, and join the results. Default: all rows at once.",
+)
+@click.option("--train", is_flag=True, help="Compute the values of a training step instead.")
+@json_option
 @click.option(
     "--output",
     type=click.Path(path_type=Path, readable=False),
     metavar="FILE",
-    help="Write the results to a .npz file (or one to a .npy file) instead of printing them.",
+    help="Write the results to a .npz, .csv or .json file, or one to a .npy file.",
 )
 @click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
 @click.option(
@@ -50,6 +59,9 @@ def run(
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
     fetches: tuple[str, ...],
+    batch_size: int | None,
+    train: bool,
+    as_json: bool,
     output: Path | None,
     no_compile: bool,
     threads: int | None,
@@ -62,21 +74,31 @@ def run(
     Examples:
       opgraph run digits.opg --feed x=images.npy --fetch logits
       opgraph run digits.opg --feed test.npz --fetch logits --fetch loss --output results.npz
+      opgraph run digits.opg --feed x=test.csv:p0..p63 --batch-size 256 --output digits.csv
+      opgraph run digits.opg --feed test.npz --fetch x@GRAD --json
       opgraph run custom.opg --plugin my_ops --feed x=x.npy
     """
     saved = load_model(model, plugins)
-    program = saved.clone(for_test=True)
+    if train and batch_size:
+        raise click.UsageError("--train computes one step, so it takes no --batch-size")
+    program = saved if train else saved.clone(for_test=True)
     feed = read_feeds(program, feeds)
     names = list(dict.fromkeys(fetches)) or _default_fetches(saved, program, feed)
-    _check_fetches(saved, program, names)
+    fetches_in(program, saved, names)
     if output:
         check_output(output, len(names))
-    if program.states() and not holds_state(model):
-        note(f"{model} holds a graph only, so it runs with freshly initialised parameters")
+    note_if_untrained(model, program)
     executor = Executor(compile=not no_compile, threads=threads)
-    results = dict(zip(names, executor.run(program, feed, names), strict=True))
+    if batch_size:
+        arrays = run_in_batches(executor, program, feed, names, batch_size)
+    else:
+        arrays = executor.run(program, feed, names)
+    results = dict(zip(names, arrays, strict=True))
     if output:
         write_arrays(output, results)
+    if as_json:
+        say_json(results)
+    elif output:
         say_table(f"Wrote {output}", [(name, _type_of(x)) for name, x in results.items()])
     else:
         _print(results)
@@ -96,12 +118,6 @@ def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> 
             blocked.update(op.outputs)
             unknown.update([op.binds] if op.binds else [])
     return [name for name in outputs if block.vars[name] not in blocked] or outputs
-
-
-def _check_fetches(saved: Program, program: Program, names: Collection[str]) -> None:
-    for name in names:
-        if name not in program.global_block().vars:
-            raise ArgumentError(f"{saved.var(name)} exists only in training, not in test mode")
 
 
 def _type_of(array: Array) -> str:

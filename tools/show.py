@@ -14,9 +14,9 @@ from ..framework.dims import evaluate_shape
 from ..framework.files import holds_state
 from ..framework.program import Program
 from ..framework.text import format_block
-from ..framework.variable import Parameter, State
+from ..framework.variable import Parameter, State, Variable
 from .model import load_model, model_parameters, outputs_of, step_of, step_options
-from .terminal import counted, say, say_table
+from .terminal import counted, json_option, say, say_json, say_table
 
 
 @click.command()
@@ -29,6 +29,7 @@ from .terminal import counted, say, say_table
     "the emitted code.",
 )
 @step_options
+@json_option
 def show(
     model: Path,
     plugins: tuple[str, ...],
@@ -36,6 +37,7 @@ def show(
     stage: str | None,
     fetches: tuple[str, ...],
     test: bool,
+    as_json: bool,
 ) -> None:
     """List a saved program's inputs, outputs, parameters and ops.
 
@@ -44,10 +46,12 @@ def show(
     \b
     Examples:
       opgraph show digits.opg
-      opgraph show custom.pbtxt --plugin my_ops --summary
+      opgraph show custom.pbtxt --plugin my_ops --summary --json
       opgraph show digits.opg --stage loops --test --fetch logits
     """
     program = load_model(model, plugins)
+    if stage and as_json:
+        raise click.UsageError("--stage prints text; leave out --json")
     if stage:
         from ..executor.cpu.listing import listing
 
@@ -55,6 +59,9 @@ def show(
         return
     if fetches or test:
         raise click.UsageError("--fetch and --test choose the step for --stage; add that option")
+    if as_json:
+        say_json(_described(program, holds_state(model), summary))
+        return
     held = f"graph and state at step {program.scope.step:,}" if holds_state(model) else "graph only"
     say(f"{model}: {held}, seed {program.seed}\n")
     say_table("Inputs", [(x.name, str(x.type)) for x in program.inputs()])
@@ -65,6 +72,35 @@ def show(
     if others := [x for x in program.states() if not isinstance(x, Parameter)]:
         _show_state("Other state", others)
     _show_ops(program, summary)
+
+
+def _described(program: Program, has_state: bool, summary: bool) -> dict[str, object]:
+    def variable(x: Variable) -> dict[str, object]:
+        shape = [size if isinstance(size, int) else str(size) for size in x.shape]
+        return {"name": x.name, "dtype": x.dtype.name, "shape": shape}
+
+    ops = program.global_block().ops
+    described: dict[str, object] = {
+        "seed": program.seed,
+        "step": program.scope.step if has_state else None,
+        "inputs": list(map(variable, program.inputs())),
+        "outputs": list(map(variable, outputs_of(program))),
+        "parameters": [variable(x) | {"trainable": x.trainable} for x in program.parameters()],
+        "other_state": [variable(x) for x in program.states() if not isinstance(x, Parameter)],
+        "op_counts": dict(Counter(op.type for op in ops).most_common()),
+    }
+    if not summary:
+        described["ops"] = [
+            {
+                "type": op.type,
+                "role": op.role.value,
+                "inputs": [x.name for x in op.inputs],
+                "outputs": list(map(variable, op.outputs)),
+                "location": op.location and str(op.location),
+            }
+            for op in ops
+        ]
+    return described
 
 
 def _show_state(title: str, states: Sequence[State]) -> None:

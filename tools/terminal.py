@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import click
 
 from ..framework.text import printable
+from .results import as_json
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def plain(text: str) -> str:
@@ -17,6 +20,11 @@ def plain(text: str) -> str:
 def say(text: str = "") -> None:
     """A result, on stdout."""
     click.echo(plain(text))
+
+
+def say_json(result: object) -> None:
+    """A result for a script, on stdout. It is ASCII, so it needs no escapes of ours."""
+    click.echo(as_json(result))
 
 
 def note(text: str) -> None:

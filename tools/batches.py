@@ -1,0 +1,109 @@
+"""Evaluating a program batch by batch, to the results of one run on all rows."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from ..executor.executor import Executor
+from ..framework.dims import Dim, symbols_of
+from ..framework.dtypes import Array, is_float
+from ..framework.errors import ArgumentError, FeedError
+from ..framework.program import Program
+from ..framework.variable import Variable
+
+
+def run_in_batches(
+    executor: Executor, program: Program, feed: Mapping[str, Array], names: Sequence[str], size: int
+) -> list[Array]:
+    """Join the batches' results. A result that batches would change is refused."""
+    inputs = _batch_axes([program.var(name) for name in feed])
+    count = _row_count(inputs, feed)
+    symbols = symbols_of(x.shape[axis] for x, axis in inputs.items())
+    fetches = [program.var(name) for name in names]
+    varying, drawn = _varying_and_drawn(program, set(inputs), symbols)
+    axes = {x: _joining_axis(x, symbols) for x in fetches if x in varying}
+
+    def run(start: int, stop: int) -> dict[Variable, Array]:
+        part = {x.name: _rows(feed[x.name], axis, start, stop) for x, axis in inputs.items()}
+        return dict(zip(fetches, executor.run(program, {**feed, **part}, names), strict=True))
+
+    parts = [run(0, size)]
+    if count > size:
+        rows = max(size, 2)
+        together = parts[0] if rows == size else run(0, rows)
+        for row in (0, rows - 1):
+            for x, alone in run(row, row + 1).items():
+                if x in axes and x not in drawn:
+                    _require_same(x, alone, _rows(together[x], axes[x], row, row + 1))
+    parts += [run(start, start + size) for start in range(size, count, size)]
+    return [
+        np.concatenate([part[x] for part in parts], axes[x]) if x in axes else parts[0][x]
+        for x in fetches
+    ]
+
+
+def _rows(array: Array, axis: int, start: int, stop: int) -> Array:
+    return array[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def _batch_axes(inputs: Sequence[Variable]) -> dict[Variable, int]:
+    """The dim `batch` or, if no input has it, each input's first dim if that has a name."""
+    axes = {x: x.shape.index("batch") for x in inputs if "batch" in x.shape} or {
+        x: 0 for x in inputs if x.shape and isinstance(x.shape[0], Dim)
+    }
+    if not axes:
+        raise ArgumentError(
+            "--batch-size needs a fed input with the dim `batch`, or with a named first dim"
+        )
+    return axes
+
+
+def _row_count(inputs: Mapping[Variable, int], feed: Mapping[str, Array]) -> int:
+    for x in inputs:
+        if feed[x.name].ndim != x.ndim:
+            raise FeedError(f"the input {x} was fed the shape {list(feed[x.name].shape)}")
+    counts = {x.name: feed[x.name].shape[axis] for x, axis in inputs.items()}
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
+        raise FeedError(f"the feeds need as many rows each, but {found}")
+    return max(counts.values())
+
+
+def _varying_and_drawn(
+    program: Program, inputs: set[Variable], symbols: frozenset[str]
+) -> tuple[set[Variable], set[Variable]]:
+    """What depends on the batch, and what depends on a random draw."""
+    varying, drawn, sizes = set(inputs), set(), set(symbols)
+    for op in program.global_block().ops:
+        if not varying.isdisjoint(op.inputs) or not sizes.isdisjoint(op.symbols):
+            varying.update(op.outputs)
+            sizes.update([op.binds] if op.binds else [])
+        if op.random or not drawn.isdisjoint(op.inputs):
+            drawn.update(op.outputs)
+    return varying, drawn
+
+
+def _joining_axis(x: Variable, symbols: frozenset[str]) -> int:
+    axes = [axis for axis, size in enumerate(x.shape) if symbols & symbols_of([size])]
+    if len(axes) != 1 or x.shape[axes[0]] not in symbols:
+        raise ArgumentError(
+            f"{x} has no single batch axis, so the batches' results cannot be joined; fetch a "
+            "value that has one for each row, or leave out --batch-size"
+        )
+    return axes[0]
+
+
+def _require_same(x: Variable, alone: Array, together: Array) -> None:
+    if is_float(x.dtype):
+        scale = float(np.abs(together[np.isfinite(together)]).max(initial=0))
+        rounding = max(1e-3, 8 * float(np.spacing(x.dtype.type(1))))
+        same = np.allclose(alone, together, 0, rounding * scale + 1e-6, equal_nan=True)
+    else:
+        same = np.array_equal(alone, together)
+    if not same:
+        raise ArgumentError(
+            f"a row of {x} depends on the other rows of its batch, so batches would change it; "
+            "leave out --batch-size"
+        )

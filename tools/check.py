@@ -1,0 +1,125 @@
+"""`opgraph check`: finds what is legal in a program, but probably not meant."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import click
+
+from ..framework.block import Block
+from ..framework.context import Role
+from ..framework.dims import format_shape, symbols_of
+from ..framework.dtypes import is_float
+from ..framework.operator import OperatorWithKernel
+from ..framework.program import Program
+from ..framework.text import printable
+from ..framework.variable import Variable
+from ..ops.elementwise import ElementwiseOp
+from .model import load_model, model_parameters
+from .terminal import counted, json_option, say, say_json
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    variable: str
+    location: str | None
+    message: str
+
+
+@click.command()
+@model_parameters
+@json_option
+def check(model: Path, plugins: tuple[str, ...], as_json: bool) -> None:
+    """Find parameters with no gradient, unused inputs and suspicious broadcasts.
+
+    MODEL is a .opg, .pb or .pbtxt file. Nothing is run. The exit status is 1 if there is a finding.
+
+    \b
+    Examples:
+      opgraph check digits.opg
+      opgraph check custom.pbtxt --plugin my_ops --json
+    """
+    program = load_model(model, plugins)
+    found = [*_without_gradient(program), *_unused_inputs(program), *_broadcasts(program)]
+    if as_json:
+        say_json({"findings": [asdict(finding) for finding in found]})
+    else:
+        for finding in found:
+            say(printable(f"{finding.location or model}: {finding.kind}: {finding.message}"))
+        say(counted(len(found), "finding") if found else "No findings")
+    if found:
+        raise click.exceptions.Exit(1)
+
+
+def _line(ops: Sequence[OperatorWithKernel]) -> str | None:
+    return next((str(op.location) for op in ops if op.location), None)
+
+
+def _readers(block: Block) -> dict[Variable, list[OperatorWithKernel]]:
+    readers: dict[Variable, list[OperatorWithKernel]] = {}
+    for op in block.ops:
+        for x in op.inputs:
+            readers.setdefault(x, []).append(op)
+    return readers
+
+
+def _without_gradient(program: Program) -> Iterator[Finding]:
+    """A program that derives no gradients yet is judged by what its parameters could get."""
+    block = program.global_block()
+    readers, parameters = _readers(block), program.parameters()
+    reached = {x for request in block.requests for x in request.inputs}.intersection(parameters)
+    for x in parameters:
+        if not x.trainable or x.stop_gradient or x in reached or x in block.writes:
+            continue
+        if x not in readers:
+            made = x.initializer.ops if isinstance(x.initializer, Block) else []
+            yield Finding("no-gradient", x.name, _line(made), f"no op reads the parameter {x}")
+        elif reached:
+            message = (
+                f"the parameter {x} is never trained: no loss depends on it, or only through "
+                "stop_gradient or integers, or parameter_list leaves it out; set trainable = False "
+                "if that is meant"
+            )
+            yield Finding("no-gradient", x.name, _line(readers[x]), message)
+
+
+def _unused_inputs(program: Program) -> Iterator[Finding]:
+    block = program.global_block()
+    readers = _readers(block)
+    sizes = {name for op in block.ops for name in op.symbols}
+    sizes -= symbols_of(size for x in program.inputs() if x in readers for size in x.shape)
+    for x in program.inputs():
+        if x not in readers and sizes.isdisjoint(symbols_of(x.shape)):
+            yield Finding("unused-input", x.name, None, f"no op reads the input {x}")
+
+
+def _broadcasts(program: Program) -> Iterator[Finding]:
+    for op in program.global_block().ops:
+        if op.role is Role.FORWARD and (inner := _crossing(op)):
+            operands = " with ".join(str(x) for x in inner.inputs if x.ndim)
+            message = (
+                f"{op.type} broadcasts {operands} to {format_shape(inner.outputs[0].shape)}, "
+                "pairing every row with every other; squeeze the axis of size 1, or give both "
+                "operands as many axes if that is meant"
+            )
+            name = (op.outputs or inner.outputs)[0].name
+            yield Finding("broadcast", name, _line([inner, op]), message)
+
+
+def _crossing(op: OperatorWithKernel) -> OperatorWithKernel | None:
+    """The op, or one inside it, that meets a column with a row of its own length."""
+    if isinstance(op, ElementwiseOp):
+        shapes = [x.shape for x in op.inputs]
+        columns = [shape for shape in shapes if len(shape) > 1 and shape[-1] == 1 != shape[-2]]
+        crosses = any(column[:-1] in shapes for column in columns)
+        is_mask = not any(is_float(x.dtype) for x in op.inputs) and not any(map(_is_fed, op.inputs))
+        return op if crosses and not is_mask else None
+    inner = (_crossing(part) for block in op.blocks() for part in block.ops)
+    return next(filter(None, inner), None)
+
+
+def _is_fed(x: Variable) -> bool:
+    return x.op is None and x.block is x.program.global_block()

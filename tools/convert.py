@@ -1,0 +1,73 @@
+"""`opgraph convert`: writes a program in another format, or only the part that predicts."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from ..framework.context import Role
+from ..framework.errors import ArgumentError
+from ..framework.files import GRAPH_SUFFIXES, holds_state, save
+from ..framework.inference import prune
+from ..framework.program import Program
+from .model import fetches_in, load_model, model_parameters, outputs_of
+from .terminal import counted, note, say
+
+
+@click.command()
+@model_parameters
+@click.argument("output", type=click.Path(path_type=Path, readable=False))
+@click.option(
+    "--inference",
+    is_flag=True,
+    help="Keep only what computes the fetches, in test mode: no updates, no optimizer state, and "
+    "no unused inputs.",
+)
+@click.option(
+    "--fetch",
+    "fetches",
+    multiple=True,
+    metavar="NAME",
+    help="A result that --inference keeps. May be repeated. Default: the outputs, but for losses "
+    "and other single numbers.",
+)
+def convert(
+    model: Path, plugins: tuple[str, ...], output: Path, inference: bool, fetches: tuple[str, ...]
+) -> None:
+    """Write a program in another format, or export it for inference.
+
+    MODEL and OUTPUT are .opg (graph and state), .pb or .pbtxt (graph alone) files.
+
+    \b
+    Examples:
+      opgraph convert digits.opg digits.pbtxt
+      opgraph convert digits.opg predict.opg --inference --fetch logits
+    """
+    if fetches and not inference:
+        raise click.UsageError("--fetch chooses what --inference keeps; add that option")
+    program = saved = load_model(model, plugins)
+    if os.path.exists(output) and os.path.samefile(model, output):
+        raise ArgumentError(f"{output} is the file to convert; write to another")
+    if inference:
+        program = saved.clone(for_test=True)
+        prune(program, fetches_in(program, saved, fetches or _predictions(saved)))
+    save(program, output)
+    graph_only = output.suffix.lower() in GRAPH_SUFFIXES
+    if program.states() and graph_only and holds_state(model):
+        note(f"{output} holds the graph only, without the weights; .opg holds both")
+    if program.states() and not graph_only and not holds_state(model):
+        note(f"{model} holds a graph only, so {output} has freshly initialised parameters")
+    inputs = ", ".join(x.name for x in program.inputs()) or "none"
+    say(f"Wrote {output}: {counted(len(program.global_block().ops), 'op')}; inputs: {inputs}")
+
+
+def _predictions(program: Program) -> list[str]:
+    losses = {objective.loss for objective in program.objectives}
+    outputs = [x for x in outputs_of(program) if x not in losses]
+    if losses:
+        outputs = [x for x in outputs if x.shape and x.op and x.op.role is Role.FORWARD]
+    if not outputs:
+        raise ArgumentError("the program has no output but its loss; name one with --fetch")
+    return [x.name for x in outputs]

@@ -1,0 +1,166 @@
+"""Reading CSV and its kin: finding the delimiter, the header and the rows of data."""
+
+from __future__ import annotations
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import chain, islice, pairwise
+from pathlib import Path
+
+from ..framework.errors import FileError
+from .cells import Numbers, is_number, tidy
+from .table import Row, Table
+from .terminal import note
+
+SAMPLED_ROWS = 40  # decide the layout; ten times as many decide the decimal mark
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+
+
+def read_table(path: Path, text: str) -> Table:
+    lines = text.split("\n")
+    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own hint
+        lines[0] = ""
+    delimiter = declared[1] if declared else _delimiter(lines)
+    rows = _rows(path, lines, delimiter)
+    sample = list(islice(rows, 10 * SAMPLED_ROWS))
+    if not sample:
+        raise FileError(f"cannot read {path}: it is empty")
+    width = Counter(_length(cells) for _, cells in sample[::-1]).most_common(1)[0][0]
+    while len(sample) > 1 and _is_title(sample[0], sample[1], width):
+        line, cells = sample.pop(0)
+        note(f"{path}, row {line}: took {' '.join(_filled(cells))[:40]!r} for a title")
+    names = _header(path, sample[0], [cells for _, cells in sample[1:SAMPLED_ROWS]])
+    sample = sample[1:] if names else sample
+    if not sample:
+        raise FileError(f"cannot read {path}: it has a header, but no rows of numbers")
+    width = _length(names) or max(width, _length(sample[0][1]))
+    blank = _blank_columns(names, sample, width)
+    kept = [column for column in range(width) if column not in blank]
+    while names and len(kept) > 1 and re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", names[kept[0]]):
+        note(f"{path}: left out a first column without a name, as an index")
+        kept.pop(0)
+    numbers = Numbers((cell for _, cells in sample for cell in cells), delimiter)
+    data = _data(path, chain(sample, rows), width, kept, blank)
+    return Table(path, [names[c] for c in kept] if names else [], len(kept), data, numbers)
+
+
+def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
+    """The rows that are not blank."""
+    if delimiter == " ":
+        lines = (line.strip() for line in lines)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    line = 1
+    try:
+        for cells in reader:
+            if reader.line_num > line and "".join(cells).count(delimiter) >= len(cells) - 1:
+                note(f"{path}, row {line}: a quoted cell runs on to row {reader.line_num}")
+            if any(map(str.strip, cells)):
+                yield line, cells
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise FileError(f"{path}, row {line}: {error}; is a quote left open?") from None
+
+
+def _delimiter(lines: Sequence[str]) -> str:
+    """The one that splits most rows. A comma comes late, since it may be a decimal mark."""
+    sample = list(islice(filter(str.strip, lines), SAMPLED_ROWS))
+    for delimiter in "\t;|, ":
+        with suppress(csv.Error):
+            rows = list(csv.reader(sample, delimiter=delimiter, skipinitialspace=True))
+            rows = rows[len(rows) // 2 :]
+            split = [cells for cells in rows if len(cells) > 1 and any(map(is_number, cells))]
+            if 2 * len(split) > len(rows):
+                return delimiter
+    return max(",\t;", key="".join(sample).count)
+
+
+def _filled(cells: Iterable[str]) -> list[str]:
+    return [text for text in map(tidy, cells) if text]
+
+
+def _length(cells: Sequence[str]) -> int:
+    """How many cells there are, without the empty ones at the end."""
+    return next((i + 1 for i in reversed(range(len(cells))) if cells[i].strip()), 0)
+
+
+def _is_name(cell: str) -> bool:
+    return tidy(cell).lower() not in _MISSING and not is_number(cell)
+
+
+def _is_title(row: Row, following: Row, width: int) -> bool:
+    (line, cells), (next_line, next_cells) = row, following
+    first, *others = _filled(cells) or [""]
+    if not _is_name(first):
+        return False
+    if not others and _length(cells) < width:
+        return True
+    if any(map(is_number, next_cells)) and len(_filled(next_cells)) >= width:
+        return False
+    apart = next_line > line + 1 or first.startswith("#") or (not others and " " in first)
+    return any(map(_is_name, next_cells)) and (apart or _length(cells) < width)
+
+
+def _header(path: Path, row: Row, below: Sequence[Sequence[str]]) -> list[str]:
+    """The names in the first row, or none if it is data."""
+    line, names = row[0], [tidy(cell) for cell in row[1][: _length(row[1])]]
+    if names[0].startswith("# "):  # as numpy.savetxt writes it
+        names[0] = names[0][2:]
+    elif names[0] == "#" and below and len(names) > len(below[0]):
+        names.pop(0)
+    columns = [_filled(cells[i] for cells in below if i < len(cells)) for i in range(len(names))]
+    numeric = [2 * sum(map(is_number, column)) > len(column) for column in columns]
+    over_numbers = [name for name, found in zip(names, numeric, strict=True) if found]
+    if not any(map(is_number, names)):
+        return names if any(map(_is_name, over_numbers or names)) else []
+    numbers = [name for name in names if is_number(name)]
+    counts = len(numbers) > 1 and all(name.isdecimal() and len(name) < 9 for name in numbers)
+    counts = counts and all(int(b) == int(a) + 1 for a, b in pairwise(numbers))
+    if words := [name for name in over_numbers if _is_name(name)]:
+        if counts:
+            return names
+        raise FileError(
+            f"{path}, row {line}, column {names.index(words[0])} (counting from 0): {words[0]!r} "
+            f"is no number, yet {numbers[0]} is no name; correct the cell, or name every column"
+        )
+    if not names[0] and any(columns[0]) and names[1:] == list(map(str, range(len(names) - 1))):
+        return names  # pandas, with an index and unnamed columns
+    if counts and names[0] == "0" and names == numbers:
+        fractions = sum(bool(cells) and not any(map(str.isdecimal, cells)) for cells in columns)
+        is_header = 2 * fractions >= len(names)
+        if is_header or len(names) > 2:
+            taken = "the numbers of the columns" if is_header else "data, not for a header"
+            note(f"{path}, row {line}: took 0, 1, ... for {taken}; a header of names settles it")
+        return names if is_header else []
+    return []
+
+
+def _blank_columns(names: Sequence[str], sample: Sequence[Row], width: int) -> set[int]:
+    """Margins and spacers: columns with neither a name nor a value."""
+    rows = [names, *(cells for _, cells in sample)]
+    return {c for c in range(width) if not any(c < len(row) and row[c].strip() for row in rows)}
+
+
+def _data(
+    path: Path, rows: Iterable[Row], width: int, kept: Sequence[int], blank: set[int]
+) -> Iterator[Row]:
+    """The kept cells of each row."""
+    line, cells = 0, []
+    for line, cells in rows:
+        if len(cells) != width and (len(cells) < width or _length(cells) > width):
+            raise FileError(
+                f"{path}, row {line}, column {min(len(cells), width)} (counting from 0): the table "
+                f"has {width} columns, but this row has {_length(cells)}"
+            )
+        for column in blank:
+            if cells[column].strip():
+                raise FileError(
+                    f"{path}, row {line}, column {column} (counting from 0): this cell has a "
+                    "value, but those above it are empty"
+                )
+        yield line, cells if len(cells) == len(kept) else [cells[column] for column in kept]
+    if cells and _TOTAL.fullmatch(label := next(iter(_filled(cells)), "")):
+        raise FileError(f"{path}, row {line}: {label!r} marks a row of totals; delete that row")

@@ -1,0 +1,86 @@
+"""Reading JSON: nested lists, an object of those, or a list of records, which is a table."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..framework.dtypes import Array
+from ..framework.errors import FileError
+from .cells import Numbers
+from .table import Table
+
+
+def read_json(path: Path, text: str) -> Array | Mapping[str, Array] | Table:
+    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        if len(members := dict(pairs)) < len(pairs):
+            ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
+            raise FileError(f"cannot read {path}: an object has the key {key!r} twice")
+        return members
+
+    try:
+        value = json.loads(text, object_pairs_hook=without_repeats)
+    except json.JSONDecodeError as error:
+        raise FileError(
+            f"{path}, line {error.lineno}, column {error.colno}: this is no JSON ({error.msg})"
+        ) from None
+    if isinstance(value, dict):
+        return _Members(path, value)
+    if isinstance(value, list) and value and all(isinstance(row, dict) and row for row in value):
+        return _records(path, value)
+    return _as_array(value, f"{path}, at ")
+
+
+class _Members(Mapping[str, Array]):
+    """An object. Members that nobody asks for need not be numbers."""
+
+    def __init__(self, path: Path, members: dict[str, Any]) -> None:
+        self._path, self._members = path, members
+
+    def __getitem__(self, key: str) -> Array:
+        return _as_array(self._members[key], f"{self._path}, at {key}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._members)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+def _records(path: Path, records: list[dict[str, Any]]) -> Table:
+    names = list(dict.fromkeys(key for record in records for key in record))
+    rows = (
+        (number, ["" if record.get(name) is None else str(record[name]) for name in names])
+        for number, record in enumerate(records, 1)
+    )
+    return Table(path, names, len(names), rows, Numbers([], ","))
+
+
+def _as_array(value: Any, where: str) -> Array:
+    with suppress(ValueError):
+        if (array := np.array(value)).dtype.kind in "biuf":
+            return array
+    return _checked(value, where)
+
+
+def _checked(value: Any, where: str) -> Array:
+    """The slow way, which takes numbers in quotes too, and says where a fault is."""
+    if not isinstance(value, list):
+        with suppress(ValueError, TypeError, OverflowError):
+            whole = isinstance(value, str) and value.strip().removeprefix("-").isdecimal()
+            return np.array(int(value), np.int64) if whole else np.array(float(value))
+        raise FileError(f"{where.removesuffix(', at ')}: {json.dumps(value):.40} is no number")
+    items = [_as_array(item, f"{where}[{position}]") for position, item in enumerate(value)]
+    for position, item in enumerate(items):
+        if item.shape != items[0].shape:
+            raise FileError(
+                f"{where}[{position}]: its shape is {list(item.shape)}, but that of the first "
+                f"is {list(items[0].shape)}"
+            )
+    return np.array(items)
