@@ -1,23 +1,19 @@
-"""Trains a classifier on handwritten digits, saves it, and runs the file with `opgraph run`.
+"""Saves a classifier of handwritten digits, then trains and runs it with the `opgraph` command.
 
 The data is scikit-learn's copy of the UCI digits (E. Alpaydin and C. Kaynak): 1,797 images of
 8 x 8 pixels.
 """
 
 import argparse
-import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-from rich.progress import Progress, TextColumn
 from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 
 import opgraph as og
-
-BATCH = 32
 
 
 def build():
@@ -33,29 +29,16 @@ def build():
     return program
 
 
-def train(program, images, labels, epochs):
-    exe = og.Executor(og.CPUPlace())
-    rng = np.random.default_rng(0)
-    with Progress(*Progress.get_default_columns(), TextColumn("{task.fields[loss]}")) as progress:
-        task = progress.add_task("Training", total=epochs, loss="")
-        for _ in range(epochs):
-            order, losses = rng.permutation(len(images)), []
-            for start in range(0, len(order), BATCH):
-                rows = order[start : start + BATCH]
-                losses += exe.run(program, {"x": images[rows], "y": labels[rows]}, ["loss"])
-            progress.update(task, advance=1, loss=f"loss {np.mean(losses):.4f}")
+def write_table(path, images, labels):
+    header = ",".join([*(f"p{pixel}" for pixel in range(64)), "label"])
+    np.savetxt(path, np.column_stack([images, labels]), "%d", ",", header=header, comments="")
 
 
-def predict_by_command(model, images):
-    """The digits that `opgraph run` sees, in a process that has the saved file and nothing else."""
-    inputs, results = model.with_name("images.npy"), model.with_name("results.npz")
-    np.save(inputs, images)
-    arguments = ["run", f"{model}", "--feed", f"x={inputs}", "--fetch", "digit"]
-    arguments += ["--output", f"{results}"]
-    print(f"$ opgraph {shlex.join(arguments)}", flush=True)
-    subprocess.run([sys.executable, "-P", "-m", "opgraph.tools", *arguments], check=True)
-    with np.load(results) as arrays:
-        return arrays["digit"]
+def opgraph(folder, line):
+    """Run the command in a process that has the files in `folder` and nothing else."""
+    print(f"$ opgraph {line}", flush=True)
+    command = [sys.executable, "-P", "-m", "opgraph.tools", *line.split()]
+    subprocess.run(command, cwd=folder, check=True)
 
 
 def main():
@@ -68,15 +51,20 @@ def main():
     train_images, test_images, train_labels, test_labels = train_test_split(
         images, labels, test_size=0.25, stratify=labels, random_state=0
     )
-    program = build()
-    train(program, train_images, train_labels, options.epochs)
+    folder = options.folder
+    folder.mkdir(parents=True, exist_ok=True)
+    og.save(build(), folder / "untrained.opg")
+    write_table(folder / "train.csv", train_images, train_labels)
+    write_table(folder / "test.csv", test_images, test_labels)
+    print(f"Wrote untrained.opg, train.csv and test.csv to {folder}")
 
-    options.folder.mkdir(parents=True, exist_ok=True)
-    model = options.folder / "digits.opg"
-    og.save(program, model)
-    print(f"Saved {model}")
-
-    right = predict_by_command(model, test_images) == test_labels
+    opgraph(
+        folder,
+        "train untrained.opg --feed x=train.csv:p0..p63 --feed y=train.csv:label "
+        f"--batch-size 32 --epochs {options.epochs} --output digits.opg",
+    )
+    opgraph(folder, "run digits.opg --feed x=test.csv:p0..p63 --fetch digit --output digits.npy")
+    right = np.load(folder / "digits.npy") == test_labels
     print(f"Held-out accuracy: {right.mean():.1%} ({right.sum()} of {right.size} images)")
 
 

@@ -16,8 +16,13 @@ from ..ops.indexed import Scatter
 
 @dataclass(frozen=True, eq=False)
 class SparseGradient:
-    """A table of zeros with `rows[i]` added to row `ids[i]`. An id may repeat."""
+    """A table of zeros with `rows[i]` added to row `ids[i]`. An id may repeat.
 
+    What updates read of it is named `name.ids`, `.rows`, `.sums` and `.totals`, so that a Trainer
+    can put a changed gradient in its place, in a loaded program too.
+    """
+
+    name: str
     ids: Variable
     rows: Variable
 
@@ -33,11 +38,17 @@ class SparseGradient:
     @cached_property
     def sums(self) -> Variable:
         """One row for each distinct id, then zeros. It has the norm of the dense gradient."""
-        return ops.index_add(ops.zeros(self.rows.shape, self.rows.dtype), 0, self.groups, self.rows)
+        zeros = ops.zeros(self.rows.shape, self.rows.dtype)
+        return _marked(ops.index_add(zeros, 0, self.groups, self.rows), f"{self.name}.sums")
 
     def totals(self) -> Variable:
         """For each id, its row of the dense gradient."""
-        return ops.index_select(self.sums, 0, self.groups)
+        return _marked(ops.index_select(self.sums, 0, self.groups), f"{self.name}.totals")
+
+
+def _marked(x: Variable, name: str) -> Variable:
+    x.block.relabel(x, name)
+    return x
 
 
 def as_sparse(gradient: Variable) -> SparseGradient | None:
@@ -61,6 +72,8 @@ def as_sparse(gradient: Variable) -> SparseGradient | None:
         _, index, updates = op.inputs
         ids.append(ops.reshape(index, [product(index.shape)]))
         rows.append(ops.reshape(updates, [product(index.shape), *gradient.shape[1:]]))
-    if len(scatters) > 1:
-        return SparseGradient(ops.concat(ids), ops.concat(rows))
-    return SparseGradient(ids[0], rows[0]) if scatters else None
+    if not scatters:
+        return None
+    all_ids, all_rows = (ops.concat(x) if len(x) > 1 else ops.identity(x[0]) for x in (ids, rows))
+    name = gradient.name
+    return SparseGradient(name, _marked(all_ids, f"{name}.ids"), _marked(all_rows, f"{name}.rows"))

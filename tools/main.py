@@ -19,6 +19,7 @@ from .profile import profile
 from .run import run
 from .show import show
 from .terminal import plain
+from .train import train
 
 
 class _Commands(click.Group):
@@ -47,7 +48,7 @@ def _with_repeated_flags(words: list[str]) -> list[str]:
         return words
     spelled: list[str] = []
     for word in words:
-        if not word.startswith("-") and spelled[-2:-1] in (["--feed"], ["--fetch"]):
+        if not word.startswith("-") and spelled[-2:-1] in (["--feed"], ["--fetch"], ["--validate"]):
             spelled.append(spelled[-2])
         spelled.append(word)
     return spelled
@@ -67,7 +68,7 @@ def _describe(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[run, show, profile, check, debug, draw, convert],
+    commands=[run, train, show, profile, check, debug, draw, convert],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="opgraph")
@@ -79,6 +80,7 @@ def main(traceback: bool) -> None:
     Examples:
       opgraph show digits.opg
       opgraph run digits.opg --feed x=images.npy --fetch logits
+      opgraph train digits.opg --feed data.npz --epochs 5 --output trained.opg
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -1,0 +1,131 @@
+"""Cutting data into the feeds of steps, in an order that follows from a seed and the step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..executor.feeds import checked_feeds
+from ..executor.plan import Plan
+from ..framework.dtypes import Array, cast_without_loss
+from ..framework.errors import ArgumentError, Error, FeedError
+from ..framework.program import Program
+from ..framework.random import mix
+from ..framework.variable import Variable
+from .arguments import count
+
+DEFAULT_BATCH_SIZE = 32
+_SHUFFLING = 2  # Runs and initializers have keys that start from 0 and 1.
+
+
+class Batches:
+    """Arrays with a row for each example. Only a batch's rows are read, so a memory map streams.
+
+    An input that is one number, or has just the fixed first dim that it was fed, goes to each step
+    whole.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        arrays: Mapping[Any, Any],
+        batch_size: int | None,
+        drop_last: bool = False,
+    ) -> None:
+        found = _by_input(program, arrays)
+        cut = {x: a for x, a in found.items() if x.ndim and x.shape[0] != len(a)}
+        self._cut = cut or {x: a for x, a in found.items() if x.ndim}
+        self._whole = {x.name: a for x, a in found.items() if x not in self._cut}
+        lengths = {len(array) for array in self._cut.values()}
+        if len(lengths) > 1:
+            listed = ", ".join(f"{x.name} has {len(a):,}" for x, a in self._cut.items())
+            raise FeedError(f"the inputs must have equally many rows, but {listed}")
+        self.rows = max(lengths, default=0)
+        if not self.rows:
+            raise FeedError("the data has no rows")
+        self.size = self._size(batch_size, drop_last)
+        self.count = self.rows // self.size if drop_last else -(-self.rows // self.size)
+        if not self.count:
+            raise FeedError(f"the data's {self.rows:,} rows fill no batch of {self.size:,}")
+
+    def _size(self, given: int | None, drop_last: bool) -> int:
+        size = None if given is None else count(given, "batch_size")
+        for x in self._cut:
+            if isinstance(fixed := x.shape[0], int):
+                size = size or fixed or 1
+                if size != fixed or (self.rows % size and not drop_last):
+                    raise FeedError(
+                        f"the input {x} takes exactly {fixed} rows, so it cannot take "
+                        f"{self.rows:,} in batches of {size}; declare its first dim by a name, "
+                        f"or use whole batches of {fixed} (drop_last trains without a short one)"
+                    )
+        return size or DEFAULT_BATCH_SIZE
+
+    def check(self, plan: Plan, last_too: bool = True) -> None:
+        """Refuse now what would fail at the end of an epoch, as batch norm does on one row."""
+        plan.check(next(self.epoch()))
+        try:
+            if last_too:
+                plan.check(next(self.epoch(skip=self.count - 1)))
+        except Error as error:
+            error.message = (
+                f"the last batch, of {self.rows % self.size or self.size}, cannot run: "
+                f"{error.message}; choose another batch size, or drop the last batch"
+            )
+            raise
+
+    def epoch(self, seed: int | None = None, first_step: int = 0, skip: int = 0) -> Iterator[dict]:
+        """The feeds of the epoch that begins at `first_step`, shuffled if there is a seed."""
+        order = None
+        if seed is not None:
+            order = np.random.default_rng(mix(_SHUFFLING, seed, first_step)).permutation(self.rows)
+        for start in range(skip * self.size, self.count * self.size, self.size):
+            rows = slice(start, start + self.size)
+            rows = rows if order is None else order[rows]
+            feed = {x.name: _declared(x, array[rows]) for x, array in self._cut.items()}
+            yield feed | self._whole
+
+
+def _declared(x: Variable, batch: Array) -> Array:
+    """A batch of the declared dtype takes the executor's quick path. It refuses one that is not."""
+    converted = None if batch.dtype == x.dtype else cast_without_loss(batch, x.dtype)
+    return batch if converted is None else converted
+
+
+def _by_input(program: Program, arrays: Mapping[Any, Any]) -> dict[Variable, Array]:
+    found: dict[Variable, Array] = {}
+    inputs = checked_feeds(program, dict.fromkeys(arrays, False))  # Any dtype can hold that.
+    for x, value in zip(inputs, arrays.values(), strict=True):
+        try:
+            found[x] = np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise FeedError(f"the data for {x} is no array: {error}") from None
+        if found[x].ndim != x.ndim:
+            raise FeedError(f"the input {x} cannot take data of the shape {list(found[x].shape)}")
+    return found
+
+
+def check_feeds(feeds: object, what: str, repeated: bool) -> None:
+    """Refuse what is no iterable of feeds, or one that would be empty the second time."""
+    if isinstance(feeds, (np.ndarray, str, bytes)) or not (
+        isinstance(feeds, Iterable) or hasattr(feeds, "__getitem__")
+    ):
+        raise ArgumentError(
+            f"{what} must map the names of inputs to arrays, or be an iterable of such feeds, "
+            f"not {type(feeds).__name__}"
+        )
+    if repeated and isinstance(feeds, Iterator):
+        raise ArgumentError(
+            f"{what} is an iterator, which can be read only once; "
+            "give a list, or an object whose __iter__ starts anew"
+        )
+
+
+def rows_in(feed: Mapping[Any, Any]) -> int:
+    """A batch's weight in a mean: the length of its first array."""
+    for value in feed.values():
+        if shape := np.shape(value):
+            return shape[0]
+    return 1
