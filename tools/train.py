@@ -140,11 +140,13 @@ def _check_same_job(program: Program, model: Path, output: Path) -> None:
         raise ArgumentError(
             "--resume counts from MODEL's step, so it needs an --output other than MODEL"
         )
-    if load(output).serialize_to_string() != program.serialize_to_string():
+    saved = load(output)
+    if saved.serialize_to_string() != program.serialize_to_string():
         raise FileError(
             f"cannot resume from {output}: it holds another program, or another optimizer, "
             f"than this command makes of {model}"
         )
+    note(f"resuming from {output}, at step {saved.scope.step:,}")
 
 
 def _monitors(logdir: Path | None, every: int) -> list[Callback]:

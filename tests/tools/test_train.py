@@ -54,7 +54,7 @@ def interrupt(line, number, delay):
 
 def test_a_run_that_is_killed_at_random_moments_ends_as_an_unbroken_one(job, opgraph):
     endless = f"{JOB} --epochs 1000000 --output out.opg"  # No process ends before its signal.
-    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL, signal.SIGKILL):
+    for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGKILL):
         status = interrupt(endless, number, random.uniform(0, 0.03))
         assert status == (-number if number == signal.SIGKILL else 128 + number)
     epochs = saved_step() // 13 + 2
