@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from .context import Role
 from .dims import format_shape
 from .errors import FileError
 from .text import printable
-from .variable import Data, State, Variable
+from .variable import Data, Parameter, State, Variable
 
 if TYPE_CHECKING:
     from .operator import OperatorWithKernel
     from .program import Program
 
-MOST_BOXES = 150  # of the forward pass, before layers are folded
+MOST_BOXES = 150  # in one pass, before layers are folded
 LONGEST_LINE = 60
 _COLOURS = {Role.FORWARD: "#dbeafe", Role.BACKWARD: "#fed7aa", Role.UPDATE: "#bbf7d0"}
 
@@ -36,14 +36,14 @@ class _Box:
 def to_dot(program: Program, depth: int | None = None, all_ops: bool = False) -> str:
     """The global block. Layers nested `depth` deep are one box each.
 
-    Unless `all_ops`, so is each layer's share of the backward pass, and each optimizer.
+    Unless `all_ops`, so is each layer's share of the backward pass, and the whole update.
     """
-    ops = program.global_block().ops
-    if depth is None:
-        depth = 1 + max((op.name_scope.count(".") for op in ops), default=0)
-        while not all_ops and depth > 1 and _forward_boxes(ops, depth) > MOST_BOXES:
-            depth -= 1
-    boxes = _boxes(ops, depth, all_ops)
+    block, boxes = program.global_block(), []
+    # A gradient's last op only names it.
+    hidden = set() if all_ops else {x.op for request in block.requests for x in request.results}
+    for role in Role:
+        ops = [op for op in block.ops if op.role is role and op not in hidden]
+        boxes += _boxes_of_pass(ops, role, depth, all_ops)
     lines = [
         "digraph program {",
         'graph [fontname="Helvetica", fontsize=11, labeljust=l, ranksep=0.2, nodesep=0.3, '
@@ -56,23 +56,32 @@ def to_dot(program: Program, depth: int | None = None, all_ops: bool = False) ->
         lines.append(f'{id} [label={_label(x.name, str(x.type))}, fillcolor="#fef9c3"]')
     for role in Role:
         if members := [box for box in boxes if box.role is role]:
-            lines += [f"subgraph cluster_{role.value} {{", f'label="{role.value}"; color="#94a3b8"']
+            lines += [f"subgraph cluster_{role.value} {{", f'label="{role.value}"; color="#475569"']
             lines += [*_cluster(members, 0), "}"]
     return "\n".join([*lines, *_edges(boxes, sources, all_ops), "}", ""])
 
 
-def _forward_boxes(ops: Sequence[OperatorWithKernel], depth: int) -> int:
-    return sum(box.role is Role.FORWARD for box in _boxes(ops, depth, False))
+def _boxes_of_pass(
+    ops: Sequence[OperatorWithKernel], role: Role, depth: int | None, all_ops: bool
+) -> list[_Box]:
+    in_full = all_ops or role is Role.FORWARD
+    if role is Role.UPDATE and not all_ops:
+        return [_Box("update", role, (), True, list(ops))] if ops else []
+    limit = depth or 1 + max((op.name_scope.count(".") for op in ops), default=0)
+    boxes = _boxes(ops, limit, in_full)
+    while depth is None and not all_ops and limit > 1 and len(boxes) > MOST_BOXES:
+        limit -= 1
+        boxes = _boxes(ops, limit, in_full)
+    return boxes
 
 
-def _boxes(ops: Sequence[OperatorWithKernel], depth: int, all_ops: bool) -> list[_Box]:
+def _boxes(ops: Sequence[OperatorWithKernel], depth: int, in_full: bool) -> list[_Box]:
     boxes: list[_Box] = []
     for op in ops:
         layer = tuple(filter(None, op.name_scope.split(".")))[:depth]
-        folded = len(layer) == depth or (op.role is not Role.FORWARD and not all_ops)
-        last = boxes[-1] if boxes else None
-        if not (folded and last and (last.role, last.layer) == (op.role, layer)):
-            boxes.append(_Box(f"box{len(boxes)}", op.role, layer, folded))
+        folded = len(layer) == depth or not in_full
+        if not (folded and boxes and boxes[-1].layer == layer):
+            boxes.append(_Box(f"{op.role.value}{len(boxes)}", op.role, layer, folded))
         boxes[-1].ops.append(op)
     return boxes
 
@@ -93,7 +102,7 @@ def _cluster(boxes: Sequence[_Box], level: int) -> Iterator[str]:
         while all(len(box.layer) > end and box.layer[end] == first.layer[end] for box in members):
             end += 1
         yield f"subgraph cluster_{first.id}_{level} {{"
-        yield f'label={_label(".".join(first.layer[level:end]))}; style=rounded; color="#cbd5e1"'
+        yield f'label={_label(".".join(first.layer[level:end]))}; style=rounded; color="#94a3b8"'
         yield from _cluster(members, end)
         yield "}"
 
@@ -105,15 +114,19 @@ def _node(box: _Box, level: int) -> str:
     elif len(box.ops) == 1 and not box.folded:
         title = op.type
     else:
-        types = [type for type, _ in Counter(op.type for op in box.ops).most_common(2)]
         count = f"{len(box.ops):,} ops" if len(box.ops) > 1 else "1 op"
-        title = f"{name or ', '.join(types)} ({count})"
+        title = f"{name} ({count})" if name else count
     lines = [title]
+    if box.role is Role.UPDATE and box.folded:
+        written = [op.inputs[0] for op in box.ops if op.writes_state]
+        trained = sum(isinstance(x, Parameter) for x in written)
+        lines += [f"parameters: {trained:,}", f"other state: {len(written) - trained:,}"]
     if box.role is Role.FORWARD or not box.folded:
-        states = dict.fromkeys(x for op in box.ops for x in op.inputs if isinstance(x, State))
+        kind = Parameter if box.role is Role.FORWARD else State
+        states = dict.fromkeys(x for op in box.ops for x in op.inputs if isinstance(x, kind))
         prefix = "".join(f"{part}." for part in box.layer)
         shown = [f"{x.name.removeprefix(prefix)} {format_shape(x.shape)}" for x in states]
-        lines += shown if len(shown) <= 4 else [f"{len(shown):,} tensors of state"]
+        lines += shown if len(shown) <= 3 else [f"{len(shown):,} tensors of weights"]
         lines += [f"\u2192 {x.name}" for op in box.ops for x in op.outputs if _is_named(x)][:4]
     tip = _label(str(op.location or op.type))
     return f'{box.id} [label={_label(*lines)}, tooltip={tip}, fillcolor="{_COLOURS[box.role]}"]'
@@ -127,27 +140,24 @@ def _edges(boxes: Sequence[_Box], sources: dict[Data, str], all_ops: bool) -> It
     """Unless `all_ops`, one edge stands for all that a pass hands to another."""
     makers = {x: box for box in boxes for op in box.ops for x in op.outputs}
     edges: dict[tuple[str, str], str] = {}
-    handed: dict[tuple[Role, Role], tuple[_Box, _Box]] = {}
     for box in boxes:
         shown = all_ops or box.role is Role.FORWARD
         for x in (x for op in box.ops for x in op.inputs):
-            maker, label = makers.get(x), f"label={_label(f' {format_shape(x.shape)}')}"
+            maker = makers.get(x) or (makers.get(x.op.inputs[0]) if x.op else None)
+            label = f"label={_label(f' {format_shape(x.shape)}')}"
             if isinstance(x, Data) and shown:
                 edges.setdefault((sources[x], box.id), label)
-            elif maker is None or maker is box:
+            elif maker is None or maker is box or (maker.role is not box.role and not shown):
                 continue
-            elif maker.role is not box.role and not shown:
-                handed.setdefault((maker.role, box.role), (maker, box))
             elif maker.role is box.role is Role.BACKWARD and not all_ops:
                 edges.setdefault((box.id, maker.id), f"{label}, dir=back")  # It runs upwards.
             else:
                 edges.setdefault((maker.id, box.id), label)
     yield from (f"{tail} -> {head} [{style}]" for (tail, head), style in edges.items())
-    for (source, target), (maker, box) in handed.items():
-        if source is Role.BACKWARD:
-            maker = next(last for last in reversed(boxes) if last.role is source)
+    firsts, lasts = {box.role: box for box in reversed(boxes)}, {box.role: box for box in boxes}
+    for source, target in () if all_ops else pairwise(lasts):
         frames = f"ltail=cluster_{source.value}, lhead=cluster_{target.value}"
-        yield f"{maker.id} -> {box.id} [{frames}, style=dashed, constraint=false]"
+        yield f"{lasts[source].id} -> {firsts[target].id} [{frames}, style=dashed, constraint=false]"
 
 
 def _label(*lines: str) -> str:

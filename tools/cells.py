@@ -19,7 +19,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _TRUTHS = {"true": 1.0, "false": 0.0}
-_TYPOGRAPHY = str.maketrans("\u2212\xa0\u202f\u2019", "-  '", "\u200b\ufeff")
+_TYPOGRAPHY = str.maketrans("\u2212\xa0\u202f\u2019\uff0e\uff0d", "-  '.-", "\u200b\ufeff")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234: a thousand, or about one
 _DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
 _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([., '])\d{3}(?:\2\d{3})*)(?:(?!\2)([.,])(\d+))?")
@@ -40,7 +40,7 @@ def decode(content: bytes) -> str | None:
 
 
 def tidy(cell: str) -> str:
-    return cell.translate(_TYPOGRAPHY).strip()
+    return (cell if cell.isascii() else cell.translate(_TYPOGRAPHY)).strip()
 
 
 def is_number(cell: str) -> bool:
@@ -52,7 +52,7 @@ def is_number(cell: str) -> bool:
 
 
 class Numbers:
-    """Reads cells. A sample of them shows whether the table's decimal mark is a point or a comma."""
+    """Reads cells. A sample of them shows whether the decimal mark is a point or a comma."""
 
     def __init__(self, sample: Iterable[str], delimiter: str) -> None:
         self._shown: set[str] = set()

@@ -16,8 +16,9 @@ from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
 from ..framework.text import printable
 from ..framework.variable import Variable
+from ..ops.creation import StopGradient
 from ..ops.elementwise import ElementwiseOp
-from .model import load_model, model_parameters
+from .model import load_model, model_parameters, outputs_of
 from .terminal import counted, json_option, say, say_json
 
 
@@ -71,19 +72,29 @@ def _without_gradient(program: Program) -> Iterator[Finding]:
     block = program.global_block()
     readers, parameters = _readers(block), program.parameters()
     reached = {x for request in block.requests for x in request.inputs}.intersection(parameters)
+    reached = reached or _differentiable(program)
     for x in parameters:
         if not x.trainable or x.stop_gradient or x in reached or x in block.writes:
             continue
         if x not in readers:
             made = x.initializer.ops if isinstance(x.initializer, Block) else []
             yield Finding("no-gradient", x.name, _line(made), f"no op reads the parameter {x}")
-        elif reached:
+        else:
             message = (
-                f"the parameter {x} is never trained: no loss depends on it, or only through "
+                f"the parameter {x} gets no gradient: no loss depends on it, or only through "
                 "stop_gradient or integers, or parameter_list leaves it out; set trainable = False "
                 "if that is meant"
             )
             yield Finding("no-gradient", x.name, _line(readers[x]), message)
+
+
+def _differentiable(program: Program) -> set[Variable]:
+    """What reaches an output through floats alone."""
+    found = {x for x in outputs_of(program) if is_float(x.dtype) and not x.stop_gradient}
+    for op in reversed(program.global_block().ops):
+        if not found.isdisjoint(op.outputs) and not isinstance(op, StopGradient):
+            found.update(x for x in op.inputs if is_float(x.dtype) and not x.stop_gradient)
+    return found
 
 
 def _unused_inputs(program: Program) -> Iterator[Finding]:

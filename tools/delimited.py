@@ -17,6 +17,7 @@ from .terminal import note
 
 SAMPLED_ROWS = 40  # decide the layout; ten times as many decide the decimal mark
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
+_END = "\udfff"  # no decoded text has it, so it marks the end
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -52,12 +53,14 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
     """The rows that are not blank."""
     if delimiter == " ":
         lines = (line.strip() for line in lines)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
     line = 1
     try:
         for cells in reader:
-            if reader.line_num > line and "".join(cells).count(delimiter) >= len(cells) - 1:
-                note(f"{path}, row {line}: a quoted cell runs on to row {reader.line_num}")
+            if cells and cells[-1].endswith(_END):
+                if reader.line_num > line:
+                    raise csv.Error("a cell runs on to the end of the file")
+                return
             if any(map(str.strip, cells)):
                 yield line, cells
             line = reader.line_num + 1

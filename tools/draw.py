@@ -27,7 +27,7 @@ from .terminal import say
     type=click.IntRange(min=1),
     metavar="N",
     help=f"Draw layers nested N deep as one box each. Default: what gives at most {MOST_BOXES} "
-    "boxes in the forward pass.",
+    "boxes in each pass.",
 )
 @click.option("--all-ops", is_flag=True, help="Draw each op of the backward pass and the update.")
 @click.option("--test", is_flag=True, help="Take the program in test mode.")
@@ -46,7 +46,7 @@ def draw(
     \b
     Examples:
       opgraph draw digits.opg -o digits.svg
-      opgraph draw resnet.opg --depth 3 -o resnet.png
+      opgraph draw resnet.opg --depth 2 -o resnet.png
       opgraph draw digits.opg --all-ops | dot -Tpdf > digits.pdf
     """
     program = load_model(model, plugins)

@@ -116,9 +116,22 @@ class Table:
         start, _, end = selection.partition("..")
         first = self._column(start) if start else 0
         last = self._column(end) if end else self.width - 1
+        numbered = self._numbered(first, last) if start.strip()[:1].isalpha() and end else []
+        if numbered and numbered != sorted(numbered):
+            return numbered
         if first > last:
             raise FeedError(f"in {self.path}, the column {start} comes after {end}")
         return list(range(first, last + 1))
+
+    def _numbered(self, first: int, last: int) -> list[int]:
+        """The columns p0, p1, ... p63 wherever they stand, if the range's ends are so named."""
+        ends = [re.fullmatch(r"(\D+)([0-9]{1,6})", name) for name in self.names]
+        start, end = (ends[first], ends[last]) if ends else (None, None)
+        if not start or not end or start[1] != end[1]:
+            return []
+        found = {int(name[2]): i for i, name in enumerate(ends) if name and name[1] == start[1]}
+        numbers = range(int(start[2]), int(end[2]) + 1)
+        return [found[n] for n in numbers] if all(n in found for n in numbers) else []
 
     def _column(self, name: str) -> int:
         found = matching(name, self.names)
