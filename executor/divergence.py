@@ -83,8 +83,10 @@ def compare_executors(
     traces = [trial.run(executor, inner) for executor in (first, second)]
     if found := trial.first_fault(*traces):
         return found
-    if any(map(trial.first_difference, results, traces)):
-        return replace(final, cause="fusion")
+    # Fetching changes what is fused, and so the rounding: only a difference that it cures counts.
+    cured = [x for x in results[0] if x in traces[0] and not trial.differs(x, *traces)]
+    if found := trial.first_difference({x: results[0][x] for x in cured}, results[1]):
+        return replace(found, cause="fusion")
     found = trial.first_difference(*traces) or final
     return replace(found, cause="rounding") if found.variable.op else found
 
@@ -119,6 +121,9 @@ class _Trial:
     def first_difference(self, first: Values, second: Values) -> Divergence | None:
         found = (self._difference(x, first[x], second[x]) for x in first if x in second)
         return next(filter(None, found), None)
+
+    def differs(self, x: Variable, first: Values, second: Values) -> bool:
+        return self._difference(x, first[x], second[x]) is not None
 
     def first_fault(self, first: Values, second: Values) -> Divergence | None:
         """The first difference that the differences between the op's inputs do not explain."""

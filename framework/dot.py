@@ -157,7 +157,8 @@ def _edges(boxes: Sequence[_Box], sources: dict[Data, str], all_ops: bool) -> It
     firsts, lasts = {box.role: box for box in reversed(boxes)}, {box.role: box for box in boxes}
     for source, target in () if all_ops else pairwise(lasts):
         frames = f"ltail=cluster_{source.value}, lhead=cluster_{target.value}"
-        yield f"{lasts[source].id} -> {firsts[target].id} [{frames}, style=dashed, constraint=false]"
+        ends = f"{lasts[source].id} -> {firsts[target].id}"
+        yield f"{ends} [{frames}, style=dashed, constraint=false]"
 
 
 def _label(*lines: str) -> str:

@@ -12,6 +12,7 @@ from ..framework.dtypes import Array, is_float
 from ..framework.errors import ArgumentError, FeedError
 from ..framework.program import Program
 from ..framework.variable import Variable
+from .terminal import note
 
 
 def run_in_batches(
@@ -42,6 +43,16 @@ def run_in_batches(
         np.concatenate([part[x] for part in parts], axes[x]) if x in axes else parts[0][x]
         for x in fetches
     ]
+
+
+def with_rows(program: Program, feed: Mapping[str, Array], names: Sequence[str]) -> list[str]:
+    """Those of the default fetches that have a batch axis, or all if none has."""
+    inputs = _batch_axes([program.var(name) for name in feed])
+    sizes = {x.shape[axis] for x, axis in inputs.items()}
+    kept = [name for name in names if not sizes.isdisjoint(program.var(name).shape)] or list(names)
+    if dropped := [name for name in names if name not in kept]:
+        note(f"--batch-size leaves out what has no batch axis: {', '.join(dropped)}")
+    return kept
 
 
 def _rows(array: Array, axis: int, start: int, stop: int) -> Array:

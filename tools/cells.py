@@ -88,12 +88,18 @@ class Numbers:
                 return value
         raise ValueError(f"{text[:40]!r} is no number")
 
+    def with_points(self, texts: Sequence[str]) -> Sequence[str] | None:
+        """The texts with decimal points, or None if a point in them may mean something else."""
+        if self._marks == {"."}:
+            return texts
+        if "." in (joined := "\n".join(texts)):
+            return None
+        return joined.replace(",", ".").split("\n") if self._marks == {","} else texts
+
     def parse_plain(self, cells: Sequence[str]) -> Array | None:
         """Many cells at once, or None if one of them needs a closer look."""
-        joined = "\n".join(cells)
-        if "_" in joined or ("." in joined and self._marks != {"."}):
+        if (plain := self.with_points(cells)) is None or "_" in "".join(cells):
             return None
-        plain = joined.replace(",", ".").split("\n") if self._marks == {","} else cells
         try:
             values = np.fromiter(map(float, plain), np.float64, len(plain))
         except ValueError:

@@ -10,9 +10,12 @@ from contextlib import suppress
 from itertools import chain, islice, pairwise
 from pathlib import Path
 
+import numpy as np
+
+from ..framework.dtypes import Array
 from ..framework.errors import FileError
 from .cells import Numbers, is_number, tidy
-from .table import Row, Table
+from .table import CELLS_AT_ONCE, EXACT_BELOW, Row, Table
 from .terminal import note
 
 SAMPLED_ROWS = 40  # decide the layout; ten times as many decide the decimal mark
@@ -38,32 +41,34 @@ def read_table(path: Path, text: str) -> Table:
     sample = sample[1:] if names else sample
     if not sample:
         raise FileError(f"cannot read {path}: it has a header, but no rows of numbers")
-    width = _length(names) or max(width, _length(sample[0][1]))
-    blank = _blank_columns(names, sample, width)
-    kept = [column for column in range(width) if column not in blank]
-    while names and len(kept) > 1 and re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", names[kept[0]]):
-        note(f"{path}: left out a first column without a name, as an index")
-        kept.pop(0)
-    numbers = Numbers((cell for _, cells in sample for cell in cells), delimiter)
-    data = _data(path, chain(sample, rows), width, kept, blank)
-    return Table(path, [names[c] for c in kept] if names else [], len(kept), data, numbers)
+    body = _Body(
+        path, delimiter, names, sample, _length(names) or max(width, _length(sample[0][1]))
+    )
+    if '"' in text and any(line.count('"') % 2 for line in lines):  # A row may span lines.
+        body.add(chain(sample, rows))
+    else:
+        body.add(sample)
+        body.add_lines(lines, sample[-1][0])
+    if _TOTAL.fullmatch(label := next(iter(_filled(body.last[1])), "")):
+        raise FileError(f"{path}, row {body.last[0]}: {label!r} marks a row of totals; delete it")
+    return body.table
 
 
-def _rows(path: Path, lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank."""
+def _rows(path: Path, lines: Iterable[str], delimiter: str, skipped: int = 0) -> Iterator[Row]:
+    """The rows that are not blank. `skipped` lines of the file come before these."""
     if delimiter == " ":
         lines = (line.strip() for line in lines)
     reader = csv.reader(chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
-    line = 1
+    line = skipped + 1
     try:
         for cells in reader:
             if cells and cells[-1].endswith(_END):
-                if reader.line_num > line:
+                if skipped + reader.line_num > line:
                     raise csv.Error("a cell runs on to the end of the file")
                 return
             if any(map(str.strip, cells)):
                 yield line, cells
-            line = reader.line_num + 1
+            line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise FileError(f"{path}, row {line}: {error}; is a quote left open?") from None
 
@@ -141,29 +146,67 @@ def _header(path: Path, row: Row, below: Sequence[Sequence[str]]) -> list[str]:
     return []
 
 
-def _blank_columns(names: Sequence[str], sample: Sequence[Row], width: int) -> set[int]:
-    """Margins and spacers: columns with neither a name nor a value."""
-    rows = [names, *(cells for _, cells in sample)]
-    return {c for c in range(width) if not any(c < len(row) and row[c].strip() for row in rows)}
+class _Body:
+    """Fills a table with the rows of data, without their margins and index."""
 
+    def __init__(
+        self, path: Path, delimiter: str, names: Sequence[str], sample: Sequence[Row], width: int
+    ) -> None:
+        self.path, self.delimiter, self.width, self.last = path, delimiter, width, sample[0]
+        rows = [names, *(cells for _, cells in sample)]
+        self.blank = {
+            c for c in range(width) if not any("".join(r[c : c + 1]).strip() for r in rows)
+        }
+        self.kept = kept = [column for column in range(width) if column not in self.blank]
+        while names and len(kept) > 1 and re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", names[kept[0]]):
+            note(f"{path}: left out a first column without a name, as an index")
+            kept.pop(0)
+        self.numbers = Numbers((cell for _, cells in sample for cell in cells), delimiter)
+        self.table = Table(path, [names[c] for c in kept] if names else [], len(kept), self.numbers)
 
-def _data(
-    path: Path, rows: Iterable[Row], width: int, kept: Sequence[int], blank: set[int]
-) -> Iterator[Row]:
-    """The kept cells of each row."""
-    line, cells = 0, []
-    for line, cells in rows:
+    def add(self, rows: Iterable[Row]) -> None:
+        self.table.add_rows(map(self._kept_cells, rows))
+
+    def add_lines(self, lines: Sequence[str], first: int) -> None:
+        """One row a line. NumPy's parser takes the stretches that need no closer look."""
+        count = 10 * CELLS_AT_ONCE // self.width + 1
+        for start in range(first, len(lines), count):
+            part, is_last = lines[start : start + count], start + 2 * count > len(lines)
+            if is_last or (values := self._plain_values(part)) is None:
+                self.add(_rows(self.path, part, self.delimiter, start))
+            else:
+                self.table.add_values(start + 1, values)
+
+    def _plain_values(self, lines: Sequence[str]) -> Array | None:
+        plain = self.numbers.with_points(lines)
+        if plain is None or self.blank or not lines[0].strip():
+            return None
+        usable = {c for position, c in enumerate(self.kept) if self.table.is_usable(position)}
+        try:
+            values = np.loadtxt(
+                plain,
+                delimiter=None if self.delimiter == " " else self.delimiter,
+                comments=None,
+                quotechar='"',
+                ndmin=2,
+                converters={c: lambda _: 0 for c in range(self.width) if c not in usable},
+            )
+        except (ValueError, TypeError):
+            return None
+        fits = values.shape == (len(lines), self.width) and (np.abs(values) < EXACT_BELOW).all()
+        return values[:, self.kept] if fits else None
+
+    def _kept_cells(self, row: Row) -> Row:
+        (line, cells), width, self.last = row, self.width, row
         if len(cells) != width and (len(cells) < width or _length(cells) > width):
             raise FileError(
-                f"{path}, row {line}, column {min(len(cells), width)} (counting from 0): the table "
-                f"has {width} columns, but this row has {_length(cells)}"
+                f"{self.path}, row {line}, column {min(len(cells), width)} (counting from 0): the "
+                f"table has {width} columns, but this row has {_length(cells)}"
             )
-        for column in blank:
+        for column in self.blank:
             if cells[column].strip():
                 raise FileError(
-                    f"{path}, row {line}, column {column} (counting from 0): this cell has a "
+                    f"{self.path}, row {line}, column {column} (counting from 0): this cell has a "
                     "value, but those above it are empty"
                 )
-        yield line, cells if len(cells) == len(kept) else [cells[column] for column in kept]
-    if cells and _TOTAL.fullmatch(label := next(iter(_filled(cells)), "")):
-        raise FileError(f"{path}, row {line}: {label!r} marks a row of totals; delete that row")
+        return row if len(cells) == len(self.kept) else (line, [cells[c] for c in self.kept])

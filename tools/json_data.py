@@ -59,7 +59,9 @@ def _records(path: Path, records: list[dict[str, Any]]) -> Table:
         (number, ["" if record.get(name) is None else str(record[name]) for name in names])
         for number, record in enumerate(records, 1)
     )
-    return Table(path, names, len(names), rows, Numbers([], ","))
+    table = Table(path, names, len(names), Numbers([], ","))
+    table.add_rows(rows)
+    return table
 
 
 def _as_array(value: Any, where: str) -> Array:

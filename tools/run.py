@@ -17,7 +17,7 @@ from ..framework.shapes import TensorType
 from ..framework.text import printable
 from ..framework.variable import Variable
 from .arrays import check_output, write_arrays
-from .batches import run_in_batches
+from .batches import run_in_batches, with_rows
 from .feeds import feed_option, read_feeds
 from .model import fetches_in, load_model, model_parameters, note_if_untrained, outputs_of
 from .terminal import json_option, note, say, say_json, say_table
@@ -84,6 +84,8 @@ def run(
     program = saved if train else saved.clone(for_test=True)
     feed = read_feeds(program, feeds)
     names = list(dict.fromkeys(fetches)) or _default_fetches(saved, program, feed)
+    if batch_size and not fetches:
+        names = with_rows(program, feed, names)
     fetches_in(program, saved, names)
     if output:
         check_output(output, len(names))

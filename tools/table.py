@@ -39,17 +39,24 @@ def listed(names: Sequence[str]) -> str:
 class Table:
     """`names` is empty if there is no header. Every row has `width` cells."""
 
-    def __init__(
-        self, path: Path, names: Sequence[str], width: int, rows: Iterable[Row], numbers: Numbers
-    ) -> None:
+    def __init__(self, path: Path, names: Sequence[str], width: int, numbers: Numbers) -> None:
         self.path, self.names, self.width = path, names, width
         self._numbers = numbers
         self._problems: dict[int, tuple[int, str]] = {}  # each column's first, with its row
         self._long_integers: dict[tuple[int, int], int] = {}  # by row number and column
         self._parts: list[tuple[Array, Array]] = []  # row numbers, and values
+
+    def add_rows(self, rows: Iterable[Row]) -> None:
         rows = iter(rows)
-        while part := list(islice(rows, CELLS_AT_ONCE // width + 16)):
+        while part := list(islice(rows, CELLS_AT_ONCE // self.width + 16)):
             self._add(part)
+
+    def add_values(self, line: int, values: Array) -> None:
+        """Rows that are numbers already, from that row of the file on."""
+        self._parts.append((np.arange(line, line + len(values)), values))
+
+    def is_usable(self, column: int) -> bool:
+        return column not in self._problems
 
     def _add(self, part: Sequence[Row]) -> None:
         lines, rows = zip(*part, strict=True)
@@ -98,7 +105,7 @@ class Table:
                     cast[row, position], lost[row, position] = exact, False
         for row, position in np.argwhere(lost)[:1]:
             problem = f"{values[row, position]:.15g} does not fit the input's dtype, {dtype}"
-            raise self._error(lines[row], columns[position], problem)
+            raise self._error(int(lines[row]), columns[position], problem)
         return cast
 
     def _error(self, line: int, column: int, problem: str) -> FeedError:

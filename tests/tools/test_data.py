@@ -108,11 +108,15 @@ def test_a_fault_in_a_table_is_named(text, selection, message):
         table(text, selection)
 
 
-def test_a_fault_far_down_is_found_and_matters_only_if_chosen():
-    text = "a,b\n" + "1,2\n" * 30_000 + "3,?\n"
-    assert table(text, "a") == [[1]] * 30_000 + [[3]]
-    with pytest.raises(og.FeedError, match="row 30002, column 'b'"):
-        table(text, "b")
+@pytest.mark.parametrize("row", ["k,{}.5,2", '"k,";{},5;"2"', " k  {}.5 2"])
+def test_a_long_table_is_read_in_stretches(monkeypatch, row):
+    monkeypatch.setattr("opgraph.tools.delimited.CELLS_AT_ONCE", 10)
+    lines = [row.format(number) for number in range(800)]
+    lines[600] = lines[600][::-1].replace("2", "?", 1)[::-1]
+    lines.insert(500, "")
+    assert table("\n".join(lines), "1") == [[number + 0.5] for number in range(800)]
+    with pytest.raises(og.FeedError, match=r"row 602, column 2 .*'\?' is no number"):
+        table("\n".join(lines), "2")
 
 
 def test_integers_are_exact_or_refused():

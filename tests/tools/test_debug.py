@@ -71,6 +71,14 @@ def test_it_finds_where_executors_part(second, expected):
     assert (program.scope.step, program.scope["w"].tolist()) == (0, [1, 1])
 
 
+def test_adam_on_a_gradient_of_mere_rounding_is_no_fault():
+    with og.program_guard(og.Program()) as program:
+        shifted = og.data("x", [50, 4]) + og.create_parameter([4], name="bias", initializer=0.3)
+        og.optimizer.Adam(0.1).minimize(og.mean(og.exp(shifted - og.mean(shifted, 0))))
+    feed = {"x": np.random.default_rng(0).normal(size=(50, 4))}
+    assert og.compare_executors(REFERENCE, og.Executor(), program, feed).cause == "rounding"
+
+
 def test_both_sides_draw_alike_and_leave_the_counter():
     with og.program_guard(og.Program()) as program:
         drawn = og.nonzero(og.rand([50]) > 0.5)

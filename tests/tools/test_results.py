@@ -45,6 +45,12 @@ def test_what_batches_would_change_is_refused(opgraph, model, fetch, message):
     assert message in result.stderr
 
 
+def test_batches_leave_a_loss_out_of_the_default_fetches_and_say_so(opgraph):
+    result = opgraph(f"run model.opg {FEEDS} --batch-size 1 --json")
+    assert json.loads(result.stdout) == {"scores": [12, 34]}
+    assert "no batch axis: loss" in result.stderr
+
+
 def test_batches_need_feeds_of_one_length(opgraph):
     np.save("y.npy", np.ones(3))
     assert "x has 2, y has 3" in opgraph(f"run model.opg {FEEDS} --batch-size 1").stderr
