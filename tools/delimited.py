@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -157,6 +157,8 @@ class _Body:
         self.blank = {
             c for c in range(width) if not any("".join(r[c : c + 1]).strip() for r in rows)
         }
+        if not names:  # Positions are all there is, so only the left margin goes.
+            self.blank = set(takewhile(self.blank.__contains__, range(width)))
         self.kept = kept = [column for column in range(width) if column not in self.blank]
         while names and len(kept) > 1 and re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", names[kept[0]]):
             note(f"{path}: left out a first column without a name, as an index")

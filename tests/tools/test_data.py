@@ -86,6 +86,7 @@ def test_headers_and_selections(text, selection, expected):
     [
         ("a,b\n1,2\n\n3,\n", "", "t.csv, row 4, column 'b': the cell is empty"),
         ("1,2\n3,4\n5,six\n", "", r"t.csv, row 3, column 1 .*'six' is no number"),
+        ("1,,2\n3,,4\n", "1", "row 1, column 1 .*the cell is empty"),
         ("NA,2\n3,4\n", "", "row 1, column 0 .*'NA' is no number"),
         ("one,2\n3,4\n", "1", "row 1, column 0 .*'one' is no number"),
         ("a\nnan\n1\n", "", "row 2, column 'a': 'nan' is no number"),
