@@ -27,7 +27,7 @@ from .prelude import module_text
 
 DeviceArray: TypeAlias = Any  # a cupy.ndarray
 
-INSTALL = 'install it with pip install "opgraph[cuda]"'
+INSTALL = 'run pip install ".[cuda]" in the folder of opgraph\'s source'
 # Contracted multiplications would let one value differ between two kernels that compute it.
 NVRTC_OPTIONS = (
     "--std=c++17",
