@@ -9,7 +9,15 @@ import numpy as np
 import numpy.typing as npt
 
 from .block import Block, OpIds, trace
-from .context import Role, building, building_with, builds_ops, current_block, default_main_program
+from .context import (
+    Role,
+    building,
+    building_with,
+    builds_ops,
+    current_block,
+    default_main_program,
+    user_location,
+)
 from .dims import Dim, Shape, format_shape, symbol
 from .dtypes import Array, DType, DTypeLike, as_dtype, cast_without_loss, computing_dtype, is_float
 from .errors import ArgumentError, DTypeError, ProgramError, ShapeError
@@ -35,6 +43,7 @@ def data(name: str, shape: Sequence[SizeLike | None], dtype: DTypeLike = "float3
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ShapeError(f"the shape {format_shape(shape)} of {name!r} has a negative size")
     variable = Data(block, name, TensorType(sizes, as_dtype(dtype)))
+    variable.declared_at = user_location()
     block.declare(variable)
     return variable
 
@@ -98,6 +107,7 @@ def _create(
     if any(state.name in relative.global_block().vars for relative in program.family):
         raise ProgramError(f"the name {state.name!r} is taken, in this program or a clone of it")
     state.initializer = _initializer_of(state, value)
+    state.declared_at = user_location()
     block.declare(state)
     program.scope.declare(state)
     return state

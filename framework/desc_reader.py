@@ -125,7 +125,7 @@ class _Reader:
                 if var.kind not in _CLASSES or (var.kind != pb.VarDesc.VALUE and not is_global):
                     raise FileError("its kind is unknown, or belongs in the global block")
                 x = _CLASSES[var.kind](block, name, self.tensor_type(var))
-                x.stop_gradient = var.stop_gradient
+                x.stop_gradient, x.declared_at = var.stop_gradient, _location(var)
                 block.declare(x)
                 if isinstance(x, State):
                     self.set_up_state(x, var)
@@ -153,7 +153,7 @@ class _Reader:
         check_attributes(op)
         op.id, op.name_scope = desc.id, desc.name_scope
         op.role = Role[pb.OpDesc.Role.Name(desc.role)]
-        op.location = Location(desc.file, desc.line) if desc.file else None
+        op.location = _location(desc)
         inputs = [_find(block, name) if name else None for name in desc.inputs]
         with building_with(
             block=block, role=op.role, name_scope=op.name_scope, location=op.location
@@ -229,6 +229,10 @@ def _by_name(desc: pb.BlockDesc) -> dict[str, pb.VarDesc]:
             raise FileError(f"the variable {var.name!r} is declared twice")
         saved[var.name] = var
     return saved
+
+
+def _location(desc: pb.OpDesc | pb.VarDesc) -> Location | None:
+    return Location(desc.file, desc.line) if desc.file else None
 
 
 def _find(block: Block, name: str) -> Variable:

@@ -11,7 +11,7 @@ from .attributes import check_attributes
 from .block import Block, GradientRequest
 from .dims import Dim, Factor, Monomial, Size
 from .dtypes import is_supported
-from .errors import ArgumentError, Error
+from .errors import ArgumentError, Error, Location
 from .operator import OperatorWithKernel
 from .program import Program
 from .variable import Data, Parameter, State, Variable
@@ -45,6 +45,11 @@ def describe(program: Program) -> pb.ProgramDesc:
     return desc
 
 
+def _note_location(desc: pb.OpDesc | pb.VarDesc, location: Location | None) -> None:
+    if location:
+        desc.file, desc.line = location.file.encode(errors="replace").decode(), location.line
+
+
 def _names(variables: Iterable[Variable | None]) -> list[str]:
     return ["" if x is None else x.name for x in variables]
 
@@ -71,7 +76,7 @@ class _Writer:
 
     def variable(self, x: Variable) -> pb.VarDesc:
         initializer = x.initializer if isinstance(x, State) else None
-        return pb.VarDesc(
+        desc = pb.VarDesc(
             name=x.name,
             kind=KINDS[type(x)],
             dtype=x.dtype.name,
@@ -80,15 +85,15 @@ class _Writer:
             frozen=isinstance(x, Parameter) and not x.trainable,
             initializer=self.block(initializer) if isinstance(initializer, Block) else None,
         )
+        _note_location(desc, x.declared_at)
+        return desc
 
     def op(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
         desc.type, desc.id, desc.name_scope = op.type, op.id, op.name_scope
         desc.role = pb.OpDesc.Role.Value(op.role.name)
         desc.inputs.extend(_names(op.arguments(op.inputs)))
         desc.outputs.extend(_names(op.outputs))
-        if op.location:
-            desc.file = op.location.file.encode(errors="replace").decode()
-            desc.line = op.location.line
+        _note_location(desc, op.location)
         try:
             for name, value in op.attributes.items():
                 desc.attributes.add(name=name, value=self.value(value, f"{op.type}'s {name}"))

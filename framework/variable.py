@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from .dims import Shape
 from .dtypes import Array, DType
-from .errors import ProgramError, ShapeError
+from .errors import Location, ProgramError, ShapeError
 from .registry import op_function_named
 from .shapes import TensorType
 
@@ -43,6 +43,7 @@ class Variable:
         self.type = type
         self.op: OperatorWithKernel | None = None
         self.stop_gradient = False
+        self.declared_at: Location | None = None  # for an input or state, which no op makes
         self.serial = next(_serials)  # orders variables by age, whatever they are renamed to
         self.lineage = self.serial  # the same for the variables that stand for it in clones
 

@@ -35,7 +35,7 @@ class EventLog:
         except ImportError:
             raise FileError(
                 f"cannot write TensorBoard events to {folder} without tensorboardX; "
-                "pip install 'opgraph[tensorboard]', or log to CSV"
+                'run pip install ".[tensorboard]" in the folder of opgraph\'s source, or log to CSV'
             ) from None
         self._event = event_pb2.Event  # pyright: ignore[reportAttributeAccessIssue]
         # TensorBoard reads a folder's files in the order of their names.

@@ -127,6 +127,8 @@ class VarDesc(google.protobuf.message.Message):
     STOP_GRADIENT_FIELD_NUMBER: builtins.int
     FROZEN_FIELD_NUMBER: builtins.int
     INITIALIZER_FIELD_NUMBER: builtins.int
+    FILE_FIELD_NUMBER: builtins.int
+    LINE_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: global___VarDesc.Kind.ValueType
     dtype: builtins.str
@@ -137,6 +139,9 @@ class VarDesc(google.protobuf.message.Message):
     """a parameter that is not trainable"""
     initializer: builtins.int
     """The block that computes the first value of state. It is absent where that value was an array."""
+    file: builtins.str
+    """where an input or state was declared, as in OpDesc"""
+    line: builtins.int
     def __init__(
         self,
         *,
@@ -147,9 +152,11 @@ class VarDesc(google.protobuf.message.Message):
         stop_gradient: builtins.bool = ...,
         frozen: builtins.bool = ...,
         initializer: builtins.int | None = ...,
+        file: builtins.str = ...,
+        line: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "initializer", b"initializer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "dtype", b"dtype", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "name", b"name", "shape", b"shape", "stop_gradient", b"stop_gradient"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "dtype", b"dtype", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "shape", b"shape", "stop_gradient", b"stop_gradient"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_initializer", b"_initializer"]) -> typing_extensions.Literal["initializer"] | None: ...
 
 global___VarDesc = VarDesc

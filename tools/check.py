@@ -59,6 +59,10 @@ def _line(ops: Sequence[OperatorWithKernel]) -> str | None:
     return next((str(op.location) for op in ops if op.location), None)
 
 
+def _declared(x: Variable) -> str | None:
+    return str(x.declared_at) if x.declared_at else None
+
+
 def _readers(block: Block) -> dict[Variable, list[OperatorWithKernel]]:
     readers: dict[Variable, list[OperatorWithKernel]] = {}
     for op in block.ops:
@@ -77,8 +81,7 @@ def _without_gradient(program: Program) -> Iterator[Finding]:
         if not x.trainable or x.stop_gradient or x in reached or x in block.writes:
             continue
         if x not in readers:
-            made = x.initializer.ops if isinstance(x.initializer, Block) else []
-            yield Finding("no-gradient", x.name, _line(made), f"no op reads the parameter {x}")
+            yield Finding("no-gradient", x.name, _declared(x), f"no op reads the parameter {x}")
         else:
             message = (
                 f"the parameter {x} gets no gradient: no loss depends on it, or only through "
@@ -104,7 +107,7 @@ def _unused_inputs(program: Program) -> Iterator[Finding]:
     sizes -= symbols_of(size for x in program.inputs() if x in readers for size in x.shape)
     for x in program.inputs():
         if x not in readers and sizes.isdisjoint(symbols_of(x.shape)):
-            yield Finding("unused-input", x.name, None, f"no op reads the input {x}")
+            yield Finding("unused-input", x.name, _declared(x), f"no op reads the input {x}")
 
 
 def _broadcasts(program: Program) -> Iterator[Finding]:

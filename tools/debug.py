@@ -11,7 +11,14 @@ from ..executor.executor import Executor
 from ..executor.numerics import NotFiniteError, check_numerics
 from ..framework.place import place_named
 from .feeds import feed_option, read_feeds
-from .model import load_model, model_parameters, note_if_untrained, step_of, step_options
+from .model import (
+    device_option,
+    load_model,
+    model_parameters,
+    note_if_untrained,
+    step_of,
+    step_options,
+)
 from .terminal import json_option, say, say_json
 
 
@@ -19,12 +26,7 @@ from .terminal import json_option, say, say_json
 @model_parameters
 @feed_option
 @step_options
-@click.option(
-    "--device",
-    default="cpu",
-    metavar="DEVICE",
-    help="Where the compiled step runs: cpu, cuda, or cuda:N. Default: cpu.",
-)
+@device_option
 @click.option(
     "--rtol",
     type=click.FloatRange(min=0),

@@ -24,6 +24,13 @@ from .terminal import note
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
+device_option = click.option(
+    "--device",
+    default="cpu",
+    metavar="DEVICE",
+    help="cpu, cuda, or cuda:N for GPU number N. Default: cpu.",
+)
+
 
 def model_parameters(command: Command) -> Command:
     """Decorator: give a subcommand `model` and `plugins`, to pass on to `load_model`."""

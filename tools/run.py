@@ -20,7 +20,14 @@ from ..framework.variable import Variable
 from .arrays import check_output, for_numpy, write_arrays
 from .batches import run_in_batches, with_rows
 from .feeds import feed_option, read_feeds
-from .model import fetches_in, load_model, model_parameters, note_if_untrained, outputs_of
+from .model import (
+    device_option,
+    fetches_in,
+    load_model,
+    model_parameters,
+    note_if_untrained,
+    outputs_of,
+)
 from .terminal import json_option, note, say, say_json, say_table
 
 PRINTED_IN_FULL = 1000  # elements
@@ -51,12 +58,7 @@ PRINTED_IN_FULL = 1000  # elements
     metavar="FILE",
     help="Write the results to a .npz, .csv or .json file, or one to a .npy file.",
 )
-@click.option(
-    "--device",
-    default="cpu",
-    metavar="DEVICE",
-    help="cpu, cuda, or cuda:N for GPU number N. Default: cpu.",
-)
+@device_option
 @click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
 @click.option(
     "--threads", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."

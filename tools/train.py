@@ -20,6 +20,7 @@ from ..executor.executor import Executor
 from ..framework.context import building_with, program_guard
 from ..framework.errors import ArgumentError, Error, FileError, Location
 from ..framework.files import holds_state, load
+from ..framework.place import place_named
 from ..framework.program import Program
 from ..framework.variable import Parameter
 from ..nn import optimizer
@@ -28,7 +29,7 @@ from ..nn.monitor import GradientMonitor
 from ..nn.progress import format_metrics
 from ..nn.trainer import Trainer
 from .feeds import feed_option, read_feeds
-from .model import load_model, model_parameters
+from .model import device_option, load_model, model_parameters
 from .terminal import counted, note, say
 
 OPTIMIZERS = {
@@ -75,6 +76,7 @@ def _number(name: str, help: str, least: int = 1, **more: Any) -> Any:
 @click.option("--seed", type=int, metavar="N", help="For shuffling. Default: the program's.")
 @click.option("--no-shuffle", is_flag=True, help="Take the rows in their order.")
 @click.option("--drop-last", is_flag=True, help="Leave out each epoch's short last batch.")
+@device_option
 @click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
 @_number("--threads", "Default: one for each core.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
@@ -95,6 +97,9 @@ def train(model: Path, output: Path, **options: Any) -> None:
     """
     if (options["epochs"] is None) == (options["steps"] is None):
         raise click.UsageError("give either --epochs or --steps")
+    executor = Executor(
+        place_named(options["device"]), not options["no_compile"], options["threads"]
+    )
     checkpoint = Checkpoint(output, options["checkpoint_every"])
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(str(message))
@@ -109,7 +114,7 @@ def train(model: Path, output: Path, **options: Any) -> None:
             program,
             [checkpoint, *_monitors(options["logdir"], options["log_every"])],
             options["metrics"],
-            Executor(compile=not options["no_compile"], threads=options["threads"]),
+            executor,
             progress=not options["quiet"],
         )
         stopped_by = _fit(trainer, checkpoint, resumed, options)
@@ -153,7 +158,9 @@ def _monitors(logdir: Path | None, every: int) -> list[Callback]:
     if logdir is None:
         return []
     if not (events := importlib.util.find_spec("tensorboardX")):
-        note("logging to CSV only; TensorBoard's events need pip install 'opgraph[tensorboard]'")
+        note(
+            'logging to CSV only; for TensorBoard, install opgraph by pip install ".[tensorboard]"'
+        )
     return [GradientMonitor(logdir if events else None, logdir / "gradients.csv", every)]
 
 

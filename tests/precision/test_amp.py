@@ -188,3 +188,22 @@ def test_the_page_runs():
     page = (Path(__file__).parents[2] / "docs" / "precision.md").read_text(encoding="utf-8")
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     exec(code, {})
+
+
+@pytest.mark.parametrize("loss_scale", [2.0**10, 2.0**40], ids=["fits", "overflows"])
+def test_a_hook_sees_unscaled_gradients_and_changes_no_step(loss_scale):
+    seen = []
+
+    class Watch(og.Callback):
+        def on_after_backward(self, trainer, grads):
+            seen.append({name: gradient.copy() for name, gradient in grads.items()})
+
+    watched, plain = (og.amp(trained(network()), "float16", loss_scale=loss_scale) for _ in "ab")
+    for program, callbacks in ((watched, [Watch()]), (plain, [])):
+        og.Trainer(program, callbacks, executor=REFERENCE, progress=False).fit([IMAGES] * 2)
+    assert state_of(watched) == state_of(plain)
+    (exact,) = REFERENCE.run(trained(network()), IMAGES, ["linear_0.weight@GRAD"])
+    if loss_scale < 65504:
+        np.testing.assert_allclose(seen[0]["linear_0.weight"], exact, atol=2e-3)
+    else:
+        assert not np.isfinite(seen[0]["linear_0.weight"]).all()

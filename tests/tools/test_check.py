@@ -36,7 +36,7 @@ def test_it_names_each_finding_with_its_line(opgraph):
     assert [tuple(found.values())[:3] for found in json.loads(result.stdout)["findings"]] == [
         ("no-gradient", "cut", f"test_check.py:{line + 2}"),
         ("no-gradient", "idle", f"test_check.py:{line + 1}"),
-        ("unused-input", "spare", None),
+        ("unused-input", "spare", f"test_check.py:{line - 2}"),
         ("broadcast", "errors", f"test_check.py:{line + 3}"),
     ]
     assert "y float32[batch] to [batch, batch]" in opgraph("check bad.pb").stdout

@@ -1,5 +1,6 @@
 """`opgraph run`."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -160,3 +161,13 @@ def test_only_the_plugin_option_imports_a_module():
 )
 def test_feeds_and_fetches_may_be_listed_or_repeated(opgraph, line):
     assert opgraph(f"run {line}").stdout == SCORES + LOSS
+
+
+def test_bfloat16_goes_through_batches_json_and_debug(opgraph):
+    with og.program_guard(og.Program()) as program:
+        (og.data("x", ["batch", 2], "bfloat16") * 0.5).named("half")
+    og.save(program, "half.opg")
+    np.save("many.npy", np.arange(10.0).reshape(5, 2))
+    result = opgraph("run half.opg --feed x=many.npy --batch-size 2 --json")
+    assert json.loads(result.stdout) == {"half": (np.arange(10).reshape(5, 2) / 2).tolist()}
+    assert opgraph("debug half.opg --feed x=many.npy").exit_code == 0
