@@ -27,6 +27,7 @@ _CAUSES = {
     "rounding": "its op only magnifies the rounding of its inputs",
     "fusion": "only in the whole step: with every value fetched, no op differs",
 }
+_SHAKES = 3
 Values = dict[Variable, Array]
 
 
@@ -139,10 +140,36 @@ class _Trial:
     def _is_right(self, op: OperatorWithKernel, values: Values, run: Run) -> bool:
         """Whether the reference kernel makes the op's outputs of its inputs."""
         known = values | self.feed | self.state
-        expected = run.apply(op, [known[x] for x in op.inputs])
-        return not self.first_difference(dict(zip(op.outputs, expected, strict=True)), values)
+        inputs = [known[x] for x in op.inputs]
+        expected = run.apply(op, inputs)
+        results = zip(op.outputs, expected, self._leeway(op, inputs, expected, run), strict=True)
+        return not any(self._difference(x, y, values[x], leeway) for x, y, leeway in results)
 
-    def _difference(self, x: Variable, first: Array, second: Array) -> Divergence | None:
+    def _leeway(
+        self, op: OperatorWithKernel, inputs: list[Array], expected: list[Array], run: Run
+    ) -> list[float]:
+        """How far each output typically moves when the inputs move by `rtol`.
+
+        Where the terms of a sum cancel, that is far more than `rtol` of the result.
+        """
+        generator, moves = np.random.default_rng(0), [0.0] * len(expected)
+        for _ in range(0 if op.can_fail else _SHAKES):
+            shaken = [
+                (x * generator.normal(1, self.rtol, x.shape)).astype(x.dtype)
+                if is_float(x.dtype)
+                else x
+                for x in inputs
+            ]
+            for at, (moved, still) in enumerate(zip(run.apply(op, shaken), expected, strict=True)):
+                with np.errstate(all="ignore"):
+                    gaps = np.abs(moved.astype(np.float64) - still.astype(np.float64))
+                if (finite := gaps[np.isfinite(gaps)]).size:
+                    moves[at] = max(moves[at], float(np.median(finite)))
+        return moves
+
+    def _difference(
+        self, x: Variable, first: Array, second: Array, leeway: float = 0
+    ) -> Divergence | None:
         if first.shape != second.shape:
             return Divergence(x, None, list(first.shape), list(second.shape))
         errors, allowed = first != second, 0.0
@@ -151,7 +178,7 @@ class _Trial:
             with np.errstate(all="ignore"):
                 gaps = np.nan_to_num(np.abs(a - b), nan=math.inf, posinf=math.inf)
             errors = np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, gaps)
-            allowed = self.atol + self.rtol * np.abs(a[np.isfinite(a)]).max(initial=0)
+            allowed = leeway + self.atol + self.rtol * np.abs(a[np.isfinite(a)]).max(initial=0)
         if not np.any(errors > allowed):
             return None
         index = tuple(map(int, np.unravel_index(np.argmax(errors), first.shape)))

@@ -96,3 +96,13 @@ def test_the_command_reports_a_kernel_that_disagrees(opgraph, monkeypatch):
     found = json.loads(result.stdout)["divergence"]
     assert (result.exit_code, found["variable"], found["cause"]) == (1, "odd", "op")
     assert (found["reference"], found["compiled"]) == (4, pytest.approx(np.e**2))
+
+
+def test_a_sum_that_cancels_is_no_fault():
+    """So is the gradient of a bias before a batch norm."""
+    with og.program_guard(og.Program()) as program:
+        total = og.sum(og.data("x", [4000, 16]), 0)
+    x = np.random.default_rng(0).normal(size=(4000, 16))
+    executors = og.Executor(compile=False), og.Executor()
+    found = og.compare_executors(*executors, program, {"x": x - x.mean(0)}, [total])
+    assert (found.variable, found.cause) == (total, "rounding")
