@@ -10,7 +10,7 @@ from opgraph.framework.place import place_named
 
 def test_without_cupy_the_error_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.raises(og.DeviceError, match=r"needs CuPy .* pip install \"opgraph\[cuda\]\""):
+    with pytest.raises(og.DeviceError, match=r"needs CuPy .* pip install \"\.\[cuda\]\""):
         og.Executor(og.CUDAPlace(99))
 
 

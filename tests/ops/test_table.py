@@ -14,6 +14,8 @@ from op_table.harness import (
 )
 
 import opgraph as og
+from opgraph.compiler.graph import prune
+from opgraph.compiler.pipeline import optimize
 from opgraph.framework.registry import registered_ops
 
 CASES, REFUSALS = rows(Case), rows(Refusal)
@@ -130,6 +132,24 @@ def test_refusal(row, compile):
     assert row.words
     for words in as_list(row.words):
         assert words in str(caught.value)
+
+
+def test_no_random_op_is_merged_with_its_twin():
+    def draws(built, outputs):
+        block = built.program.global_block()
+        sources = [x for x in block.vars.values() if x.op is None]
+        return sum(op.random for op in optimize(prune(block, sources, outputs)).ops)
+
+    found = 0
+    for key, case in CASES.items():
+        built = Built(case, in_dtype(case.inputs, "float32"))
+        if any(op.random for op in built.program.global_block().ops):
+            once = draws(built, built.outputs)
+            with og.program_guard(built.program):
+                again = as_list(case.build(*built.inputs))
+            assert draws(built, built.outputs + again) == 2 * once, key
+            found += once
+    assert found >= 10
 
 
 def test_every_op_has_a_row():
