@@ -221,5 +221,5 @@ def test_a_log_that_cannot_be_written_is_refused(tmp_path, monkeypatch):
     with pytest.raises(og.FileError, match="cannot write"):
         og.Trainer(net(), [og.GradientMonitor(other)]).fit(FEED)
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
-    with pytest.raises(og.FileError, match=r"opgraph\[tensorboard\]"):
+    with pytest.raises(og.FileError, match=r"pip install \"\.\[tensorboard\]\""):
         og.Trainer(net(), [og.GradientMonitor(tmp_path)]).fit(FEED)
