@@ -13,7 +13,7 @@ from ..framework.dims import Size
 from .buffering import Nested, Node
 from .groups import EpilogueGroup, RowGroup
 from .index import typical
-from .loops import Buffer, Contraction, Control, HostCall, Kind, Sort, Step, Target
+from .loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Target
 from .nests import SMALL, Nest
 
 MOST_CANDIDATES = 32  # Keeps the pass linear where very many nests read one buffer.
@@ -45,12 +45,22 @@ def fuse(nodes: Sequence[Node], target: Target) -> tuple[tuple[Step, ...], dict[
         if unit.group:
             return unit.group.kernel(is_private, derived)
         if isinstance(node, Nested):
-            first, second = (tuple(map(finish, region)) for region in unit.regions)
+            first, second = map(finish_all, unit.regions)
             return Control(node.condition, first, second, node.repeats, node.trips)
         assert isinstance(node, (Sort, HostCall, Contraction))
         return node
 
-    return tuple(map(finish, units)), derived
+    def finish_all(units: Sequence[_Unit]) -> tuple[Step, ...]:
+        return tuple(step for step in map(finish, units) if not _stores_nothing(step))
+
+    return finish_all(units), derived
+
+
+def _stores_nothing(step: Step) -> bool:
+    """So it is when all reads of its results were simplified away."""
+    if isinstance(step, Contraction):
+        return not step.epilogue
+    return isinstance(step, RowKernel) and not step.sweeps
 
 
 def _all_units(units: Sequence[_Unit]) -> Iterator[_Unit]:

@@ -94,7 +94,7 @@ class Assembly:
                 for buffer in step.buffers():
                     self.slot(buffer)
                 self.steps[self._add(Opcode.STOP)] = step
-            elif not isinstance(step, RowKernel) or step.sweeps:
+            else:
                 self._launch(step)
 
     def _control(self, step: Control) -> None:

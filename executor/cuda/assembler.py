@@ -39,7 +39,7 @@ def _fitted(steps: Sequence[Step]) -> tuple[Step, ...]:
             return replace(step, first=_fitted(step.first), second=_fitted(step.second))
         return with_fitting_scratch(step) if isinstance(step, RowKernel) else step
 
-    return tuple(fit(step) for step in steps if not isinstance(step, RowKernel) or step.sweeps)
+    return tuple(map(fit, steps))
 
 
 class Assembly:

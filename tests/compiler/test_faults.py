@@ -99,3 +99,9 @@ def test_a_scatter_without_loops_is_not_cut_into_stripes(fed, agree, monkeypatch
     monkeypatch.setattr("opgraph.compiler.nests.SMALL", 0)  # as if its one element were costly
     (found,) = agree(og.scatter_add(fed(array=np.zeros(3)), 0, [1], fed(array=np.ones(1))))
     assert found.tolist() == [0, 1, 0]
+
+
+def test_a_product_whose_only_reader_sees_padding_alone(fed, agree):
+    x = fed(array=np.ones((12, 12), np.float32))
+    (found,) = agree(og.pad(x @ x, [0, 3], value=5)[:, 12:])
+    assert found.tolist() == [[5] * 3] * 12
