@@ -31,10 +31,13 @@ class _Unit:
 Effects: TypeAlias = tuple[list[Buffer], list[Buffer]]  # what a node reads, and what it writes
 
 
-def fuse(nodes: Sequence[Node], target: Target) -> tuple[tuple[Step, ...], dict[str, Size]]:
-    """The steps, and the dims that count their chunks."""
+def fuse(
+    nodes: Sequence[Node], target: Target, kept: Sequence[Buffer] = ()
+) -> tuple[tuple[Step, ...], dict[str, Size]]:
+    """The steps, and the dims that count their chunks. Others use the `kept` buffers too."""
     units = _Scheduler(nodes, target).run()
     users = Counter(buffer for unit in _all_units(units) for buffer in _own_buffers(unit))
+    users.update(kept)
     derived: dict[str, Size] = {}
 
     def is_private(buffer: Buffer) -> bool:
@@ -73,10 +76,10 @@ def _all_units(units: Sequence[_Unit]) -> Iterator[_Unit]:
 def _own_buffers(unit: _Unit) -> set[Buffer]:
     if isinstance(unit.nodes[0], Nested):
         return {unit.nodes[0].condition}
-    return {buffer for node in unit.nodes for side in _effects(node) for buffer in side}
+    return {buffer for node in unit.nodes for side in effects(node) for buffer in side}
 
 
-def _effects(node: Node) -> Effects:
+def effects(node: Node) -> Effects:
     match node:
         case Nest():
             return [buffer for buffer, _ in node.accesses], [node.store.buffer]
@@ -90,7 +93,7 @@ def _effects(node: Node) -> Effects:
         case HostCall():
             outputs = [buffer for buffer, _ in node.outputs]
             return [buffer for buffer in node.buffers() if buffer not in outputs], outputs
-    inner = [_effects(child) for region in node.regions for child in region]
+    inner = [effects(child) for region in node.regions for child in region]
     return [node.condition, *(b for reads, _ in inner for b in reads)], [
         b for _, w in inner for b in w
     ]
@@ -106,7 +109,7 @@ class _Scheduler:
 
     def __init__(self, nodes: Sequence[Node], target: Target) -> None:
         self._nodes, self._target = nodes, target
-        self._effects = [_effects(node) for node in nodes]
+        self._effects = [effects(node) for node in nodes]
         # One more node than there are: the point after which nothing can fail.
         self._safe = len(nodes)
         self._waits = [0] * (len(nodes) + 1)

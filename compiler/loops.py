@@ -224,3 +224,5 @@ class LoopProgram:
     outputs: tuple[Buffer, ...]
     key: Buffer
     derived: Mapping[str, Size]  # dims of the compiler's own, such as numbers of chunks
+    kept: tuple[Buffer, ...] = ()  # temporaries that outlive a run, and so lie in no arena
+    setup: LoopProgram | None = None  # fills those, from state that `steps` never write

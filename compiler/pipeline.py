@@ -9,6 +9,7 @@ from ..framework.dims import product
 from ..ops.loop_merging import merge_loops
 from .buffering import to_nodes
 from .builder import StageBuilder
+from .folding import split_setup
 from .fusion import fuse
 from .graph import decompose, unify_dims
 from .loops import Buffer, Kind, LoopProgram, Target
@@ -36,5 +37,14 @@ def to_loops(graph: Block, kinds: Sequence[Kind], target: Target) -> LoopProgram
     ]
     for value, buffer in zip(builder.call(graph, sources), outputs, strict=True):
         builder.copy(value, builder.source(value.shape, buffer))
-    steps, derived = fuse(to_nodes(builder.regions[0], target), target)
-    return LoopProgram(steps, inputs, outputs, builder.key, derived)
+    nodes = to_nodes(builder.regions[0], target)
+    once, nodes, kept = ([], nodes, ()) if target.is_gpu else split_setup(nodes)
+    setup = None
+    if kept:
+        steps, derived = fuse(once, target, kept)
+        read = {buffer for step in steps for buffer in step.buffers()}
+        setup = LoopProgram(
+            steps, tuple(b for b in inputs if b in read), (), builder.key, derived, kept
+        )
+    steps, derived = fuse(nodes, target, kept)
+    return LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup)

@@ -7,7 +7,18 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from .expr import Apply, Checked, Expr, Fold, Guard, Number, Position, Read, walk
 from .index import Atom, Index, Loaded, Quotient, Var
-from .loops import CHUNK, Buffer, Contraction, Control, HostCall, Origins, RowKernel, Step, Sweep
+from .loops import (
+    CHUNK,
+    Buffer,
+    Contraction,
+    Control,
+    HostCall,
+    LoopProgram,
+    Origins,
+    RowKernel,
+    Step,
+    Sweep,
+)
 
 
 def format_origins(origins: Origins) -> str:
@@ -16,6 +27,13 @@ def format_origins(origins: Origins) -> str:
     for op in origins:
         lines.setdefault(str(op.location or "?"), {})[(op.part_of or op).type] = None
     return "; ".join(f"{', '.join(types)} at {line}" for line, types in lines.items())
+
+
+def format_program(program: LoopProgram) -> str:
+    if program.setup is None:
+        return format_steps(program.steps)
+    once = _indented(format_steps(program.setup.steps).splitlines())
+    return "\n".join(["once, until the state changes:", *once, format_steps(program.steps)])
 
 
 def format_steps(steps: Sequence[Step]) -> str:

@@ -26,7 +26,8 @@ class Plan:
         read = dict.fromkeys([*(x for op in self.ops for x in op.inputs), *fetches])
         self.inputs = [x for x in read if isinstance(x, Data)]
         self.states = [x for x in read if isinstance(x, State)]
-        self.updates = any(op.writes_state for op in self.ops)
+        self.written = frozenset(op.inputs[0].name for op in self.ops if op.writes_state)
+        self.updates = bool(self.written)
         self.revision = program.global_block().revision
         bound = {op.binds for op in self.ops}
         self._symbols = {name for op in self.ops for name in op.symbols if name not in bound}
@@ -55,9 +56,12 @@ class Plan:
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         results, run = self.interpret(feed, scope)
         scope.recall(self.states, self.updates)
-        for state in self.states:
-            if state in run.writes:
-                scope.storage(state)[...] = run.writes[state]
+        try:
+            for state in self.states:
+                if state in run.writes:
+                    scope.storage(state)[...] = run.writes[state]
+        finally:
+            scope.note_change(self.written)
         self.count_run(scope)
         return results
 

@@ -51,6 +51,8 @@ class Scope:
         self._arrays: dict[str, Array] = {}
         self.replicas: dict[str, Replica] = {}  # A device's plans make them.
         self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
+        self.version = 0  # It grows whenever a value changes.
+        self._changes: dict[frozenset[str], int] = {}  # the version of each group's last change
 
     @property
     def step(self) -> int:
@@ -60,6 +62,15 @@ class Scope:
     @step.setter
     def step(self, value: int) -> None:
         self.step_storage[...] = value
+
+    def note_change(self, names: frozenset[str]) -> None:
+        """Whoever writes `storage` must call this. A plan's updates are one group, for speed."""
+        self._changes[names] = self.version + 1
+        self.version += 1
+
+    def changed_since(self, version: int, names: frozenset[str]) -> bool:
+        changes = self._changes.copy().items()  # Another thread may be adding one.
+        return any(at > version and not names.isdisjoint(group) for group, at in changes)
 
     def declare(self, state: State) -> None:
         """Tie a name to its type, and check a value that was set before that was known."""
@@ -138,6 +149,7 @@ class Scope:
         if (replica := self.replicas.get(state.name)) and replica.ahead:
             replica.read_into(self._arrays[state.name])
             replica.ahead = False
+            self.note_change(frozenset([state.name]))
         return self._arrays[state.name]
 
     def recall(self, states: Iterable[State], to_change: bool) -> None:
@@ -151,6 +163,7 @@ class Scope:
         if state.name not in self._arrays:
             self._arrays[state.name] = aligned_empty(evaluate_shape(state.shape, {}), state.dtype)
         self._arrays[state.name][...] = value
+        self.note_change(frozenset([state.name]))
         if replica := self.replicas.get(state.name):
             replica.ahead, replica.behind = False, True
 

@@ -60,6 +60,8 @@ class Assembly:
     def __init__(self, program: LoopProgram, machine: Machine, counts_step: bool) -> None:
         self.program = program
         self.lifetimes = lifetimes(program.steps)
+        for buffer in program.kept:
+            self.lifetimes.pop(buffer, None)
         self.slots: dict[Hashable, int] = {}
         self.routines: dict[Strip, int] = {}  # with their addresses
         self.scratch: list[list[Buffer]] = []  # of each kernel

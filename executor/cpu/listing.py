@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...compiler.loops import Control, HostCall, Target, all_steps
-from ...compiler.text import format_origins, format_steps
+from ...compiler.text import format_origins, format_program
 from ...framework.program import Program
 from ...framework.variable import Variable
 from ..compiled import loop_program, optimized_graph
@@ -22,9 +22,10 @@ def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:
     graph = optimized_graph(plan)
     if stage == "graph":
         return str(graph)
-    steps = loop_program(plan, graph, Target(machine.panel_width)).steps
+    loops = loop_program(plan, graph, Target(machine.panel_width))
     if stage == "loops":
-        return format_steps(steps)
+        return format_program(loops)
+    steps = (*(loops.setup.steps if loops.setup else ()), *loops.steps)
     users: dict[str, list[str]] = {}  # of each distinct piece of code
     for step in all_steps(steps):
         if not isinstance(step, (Control, HostCall)):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -19,12 +20,16 @@ from ...framework.scope import Scope
 from ...framework.variable import Variable
 from ..compiled import CompiledPlan, compiling
 from .assembler import STEP, Assembly
+from .folded import Folded
 from .host import Machine
 from .runtime import FAILED, FAILURE, pool_for, runtime_for
 from .workspace import Layout, Workspace, allocate, lay_out
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64
+
+# It is told each instruction's number, and when that began and ended.
+Observer: TypeAlias = Callable[[int, float, float], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +49,10 @@ class _Session:
 
     workspace: Workspace
     scope: Scope | None = None
+    folded: Folded | None = None
     feeds: list[_Port] = field(default_factory=list)
-    fetches: list[_Port | None] = field(
-        default_factory=list
-    )  # None where the run decides the shape
+    # None where the run decides the shape
+    fetches: list[_Port | None] = field(default_factory=list)
     lent: list[Buffer] = field(default_factory=list)  # the buffers that are the caller's arrays
     key: Array = field(default_factory=lambda: np.zeros(1, INT64))
 
@@ -61,13 +66,14 @@ class NativePlan(CompiledPlan):
         super().__init__(program, fetches, Target(machine.panel_width))
         with compiling():
             self.assembly = Assembly(self.loops, machine, self.updates)
+            self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)
             self._runtime = runtime_for(machine)
         self._threads = threads
         self._draws = self.loops.key in self.assembly.slots
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
+        self._folded: weakref.WeakKeyDictionary[Scope, Folded] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
-        # If set, it is told each instruction's number, and when that began and ended.
-        self.observer: Callable[[int, float, float], None] | None = None
+        self.observer: Observer | None = None
 
     def last_workspace(self) -> Workspace:
         return self._idle[-1].workspace
@@ -83,12 +89,16 @@ class NativePlan(CompiledPlan):
         try:
             if session.scope is not scope or not _take_feeds(session, feed):
                 self._prepare(session, feed, scope)
+            if session.folded and session.folded.version != scope.version:
+                session.folded.refresh(scope, self._drive)
             if self._draws:
                 session.key[0] = signed(self.key(scope))
             for port in session.fetches:
                 if port and port.place is None and port.buffer:
                     session.workspace.attach(port.buffer, allocate(port.shape, port.dtype))
-            if not self._drive(session.workspace):
+            if self._late:
+                session.workspace.forget_bound_dims()
+            if not self._drive(session.workspace, self.observer):
                 self._explain_failure(feed, scope)
             if not self.updates:
                 self.program.runs += 1
@@ -99,6 +109,8 @@ class NativePlan(CompiledPlan):
                 for at, port in enumerate(session.fetches)
             ]
         finally:
+            if self.updates:
+                scope.note_change(self.written)
             while session.lent:
                 session.workspace.detach(session.lent.pop())
             self._idle.append(session)
@@ -112,6 +124,10 @@ class NativePlan(CompiledPlan):
         for state in self.states:
             workspace.attach(self._buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
+        if self._setup and session.folded is not (folded := self._folded_for(self._setup, scope)):
+            for buffer, array in folded.arrays.items():
+                workspace.attach(buffer, array)
+            session.folded = folded
 
         def port(key: Any, buffer: Buffer | None, x: Variable) -> _Port:
             shape, place = dims.evaluate_shape(x.shape, sizes), None
@@ -129,6 +145,13 @@ class NativePlan(CompiledPlan):
         _take_feeds(session, dict(zip(feed, arrays.values(), strict=True)))
         session.scope = scope
 
+    def _folded_for(self, setup: Assembly, scope: Scope) -> Folded:
+        if scope not in self._folded:
+            read = set(setup.program.inputs)
+            sources = {x: self._buffers[x] for x in self.states if self._buffers[x] in read}
+            self._folded.setdefault(scope, Folded(setup, sources, scope, self._threads))
+        return self._folded[scope]
+
     def _layout(self, sizes: Mapping[str, int]) -> Layout:
         key = tuple(sizes.items())
         if (layout := self._layouts.get(key)) is None:
@@ -137,11 +160,9 @@ class NativePlan(CompiledPlan):
             layout = self._layouts[key] = lay_out(self.assembly, sizes, self._threads)
         return layout
 
-    def _drive(self, workspace: Workspace) -> bool:
+    def _drive(self, workspace: Workspace, observer: Observer | None = None) -> bool:
         """Run the instructions, and tell whether all went well."""
-        assembly, drive, observer = self.assembly, self._runtime.drive, self.observer
-        if self._late and workspace.layout:
-            workspace.sizes = dict(workspace.layout.sizes)
+        assembly, drive = workspace.assembly, self._runtime.drive
         # If another Python thread has the workers, this one works alone, with the same result.
         pool = pool_for(self._runtime, self._threads)
         shared = pool.lock.acquire(False)

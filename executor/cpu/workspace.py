@@ -89,7 +89,7 @@ def lay_out(
 
 class Workspace:
     def __init__(self, assembly: Assembly, threads: int) -> None:
-        self._assembly, self._threads = assembly, threads
+        self.assembly, self._threads = assembly, threads
         self.slots = np.zeros(FIRST_FREE_SLOT + len(assembly.slots), INT64)
         self.address: int = self.slots.ctypes.data
         self.layout: Layout | None = None
@@ -103,8 +103,8 @@ class Workspace:
     def attach(self, key: Hashable, array: Array) -> None:
         """Make a contiguous array the memory of a buffer."""
         self._arrays[key] = array
-        if key in self._assembly.slots:
-            self.slots[self._assembly.slots[key]] = array.ctypes.data
+        if key in self.assembly.slots:
+            self.slots[self.assembly.slots[key]] = array.ctypes.data
 
     def detach(self, buffer: Buffer) -> Array:
         return self._arrays.pop(buffer)
@@ -116,7 +116,7 @@ class Workspace:
             self._arena = allocate((layout.arena_bytes,), UINT8)
         start = self._arena.ctypes.data
         for buffer, offset in layout.offsets.items():
-            self.slots[self._assembly.slots[buffer]] = start + offset
+            self.slots[self.assembly.slots[buffer]] = start + offset
         self._fill(layout)
         self.layout, self.sizes = layout, dict(layout.sizes)
 
@@ -129,16 +129,20 @@ class Workspace:
             )
         self.slots[list(layout.numbers)] = list(layout.numbers.values())
 
+    def forget_bound_dims(self) -> None:
+        assert self.layout is not None
+        self.sizes = dict(self.layout.sizes)
+
     def bind(self, name: str, size: int) -> None:
         """Give a dim its size during a run. Buffers that depend on it get memory of their own."""
         if self.sizes.get(name) == size:
             return
         assert self.layout is not None
         self.sizes = rebound(self.sizes, name, size)
-        layout = lay_out(self._assembly, self.sizes, self._threads, arena=False)
+        layout = lay_out(self.assembly, self.sizes, self._threads, arena=False)
         self._fill(layout)
-        program = self._assembly.program
-        buffers = (*self._assembly.lifetimes, *program.outputs)
+        program = self.assembly.program
+        buffers = (*self.assembly.lifetimes, *program.outputs)
         for buffer, count in resized_by(name, buffers, program.derived, layout.sizes).items():
             self.attach(buffer, allocate((count,), buffer.dtype))
 

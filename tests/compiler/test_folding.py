@@ -1,0 +1,119 @@
+"""Work on state that a program never updates runs once, until the scope changes that state."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph.compiler.loops import Contraction
+from opgraph.executor.cpu.plan import NativePlan
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(5, 40)).astype("float32")
+
+
+def weights():
+    return rng.normal(size=(200, 40)).astype("float32")
+
+
+def expected(w):
+    return pytest.approx(X @ np.tanh(w).T, abs=1e-4)
+
+
+@pytest.fixture
+def model():
+    program = og.Program()
+    with og.program_guard(program):
+        w = og.create_parameter([200, 40], name="w", initializer=weights())
+        (og.data("x", ["n", 40]) @ og.transpose(og.tanh(w), [1, 0])).named("y")
+    return program
+
+
+@pytest.fixture
+def setups(monkeypatch):
+    """Gets an entry whenever a plan's setup runs."""
+    drive, found = NativePlan._drive, []
+
+    def counting(plan, workspace, *observer):
+        found.extend([plan] * (workspace.assembly is not plan.assembly))
+        return drive(plan, workspace, *observer)
+
+    monkeypatch.setattr(NativePlan, "_drive", counting)
+    return found
+
+
+def predict(program, **options):
+    return og.Executor().run(program, {"x": X}, ["y"], **options)[0]
+
+
+def test_only_the_product_is_left_for_each_run(model, setups):
+    for _ in range(3):
+        assert predict(model) == expected(model.scope["w"])
+    og.Executor().run(model, {"x": X[:2]}, ["y"])
+    (plan,) = setups
+    assert [type(step) for step in plan.loops.steps] == [Contraction]
+
+
+def test_setting_a_weight_folds_it_again(model):
+    predict(model)
+    model.scope["w"] = w = weights()
+    assert predict(model) == expected(w)
+
+
+def test_another_programs_update_folds_it_again(model, exe):
+    evaluation = model.clone(for_test=True)
+    with og.program_guard(model):
+        og.assign(model.var("w"), model.var("w") * 0.5)
+    for _ in range(3):
+        assert predict(evaluation) == expected(model.scope["w"])
+        exe.run(model)
+
+
+def test_training_a_head_does_not_fold_the_frozen_weights_again(model, setups):
+    model.var("w").trainable = False
+    with og.program_guard(model):
+        og.optimizer.SGD(0.1).minimize(og.mean(og.nn.Linear(200, 1)(model.var("y"))))
+    for _ in range(3):
+        assert predict(model) == expected(model.scope["w"])
+    assert len(setups) == 1
+
+
+def test_each_scope_has_its_own(model, setups):
+    other = og.Scope()
+    other["w"] = w = weights()
+    for _ in range(2):
+        assert predict(model) == expected(model.scope["w"])
+        assert predict(model, scope=other) == expected(w)
+    assert len(setups) == 2
+
+
+def test_threads_share_one_copy(model, setups):
+    predict(model)
+    model.scope["w"] = w = weights()
+    found = []
+    threads = [threading.Thread(target=lambda: found.append(predict(model))) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert found == [expected(w)] * 4 and len(setups) == 2
+
+
+def test_what_depends_on_a_dim_or_a_draw_is_not_folded():
+    program, exe = og.Program(), og.Executor()
+    with og.program_guard(program):
+        x, w = og.data("x", ["n", 40]), og.create_parameter([40, 200], initializer=1.0)
+        scaled, dropped = x @ (w * x.shape[0]), x @ og.dropout(w, 0.5)
+    runs = [exe.run(program, {"x": np.ones((n, 40))}, [scaled, dropped]) for n in (1, 2)]
+    assert [run[0][0, 0] for run in runs] == [40, 80]
+    assert not np.array_equal(runs[0][1][0], runs[1][1][0])
+
+
+def test_a_long_reduction_of_a_weight_is_folded(setups):
+    program = og.Program()
+    with og.program_guard(program):
+        w = og.create_parameter([300, 400], initializer=0.5)
+        y = og.data("x", ["n"]) * og.sum(w)
+    assert og.Executor().run(program, {"x": [1.0, 2.0]}, [y])[0].tolist() == [60_000, 120_000]
+    assert len(setups[0].loops.steps) == 1
