@@ -6,8 +6,9 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "nn", "tools"]
+FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "nn", "interop", "tools"]
 FOLDERS += ["executor.cpu", "executor.cuda"]
+FOLDERS += ["interop.importer", "interop.importer.converters"]
 
 
 class BuildPackage(build_py):

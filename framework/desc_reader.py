@@ -114,8 +114,8 @@ class _Reader:
     ) -> None:
         """Declare the variables that no op makes."""
         is_global, inputs = block is self.program.global_block(), set(desc.inputs)
-        if is_global and (desc.inputs or desc.outputs):
-            raise FileError("the global block cannot have inputs or outputs of its own")
+        if is_global and desc.inputs:
+            raise FileError("the global block cannot have inputs of its own")
         if len(inputs) != len(desc.inputs):
             raise FileError("a block lists one of its inputs twice")
         for name, var in saved.items():

@@ -46,7 +46,7 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     from .archive import write_archive
     from .serialize import to_bytes, to_text
 
-    scope, path = _scope_of(program, scope), _as_path(path)
+    scope, path = _scope_of(program, scope), as_path(path)
     suffix = path.suffix.lower()
     if suffix == ".opg":
         state = {x.name: scope.storage(x) for x in program.states()}
@@ -63,7 +63,9 @@ def load(path: PathLike) -> Program:
     """The checked program in a file. From `.pb` or `.pbtxt`, its state starts afresh."""
     from .serialize import from_bytes, from_text
 
-    path = _as_path(path)
+    path = as_path(path)
+    if is_onnx(path):
+        raise FileError(f"cannot load {path}: og.from_onnx reads ONNX models")
     if holds_state(path):
         return _load_archive(path)
     content = _read(path)
@@ -88,7 +90,7 @@ def load_state(
     """
     from .archive import open_archive
 
-    scope, path = _scope_of(program, scope), _as_path(path)
+    scope, path = _scope_of(program, scope), as_path(path)
     if path.suffix.lower() in GRAPH_SUFFIXES:
         raise FileError(f"cannot load state from {path}: it holds a graph alone; save to .opg")
     states = {x.name: x for x in program.states()}
@@ -111,12 +113,18 @@ def load_state(
     return unmatched
 
 
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
 def holds_state(path: Path) -> bool:
-    """Whether a program's file is an archive. One of another name, such as a backup, is found."""
+    """Whether a model's file has weights. An archive of another name, say a backup, is found."""
     suffix = path.suffix.lower()
     if suffix in GRAPH_SUFFIXES:
         return False
-    if suffix == ".opg" or _read(path, 10)[8:] == b'{"':  # a header's length, then its JSON
+    if (
+        suffix in (".opg", ".onnx") or _read(path, 10)[8:] == b'{"'
+    ):  # a header's length, then its JSON
         return True
     raise FileError(f"cannot load {path}: its suffix names no format; {_FORMATS}")
 
@@ -206,7 +214,7 @@ def _scope_of(program: Program, scope: Scope | None) -> Scope:
     return program.scope if scope is None else scope
 
 
-def _as_path(path: PathLike) -> Path:
+def as_path(path: PathLike) -> Path:
     if not isinstance(path, (str, os.PathLike)) or "\0" in str(path):
         raise ArgumentError(f"expected the path of a file, not {path!r:.80}")
     return Path(path)

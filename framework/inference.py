@@ -32,6 +32,7 @@ def prune(program: Program, fetches: Iterable[Variable]) -> None:
         if x not in used and unbound.isdisjoint(sizes):
             del block.vars[x.name]
         unbound -= sizes
+    block.outputs = [x for x in block.outputs if x.name in block.vars]
     block.requests = [
         replace(request, stopped=tuple(x for x in request.stopped if x.name in block.vars))
         for request in reversed(requests)

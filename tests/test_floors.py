@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 FLOORS = {"proto": 1, "framework": 2, "ops": 3, "compiler": 4, "executor": 5, "nn": 6, "tools": 7}
+FLOORS["interop"] = 6
 
 
 def imports_upwards(source, path):
@@ -62,5 +63,6 @@ def test_slow_libraries_are_imported_only_when_needed():
     code = "import sys, opgraph; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     slow = {"google.protobuf", "safetensors", "networkx", "rich", "click", "ml_dtypes", "torch"}
+    slow |= {"onnx"}
     assert "opgraph.ops" in loaded
     assert slow.isdisjoint(loaded)

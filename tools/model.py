@@ -16,10 +16,11 @@ from ..framework.backward import gradients
 from ..framework.context import Role, program_guard
 from ..framework.dtypes import is_float
 from ..framework.errors import ArgumentError, Error
-from ..framework.files import holds_state, load
+from ..framework.files import holds_state, is_onnx, load
 from ..framework.program import Program
 from ..framework.registry import registered_ops
 from ..framework.variable import Parameter, Variable
+from ..interop.importer import from_onnx
 from .terminal import note
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -109,7 +110,7 @@ def load_model(path: Path, plugins: Iterable[str]) -> Program:
         except Exception as error:
             cause = error if isinstance(error, Error) else f"{type(error).__name__}: {error}"
             raise ArgumentError(f"cannot import the plugin {plugin}: {cause}") from error
-    return load(path)
+    return from_onnx(path) if is_onnx(path) else load(path)
 
 
 def _import_plugin(plugin: str) -> None:
@@ -132,12 +133,16 @@ def _import_plugin(plugin: str) -> None:
 
 
 def outputs_of(program: Program) -> list[Variable]:
-    """What a user is likely to fetch: the variables that were given names, and the end results."""
+    """What a user is likely to fetch: the variables that were given names, and the end results.
+
+    Of an imported model, in which all have names, they are the outputs that it declares.
+    """
     block = program.global_block()
     losses = {objective.loss for objective in program.objectives}
     read = {x for op in block.ops if op.role is not Role.BACKWARD for x in op.inputs}
-    outputs = set(losses)
-    for op in block.ops:
+    outputs, declared = set(losses), set(block.outputs)
+    makers = (i for i, op in enumerate(block.ops, 1) if not declared.isdisjoint(op.outputs))
+    for op in block.ops[max(makers, default=0) :]:
         if op.role is not Role.UPDATE:
             outputs.update(x for x in op.outputs if _was_named(x))
         if op.role is Role.FORWARD and read.isdisjoint(op.outputs):
@@ -145,7 +150,8 @@ def outputs_of(program: Program) -> list[Variable]:
     for request in block.requests:
         pairs = zip(request.inputs, request.results, strict=True)
         outputs.update(g for x, g in pairs if not isinstance(x, Parameter) and g not in read)
-    return [x for op in block.ops for x in op.outputs if x in outputs]
+    outputs -= declared
+    return [*block.outputs, *(x for op in block.ops for x in op.outputs if x in outputs)]
 
 
 def _was_named(x: Variable) -> bool:

@@ -1,0 +1,58 @@
+"""Reductions, and the softmaxes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from .... import ops
+from ....framework.dims import product
+from ....framework.dtypes import FLOAT64, is_float
+from ....framework.shapes import as_axes, as_axis
+from ....framework.variable import Variable
+from ....ops.reduction import Max, Min
+from ..node import Node, converter
+
+
+def _real(x: Variable) -> Variable:
+    return x if is_float(x.dtype) else ops.cast(x, FLOAT64)
+
+
+_REDUCTIONS: dict[str, Callable[[Variable, tuple[int, ...], bool], Variable]] = {
+    "ReduceSum": ops.sum,
+    "ReduceProd": ops.prod,
+    "ReduceMean": lambda x, *how: ops.mean(_real(x), *how),
+    "ReduceMax": lambda x, axes, keep: Max(axes=axes, keepdims=keep, allow_empty=True)(x),
+    "ReduceMin": lambda x, axes, keep: Min(axes=axes, keepdims=keep, allow_empty=True)(x),
+    "ReduceL1": lambda x, *how: ops.sum(abs(x), *how),
+    "ReduceL2": lambda x, *how: ops.norm(_real(x), 2, *how),
+    "ReduceSumSquare": lambda x, *how: ops.sum(x * x, *how),
+    "ReduceLogSum": lambda x, *how: ops.log(ops.sum(_real(x), *how)),
+    "ReduceLogSumExp": lambda x, *how: ops.logsumexp(_real(x), *how),
+}
+
+
+@converter(*_REDUCTIONS)
+def reduce(node: Node, x: Variable, axes: Variable | None = None) -> Variable:
+    given = node.ints(axes, "axes") or (() if node.get("noop_with_empty_axes") else None)
+    result = _REDUCTIONS[node.op_type](x, as_axes(given, x.ndim), bool(node["keepdims"]))
+    return ops.cast(result, x.dtype)
+
+
+@converter("ArgMax", "ArgMin")
+def position(node: Node, x: Variable) -> Variable:
+    find = ops.argmax if node.op_type == "ArgMax" else ops.argmin
+    axis, keepdims = as_axis(node["axis"], x.ndim), bool(node["keepdims"])
+    if node.get("select_last_index"):
+        return ops.subtract(x.shape[axis] - 1, find(ops.flip(x, axis), axis, keepdims))
+    return find(x, axis, keepdims)
+
+
+@converter("Softmax", "LogSoftmax")
+def softmax(node: Node, x: Variable) -> Variable:
+    """Before opset 13 it works on all axes from `axis` on together."""
+    function = ops.softmax if node.op_type == "Softmax" else ops.log_softmax
+    axis = as_axis(node["axis"], x.ndim)
+    if node.opset >= 13 or axis == x.ndim - 1:
+        return function(x, axis)
+    rows = ops.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
+    return ops.reshape(function(rows, axis), x.shape)
