@@ -13,7 +13,6 @@ from ...compiler.loops import (
     Control,
     HostCall,
     Kernel,
-    Kind,
     LoopProgram,
     RowKernel,
     Step,
@@ -64,7 +63,7 @@ class Assembly:
             self.lifetimes.pop(buffer, None)
         self.slots: dict[Hashable, int] = {}
         self.routines: dict[Strip, int] = {}  # with their addresses
-        self.scratch: list[list[Buffer]] = []  # of each kernel
+        self.buffers: dict[int, list[Buffer]] = {}  # of each kernel, by instruction
         self.steps: dict[int, Kernel | HostCall] = {}  # by instruction
         self._machine = machine
         self._libraries: list[jit.Library] = []
@@ -119,9 +118,6 @@ class Assembly:
         for key in source.arguments:
             if isinstance(key, Strip) and key not in self.routines:
                 self.routines[key] = self._load(key.text(self._machine))
-        self.scratch.append(
-            [b for b in source.arguments if isinstance(b, Buffer) and b.kind is Kind.SCRATCH]
-        )
         at = self._add(
             Opcode.LAUNCH,
             self._load(source.text),
@@ -130,3 +126,4 @@ class Assembly:
         )
         self._arguments += map(self.slot, source.arguments)
         self.steps[at] = kernel
+        self.buffers[at] = [key for key in source.arguments if isinstance(key, Buffer)]

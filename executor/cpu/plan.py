@@ -21,6 +21,7 @@ from ...framework.variable import Variable
 from ..compiled import CompiledPlan, compiling
 from .assembler import STEP, Assembly
 from .folded import Folded
+from .guard import Guard, is_guarded
 from .host import Machine
 from .runtime import FAILED, FAILURE, pool_for, runtime_for
 from .workspace import Layout, Workspace, allocate, lay_out
@@ -68,7 +69,7 @@ class NativePlan(CompiledPlan):
             self.assembly = Assembly(self.loops, machine, self.updates)
             self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)
             self._runtime = runtime_for(machine)
-        self._threads = threads
+        self._threads, self._guarded = threads, is_guarded()
         self._draws = self.loops.key in self.assembly.slots
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
         self._folded: weakref.WeakKeyDictionary[Scope, Folded] = weakref.WeakKeyDictionary()
@@ -163,6 +164,8 @@ class NativePlan(CompiledPlan):
     def _drive(self, workspace: Workspace, observer: Observer | None = None) -> bool:
         """Run the instructions, and tell whether all went well."""
         assembly, drive = workspace.assembly, self._runtime.drive
+        if guard := self._guarded and Guard(workspace, drive):
+            drive = guard.drive
         # If another Python thread has the workers, this one works alone, with the same result.
         pool = pool_for(self._runtime, self._threads)
         shared = pool.lock.acquire(False)
@@ -175,6 +178,8 @@ class NativePlan(CompiledPlan):
                     time.perf_counter() if observer else 0,
                 )
                 if isinstance(step, HostCall):
+                    if guard:
+                        guard.before_host_call(step)
                     self._call_host(step, workspace)
                     at += 1
                 else:
@@ -190,6 +195,8 @@ class NativePlan(CompiledPlan):
                     return False
                 if observer:
                     observer(number, began, time.perf_counter())
+            if guard:
+                guard.require_written(assembly.program.outputs, "a fetch")
             return True
         finally:
             if shared:

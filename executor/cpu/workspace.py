@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...compiler.loops import Buffer
+from ...compiler.loops import Buffer, Kind
 from ...framework import dims
 from ...framework.dims import Dim, Shape, Size
 from ...framework.dtypes import INT64, UINT8, Array, DType
@@ -68,9 +68,9 @@ def lay_out(
                 {(tiling, name): n for name, n in tiling.numbers(known, threads).items()}
             )
     scratch_bytes = 0
-    for buffers in assembly.scratch:
+    for buffers in assembly.buffers.values():
         used: Size = 0
-        for buffer in buffers:
+        for buffer in (b for b in buffers if b.kind is Kind.SCRATCH):
             numbers[buffer] = used
             size = value(buffer.size)
             used += aligned(size * buffer.dtype.itemsize) if isinstance(size, int) else size
