@@ -35,6 +35,7 @@ def join_family(program: Program, clone: Program) -> None:
     source, target = program.global_block(), clone.global_block()
     for name in source.vars.keys() & target.vars.keys():
         target.vars[name].lineage = source.vars[name].lineage
+    target.outputs = [target.vars[x.name] for x in source.outputs if x.name in target.vars]
     program.family.add(clone)
 
 

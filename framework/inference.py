@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import replace
 
 from .block import GradientRequest, needed_ops
@@ -11,7 +11,7 @@ from .program import Program
 from .variable import Data, Variable
 
 
-def prune(program: Program, fetches: Iterable[Variable]) -> None:
+def prune(program: Program, fetches: Sequence[Variable]) -> None:
     """Drop from a test clone every op, input and state that `fetches` do not need."""
     block, roots = program.global_block(), set(fetches)
     requests: list[GradientRequest] = []
@@ -32,7 +32,7 @@ def prune(program: Program, fetches: Iterable[Variable]) -> None:
         if x not in used and unbound.isdisjoint(sizes):
             del block.vars[x.name]
         unbound -= sizes
-    block.outputs = [x for x in block.outputs if x.name in block.vars]
+    block.outputs = block.outputs and list(dict.fromkeys(fetches))
     block.requests = [
         replace(request, stopped=tuple(x for x in request.stopped if x.name in block.vars))
         for request in reversed(requests)

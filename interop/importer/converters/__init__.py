@@ -1,3 +1,3 @@
 """The converters, one file a family of ONNX ops. Importing this registers them all."""
 
-from . import elementwise, layers, reductions, shapes, slicing, windows
+from . import control, elementwise, layers, recurrent, reductions, shapes, slicing, windows
