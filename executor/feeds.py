@@ -12,6 +12,7 @@ from ..framework.block import needed_ops
 from ..framework.dims import Dim, format_shape
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import ArgumentError, FeedError
+from ..framework.limits import require_memory
 from ..framework.program import Program
 from ..framework.text import suggest
 from ..framework.variable import Data, Variable
@@ -55,6 +56,8 @@ def _as_declared(x: Variable, value: Any) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise FeedError(f"the feed for {x} is no array: {error}") from None
+    if array.dtype != x.dtype or not array.flags.c_contiguous:
+        require_memory(array.size * x.dtype.itemsize, f"a copy of the feed for {x}")
     converted = cast_without_loss(array, x.dtype)
     if converted is None:
         raise FeedError(

@@ -11,6 +11,7 @@ from ..framework.block import needed_ops
 from ..framework.dims import evaluate, symbol
 from ..framework.dtypes import Array
 from ..framework.interpreter import Run, check_requirements
+from ..framework.limits import require_memory
 from ..framework.program import Program
 from ..framework.random import run_key
 from ..framework.scope import Scope
@@ -49,9 +50,12 @@ class Plan:
     def interpret(self, feed: Mapping[Any, Any], scope: Scope) -> tuple[list[Array], Run]:
         """The fetches, and the run with the writes that it has not applied."""
         values, sizes = self.check(feed)
+        require_memory(scope.bytes_to_initialize(self.states), "the program's state")
         values.update((state, scope.storage(state)) for state in self.states)
         run = Run(self.key(scope), sizes)
-        return [np.array(x, order="C") for x in run.evaluate(self.ops, values, self.fetches)], run
+        results = run.evaluate(self.ops, values, self.fetches)
+        require_memory(sum(x.nbytes for x in results), "a copy of the fetches")
+        return [np.array(x, order="C") for x in results], run
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         results, run = self.interpret(feed, scope)

@@ -7,6 +7,7 @@ varying order.
 from __future__ import annotations
 
 import json
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ from safetensors.numpy import save_file
 from .atomic import replacing
 from .dtypes import Array, bfloat16
 from .errors import FileError
+from .limits import require_memory
 
 FORMAT_VERSION = 1
 GRAPH_TENSOR = "__program__"
@@ -115,6 +117,9 @@ class Archive:
     def read(self, name: str) -> Array:
         """One tensor, checked."""
         stored = self._file.get_slice(name).get_dtype()
+        elements = math.prod(self._file.get_slice(name).get_shape())
+        size = elements * max(int("".join(filter(str.isdigit, stored[:3])) or 8) // 8, 1)
+        require_memory(2 * size, f"loading {name!r} from {self.path}")  # A scope will copy it.
         if stored == "BF16":
             bfloat16()  # This makes the type known to NumPy.
         try:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from .context import building, building_with, current_block
 from .errors import ArgumentError, ProgramError
+from .limits import check_depth, check_ops, check_type
 from .random import mix
 from .shapes import TensorType
 from .variable import State, Variable
@@ -60,6 +61,8 @@ class Block:
         self.writes: dict[Variable, OperatorWithKernel] = {}  # state -> the op that assigns it
         self.counters: dict[str, int] = {}
         self.revision = 0
+        self.size = 0  # its ops, and those of the blocks that they run, once for each use
+        self.height = 0  # of the blocks that are nested in it
 
     def sources(self) -> list[Variable]:
         """The variables that no op makes, oldest first."""
@@ -79,6 +82,7 @@ class Block:
 
     def declare(self, variable: Variable) -> None:
         self._check_free(variable.name)
+        check_type(variable.name, variable.type)
         self.vars[variable.name] = variable
         # A name that looks generated is never generated again, in a loaded program or a clone.
         prefix, _, number = variable.name.rpartition("_")
@@ -151,6 +155,11 @@ class Block:
         self, op: OperatorWithKernel, types: Sequence[TensorType], names: Sequence[str] = ()
     ) -> None:
         """Add an op whose inputs are set and checked, and make its outputs."""
+        size, height = self.size + 1, self.height
+        for inner in op.blocks():
+            size, height = size + inner.size, max(height, inner.height + 1)
+        check_ops(size)
+        check_depth(height)
         if op.writes_state:
             self._claim(op.inputs[0], op)
         if names and len(names) != len(types):
@@ -161,6 +170,7 @@ class Block:
             output.op = op
             self.declare(output)
         self.ops.append(op)
+        self.size, self.height = size, height
         self.revision += 1
 
     def _claim(self, state: Variable, op: OperatorWithKernel) -> None:
@@ -176,6 +186,7 @@ class Block:
         """Take out ops, from position `start` on, whose outputs nothing uses."""
         doomed = set(ops)
         for op in doomed:
+            self.size -= 1 + sum(inner.size for inner in op.blocks())
             if op.writes_state:
                 del self.writes[op.inputs[0]]
             for output in op.outputs:
@@ -202,7 +213,8 @@ def trace(
     outer = current_block()
     block = Block(outer.program, ids or outer.ids, None if ids else outer)
     arguments = [block.add_input(name, type) for name, type in inputs]
-    with building_with(block=block):
+    check_depth(building.depth + 1)
+    with building_with(block=block, depth=building.depth + 1):
         block.outputs = [block.resolve(output) for output in function(*arguments)]
     return block
 

@@ -44,6 +44,7 @@ class Role(enum.Enum):
 
 class _Building(threading.local):
     block: Block | None = None
+    depth: int = 0  # how many blocks are being traced
     role: Role = Role.FORWARD
     name_scope: str = ""
     location: Location | None = None  # where set, it stands in for the user's line

@@ -22,15 +22,12 @@ from .desc_writer import FORMAT_VERSION, KINDS
 from .dims import Size, format_shape
 from .dtypes import BOOL, Array, as_dtype, is_float
 from .errors import Error, FileError, Location
+from .limits import check_depth, check_ops, check_size
 from .operator import OperatorWithKernel
 from .program import Objective, Program
 from .registry import op_class
 from .shapes import TensorType, as_size
 from .variable import Parameter, State, Variable
-
-# Expressions refer to each other, so a few lines could stand for one that is too long to work with.
-MAX_EXPRESSION_LENGTH = 100_000
-MAX_EXPRESSION_TERMS = 1000
 
 _CLASSES = {kind: cls for cls, kind in KINDS.items()}
 _FUNCTIONS = {"sum": operator.add, "product": operator.mul, **dims.CALLS}
@@ -48,6 +45,8 @@ def check_version(version: int) -> None:
 
 def rebuild(desc: pb.ProgramDesc) -> Program:
     check_version(desc.format_version)
+    with _reading("it is too large"):
+        check_ops(max((len(block.ops) for block in desc.blocks), default=0))
     reader = _Reader(desc)
     program, block = reader.program, reader.program.global_block()
     for position, expression in enumerate(desc.expressions):
@@ -87,6 +86,7 @@ class _Reader:
         if index in self.unfinished:
             raise FileError(f"block {index} contains itself")
         if index not in self.blocks:
+            check_depth(len(self.unfinished))
             self.blocks[index] = Block(self.program, self.program.global_block().ids)
             self.fill(self.blocks[index], index)
         return self.blocks[index]
@@ -175,8 +175,7 @@ class _Reader:
 
     def tensor_type(self, var: pb.VarDesc) -> TensorType:
         shape, dtype = tuple(map(self.size, var.shape)), as_dtype(var.dtype)
-        fixed = [size for size in shape if isinstance(size, int)]
-        if min(fixed, default=0) < 0 or math.prod(fixed) * dtype.itemsize >= 2**63:
+        if any(isinstance(size, int) and size < 0 for size in shape):
             raise FileError(f"no tensor has the shape {format_shape(shape)}")
         return TensorType(shape, dtype)
 
@@ -213,10 +212,7 @@ class _Reader:
         function = _FUNCTIONS[pb.ExpressionDesc.Function.Name(desc.function).lower()]
 
         def combine(left: Size, right: Size) -> Size:
-            size = function(left, right)
-            terms = len(size.terms) if isinstance(size, dims.Dim) else 1
-            if terms > MAX_EXPRESSION_TERMS or len(str(size)) > MAX_EXPRESSION_LENGTH:
-                raise FileError("it is too long")
+            check_size(size := function(left, right))
             return size
 
         return functools.reduce(combine, map(self.size, desc.operands))

@@ -21,6 +21,8 @@ Shape: TypeAlias = "tuple[Size, ...]"
 Factor: TypeAlias = "str | Call"
 Monomial: TypeAlias = "tuple[Factor, ...]"
 
+MOST_TERMS = 1000
+
 
 @dataclass(frozen=True)
 class Call:
@@ -168,6 +170,11 @@ def _sum(dim: Dim, other: Size | np.integer[Any]) -> Size:
 
 @_remembered
 def _product(dim: Dim, other: Size | np.integer[Any]) -> Size:
+    if (count := len(dim.terms) * len(_terms(other))) > 20 * MOST_TERMS:
+        raise ShapeError(
+            f"a product of sizes is too long: it has {count:,} terms, and the limit is "
+            f"{MOST_TERMS:,}; give the inputs fixed sizes"
+        )
     total: dict[Monomial, int] = {}
     for first, scale in dim.terms:
         for second, coefficient in _terms(other):
@@ -263,7 +270,23 @@ def _extreme(function: Literal["min", "max"], first: Size, second: Size) -> Size
     for low, high in ((first, second), (second, first)):
         if is_at_most(low, high):
             return low if function == "min" else high
+    for bound, other in ((first, second), (second, first)):  # Slices of slices would nest for ever.
+        if isinstance(bound, int) and (found := _shifted_extreme(function, other)):
+            inner_bound, rest = found
+            return _extreme(function, _extreme(function, bound, inner_bound), rest)
     return Dim((((Call(function, *sorted((first, second), key=str)),), 1),))
+
+
+def _shifted_extreme(function: str, size: Size) -> tuple[int, Size] | None:
+    """For `function(number, x) + shift`, the number and `x`, each with the shift added."""
+    terms = dict(_terms(size))
+    shift = terms.pop((), 0)
+    match list(terms.items()):
+        case [((Call() as call,), 1)] if call.function == function:
+            for number, x in ((call.left, call.right), (call.right, call.left)):
+                if isinstance(number, int):
+                    return number + shift, x + shift
+    return None
 
 
 @_remembered

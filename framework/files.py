@@ -13,10 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from . import limits
 from .atomic import replacing
 from .context import Role
 from .dtypes import Array
 from .errors import ArgumentError, FeedError, FileError
+from .limits import require_memory
 from .program import Program
 from .scope import Scope
 from .shapes import TensorType
@@ -44,15 +46,16 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     The state is that of `scope`, by default the program's own. A save that fails changes nothing.
     """
     from .archive import write_archive
-    from .serialize import to_bytes, to_text
+    from .serialize import to_bytes, to_text, within_limit
 
     scope, path = _scope_of(program, scope), as_path(path)
     suffix = path.suffix.lower()
     if suffix == ".opg":
+        require_memory(scope.bytes_to_initialize(program.states()), "the program's state")
         state = {x.name: scope.storage(x) for x in program.states()}
         write_archive(path, to_bytes(program), state, scope.step, _optimizer_state(program))
     elif suffix in GRAPH_SUFFIXES:
-        content = to_bytes(program) if suffix == ".pb" else to_text(program).encode()
+        content = to_bytes(program) if suffix == ".pb" else within_limit(to_text(program).encode())
         with replacing(path) as temporary:
             temporary.write_bytes(content)
     else:
@@ -68,7 +71,7 @@ def load(path: PathLike) -> Program:
         raise FileError(f"cannot load {path}: og.from_onnx reads ONNX models")
     if holds_state(path):
         return _load_archive(path)
-    content = _read(path)
+    content = _read_graph(path)
     if path.suffix.lower() == ".pb":
         return from_bytes(content, str(path))
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
@@ -142,6 +145,7 @@ def _load_archive(path: Path) -> Program:
             raise FileError(
                 f"cannot load {path}: its state does not fit its graph{_listed(unmatched)}"
             )
+        require_memory(program.scope.bytes_to_initialize(program.states()), f"loading {path}")
         for state in program.states():  # one at a time, so that no second copy of all is held
             program.scope[state.name] = _read_state(archive, state.name, state)
             if state.initializer is None:
@@ -220,7 +224,21 @@ def as_path(path: PathLike) -> Path:
     return Path(path)
 
 
-def _read(path: Path, count: int = -1) -> bytes:
+def _read_graph(path: Path) -> bytes:
+    size = path.stat().st_size if os.path.isfile(path) else None
+    if size is None:  # A pipe has no size, and may have no end.
+        size = len(content := _read(path, limits.MOST_GRAPH_BYTES + 1))
+    else:
+        content = _read(path, size) if size <= limits.MOST_GRAPH_BYTES else b""
+    if size > limits.MOST_GRAPH_BYTES:
+        raise FileError(
+            f"cannot load {path}: it has {size:,} bytes, and the limit for a graph is "
+            f"{limits.MOST_GRAPH_BYTES:,}"
+        )
+    return content
+
+
+def _read(path: Path, count: int) -> bytes:
     try:
         with path.open("rb") as file:
             return file.read(count)

@@ -10,7 +10,8 @@ import numpy as np
 from .block import Block, needed_ops
 from .dims import evaluate_shape
 from .dtypes import Array, ArrayModule
-from .errors import Error, RunError
+from .errors import DeviceError, Error, RunError
+from .limits import require_memory
 from .operator import OperatorWithKernel
 from .place import CPUPlace, Place
 from .random import mix
@@ -60,12 +61,16 @@ class Run:
         try:
             for requirement in op.requirements:
                 requirement.check(self.sizes)
-            with np.errstate(all="ignore"):
-                results = [self.xp.asarray(result) for result in op.run(self, arrays)]
+            declared = [] if op.binds else self._declared(op)
+            if self.xp is np:
+                require_memory(sum(type.count_bytes({}) for type in declared), "the result")
+            try:
+                with np.errstate(all="ignore"):
+                    results = [self.xp.asarray(result) for result in op.run(self, arrays)]
+            except MemoryError as error:
+                raise DeviceError(f"the kernel ran out of memory: {error}") from None
             found = [TensorType(result.shape, result.dtype) for result in results]
-            declared = [
-                TensorType(evaluate_shape(x.shape, self.sizes), x.dtype) for x in op.outputs
-            ]
+            declared = declared or self._declared(op)
             if found != declared:
                 gave, expected = (", ".join(map(str, types)) for types in (found, declared))
                 raise RunError(f"the kernel gave {gave}, but infer declared {expected}")
@@ -73,6 +78,9 @@ class Run:
             op.blame(error)
             raise
         return results
+
+    def _declared(self, op: OperatorWithKernel) -> list[TensorType]:
+        return [TensorType(evaluate_shape(x.shape, self.sizes), x.dtype) for x in op.outputs]
 
 
 def check_requirements(ops: Iterable[OperatorWithKernel], sizes: Mapping[str, int]) -> None:

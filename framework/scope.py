@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from .dims import evaluate_shape, format_shape
 from .dtypes import Array, DType, cast_without_loss
 from .errors import FeedError, NotFoundError, ProgramError
 from .interpreter import Run
+from .limits import out_of_memory, require_memory
 from .random import initializer_key, mix
 from .text import suggest
 from .variable import State, Variable
@@ -23,9 +25,13 @@ from .variable import State, Variable
 ALIGNMENT = 64  # a cache line, and the widest vector
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: DType) -> Array:
-    size = int(np.prod(shape, dtype=object)) * dtype.itemsize
-    raw = np.empty(size + ALIGNMENT, np.uint8)
+def aligned_empty(shape: tuple[int, ...], dtype: DType, what: object = "this run") -> Array:
+    size = math.prod(shape) * dtype.itemsize
+    require_memory(size, what)
+    try:
+        raw = np.empty(size + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise out_of_memory(size, what) from None
     start = -raw.ctypes.data % ALIGNMENT
     return raw[start : start + size].view(dtype).reshape(shape)
 
@@ -152,6 +158,9 @@ class Scope:
             self.note_change(frozenset([state.name]))
         return self._arrays[state.name]
 
+    def bytes_to_initialize(self, states: Iterable[State]) -> int:
+        return sum(x.type.count_bytes({}) for x in states if x.name not in self._arrays)
+
     def recall(self, states: Iterable[State], to_change: bool) -> None:
         """Bring back what devices have changed, before the host uses the arrays in place."""
         for state in states:
@@ -161,7 +170,8 @@ class Scope:
 
     def _store(self, state: State, value: Array) -> None:
         if state.name not in self._arrays:
-            self._arrays[state.name] = aligned_empty(evaluate_shape(state.shape, {}), state.dtype)
+            shape = evaluate_shape(state.shape, {})
+            self._arrays[state.name] = aligned_empty(shape, state.dtype, state)
         self._arrays[state.name][...] = value
         self.note_change(frozenset([state.name]))
         if replica := self.replicas.get(state.name):

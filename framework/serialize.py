@@ -8,12 +8,11 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError, EncodeError
 
 from ..proto import framework_pb2 as pb
+from . import limits
 from .desc_reader import check_version, rebuild
 from .desc_writer import describe
 from .errors import ArgumentError, FileError, ProgramError
 from .program import Program
-
-MESSAGE_LIMIT = 2**31 - 1  # protobuf's, in bytes
 
 _TEXT_HEADER = "# proto-file: opgraph/proto/framework.proto\n# proto-message: opgraph.ProgramDesc\n"
 
@@ -23,7 +22,11 @@ def to_bytes(program: Program) -> bytes:
         data = _describe(program).SerializeToString(deterministic=True)
     except EncodeError:
         data = None
-    if data is None or len(data) > MESSAGE_LIMIT:
+    return within_limit(data)
+
+
+def within_limit(data: bytes | None) -> bytes:
+    if data is None or len(data) > limits.MOST_GRAPH_BYTES:
         raise ProgramError(
             "the graph passes protobuf's limit of 2 GiB; make its large constants state, with "
             "og.create_global_var, which a .opg file keeps outside the graph"

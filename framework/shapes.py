@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
@@ -24,6 +25,9 @@ class TensorType:
 
     shape: Shape
     dtype: DType
+
+    def count_bytes(self, sizes: Mapping[str, int]) -> int:
+        return math.prod(dims.evaluate_shape(self.shape, sizes)) * self.dtype.itemsize
 
     def __str__(self) -> str:
         return f"{self.dtype}{dims.format_shape(self.shape)}"

@@ -191,8 +191,9 @@ def _trace_step(
     for that, unless it creates state, which would then exist twice.
     """
     program, carries = default_main_program(), [as_variable(x) for x in first]
-    retries, states = 2 * len(first), len(program.states())
+    retries = 2 * len(first)
     while True:
+        declared = len(program.global_block().vars)
         inputs = [*(("carry", x.type) for x in carries), *(("x", type) for type in slices)]
         block, (results, y) = trace_nest(step, inputs, "the body of a loop")
         widened = {
@@ -200,7 +201,7 @@ def _trace_step(
             for position, (x, result) in enumerate(zip(carries, results, strict=True))
             if is_number(first[position]) and (type := _widened(x, result, block)) != x.type
         }
-        if not widened or not retries or len(program.states()) != states:
+        if not widened or not retries or len(program.global_block().vars) != declared:
             break
         retries -= 1
         for position, type in widened.items():

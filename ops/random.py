@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-import numpy as np
-
 from ..framework.context import op_function
 from ..framework.dims import Shape, evaluate_shape
 from ..framework.dtypes import (
     FLOAT32,
     INT32,
-    INT64,
     Array,
     DType,
     DTypeLike,
@@ -36,6 +33,7 @@ __all__ = ["rand"]
 # The shifts and multipliers of a 32-bit mixer that Wellons' hash prospector found. It runs twice,
 # each time after one half of the key went in, and needs only what vector units do quickly.
 _ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))
+_PIECE = 1 << 18  # elements hashed at once, which takes seven times their memory
 
 
 @register
@@ -60,20 +58,27 @@ class Rand(OperatorWithKernel):
         return TensorType(self.shape, self.dtype)
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
-        xp, shape, key = run.xp, evaluate_shape(self.shape, run.sizes), mix(run.key, self.id)
+        result = run.xp.empty(evaluate_shape(self.shape, run.sizes), self.dtype)
+        for start in range(0, result.size, _PIECE):
+            stop = min(start + _PIECE, result.size)
+            result.reshape(-1)[start:stop] = self._drawn(run, start, stop)
+        return (result,)
+
+    def _drawn(self, run: Run, start: int, stop: int) -> Array:
+        xp, key = run.xp, mix(run.key, self.id)
         bits, wide = self.bits[self.dtype.name], computing_dtype(self.dtype)
-        positions = xp.arange(np.prod(shape, dtype=INT64) * len(bits), dtype=xp.uint64)
+        positions = xp.arange(start * len(bits), stop * len(bits), dtype=xp.uint64)
         words = xp.zeros(positions.shape, xp.uint32)
         for shift in (0, 32):
             words ^= (positions >> shift).astype(xp.uint32) + xp.uint32(key >> shift & 0xFFFFFFFF)
             for distance, multiplier in _ROUNDS:
                 words = (words ^ (words >> distance)) * xp.uint32(multiplier)
-        result, used = xp.zeros(shape, wide), 0
+        result, used = xp.zeros(stop - start, wide), 0
         for word, count in enumerate(bits):
             used += count
-            top = words[word :: len(bits)].reshape(shape) >> (32 - count)
+            top = words[word :: len(bits)] >> (32 - count)
             result += top.astype(wide) * 2.0**-used
-        return (converted(result, self.dtype),)
+        return converted(result, self.dtype)
 
     def lower(self, b: Builder) -> Value:
         key, bits = b.random_key(self.id), self.bits[self.dtype.name]

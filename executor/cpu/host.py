@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from ...framework.dims import Size, ceil_divide
 from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
+from ...framework.limits import control_groups, words_in
 
 CACHE_LINE = 64
 
@@ -81,20 +82,11 @@ def usable_cores(
     cores = (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
-    for line in _words(proc):
-        group = Path(line.split(":", 2)[-1].lstrip("/"))
-        for folder in (group, *group.parents):
-            old = root / "cpu" / folder
-            limit = _words(root / folder / "cpu.max") or (
-                _words(old / "cpu.cfs_quota_us") + _words(old / "cpu.cfs_period_us")
-            )
-            if len(limit) == 2 and all(word.isdigit() for word in limit):
-                cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
+    for folder in control_groups(proc):
+        old = root / "cpu" / folder
+        limit = words_in(root / folder / "cpu.max") or (
+            words_in(old / "cpu.cfs_quota_us") + words_in(old / "cpu.cfs_period_us")
+        )
+        if len(limit) == 2 and all(word.isdigit() for word in limit):
+            cores = min(cores, math.ceil(int(limit[0]) / int(limit[1])))
     return max(cores, 1)
-
-
-def _words(path: Path) -> list[str]:
-    try:
-        return path.read_text().split()
-    except OSError:
-        return []

@@ -120,8 +120,9 @@ class NativePlan(CompiledPlan):
         """Check the feeds in full, and set the session up for ones like them."""
         workspace, session.scope = session.workspace, None
         arrays, sizes = self.check(feed)
-        if (layout := self._layout(sizes)) is not workspace.layout:
-            workspace.use(layout)
+        other_bytes = scope.bytes_to_initialize(self.states)
+        if (layout := self._layout(sizes)) is not workspace.layout or other_bytes:
+            workspace.use(layout, other_bytes + self._result_bytes(sizes, scope))
         for state in self.states:
             workspace.attach(self._buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
@@ -145,6 +146,12 @@ class NativePlan(CompiledPlan):
         ]
         _take_feeds(session, dict(zip(feed, arrays.values(), strict=True)))
         session.scope = scope
+
+    def _result_bytes(self, sizes: Mapping[str, int], scope: Scope) -> int:
+        """What the fetches will take, and the setup's results if the scope has none yet."""
+        kept = self.loops.kept if scope not in self._folded else ()
+        counts = ((dims.substitute(b.size, sizes), b) for b in (*self.loops.outputs, *kept))
+        return sum(n * buffer.dtype.itemsize for n, buffer in counts if isinstance(n, int))
 
     def _folded_for(self, setup: Assembly, scope: Scope) -> Folded:
         if scope not in self._folded:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
@@ -11,28 +10,13 @@ import numpy as np
 from ...compiler.loops import Buffer, Kind
 from ...framework import dims
 from ...framework.dims import Dim, Shape, Size
-from ...framework.dtypes import INT64, UINT8, Array, DType
-from ...framework.errors import DeviceError
-from ...framework.scope import aligned_empty
+from ...framework.dtypes import INT64, UINT8, Array
+from ...framework.limits import require_memory
+from ...framework.scope import aligned_empty as allocate
 from ..memory import aligned, place_buffers, rebound, resized_by, with_derived
 from .assembler import Assembly
 from .contraction import Tiling
 from .runtime import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE
-
-
-def allocate(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Fresh memory. Asking for more than the machine has would only fail when it is written."""
-    size = int(np.prod(shape, dtype=object)) * dtype.itemsize
-    available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    try:
-        if size <= available:
-            return aligned_empty(shape, dtype)
-    except MemoryError:
-        pass
-    raise DeviceError(
-        f"this run needs {size / 2**30:.1f} GiB in one piece, which the machine's "
-        f"{available / 2**30:.1f} GiB cannot give; use a smaller batch"
-    )
 
 
 @dataclass(frozen=True)
@@ -109,10 +93,13 @@ class Workspace:
     def detach(self, buffer: Buffer) -> Array:
         return self._arrays.pop(buffer)
 
-    def use(self, layout: Layout) -> None:
+    def use(self, layout: Layout, other_bytes: int = 0) -> None:
+        """Memory is taken only when it is written, so all that a run needs is asked for at once."""
         self.layout = None
         if not layout.arena_bytes <= len(self._arena) <= 8 * layout.arena_bytes + (64 << 20):
             self._arena = np.empty(0, UINT8)
+        require_memory(max(layout.arena_bytes - len(self._arena), 0) + other_bytes, "this run")
+        if len(self._arena) < layout.arena_bytes:
             self._arena = allocate((layout.arena_bytes,), UINT8)
         start = self._arena.ctypes.data
         for buffer, offset in layout.offsets.items():
@@ -143,7 +130,10 @@ class Workspace:
         self._fill(layout)
         program = self.assembly.program
         buffers = (*self.assembly.lifetimes, *program.outputs)
-        for buffer, count in resized_by(name, buffers, program.derived, layout.sizes).items():
+        counts = resized_by(name, buffers, program.derived, layout.sizes)
+        needed = sum(count * buffer.dtype.itemsize for buffer, count in counts.items())
+        require_memory(needed, f"this run, in which {name} is {size},")
+        for buffer, count in counts.items():
             self.attach(buffer, allocate((count,), buffer.dtype))
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:

@@ -16,7 +16,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import opgraph as og
-from opgraph.framework import archive, serialize
+from opgraph.framework import archive, limits, serialize
 
 FEED = {"x": np.random.default_rng(0).normal(size=(6, 4))}
 
@@ -138,7 +138,7 @@ def test_an_array_initializer_is_state(program, path, tmp_path):
 
 
 def test_weights_do_not_count_towards_the_message_limit(program, path, monkeypatch):
-    monkeypatch.setattr(serialize, "MESSAGE_LIMIT", 2000)
+    monkeypatch.setattr(limits, "MOST_GRAPH_BYTES", 2000)
     og.create_parameter([1000], name="w", initializer=np.arange(1000))
     og.save(program, path)
     assert og.load(path).scope["w"][-1] == 999

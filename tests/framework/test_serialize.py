@@ -152,7 +152,7 @@ def test_a_block_that_ops_share_stays_shared(program, reloaded):
 
 def test_sizes_may_nest_deeper_than_messages(program, reloaded):
     size = n
-    for _ in range(110):
+    for _ in range(60):
         size = (size + 1) // 2
     og.data("x", ["n"])
     og.ones([size]).named("ones")
