@@ -27,6 +27,7 @@ from ...framework.variable import Variable
 Known: TypeAlias = "Array | None"
 
 _MAX_ELEMENTS = 1 << 16  # of a constant that is computed
+_MAX_HELD = 1 << 24  # elements of all those together
 _MAX_SYMBOLIC = 256  # elements of an array that holds dims
 _MAX_TEXT = 1000  # the length of a dim's expression, which a few products can double and double
 
@@ -79,34 +80,56 @@ _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimu
 _MOVERS = {"identity", "reshape", "transpose", "expand", "slice", "split", "concat", "gather"}
 
 
+def unwieldy(sizes: Sequence[Size | None]) -> set[Dim]:
+    """The dims of a shape whose expressions, or whose product, would soon be too long to handle."""
+    found = [size for size in sizes if isinstance(size, Dim)]
+    crowded = math.prod(len(size.terms) for size in found) > _MAX_SYMBOLIC
+    return {
+        s for s in found if (crowded and s.terms[1:]) or (not s.name and len(str(s)) > _MAX_TEXT)
+    }
+
+
 class Folder:
-    """Evaluates variables. `given` has values for some that no op makes; `used` lists those met."""
+    """Evaluates variables. `given` has values for some that no op makes."""
 
     def __init__(self, given: Mapping[Variable, Array]) -> None:
         self.given = given
-        self.used: set[Variable] = set()
+        self.used: set[Variable] = set()  # all that the values which were handed out rest on
         self._values: dict[Variable, Known] = {}
+        self._room = _MAX_HELD
 
     def value(self, wanted: Variable) -> Known:
         values, stack = self._values, [wanted]
         while stack:
-            x = stack[-1]
-            op = x.op if x.op and _is_foldable(x.op) else None
-            sources = op.inputs if op else [] if x.op else [x.block.origin(x)]
-            if x in values:
+            if (x := stack[-1]) in values:
                 stack.pop()
-            elif pending := [y for y in sources if y not in values and y is not x]:
+            elif pending := [y for y in _sources(x) if y not in values]:
                 stack.extend(pending)
-            elif op:
-                values.update(
-                    zip(op.outputs, _apply(op, [values[y] for y in sources]), strict=True)
-                )
-            elif x in self.given:
-                values[x] = self.given[x]
-                self.used.add(x)
+            elif x.op:
+                values.update(zip(x.op.outputs, self._results(x.op), strict=True))
             else:
-                values[x] = values.get(sources[0]) if sources else None
+                values[x] = next((values[y] for y in _sources(x)), self.given.get(x))
+        stack = [wanted]
+        while stack:
+            if (x := stack.pop()) not in self.used and values[x] is not None:
+                self.used.add(x)
+                stack.extend(_sources(x))
         return values[wanted]
+
+    def _results(self, op: OperatorWithKernel) -> Sequence[Known]:
+        cost = sum(map(_count, op.outputs)) if op.type != "constant" else 0
+        if not _is_foldable(op) or cost > max(self._room, _MAX_SYMBOLIC):
+            return [None] * len(op.outputs)
+        results = _apply(op, [self._values[x] for x in op.inputs])
+        self._room -= sum(x.size for x in results if x is not None and cost)
+        return results
+
+
+def _sources(x: Variable) -> Sequence[Variable]:
+    """What `x` is computed from, or the variable of an enclosing block that it stands for."""
+    if x.op:
+        return x.op.inputs if _is_foldable(x.op) else ()
+    return [] if (origin := x.block.origin(x)) is x else [origin]
 
 
 def _count(x: Variable) -> float:

@@ -22,9 +22,9 @@ from ...framework.program import Program
 from ...framework.variable import Parameter, Variable
 from . import converters as converters
 from . import schemas
-from .folding import Folder
-from .node import Node, find_converter
-from .reading import MAX_RANK, dtype_of, read_tensor
+from .folding import Folder, unwieldy
+from .node import Node, find_converter, run_time_size
+from .reading import MAX_RANK, TensorReader, dtype_of
 from .weights import Roles
 
 _MAX_CONSTANT_BYTES = 1 << 20  # A larger tensor is state, since a saved graph holds 2 GiB at most.
@@ -49,8 +49,12 @@ def import_model(
     try:
         with program_guard(Program()) as program:
             return Model(proto, path, program).build(given or {})
-    except Error as error:
-        raise FileError(f"cannot load {path or 'the ONNX model'}: {error.message}") from error
+    except (Error, *_NONSENSE) as error:
+        raise FileError(f"cannot load {path or 'the ONNX model'}: {_cause(error)}") from error
+
+
+def _cause(error: BaseException) -> str:
+    return error.message if isinstance(error, Error) else f"it is malformed: {error!r}"
 
 
 class Model:
@@ -65,13 +69,13 @@ class Model:
                 f"and the newest that can be read is {schemas.NEWEST_IR}"
             )
         self.proto = proto
+        self.roles = Roles(proto)
         self.file = path.name if path else "model.onnx"
-        self.folder = path.parent if path else None
+        self.tensors = TensorReader(path)
         self.block = program.global_block()
         self.functions = {
             (schemas.domain_of(f.domain), f.name, f.overload): f for f in proto.functions
         }
-        self.roles = Roles(proto.graph)
         self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
         self.constants, self.settings = Folder({}), Folder(self.starts)
         self.joint_sizes: dict[Size, set[Size]] = {}
@@ -170,7 +174,7 @@ class Graph:
         if proto.sparse_initializer:
             raise FileError("sparse initializers are not supported")
         for tensor in proto.initializer:
-            array = read_tensor(tensor, self.model.folder)
+            array = self.model.tensors.read(tensor)
             self._define(tensor.name, self.stored(tensor.name, array))
         self._add_all(proto.node)
         outputs = [self._read(info.name) for info in proto.output]
@@ -191,9 +195,8 @@ class Graph:
                 with building_with(**place):
                     self._add(schemas.with_references(node, self.references or {}))
             except (Error, *_NONSENSE) as error:
-                cause = error.message if isinstance(error, Error) else f"it is malformed: {error!r}"
                 label = repr(node.name) if node.name else number
-                raise FileError(f"node {label} ({node.op_type}): {cause}") from error
+                raise FileError(f"node {label} ({node.op_type}): {_cause(error)}") from error
 
     def _add(self, node: NodeProto) -> None:
         results = self._converted(node, [self._read(name) for name in node.input])
@@ -246,5 +249,8 @@ class Graph:
             raise FileError(f"{name!r} is defined twice")
         if x.ndim > MAX_RANK:
             raise FileError(f"{name!r} has more than {MAX_RANK} axes")
+        if too_long := unwieldy(x.shape):
+            shape = [run_time_size(ops.constant(s)) if s in too_long else s for s in x.shape]
+            x = ops.reshape(x, shape)
         is_outermost = not self.depth and current_block() is self.model.block
         self.values[name] = self.model.with_name(x, name) if is_outermost else x

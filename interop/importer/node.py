@@ -17,7 +17,8 @@ from ...framework.dtypes import INT64, Array, is_integer, widened
 from ...framework.errors import ArgumentError, DTypeError, Error
 from ...framework.variable import Variable
 from ...ops.checks import bind_dim
-from .reading import read_tensor
+from .folding import unwieldy
+from .reading import MAX_RANK
 
 if TYPE_CHECKING:
     from .graph import Graph
@@ -80,7 +81,7 @@ class Node:
             return default
         value: Any = helper.get_attribute_value(attribute)
         if attribute.type == AttributeProto.TENSOR:
-            return read_tensor(value, self.graph.model.folder)
+            return self.graph.model.tensors.read(value)
         if attribute.type == AttributeProto.STRINGS:
             return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -128,7 +129,12 @@ class Node:
         if isinstance(count, Dim) or count > _MAX_SIZES:
             raise ValueNeeded(f"it needs a short list of a fixed length, not {x}")
         known = self._known(x)
-        return [None] * count if known is None else known.ravel().tolist()
+        sizes: list[Any] = [None] * count if known is None else known.ravel().tolist()
+        too_long = unwieldy(sizes)
+        sizes = [None if size in too_long else size for size in sizes]
+        if sizes.count(None) > 2 * MAX_RANK:
+            raise ValueNeeded(f"it needs the value of {x} to be built, but only a run has that")
+        return sizes
 
     def _known(self, x: Variable) -> Array | None:
         known = self.graph.model.constants.value(x)

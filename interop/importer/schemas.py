@@ -18,7 +18,7 @@ from .node import find_converter
 
 OLDEST_OPSET, NEWEST_OPSET, NEWEST_IR = 9, 29, 14
 MAX_DEPTH = 24  # of subgraphs and function calls
-MAX_EXPANSION = 100_000  # nodes that function calls may add to a model
+MAX_EXPANSION = 50_000  # nodes that function calls may add to a model
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -77,10 +77,10 @@ class Survey:
             raise FileError(f"its functions expand to {size} nodes, which is too many")
 
     def _size(self, nodes: Sequence[NodeProto], opsets: Mapping[str, int], depth: int) -> int:
-        """How many nodes there are once functions are expanded."""
+        """How many nodes there are once functions are expanded. Each 4 KiB of a tensor is one."""
         if depth > MAX_DEPTH:
             raise FileError(f"a function calls itself, or graphs nest more than {MAX_DEPTH} deep")
-        total = len(nodes)
+        total = len(nodes) + sum(x.t.ByteSize() >> 12 for node in nodes for x in node.attribute)
         self._written += total
         for node in nodes:
             total += sum(self._size(graph.node, opsets, depth + 1) for graph in subgraphs(node))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,8 @@ from .schemas import subgraphs
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ALL = range(64)
+_ATTRIBUTE = re.compile(r"[A-Za-z][\w.]*")
+_MAX_UNTIED_BYTES = 1 << 26
 
 # The inputs through which training should not reach a tensor.
 _SETTINGS: dict[str, Sequence[int]] = {
@@ -33,38 +36,74 @@ _LAYERS: dict[str, Sequence[int]] = {
 
 
 class Roles:
-    """Sorts the names of a graph's initializers and `Constant` nodes by what reads them."""
+    """Sorts the names of a model's initializers and `Constant` nodes by what reads them."""
 
-    def __init__(self, graph: onnx.GraphProto) -> None:
-        self.weights = _reaching_outputs(graph)
+    def __init__(self, model: onnx.ModelProto) -> None:
+        graph, nodes = model.graph, list(_nodes(model.graph))
         self.statistics = {
-            name
-            for node in _nodes(graph)
-            if node.op_type == "BatchNormalization"
-            for name in node.input[3:]
+            x for n in nodes if n.op_type == "BatchNormalization" for x in n.input[3:]
         }
+        in_layers = {
+            name
+            for node in nodes
+            for position, name in enumerate(node.input)
+            if position in _LAYERS.get(node.op_type, ())
+        }
+        self.candidates = _reaching_outputs(graph)
+        self.copies = _equal_weights(model)
+        self.declared = _declared_by_pytorch(model)
         # An exporter that has initializers keeps masks and tables in its `Constant` nodes.
-        if any(tensor.data_type in _FLOATS and tensor.dims for tensor in graph.initializer):
-            constants = {n.output[0] for n in _nodes(graph) if n.op_type == "Constant" and n.output}
-            in_layers = {
-                name
-                for node in _nodes(graph)
-                for position, name in enumerate(node.input)
-                if position in _LAYERS.get(node.op_type, ())
+        has_initializers = any(x.data_type in _FLOATS and x.dims for x in graph.initializer)
+        if (is_pytorch := model.producer_name == "pytorch") or has_initializers:
+            constants = {
+                name for node in nodes if node.op_type == "Constant" for name in node.output
             }
-            self.weights -= constants - in_layers
+            self.candidates -= constants - (set() if is_pytorch else in_layers)
 
     def is_weight(self, name: str, array: Array) -> bool:
         """A lone number is a setting, and a tensor that holds infinity or its stand-in a mask."""
-        if (
-            name not in self.weights
-            or not is_float(array.dtype)
-            or not array.ndim
-            or not array.size
-        ):
+        if name not in self.candidates or not is_float(array.dtype) or not array.size:
             return False
         values, limit = widened(array), min(float(float_limits(array.dtype).max), 1e9)
-        return not (np.max(values) >= limit or np.min(values) <= -limit)
+        is_mask = np.max(values) >= limit or np.min(values) <= -limit
+        return not is_mask and self.declared.get(name, array.ndim > 0)
+
+
+def _declared_by_pytorch(model: onnx.ModelProto) -> dict[str, bool]:
+    """For the initializers of which PyTorch's exporters tell it, whether they are parameters."""
+    graph, declared = model.graph, {}
+    if _is_traced(model):  # Only a module's own tensors are initializers under such names.
+        names = [*(x.name for x in graph.initializer), *_equal_weights(model)]
+        return dict.fromkeys(filter(_ATTRIBUTE.fullmatch, names), True)
+    signature = "".join(x.value for x in graph.metadata_props if x.key.endswith("graph_signature"))
+    parameters = set(re.findall(r"PARAMETER target='([^']*)'", signature))
+    for info in graph.value_info if signature else ():
+        for note in info.metadata_props:
+            if note.key.endswith("InputSpec.kind"):
+                declared[info.name] = note.value == "PARAMETER"
+            elif note.key.endswith("folded_from"):
+                declared[info.name] = not parameters.isdisjoint(note.value.split("'"))
+    return declared
+
+
+def _is_traced(model: onnx.ModelProto) -> bool:
+    """Whether it is from PyTorch's older exporter, which leaves no notes."""
+    return model.producer_name == "pytorch" and not model.graph.metadata_props
+
+
+def _equal_weights(model: onnx.ModelProto) -> dict[str, TensorProto]:
+    """The weights that PyTorch stored only once for being equal, as a new model's biases are.
+
+    It leaves an `Identity` node for each, and training must not tie them.
+    """
+    tensors = {x.name: x for x in model.graph.initializer if x.data_type in _FLOATS}
+    copies, room = {}, _MAX_UNTIED_BYTES
+    for node in model.graph.node if _is_traced(model) else ():
+        if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
+            source = tensors.get(node.input[0])
+            if source is not None and (room := room - source.ByteSize()) >= 0:
+                copies[node.output[0]] = source
+    return copies
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[NodeProto]:

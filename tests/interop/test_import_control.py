@@ -19,7 +19,10 @@ def test_branches_may_differ_in_size_and_hold_weights(exe, path):
             else_branch = b() => (float[m, 2] t) { t = Concat<axis = 0>(x, x) }
         >
     }""")
-    program, feeds = imported(model, path), [{"flag": [f], "x": floats(3, 2)} for f in (True, False)]
+    program, feeds = (
+        imported(model, path),
+        [{"flag": [f], "x": floats(3, 2)} for f in (True, False)],
+    )
     assert_agrees(exe, program, model, *feeds)
     with og.program_guard(program):
         (gradient,) = og.gradients(og.sum(program.var("y")), program.parameters())

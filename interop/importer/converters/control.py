@@ -92,10 +92,13 @@ def loop(
     step = _traced(trip, types)
     if len(step.outputs) < count:
         raise ArgumentError(f"its body gives fewer than its {len(first)} loop variables")
-    never_stops = Folder({step.inputs[1]: np.array(True)}).value(step.outputs[1])
-    if limit is not None and never_stops is not None and never_stops.dtype == bool and never_stops:
-        (length,) = node.sizes(ops.where(holds, ops.maximum(limit, 0), 0))
-    else:
+    again = Folder({step.inputs[1]: np.array(True)}).value(step.outputs[1])
+    length = None
+    if limit is not None and again is not None and again.tolist() is True:
+        counted = ops.where(holds, ops.maximum(limit, 0), 0)
+        if len(step.outputs) > count or node.graph.model.constants.value(counted) is not None:
+            (length,) = node.sizes(counted)
+    if length is None:
         *last, trips = _while(step, carries, limit)
         if len(step.outputs) == count:
             return last[2:]

@@ -16,7 +16,7 @@ _UNARY = {
     **{
         name.capitalize(): getattr(ops, name)
         for names in (
-            "abs neg sign reciprocal sqrt exp log floor ceil round erf relu sigmoid identity",
+            "abs neg sign reciprocal sqrt exp log floor ceil round erf relu sigmoid",
             "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh",
         )
         for name in names.split()
@@ -53,6 +53,14 @@ _BINARY: dict[str, Callable[[Variable, Variable], Variable]] = {
 @converter(*_UNARY)
 def unary(node: Node, x: Variable) -> Variable:
     return _UNARY[node.op_type](x)
+
+
+@converter("Identity")
+def identity(node: Node, x: Variable) -> Variable:
+    model, name = node.graph.model, node.proto.output[0]
+    if not node.graph.depth and name in model.roles.copies:
+        return model.stored(name, model.tensors.read(model.roles.copies[name]))
+    return x
 
 
 @converter(*_BINARY)

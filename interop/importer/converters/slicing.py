@@ -46,9 +46,10 @@ def gather_elements(node: Node, x: Variable, index: Variable) -> Variable:
 
 @converter("GatherND")
 def gather_nd(node: Node, x: Variable, index: Variable) -> Variable:
-    batch, columns = node.get("batch_dims", 0), ops.unbind(index, -1)
-    if not 0 <= batch < index.ndim or not 0 < len(columns) <= x.ndim - batch:
+    batch = node.get("batch_dims", 0)
+    if not 0 <= batch < index.ndim or index.shape[-1] not in range(1, x.ndim - batch + 1):
         raise ShapeError(f"{index} cannot index {x} with {batch} batch axes")
+    columns = ops.unbind(index, -1)
     return x[(*(positions(columns[0], axis) for axis in range(batch)), *columns)]
 
 
@@ -83,21 +84,22 @@ def sliced(node: Node, x: Variable, *inputs: Variable | None) -> Variable:
         raise ArgumentError("it needs a start, an end and a step that is not 0 for each axis")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         size, step = x.shape[axis], max(-_ENDLESS, min(step, _ENDLESS))
+        start, end = (_position(bound, size) for bound in (start, end))
         if step > 0:
-            start = _clamped(start, size, 0, size)
-            span = _clamped(end, size, 0, size) - start
+            start = dims.maximum(start, 0)
+            span = dims.minimum(end, size) - start
         else:
-            start = dims.minimum(_clamped(start, size, 0, size), size - 1)
-            span = start - _clamped(end, size, -1, size)
+            start = dims.minimum(dims.maximum(start, 0), size - 1)
+            span = start - dims.maximum(end, -1)
         count = dims.ceil_divide(dims.maximum(span, 0), abs(step))
         x = x if (start, count, step) == (0, size, 1) else slice_axis(x, axis, start, count, step)
     return x
 
 
-def _clamped(position: Size, size: Size, low: Size, high: Size) -> Size:
-    if isinstance(position, int) and abs(position) >= _ENDLESS:
-        return high if position > 0 else low
-    return dims.minimum(dims.maximum(wrapped(position, size), low), high)
+def _position(bound: Size, size: Size) -> Size:
+    if isinstance(bound, int) and abs(bound) >= _ENDLESS:
+        return size if bound > 0 else -1
+    return wrapped(bound, size)
 
 
 @converter("Pad")
