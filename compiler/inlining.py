@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ..framework.operator import OperatorWithKernel
-from .expr import Checked, Read, Rewriter, cost_of, reads_of
+from .expr import Checked, Guard, Read, Rewriter, cost_of, reads_of, walk
 from .index import Index, count_of, is_tangled, typical
 from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 CHEAP = 5  # Up to this cost, computing a value again is no worse than storing and loading it.
 DEEPEST = 40  # Bounds the size of one expression, and with it every recursion over expressions.
+GUARD_DEPTH = 8  # Two guards share no code, so each level of them may double a kernel.
 MOST_SITES = 12
 
 
@@ -56,7 +57,8 @@ def choose_inlining(top: Region) -> Inlining:
         nearby = all(region_of[site.root] is region for site in uses)
         if stage.element and stage not in stored and _inlines(stage, uses, cheap, nearby):
             result.inlined.add(stage)
-            own = max(item.value.height, 1)
+            guarded = any(isinstance(x, Guard) for x in walk([item.value]))
+            own = max(item.value.height, GUARD_DEPTH if guarded else 1)
             places = [
                 (s.root, Rewriter(stage.binding(s.at)), depth + own) for s, depth in uses.items()
             ]

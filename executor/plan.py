@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -60,13 +62,15 @@ class Plan:
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         results, run = self.interpret(feed, scope)
         scope.recall(self.states, self.updates)
-        try:
-            for state in self.states:
-                if state in run.writes:
-                    scope.storage(state)[...] = run.writes[state]
+        if not self.updates:
+            self.count_run(scope)
+            return results
+        targets = [*map(scope.storage, run.writes), scope.step_storage]  # pyright: ignore[reportArgumentType]
+        values = [*run.writes.values(), scope.step + 1]
+        try:  # No line of Python runs between the writes, so no interrupt can come there.
+            list(map(operator.setitem, targets, itertools.repeat(...), values))
         finally:
             scope.note_change(self.written)
-        self.count_run(scope)
         return results
 
     def count_run(self, scope: Scope) -> None:

@@ -150,8 +150,9 @@ class Scope:
     def storage(self, state: State) -> Array:
         """The host's array itself, up to date. It never moves, so plans keep its address."""
         self.declare(state)
-        if state.name not in self._arrays:
-            self._store(state, _initial_value(state, self._vacated[state.name]))
+        if state.name not in self._arrays:  # Of threads that meet here, the first to finish wins.
+            first = _aligned_copy(state, _initial_value(state, self._vacated[state.name]))
+            self._arrays.setdefault(state.name, first)
         if (replica := self.replicas.get(state.name)) and replica.ahead:
             replica.read_into(self._arrays[state.name])
             replica.ahead = False
@@ -169,10 +170,10 @@ class Scope:
                 replica.behind |= to_change
 
     def _store(self, state: State, value: Array) -> None:
-        if state.name not in self._arrays:
-            shape = evaluate_shape(state.shape, {})
-            self._arrays[state.name] = aligned_empty(shape, state.dtype, state)
-        self._arrays[state.name][...] = value
+        if state.name in self._arrays:
+            self._arrays[state.name][...] = value
+        else:
+            self._arrays[state.name] = _aligned_copy(state, value)
         self.note_change(frozenset([state.name]))
         if replica := self.replicas.get(state.name):
             replica.ahead, replica.behind = False, True
@@ -183,6 +184,12 @@ class Scope:
             if isinstance(state := block.vars.get(name), State):
                 return state
         raise NotFoundError(f"the scope has no state named {name!r}{suggest(name, self)}")
+
+
+def _aligned_copy(state: State, value: Array) -> Array:
+    array = aligned_empty(evaluate_shape(state.shape, {}), state.dtype, state)
+    array[...] = value
+    return array
 
 
 def _as_array(name: str, value: npt.ArrayLike) -> Array:

@@ -127,9 +127,9 @@ class Module(metaclass=_NamesWhenBuilt):
             self._rename()
 
     def _any_held_elsewhere(self, released: list[weakref.ref[Any]]) -> bool:
-        """Whether a replaced layer lives on, and not because its replacement wraps it."""
-        alive = {layer for reference in released if isinstance(layer := reference(), Module)}
-        return bool(alive) and not alive.issubset(self.modules())
+        """Whether something replaced lives on, and not because its replacement wraps it."""
+        alive = {member for reference in released if (member := reference()) is not None}
+        return bool(alive) and not alive.issubset(x for _, x in self._walk("", set()))
 
     def _replace(self, name: str, value: Any) -> list[weakref.ref[Any]]:
         """Set an attribute, free the names of what it held, and give weak references to that."""

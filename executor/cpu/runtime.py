@@ -42,7 +42,7 @@ _THREADS, _NEXT_NUMBER, _MUTEX, _CONDITION, _SLEEPERS, _JOB, _DONE, _RANGES = ra
 )
 _YIELD_EVERY = 256  # spins; another process may want the core
 _SPINS = 8192  # before a worker sleeps: a few hundred microseconds
-_JUMPS = 64  # before Python gets a turn, to notice an interrupt
+_PATIENCE = 64  # jumps and chunks, before Python gets a turn to notice an interrupt
 
 
 def _at(f: Function, pool: Value, word: Value | int) -> Value:
@@ -151,7 +151,7 @@ def _driver() -> Function:
     """`drive(code, start, slots, pool, single)` gives the instruction to go on from, or FAILURE."""
     f = Function("drive", ["ptr", "i64", "ptr", "ptr", "i64"], "i64")
     code, start, slots, pool, single = f.parameters
-    counter, jumps = f.cell(start), f.cell(0)
+    counter, spent = f.cell(start), f.cell(0)
     with f.forever():
         here = counter.get()
         instruction = _at(f, code, f.mul(here, 4))
@@ -174,18 +174,20 @@ def _driver() -> Function:
                 f.call(kernel, "void", slots, arguments, chunk, f.word(slots, SCRATCH, "ptr"))
             with f.when(f.compare("ne", f.word(slots, FAILED), 0)):
                 f.give(FAILURE)
+            spent.set(f.add(spent.get(), f.binary("and", chunks, -2)))  # A lone one is brief.
         with f.when(f.compare("eq", opcode, Opcode.JUMP.value)):
             counter.set(first)
-            jumps.set(f.add(jumps.get(), 1))
+            spent.set(f.add(spent.get(), 1))
+            goes_back = f.compare("slt", first, here)  # No state is written until loops have ended.
+            with f.when(f.binary("and", goes_back, f.compare("uge", spent.get(), _PATIENCE))):
+                f.give(first)
         with f.when(f.compare("eq", opcode, Opcode.JUMP_UNLESS.value)):
             holds = f.compare("ne", f.load(f.word(slots, second, "ptr"), "i8"), 0)
             counter.set(f.select(holds, counter.get(), first))
         with f.when(f.compare("eq", opcode, Opcode.COUNT.value)):
             address = f.word(slots, first, "ptr")
             f.store(f.add(f.word(address, 0), 1), address, 8)
-        with f.when(
-            f.binary("or", f.compare("ne", single, 0), f.compare("eq", jumps.get(), _JUMPS))
-        ):
+        with f.when(f.compare("ne", single, 0)):
             f.give(counter.get())
     return f
 

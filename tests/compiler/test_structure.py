@@ -5,6 +5,8 @@ import pytest
 
 import opgraph as og
 from opgraph.compiler.loops import Contraction, Kind, RowKernel, all_steps
+from opgraph.executor.cpu.assembler import emit_kernel
+from opgraph.executor.cpu.host import host_machine
 from opgraph.executor.cpu.workspace import lay_out
 
 
@@ -91,3 +93,12 @@ def test_a_long_chain_makes_no_deep_or_exponential_expression(fed, agree, length
     for _ in range(length):
         y = link(y, x)
     agree(y)
+
+
+def test_code_does_not_double_with_each_padding_of_a_slice(fed, agree, compile_plan):
+    x = fed(4, 16)
+    for position in range(30):
+        x = x / 2 + og.pad(x[:, position % 3 : position % 3 + 1], [0, 15])
+    sources = [emit_kernel(step, host_machine()) for step in compile_plan(x).loops.steps]
+    assert sum(source.text.count("\n") for source in sources) < 30 * 300
+    agree(x)

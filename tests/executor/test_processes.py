@@ -64,31 +64,36 @@ else:
     assert printed_by(script) == ["1.0", "0"]
 
 
-def test_an_interrupt_stops_an_endless_loop_and_changes_nothing():
-    script = """
+def test_an_interrupt_stops_an_endless_loop_and_changes_nothing(compiled):
+    script = f"""
+exe = og.Executor(compile={compiled})
 limit, w = og.data("limit", [], "int64"), og.create_global_var([], 0.0)
 (count,) = og.while_loop(lambda i: i != limit, lambda i: [i + 1], [og.zeros([], "int64")])
 og.assign(w, w + 1)
-print(*exe.run(program, {"limit": 3}, [count]))
+print(*exe.run(program, dict(limit=3), [count]))
 signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
 try:
-    exe.run(program, {"limit": -1}, [count])
+    exe.run(program, dict(limit=-1), [count])
 except KeyboardInterrupt:
-    print(program.scope[w], program.scope.step, *exe.run(program, {"limit": 5}, [count]))
+    print(program.scope[w], program.scope.step, *exe.run(program, dict(limit=5), [count]))
 """
     assert printed_by(script) == ["3", "1.0", "1", "5"]
 
 
-def test_the_process_exits_cleanly_while_a_daemon_thread_runs():
+def test_the_process_exits_cleanly_while_daemon_threads_run_loop_and_compile():
     script = """
-running = threading.Event()
-def forever():
-    while True:
-        exe.run(program, feed, [total])
-        running.set()
-threading.Thread(target=forever, daemon=True).start()
-print(running.wait())
+import itertools, time
+(endless,) = og.while_loop(lambda h: og.sum(h) > 0, lambda h: [og.tanh(h) + 1], [x])
+fetches = [total], [endless], [total * number for number in range(100)]
+def forever(fetches):
+    for fetch in itertools.cycle(fetches):
+        exe.run(program, feed, [fetch])
+threads = [threading.Thread(target=forever, args=[each], daemon=True) for each in fetches]
+for thread in threads:
+    thread.start()
+    time.sleep(0.15)
+print(all(thread.is_alive() for thread in threads))
 """
     assert printed_by(script) == ["True"]
 

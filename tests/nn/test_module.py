@@ -158,6 +158,15 @@ def test_a_weight_that_tying_replaces_leaves_the_program(program):
     np.testing.assert_array_equal(program.scope["fc.weight"], np.eye(2))
 
 
+def test_a_replaced_weight_leaves_though_garbage_refers_to_it(program):
+    net = Net()
+    cycle = [net.fc.weight]
+    cycle.append(cycle)
+    del cycle
+    net.fc.weight = net.blocks[0].fc.weight
+    assert len(names(program)) == len(NET) - 1
+
+
 def test_a_replaced_weight_that_is_still_used_stays(program, exe):
     layer = nn.Linear(1, 1, bias=False, weight_initializer=2)
     before = layer(og.ones([1]))
