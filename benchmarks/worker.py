@@ -28,6 +28,16 @@ def times_of(call: Callable[[], object], seconds: float) -> list[float]:
     return [end - start for start, end in itertools.pairwise(marks[1:])]
 
 
+def settle() -> None:
+    """Return once no thread spins, so that none takes anything from whoever is timed next."""
+    for _ in range(500):
+        before = time.process_time()
+        time.sleep(0.02)
+        if time.process_time() - before < 0.001:
+            return
+    raise RuntimeError("the process still uses the CPU after 10 idle seconds")
+
+
 def peak_memory() -> int:
     """In bytes. `getrusage` would give the parent's peak, if that is higher."""
     status = Path("/proc/self/status").read_text().split()
@@ -97,13 +107,7 @@ class Session:
         return 2 * GEMM_SIDE**3 / min(times_of(call, seconds)) / 1e9
 
     def settle(self) -> None:
-        """Return once no thread spins, so that this process takes nothing from the next one."""
-        for _ in range(500):
-            before = time.process_time()
-            time.sleep(0.02)
-            if time.process_time() - before < 0.001:
-                return
-        raise RuntimeError("the process still uses the CPU after 10 idle seconds")
+        settle()
 
 
 def main() -> None:
