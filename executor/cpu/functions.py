@@ -42,7 +42,7 @@ def _function(name: str) -> Callable[..., Expr]:
 add, subtract, multiply, divide = map(_function, ("add", "subtract", "multiply", "divide"))
 less, greater, equal, differ = map(_function, ("less", "greater", "equal", "not_equal"))
 fma, where, negative, absolute = map(_function, ("multiply_add", "where", "negative", "abs"))
-minimum, both, floor, fmod = map(_function, ("minimum", "bitwise_and", "floor", "fmod"))
+both, floor, fmod = map(_function, ("bitwise_and", "floor", "fmod"))
 shift_left, shift_right = map(_function, ("bitwise_left_shift", "bitwise_right_shift"))
 
 
@@ -65,17 +65,34 @@ def _with_sign_of(size: Expr, x: Expr) -> Expr:
     return _from_bits(apply("bitwise_or", _bits(size), both(_bits(x), -(2**31))))
 
 
-def _exp(x: Expr) -> Expr:
-    # Underflow takes a slow path in many processors, and masked logits are common: avoid it.
-    vanishes = less(x, -104)
-    x = where(vanishes, 0, minimum(x, 89))
+def _at_most(x: Expr, limit: Number) -> Expr:
+    """`minimum` in one instruction, since the limit is no NaN."""
+    return where(less(limit, x), limit, x)
+
+
+def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+    """The bits of a number near 1, and an integer that ends in the power of 2 to scale it by."""
     shifted = fma(x, 1 / math.log(2), _ROUNDER)
     whole = subtract(shifted, _ROUNDER)
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
+    return _bits(_polynomial(rest, _EXP)), _bits(shifted)
+
+
+def _moderate_exp(x: Expr) -> Expr:
+    """Only for `x` between -80 and 80. For a NaN it may give anything."""
+    near_one, power = _exp_parts(x)
+    return _from_bits(add(near_one, shift_left(power, 23)))
+
+
+def _exp(x: Expr) -> Expr:
+    # Underflow takes a slow path in many processors, and masked logits are common: avoid it.
+    vanishes = less(x, -104)
+    x = where(vanishes, 0, _at_most(x, 89))
+    near_one, power = _exp_parts(x)
     # The power of 2 goes in by halves, so that results reach down to 0 and up to infinity.
-    half = shift_right(_bits(shifted), 1)
-    scaled = _from_bits(add(_bits(_polynomial(rest, _EXP)), shift_left(half, 23)))
-    other_half = _from_bits(add(shift_left(subtract(_bits(shifted), half), 23), 127 << 23))
+    half = shift_right(power, 1)
+    scaled = _from_bits(add(near_one, shift_left(half, 23)))
+    other_half = _from_bits(add(shift_left(subtract(power, half), 23), 127 << 23))
     return where(differ(x, x), x, where(vanishes, 0, multiply(scaled, other_half)))
 
 
@@ -108,19 +125,19 @@ def _log1p(x: Expr) -> Expr:
 def _tanh(x: Expr) -> Expr:
     size, square = absolute(x), multiply(x, x)
     small = fma(multiply(size, square), _polynomial(square, _TANH), size)
-    large = subtract(1, divide(2, add(_exp(multiply(minimum(size, 10), 2)), 1)))
-    return _with_sign_of(where(less(size, 0.625), small, large), x)
+    large = subtract(1, divide(2, add(_moderate_exp(multiply(_at_most(size, 10), 2)), 1)))
+    return _with_sign_of(where(greater(size, 0.625), large, small), x)
 
 
 def _erf(x: Expr) -> Expr:
-    size = minimum(absolute(x), 4)
+    size = _at_most(absolute(x), 4)
     small = fma(size, _polynomial(multiply(size, size), _ERF), size)
-    large = subtract(1, _exp(_polynomial(size, _LOG_ERFC)))
-    return _with_sign_of(where(less(size, 1), small, large), x)
+    large = subtract(1, _moderate_exp(_polynomial(size, _LOG_ERFC)))
+    return _with_sign_of(where(greater(size, 1), large, small), x)
 
 
 def _erfc(x: Expr) -> Expr:
-    size = minimum(absolute(x), 10.4)
+    size = _at_most(absolute(x), 10.4)
     t = divide(2, add(size, 2))
     # The square is split into an exact part and a small one, since exp magnifies its rounding.
     coarse = _from_bits(both(_bits(size), -(1 << 12)))
