@@ -82,7 +82,9 @@ def main() -> None:
             for title, ours, theirs in compare(*model(Path(folder))):
                 ratio = theirs / ours
                 verdict = "aim met" if ratio >= AIM else "met" if ratio >= MUST else "**missed**"
-                print(f"| {title} | {1e3 * ours:.3g} | {1e3 * theirs:.3g} | {ratio:.2f} | {verdict} |")
+                print(
+                    f"| {title} | {1e3 * ours:.3g} | {1e3 * theirs:.3g} | {ratio:.2f} | {verdict} |"
+                )
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ..framework import dims
 from ..framework.dims import Size
@@ -50,6 +51,10 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
     once = {node for buffer in folded for node in writers[buffer]}
     rest = [node for node in nodes if node not in once]
     kept = dict.fromkeys(b for node in rest for b in touched[node][0] if b in folded)
+    rest = [
+        replace(node, streams_b=True) if isinstance(node, Contraction) and node.b in kept else node
+        for node in rest
+    ]
     return [node for node in nodes if node in once], rest, tuple(kept)
 
 

@@ -139,6 +139,7 @@ class Contraction:
     total: Buffer
     epilogue: tuple[Store, ...]
     origins: Origins
+    streams_b: bool = False  # No kernel of the run has just made it, so it comes from far memory.
 
     def buffers(self) -> Iterator[Buffer]:
         yield self.b

@@ -12,6 +12,7 @@ from typing import Any
 from ..compiler.graph import prune
 from ..compiler.loops import Buffer, Kind, LoopProgram, Target
 from ..compiler.pipeline import optimize, to_loops
+from ..compiler.winograd import Winograd, use_winograd
 from ..framework.block import Block, needed_ops
 from ..framework.errors import RunError
 from ..framework.operator import OperatorWithKernel
@@ -41,8 +42,12 @@ def compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def optimized_graph(plan: Plan) -> Block:
-    return optimize(prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches))
+def optimized_graph(plan: Plan, winograd: bool = False) -> Block:
+    graph = prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
+    if winograd:
+        states = graph.inputs[len(plan.inputs) :]
+        graph = use_winograd(graph, (x for x in states if x.name not in plan.written))
+    return optimize(graph)
 
 
 def loop_program(plan: Plan, graph: Block, target: Target) -> LoopProgram:
@@ -66,10 +71,14 @@ def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWi
 
 
 class CompiledPlan(Plan):
-    def __init__(self, program: Program, fetches: Sequence[Variable], target: Target) -> None:
+    def __init__(
+        self, program: Program, fetches: Sequence[Variable], target: Target, winograd: bool = False
+    ) -> None:
         super().__init__(program, fetches)
         with compiling():
-            self.loops = loop_program(self, optimized_graph(self), target)
+            graph = optimized_graph(self, winograd)
+            self.loops = loop_program(self, graph, target)
+        self.uses_winograd = any(isinstance(op, Winograd) for op in graph.ops)
         self._buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ...compiler.index import Var, typical
@@ -17,11 +18,13 @@ from .strips import DEEPEST, LOOKAHEAD, ROWS, Strip
 from .sweeps import Span, emit_sweep
 
 BLOCK_BYTES = 256 << 10  # of `b`, which stays in the second cache while the strips pass
+STREAMED_BYTES = 1536  # of `b` for each row: while one small block is used, the next one arrives
 MOST_ROWS, MOST_COLUMNS = 32 * ROWS, 512  # of a chunk
 CHUNK_WORK = 400_000  # multiplications that pay for handing a chunk to another thread
 CHUNKS_PER_THREAD = 8
 WIDE = 16  # A chunk is cut this much wider than high: long rows stream best through an epilogue.
 FIRST_CACHE = 32 << 10
+LONGEST_PREFETCHED = 512  # of the rows of `a`, in bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +49,8 @@ class Tiling:
         extents = (k.part.extent * k.batch.extent, k.row.extent, k.column.extent, k.inner_per_part)
         groups, rows, columns, inner = dims.evaluate_shape(extents, sizes)
         strips, panels = -(-rows // ROWS), -(-columns // width)
-        fitting = BLOCK_BYTES // (evaluate(self.depth, sizes) * width * k.b.dtype.itemsize)
+        budget = min(BLOCK_BYTES, rows * STREAMED_BYTES) if k.streams_b else BLOCK_BYTES
+        fitting = budget // (evaluate(self.depth, sizes) * width * k.b.dtype.itemsize)
         widest = min(max(fitting, 1), MOST_COLUMNS // width)
         down, across = max(-(-rows // MOST_ROWS), 1), max(-(-panels // widest), 1)
         worthwhile = groups * rows * columns * inner // CHUNK_WORK
@@ -92,12 +96,13 @@ class _ContractionEmitter:
         self._offsets = e.argument(Buffer("offsets", INT64, DEEPEST + LOOKAHEAD, Kind.SCRATCH))
         self._rows = e.f.local(f"[{ROWS} x ptr]")
         steps = (abs(typical(scale)) for scale in self._inner_offset.terms.values())
+        self._a_is_large = typical(kernel.a.source.size) * self._dtype.itemsize > FIRST_CACHE
         copies = (
             min(steps, default=1) * self._dtype.itemsize >= CACHE_LINE
-            and typical(kernel.a.source.size) * self._dtype.itemsize > FIRST_CACHE
+            and self._a_is_large
             and typical(kernel.column.extent) > 2 * kernel.panel_width
         )
-        self._strip = Strip(self._dtype, ROWS, kernel.panel_width, copies)
+        self._strip = Strip(self._dtype, ROWS, kernel.panel_width, copies, kernel.streams_b)
 
     def _number(self, name: str) -> Value:
         return self._e.argument((self._tiling, name))
@@ -108,9 +113,11 @@ class _ContractionEmitter:
     def _length(self, span: _Range) -> Value:
         return self._f.sub(span.stop, span.start)
 
-    def emit(self) -> None:
+    @contextmanager
+    def _in_chunk(self, chunk: Value) -> Iterator[tuple[_Range, _Range, _Range]]:
+        """Sets the batch and the part, and yields the rows, the columns and the inner steps."""
         e, f, k = self._e, self._f, self._k
-        part, numbers = e.chunk, []
+        part, numbers = chunk, []
         for count in (
             self._number("across"),
             self._number("down"),
@@ -125,13 +132,28 @@ class _ContractionEmitter:
         columns = share(numbers[0], self._number("breadth"), k.column)
         rows = share(numbers[1], self._number("height"), k.row)
         with e.scope({k.batch: numbers[2], k.part: part}):
-            self._chunk(rows, columns, share(part, e.size(k.inner_per_part), k.inner))
+            yield rows, columns, share(part, e.size(k.inner_per_part), k.inner)
 
-    def _chunk(self, rows: _Range, columns: _Range, inner: _Range) -> None:
+    def _b_at(self, column: Value, step: Value) -> Value:
+        e, f, k = self._e, self._f, self._k
+        skipped = f.mul(f.binary("udiv", column, k.panel_width), e.limit(k.panel_stride))
+        offset = f.add(skipped, f.mul(step, e.limit(k.inner_stride)))
+        return e.address(k.b, f.add(e.first_lane(k.b_start), offset))
+
+    def emit(self) -> None:
+        following = Value("ptr", 1, "null")
+        if self._k.streams_b:
+            with self._in_chunk(self._f.add(self._e.chunk, 1)) as (_, columns, inner):
+                following = self._b_at(columns.start, inner.start)
+        with self._in_chunk(self._e.chunk) as ranges:
+            self._chunk(*ranges, following)
+
+    def _chunk(self, rows: _Range, columns: _Range, inner: _Range, following: Value) -> None:
+        """`following` is where the next chunk starts in `b`."""
         e, f, k = self._e, self._f, self._k
         a = e.address(k.a.source, e.first_lane(self._a_start))
-        skipped = f.mul(f.binary("udiv", columns.start, k.panel_width), e.limit(k.panel_stride))
-        b = e.address(k.b, f.add(e.first_lane(k.b_start), skipped))
+        strips = f.binary("udiv", f.add(self._length(rows), ROWS - 1), ROWS)
+        pace = f.binary("udiv", f.add(strips, CACHE_LINE - 1), strips)
         panels = f.binary("udiv", f.add(self._length(columns), k.panel_width - 1), k.panel_width)
         depth, breadth = e.size(self._tiling.depth), self._number("breadth")
         # With one block, each strip is finished at once, so all of them use the same sums.
@@ -146,17 +168,20 @@ class _ContractionEmitter:
                 f.compare("sge", block.stop, inner.stop),
             )
             self._fill_offsets(block)
-            b_block = f.offset(b, self._element, f.mul(start, e.limit(k.inner_stride)))
+            b_block = self._b_at(columns.start, start)
+            ahead = f.cell(f.select(ends, following, self._b_at(columns.start, block.stop)))
             with f.loop(rows.start, rows.stop, ROWS) as row:
                 strip = self._range(row, ROWS, rows.stop)
                 sums = e.address(self._sums, f.mul(f.sub(row, rows.start), row_stride))
                 self._fill_rows(a, strip)
+                self._prefetch_rows(a, strip.stop)
                 f.call(
                     self._routine(self._length(strip)), "void",
                     self._rows, self._offsets, self._length(block),
                     b_block, e.size(k.inner_stride), e.size(k.panel_stride), panels,
-                    sums, breadth, adds,
+                    sums, breadth, adds, ahead.get(), pace,
                 )  # fmt: skip
+                ahead.set(f.offset(ahead.get(), "i8", f.mul(f.mul(pace, depth), self._strip.lines)))
                 with f.when(ends):
                     self._epilogue(sums, strip, columns)
 
@@ -176,6 +201,18 @@ class _ContractionEmitter:
         with f.loop(0, ROWS) as turn:
             row = f.min(f.add(strip.start, turn), f.sub(strip.stop, 1))
             f.store(self._row_of(a, row), f.offset(self._rows, "ptr", turn), 8)
+
+    def _prefetch_rows(self, a: Value, first: Value) -> None:
+        """Short rows end before the processor has noticed that they are being read."""
+        e, f, k = self._e, self._f, self._k
+        size = k.inner.extent * self._dtype.itemsize
+        short = isinstance(size, int) and size <= LONGEST_PREFETCHED
+        if not short or self._inner_offset != k.inner.index or not self._a_is_large:
+            return
+        with f.loop(first, f.min(f.add(first, ROWS), e.limit(k.row.extent))) as row:
+            start = self._row_of(a, row)
+            for offset in range(0, typical(size), CACHE_LINE):
+                f.prefetch(f.offset(start, "i8", offset))
 
     def _routine(self, count: Value) -> Value:
         """The last strip may be short, and then has a routine with fewer rows."""

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Callable, Mapping
 
 from ...compiler.loops import Buffer
 from ...framework import dims
+from ...framework.dtypes import UINT8
 from ...framework.scope import Scope
 from ...framework.variable import State
+from ..memory import aligned
 from .assembler import Assembly
 from .workspace import Workspace, allocate, lay_out
 
@@ -19,9 +22,13 @@ class Folded:
     def __init__(
         self, setup: Assembly, sources: Mapping[State, Buffer], scope: Scope, threads: int
     ) -> None:
+        sizes = {b: dims.evaluate(b.size, {}) * b.dtype.itemsize for b in setup.program.kept}
+        # In one piece they get huge pages, through which weights stream much faster.
+        *starts, total = itertools.accumulate(map(aligned, sizes.values()), initial=0)
+        memory = allocate((total,), UINT8)
         self.arrays = {
-            buffer: allocate((dims.evaluate(buffer.size, {}),), buffer.dtype)
-            for buffer in setup.program.kept
+            buffer: memory[start : start + size].view(buffer.dtype)
+            for (buffer, size), start in zip(sizes.items(), starts, strict=True)
         }
         self._workspace = Workspace(setup, threads)
         self._workspace.use(lay_out(setup, {}, threads))

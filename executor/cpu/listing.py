@@ -19,7 +19,7 @@ from .strips import Strip
 def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:
     """`stage` is "graph", "loops", "llvm" or "assembly"."""
     plan, machine = Plan(program, fetches), host_machine()
-    graph = optimized_graph(plan)
+    graph = optimized_graph(plan, winograd=True)
     if stage == "graph":
         return str(graph)
     loops = loop_program(plan, graph, Target(machine.panel_width))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
@@ -62,19 +63,29 @@ class NativePlan(CompiledPlan):
     """Compiled once, for every size of the named dims."""
 
     def __init__(
-        self, program: Program, fetches: Sequence[Variable], machine: Machine, threads: int
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        machine: Machine,
+        threads: int,
+        winograd: bool = True,
     ) -> None:
-        super().__init__(program, fetches, Target(machine.panel_width))
+        super().__init__(program, fetches, Target(machine.panel_width), winograd)
         with compiling():
             self.assembly = Assembly(self.loops, machine, self.updates)
             self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)
             self._runtime = runtime_for(machine)
-        self._threads, self._guarded = threads, is_guarded()
+        self._machine, self._threads, self._guarded = machine, threads, is_guarded()
         self._draws = self.loops.key in self.assembly.slots
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
         self._folded: weakref.WeakKeyDictionary[Scope, Folded] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
         self.observer: Observer | None = None
+
+    @functools.cached_property
+    def _without_winograd(self) -> NativePlan:
+        """For a run whose convolutions meet a value that is not finite."""
+        return NativePlan(self.program, self.fetches, self._machine, self._threads, winograd=False)
 
     def last_workspace(self) -> Workspace:
         return self._idle[-1].workspace
@@ -100,6 +111,8 @@ class NativePlan(CompiledPlan):
             if self._late:
                 session.workspace.forget_bound_dims()
             if not self._drive(session.workspace, self.observer):
+                if self.uses_winograd:
+                    return self._without_winograd.run(feed, scope)
                 self._explain_failure(feed, scope)
             if not self.updates:
                 self.program.runs += 1

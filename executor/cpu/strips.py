@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ...framework.dtypes import DType
-from .host import Machine
+from .host import CACHE_LINE, Machine
 from .llvm import Cell, Function, Value, constant, element_of, module_text
 
 ROWS = 6
@@ -26,12 +26,21 @@ class Strip:
 
     One that `copies` keeps the elements of `a` that it meets in the first panel, and reads that
     copy for the others. Where each step of `a` is on another cache line, those would be evicted.
+
+    One that `prefetches` walks through the next block of `b` from `ahead` on, by `pace` bytes for
+    each line that it reads. The strips of a block share that out, so memory works all the while.
     """
 
     dtype: DType
     rows: int
     width: int
     copies: bool = False
+    prefetches: bool = False
+
+    @property
+    def lines(self) -> int:
+        """How many cache lines of `b` a step takes."""
+        return -(-self.width * self.dtype.itemsize // CACHE_LINE)
 
     def text(self, machine: Machine) -> str:
         return _StripEmitter(self, machine).text()
@@ -39,12 +48,13 @@ class Strip:
 
 class _StripEmitter:
     def __init__(self, strip: Strip, machine: Machine) -> None:
-        kinds = ["ptr", "ptr", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i1"]
+        kinds = ["ptr", "ptr", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i1", "ptr", "i64"]
         self._f = f = Function("kernel", kinds)
         (
             row_table, self._offsets, self._depth,
             self._b, self._inner_stride, self._panel_stride, self._panels,
             self._sums, self._sums_stride, self._adds,
+            self._ahead, self._pace,
         ) = f.parameters  # fmt: skip
         self._strip, self._element = strip, element_of(strip.dtype)
         self._lanes = machine.lanes(strip.dtype)
@@ -99,10 +109,14 @@ class _StripEmitter:
         tile = [
             [f.cell(constant(0, element, self._lanes)) for _ in self._columns] for _ in self._rows
         ]
-        cursor = f.cell(f.offset(self._b, element, f.mul(panel, self._panel_stride)))
+        start = f.mul(panel, self._panel_stride)
+        cursor, ahead = (f.cell(f.offset(b, element, start)) for b in (self._b, self._ahead))
 
         def multiply(factors: Iterator[Value]) -> None:
             vectors = [self._load(cursor.get(), column, self._lanes) for column in self._columns]
+            for _ in range(self._strip.lines * self._strip.prefetches):
+                f.prefetch(ahead.get())
+                ahead.set(f.offset(ahead.get(), "i8", self._pace))
             for factor, sums in zip(factors, tile, strict=True):
                 for total, vector in zip(sums, vectors, strict=True):
                     total.set(f.intrinsic("fmuladd", factor, vector, total.get()))

@@ -1,0 +1,138 @@
+"""Computes 3 x 3 convolutions of fixed weights by Winograd's F(2 x 2, 3 x 3).
+
+A tile of 2 x 2 results takes 16 multiplications for each pair of channels, and not 36. Larger tiles
+would save more, but only with this one does each result depend on its own window alone, and do
+small integers stay exact.
+
+Differences of inputs turn an infinity into NaN. So a result that is not finite fails the run, which
+the executor then repeats with plain convolutions.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+
+from ..framework.block import Block
+from ..framework.dims import ceil_divide, is_at_most
+from ..framework.dtypes import FLOAT32, FLOAT64, INT64
+from ..framework.lowering import Indices
+from ..framework.operator import OperatorWithKernel
+from ..framework.shapes import TensorType
+from ..framework.variable import Variable
+from ..ops.convolution import Conv
+from . import expr
+from .builder import StageBuilder
+from .expr import Expr, apply, number
+from .graph import copy_op, rebuild
+from .index import Index, typical
+from .stages import Stage
+
+FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as the products save.
+SHORTEST_SIDE = 4  # Smaller images are mostly padding, and wait for the larger weights to load.
+
+# What each of the four points takes of a weight's three taps.
+_TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]])
+
+
+def use_winograd(source: Block, fixed_inputs: Iterable[Variable]) -> Block:
+    """Replace the convolutions that gain. `fixed_inputs` are the same from run to run."""
+    fixed = set(fixed_inputs)
+    for op in source.ops:
+        if fixed.issuperset(op.inputs) and not (op.random or op.symbols):
+            fixed.update(op.outputs)
+    chosen = {
+        op for op in source.ops if isinstance(op, Conv) and op.inputs[1] in fixed and _gains(op)
+    }
+
+    def rule(graph: Block, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
+        if op in chosen:
+            fields, op = vars(op), object.__new__(Winograd)
+            vars(op).update(fields)
+        return copy_op(graph, op, inputs)
+
+    return rebuild(source, rule) if chosen else source
+
+
+def _gains(op: Conv) -> bool:
+    weight, (result,) = op.inputs[1], op.outputs
+    return (
+        (weight.shape[2:], op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
+        and result.dtype == FLOAT32
+        and 0 not in (*op.inputs[0].shape, *result.shape)
+        and all(is_at_most(FEWEST_CHANNELS, size) for size in weight.shape[:2])
+        and min(map(typical, result.shape[2:])) >= SHORTEST_SIDE
+    )
+
+
+class Winograd(OperatorWithKernel):
+    """Stands for a `Conv` in the compiler's graphs. It is not registered, so no file holds it."""
+
+    type = "winograd_conv"
+    can_fail = True
+    padding: tuple[tuple[int, int], ...]
+
+    def infer(self, *inputs: Variable | None) -> TensorType:
+        return self.outputs[0].type
+
+    def lower(self, b: StageBuilder, x: Stage, weight: Stage, bias: Stage | None) -> Stage:
+        batch, outs, *sides = shape = self.outputs[0].shape
+        down, across = (ceil_divide(side, 2) for side in sides)
+        image = b.copy(
+            b.compute((batch, *x.shape[2:], x.shape[1]), lambda i: x[i[0], i[3], i[1], i[2]])
+        )
+
+        def tile(i: Indices) -> Expr:
+            n, tile_row, p, q, tile_column, channel = i
+
+            def pixel(row: Index, column: Index) -> Expr:
+                row += tile_row * 2 - self.padding[0][0]
+                column += tile_column * 2 - self.padding[1][0]
+                bounds = [(row, image.shape[1]), (column, image.shape[2])]
+                return b.within(bounds, image[n, row, column, channel], number(0, FLOAT32))
+
+            return _point(p, lambda row: _point(q, lambda column: pixel(row, column)))
+
+        tiles = b.copy(b.compute((batch, down, 4, 4, across, x.shape[1]), tile))
+        labels = "nypqxi", "pqio", "pqnyxo"
+        sums = b.contract(tiles, _points(b, weight), labels, (4, 4, batch, down, across, outs))
+
+        def element(i: Indices) -> Expr:
+            n, channel, row, column = i
+            at = n, row // 2, column // 2, channel
+            y = _result(row % 2, lambda p: _result(column % 2, lambda q: sums[p, q, *at]))
+            y = expr.checked(apply("less", apply("abs", y), number(math.inf, FLOAT32)), y)
+            return apply("add", y, bias[(channel,)]) if bias else y
+
+        return b.compute(shape, element)
+
+
+def _points(b: StageBuilder, weight: Stage) -> Stage:
+    """The weight at the 4 x 4 points, as [4, 4, in, out]."""
+    shares = b.literal(np.einsum("pr,qc->pqrc", _TAPS, _TAPS))
+
+    def term(i: Indices, tap: Indices) -> Expr:
+        wide = expr.cast(weight[i[3], i[2], *tap], FLOAT64)
+        return apply("multiply", shares[*i[:2], *tap], wide)
+
+    exact = b.reduce("add", (4, 4, weight.shape[1], weight.shape[0]), (3, 3), term)
+    return b.copy(b.compute(exact.shape, lambda i: expr.cast(exact[i], FLOAT32)))
+
+
+def _point(point: Index, value: Callable[[Index], Expr]) -> Expr:
+    """Of four neighbours: d0 - d2, d1 + d2, d1 - d2 or d1 - d3."""
+    return apply("multiply_add", _plus_at(point, 1), value(point // 3 + 2), value((point + 2) // 3))
+
+
+def _result(position: Index, value: Callable[[Index], Expr]) -> Expr:
+    """Of four points: m0 + m1 + m2, or m1 - m2 - m3."""
+    others = apply("add", value(position + 1), value(position + 2))
+    return apply("multiply_add", _plus_at(position, 0), others, value(position))
+
+
+def _plus_at(index: Index, place: int) -> Expr:
+    """1 where `index` is `place`, and -1 elsewhere."""
+    there = apply("equal", expr.position(index), number(place, INT64))
+    return apply("where", there, number(1, FLOAT32), number(-1, FLOAT32))
