@@ -30,12 +30,12 @@ from .views import expand, reshape
 __all__ = ["interpolate"]
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # of the modes that blend
-_CUBIC = -0.75  # the free coefficient of Keys' cubic kernel, as PyTorch sets it
 
 
-def _cubic_weight(distance: Variable) -> Variable:
-    near = ((_CUBIC + 2) * distance - (_CUBIC + 3)) * distance * distance + 1
-    far = _CUBIC * (((distance - 5) * distance + 8) * distance - 4)
+def cubic_weight(distance: Variable, a: float = -0.75) -> Variable:
+    """Keys' cubic kernel up to a distance of 2. By default its free coefficient is PyTorch's."""
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (((distance - 5) * distance + 8) * distance - 4)
     return where(distance <= 1, near, far)
 
 
@@ -100,7 +100,7 @@ class Interpolate(CompositeOp):
         sources = sources if cubic else maximum(sources, 0)
         taps = cast(floor(sources), INT64) + (iota(4) - 1 if cubic else iota(2))
         distances = abs(cast(taps, dtype) - sources)
-        weights = _cubic_weight(distances) if cubic else 1 - distances
+        weights = cubic_weight(distances) if cubic else 1 - distances
         values = index_select(x, axis, minimum(maximum(taps, 0), length - 1))
         return sum(values * reshape(weights, weights.shape + (1,) * (x.ndim - 1 - axis)), axis + 1)
 

@@ -1,3 +1,21 @@
 """The converters, one file a family of ONNX ops. Importing this registers them all."""
 
-from . import control, elementwise, layers, recurrent, reductions, shapes, slicing, windows
+from . import (
+    control,
+    draws,
+    elementwise,
+    layers,
+    matrices,
+    norms,
+    quantization,
+    recurrent,
+    reductions,
+    resizing,
+    sampling,
+    scattering,
+    selecting,
+    shapes,
+    signals,
+    slicing,
+    windows,
+)

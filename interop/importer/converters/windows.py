@@ -21,7 +21,7 @@ from ..node import Node, converter
 Pads = list[tuple[Size, Size]]
 
 
-def _per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
+def per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
     values = node.get(name) or [default] * count
     if len(values) != count:
         raise ArgumentError(f"it needs {count} {name}, not {values}")
@@ -33,8 +33,8 @@ def windows_of(node: Node, x: Variable, kernel: Shape) -> list[Window]:
     rank, sizes = len(kernel), [size for size in kernel if isinstance(size, int)]
     if not 0 < len(sizes) == rank == x.ndim - 2 or node.get("kernel_shape", sizes) != sizes:
         raise ShapeError(f"the kernel {list(kernel)} does not fit {x}, or its kernel_shape")
-    strides, dilations = (_per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
-    pads = _per_axis(node, "pads", 2 * rank, 0)
+    strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
+    pads = per_axis(node, "pads", 2 * rank, 0)
     if node.choice("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER") == "VALID":
         pads = [0] * 2 * rank
     return list(map(Window, sizes, strides, pads[:rank], pads[rank:], dilations))
@@ -81,7 +81,7 @@ def conv(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Va
 @converter("ConvTranspose")
 def conv_transpose(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
     windows = windows_of(node, x, weight.shape[2:])
-    extras, wanted = _per_axis(node, "output_padding", len(windows), 0), node.get("output_shape")
+    extras, wanted = per_axis(node, "output_padding", len(windows), 0), node.get("output_shape")
     pads, lengths = [], []
     for axis, (w, count, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
         whole, before, after = (count - 1) * w.stride + w.span + extra, w.before, w.after

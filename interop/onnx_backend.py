@@ -1,0 +1,159 @@
+"""opgraph as an ONNX back end: `prepare(model).run(inputs)`, on the compiled executor."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from ..executor.executor import Executor
+from ..framework.dtypes import Array, cast_without_loss
+from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
+from ..framework.place import CPUPlace, CUDAPlace
+from .importer.graph import Imported, import_model
+from .importer.node import ValueNeeded
+from .importer.reading import dtype_of
+from .importer.schemas import NEWEST_IR, NEWEST_OPSET
+
+__all__ = ["Backend", "prepare", "run_model", "run_node", "supports_device"]
+
+_MOST_FOLDED = 64  # elements of an input that may decide a shape
+_MOST_PROGRAMS = 8  # for one model
+
+
+class _Prepared(base.BackendRep):
+    """One program for all inputs if there is one, or else one for each value of those it needs."""
+
+    def __init__(self, model: onnx.ModelProto, executor: Executor) -> None:
+        stored = {tensor.name for tensor in model.graph.initializer}
+        self._inputs = {x.name: x.type for x in model.graph.input if x.name not in stored}
+        self._results = base.namedtupledict("Outputs", [x.name for x in model.graph.output])
+        self._executor = executor
+        self._programs: deque[tuple[dict[str, Array], Imported]] = deque(maxlen=_MOST_PROGRAMS)
+        self._model = onnx.ModelProto()
+        try:
+            self._programs.append(({}, _imported(model, {})))
+        except Error as error:
+            if not _needs_values(error):
+                raise
+            self._model.CopyFrom(model)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
+        """The outputs, by position or name, for a list of the inputs or a dict of them by name."""
+        _refuse_options(kwargs)
+        feed = _named(inputs, list(self._inputs))
+        program, outputs, _ = self._program_for(feed)
+        return self._results(*self._executor.run(program, feed, outputs))
+
+    def _program_for(self, feed: Mapping[str, Any]) -> Imported:
+        for values, imported in list(self._programs):
+            if all(np.array_equal(feed[name], value) for name, value in values.items()):
+                return imported
+        given = {}
+        for name, declared in self._inputs.items():
+            if (array := np.array(feed[name])).ndim <= 1 and array.size <= _MOST_FOLDED:
+                given[name] = cast_without_loss(array, dtype_of(declared.tensor_type.elem_type))
+                if given[name] is None:
+                    raise FeedError(f"the input {name!r} cannot take these {array.dtype} values")
+        imported = _imported(self._model, given)
+        self._programs.appendleft(({name: given[name] for name in imported.folded}, imported))
+        return imported
+
+
+def _imported(model: onnx.ModelProto, given: Mapping[str, Array]) -> Imported:
+    imported = import_model(model, given=given)
+    for op in imported.program.global_block().ops:
+        if op.random:
+            at = model.graph.node[op.location.line - 1].op_type if op.location else op.type
+            raise ArgumentError(
+                f"{at} may draw random numbers, and ONNX leaves open which, so the back end has "
+                "no right answer to give; og.from_onnx imports it with opgraph's generator"
+            )
+    return imported
+
+
+def _needs_values(error: BaseException) -> bool:
+    """Whether an import may have failed only for not knowing an input."""
+    while error.__cause__:
+        error = error.__cause__
+    return isinstance(error, (ValueNeeded, ShapeError))
+
+
+def _named(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
+    if isinstance(inputs, Mapping):
+        if inputs.keys() != set(names):
+            raise FeedError(f"the model takes the inputs {names}, not {list(inputs)}")
+        return dict(inputs)
+    values = inputs if isinstance(inputs, (list, tuple)) else [inputs]
+    if len(values) != len(names):
+        raise FeedError(f"the model takes the inputs {names}, but got {len(values)} values")
+    return dict(zip(names, values, strict=True))
+
+
+def _refuse_options(options: Mapping[str, Any]) -> None:
+    """ONNX's test runner passes a case's tolerances on to the back end."""
+    if unknown := sorted(options.keys() - {"rtol", "atol"}):
+        raise ArgumentError(f"the ONNX back end has no option {', '.join(unknown)}")
+
+
+def _executor_on(device: str) -> Executor:
+    kind, _, number = str(device).partition(":")
+    if kind not in ("CPU", "CUDA") or not (number or "0").isdecimal():
+        raise DeviceError(f"the device must be 'CPU', 'CUDA' or like 'CUDA:1', not {device!r}")
+    return Executor(CPUPlace() if kind == "CPU" else CUDAPlace(int(number or 0)))
+
+
+class Backend(base.Backend):
+    """What `onnx.backend.test.BackendTest` drives. Whatever it cannot run raises an `og.Error`."""
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> base.BackendRep:
+        """Import `model`. The first `run` of the result compiles it."""
+        _refuse_options(kwargs)
+        if not isinstance(model, onnx.ModelProto):
+            raise ArgumentError(f"prepare takes what onnx.load gives, not {type(model).__name__}")
+        return _Prepared(model, _executor_on(device))
+
+    @classmethod
+    def run_node(
+        cls,
+        node: onnx.NodeProto,
+        inputs: Any,
+        device: str = "CPU",
+        outputs_info: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Array, ...]:
+        """Run one node, in the opset `opset_version` or else the newest."""
+        names = [name for name in node.input if name]
+        feed = {name: np.asarray(value) for name, value in _named(inputs, names).items()}
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+            for name, x in feed.items()
+        ]
+        outputs = [onnx.ValueInfoProto(name=name) for name in node.output if name]
+        opset = kwargs.pop("opset_version", min(NEWEST_OPSET, onnx.defs.onnx_opset_version()))
+        model = helper.make_model(
+            helper.make_graph([node], node.op_type, declared, outputs),
+            opset_imports=[helper.make_opsetid(node.domain, opset)],
+            ir_version=NEWEST_IR,
+        )
+        return cls.run_model(model, feed, device, **kwargs)
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        try:
+            _executor_on(device)
+        except Error:
+            return False
+        return True
+
+
+prepare = Backend.prepare
+run_model = Backend.run_model
+run_node = Backend.run_node
+supports_device = Backend.supports_device

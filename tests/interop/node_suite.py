@@ -1,0 +1,119 @@
+"""ONNX's node cases on the back end. Each must pass, or else be refused and not be listed."""
+
+import argparse
+import multiprocessing
+import os
+import re
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from onnx import TensorProto, numpy_helper
+from onnx.backend.test.loader import load_model_tests
+from onnx.backend.test.runner import Runner
+
+import opgraph as og
+from opgraph.compiler.loops import HostCall, all_steps
+from opgraph.interop import onnx_backend
+
+LISTED = Path(__file__).with_name("passing_cases.txt")
+
+
+class Outcome(NamedTuple):
+    verdict: str  # "passed", "refused", "wrong" or "crashed"
+    detail: str = ""
+    host_calls: frozenset = frozenset()  # the types of the ops that ran outside native code
+    folded: frozenset = frozenset()  # the inputs whose values the program was built for
+
+
+@cache
+def cases():
+    with warnings.catch_warnings(action="ignore"):
+        return {case.name.removeprefix("test_"): case for case in load_model_tests(kind="node")}
+
+
+def arrays(values):
+    return [numpy_helper.to_array(x) if isinstance(x, TensorProto) else x for x in values]
+
+
+def judge(case):
+    try:
+        prepared = onnx_backend.prepare(case.model)
+        results = [prepared.run(arrays(inputs)) for inputs, _ in case.data_sets]
+    except og.Error as error:
+        faulty = "it is malformed" in error.message or "in compiled code" in error.message
+        return Outcome("crashed" if faulty else "refused", error.message)
+    except Exception:
+        return Outcome("crashed", traceback.format_exc())
+    try:
+        for found, (_, expected) in zip(results, case.data_sets, strict=True):
+            Runner.assert_similar_outputs(arrays(expected), found, case.rtol, case.atol)
+    except AssertionError as error:
+        return Outcome("wrong", str(error))
+    built = [imported for _, imported in prepared._programs]
+    plans = [plan for imported in built for plan in imported.program.plans.values()]
+    steps = [step for plan in plans for step in all_steps(plan.loops.steps)]
+    calls = frozenset(step.op.type for step in steps if isinstance(step, HostCall))
+    return Outcome("passed", "", calls, frozenset().union(*(x.folded for x in built)))
+
+
+def judge_named(name):
+    return judge(cases()[name])
+
+
+def faults(outcomes, listed):
+    """A line for each case that is wrong, crashes, or is not as the list says."""
+    found = [f"{name}: listed, but onnx has no such case" for name in listed - outcomes.keys()]
+    for name, (verdict, detail, *_) in outcomes.items():
+        if verdict == "passed" and name not in listed:
+            found.append(f"{name}: passes now; run with --update")
+        elif verdict != "passed" and (verdict != "refused" or name in listed):
+            found.append(f"{name}: {verdict}: {detail}")
+    return sorted(found)
+
+
+def summary(outcomes):
+    counts = Counter(x.verdict for x in outcomes)
+    passed = [x for x in outcomes if x.verdict == "passed"]
+    verdicts = ", ".join(f"{counts[v]} {v}" for v in ("passed", "refused", "wrong", "crashed"))
+    return (
+        f"{len(outcomes)} cases: {verdicts}\nOf those that passed,\n"
+        f"{sum(not x.host_calls for x in passed):6} ran wholly as native kernels\n"
+        f"{sum(x.host_calls == {'bind_dim'} for x in passed):6} left them only to bind a dim\n"
+        f"{sum(bool(x.host_calls - {'bind_dim'}) for x in passed):6} called a reference kernel\n"
+        f"{sum(bool(x.folded) for x in passed):6} were built for the value of an input"
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="run the cases that match it")
+    parser.add_argument("--workers", type=int, default=1)
+    parser.add_argument("--update", action="store_true", help="list the cases that pass now too")
+    parser.add_argument("--verbose", action="store_true", help="give refusals and folded inputs")
+    options = parser.parse_args()
+    names = [name for name in cases() if re.search(options.pattern, name)]
+    with tempfile.TemporaryDirectory(prefix="opgraph-kernels-") as folder:
+        os.environ.setdefault("OPGRAPH_CACHE_DIR", folder)
+        with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as pool:
+            outcomes = dict(zip(names, pool.map(judge_named, names, chunksize=16), strict=True))
+    listed = set(LISTED.read_text("utf-8").split())
+    if options.update:
+        listed |= {name for name, x in outcomes.items() if x.verdict == "passed"}
+        LISTED.write_text("".join(f"{name}\n" for name in sorted(listed)), "utf-8")
+    for name, x in outcomes.items() if options.verbose else ():
+        if x.verdict == "refused" or x.folded:
+            print(f"{name}: {x.detail or f'built for {sorted(x.folded)}'}")
+    found = faults(outcomes, {name for name in listed if re.search(options.pattern, name)})
+    print(*found, summary(list(outcomes.values())), sep="\n")
+    return bool(found or not names)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
