@@ -17,7 +17,7 @@ _UNARY = {
         name.capitalize(): getattr(ops, name)
         for names in (
             "abs neg sign reciprocal sqrt exp log floor ceil round erf relu sigmoid",
-            "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh",
+            "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
         )
         for name in names.split()
     },
