@@ -8,7 +8,7 @@ RUN := $(BIN)/python -P
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test test-cuda test-gpu test-peers test-models lint format bench proto clean
+.PHONY: help demo test fuzz test-cuda test-gpu test-peers test-models lint format bench proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -18,7 +18,11 @@ demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved
 	$(RUN) examples/digits.py --folder build/demo
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
-	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu
+	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu \
+		--ignore=tests/fuzz
+
+fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and on planted faults
+	$(RUN) -m pytest -q -n $(WORKERS) tests/fuzz
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
 	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu

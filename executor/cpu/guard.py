@@ -83,6 +83,8 @@ class Guard:
         """Run one instruction, and give the next."""
         if at not in self._assembly.steps:
             return self._drive(code, at, slots, 0, True)
+        for buffer in self._assembly.buffers[at]:  # If two overlap, both are blank after this.
+            self._memory(buffer)
         memories = [self._memory(buffer) for buffer in self._assembly.buffers[at]]
         poisons = [(memory, kind) for memory in memories for kind in _POISON]
         first, second = self._try(at, memories, ()), self._try(at, memories, set(poisons))

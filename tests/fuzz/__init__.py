@@ -1,4 +1,1 @@
-"""Random programs, run compiled and uncompiled. For a range of seeds, from the folder tests/:
-
-python -m fuzz 0 500
-"""
+"""Random programs, which try the compiler. docs/random-programs.md says how to run them."""

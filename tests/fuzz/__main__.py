@@ -1,39 +1,29 @@
-"""Checks a range of seeds, in a child process that is started anew if a kernel crashes it."""
+"""Checks the programs of a range of seeds, and prints the failures and a tally."""
 
 import argparse
-import multiprocessing
+import os
 import sys
-import traceback
+import tempfile
+from pathlib import Path
 
-from .check import check_seed
-
-
-def _check_range(seed, stop, failures, compared):
-    while seed.value < stop:
-        try:
-            compared.value += check_seed(seed.value)
-        except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            print(f"{seed.value}: {error!r:.400} in {frame.name}:{frame.lineno}", flush=True)
-            failures.value += 1
-        seed.value += 1
+from .campaign import Worker, report, run, shrink
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
     parser.add_argument("start", type=int)
     parser.add_argument("stop", type=int)
-    options, context = parser.parse_args(), multiprocessing.get_context("fork")
-    seed, failures, compared = (context.Value("q", n, lock=False) for n in (options.start, 0, 0))
-    while seed.value < options.stop:
-        child = context.Process(target=_check_range, args=(seed, options.stop, failures, compared))
-        child.start()
-        child.join()
-        if child.exitcode:
-            print(f"{seed.value}: the process ended with {child.exitcode}", flush=True)
-            seed.value, failures.value = seed.value + 1, failures.value + 1
-    print(f"{compared.value} runs agreed by value, and {failures.value} programs failed")
-    return bool(failures.value)
+    parser.add_argument("--log", type=Path, help="a file of results, from which a run resumes")
+    parser.add_argument("--shrink", action="store_true", help="print each failure's smallest case")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="opgraph-fuzz-") as folder, Worker() as worker:
+        os.environ["OPGRAPH_CACHE_DIR"] = folder  # These kernels would crowd out the user's.
+        seeds = range(options.start, options.stop)
+        records = run(seeds, options.log or Path(folder, "log"), worker)
+        for record in records:
+            if record["failure"] and options.shrink:
+                shrink(record["seed"], worker)
+    return bool(report(records))
 
 
 if __name__ == "__main__":

@@ -1,22 +1,30 @@
-"""Runs a seed's program on both paths, and compares."""
+"""Runs a sketch's program in every way, and compares. Each check tallies what it has looked at."""
 
+import os
+import tempfile
+from collections import Counter
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+from op_table.harness import op_types
 
 import opgraph as og
 from opgraph.compiler.graph import prune, verify
 from opgraph.compiler.pipeline import GRAPH_PASSES
+from opgraph.executor.cpu import host
 from opgraph.executor.plan import Plan
 
 from .generator import Generator, draw
 from .memory import fenced_copy, strict_memory
+from .values import Step, check_gradients, check_values
 
-# With these limits, small programs are cut up in the ways that otherwise only large ones are.
 SCALED_DOWN = {
     "compiler.groups.CHUNK_WORK": 100,
     "compiler.groups.FEWEST_ROWS": 2,
+    "compiler.groups.GPU_CHUNK_WORK": 100,
+    "compiler.groups.GPU_FEWEST_ROWS": 2,
     "compiler.nests.ENOUGH_ROWS": 2,
     "compiler.nests.SMALL": 4,
     "compiler.products.LEAST_PER_PART": 8,
@@ -24,94 +32,117 @@ SCALED_DOWN = {
     "executor.cpu.contraction.CHUNK_WORK": 100,
     "executor.cpu.contraction.DEEPEST": 8,
     "executor.cpu.contraction.FIRST_CACHE": 0,
+    "executor.cuda.rows.MOST_BLOCKS": 3,
+    "executor.cuda.rows.SHARED_BYTES": 256,
 }
+VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse4": (16, 16), "neon": (16, 32)}
+
+
+def check(sketch, gpu=None):
+    """Raises at a fault, and else gives the tally. With an executor for a `gpu`, checks that."""
+    made = Generator(sketch)
+    tally = Counter({"programs" if gpu else f"programs for {sketch.machine}": 1})
+    with _settings(sketch), np.errstate(all="ignore"):
+        _verify_passes(made, tally)
+        main = Runner(made.program, gpu or og.Executor(threads=1), _debug_mode)
+        twin = gpu is None and Runner(
+            _saved_copy(made.program), og.Executor(threads=2 + sketch.seed % 2), strict_memory
+        )
+        for number, (feed, fetches, changes) in enumerate(_runs(made)):
+            for runner in filter(None, (main, twin)):
+                runner.change(changes, by_program=(number, sketch.seed % 3) == (2, 0))
+            step = Step(made.program, feed, fetches, number)
+            found = main.run(step)
+            if twin:
+                _assert_same_bits(found, twin.run(step))
+                tally["runs with the same bits, saved and on other threads"] += 1
+            check_values(step, found, tally)
+            if not number and made.is_smooth and not gpu:
+                check_gradients(step, made.derivatives, tally)
+    return tally
 
 
 class Runner:
-    """One way of running a program, with state of its own."""
+    def __init__(self, program, executor, context):
+        self._program, self._executor, self._context = program, executor, context
 
-    def __init__(self, made, **options):
-        self._made, self._exe, self._scope = made, og.Executor(**options), og.Scope()
+    def run(self, step):
+        with self._context():
+            return step.outcome(self._executor, self._program, self._program.scope)
 
-    def run(self, number, feed, fetches):
-        """The fetches and the state afterwards, by name; or the refusal."""
-        made, self._made.program.runs = self._made, number
-        fetch_list = made.fetch_lists[fetches]
-        try:
-            results = self._exe.run(made.program, feed, fetch_list, self._scope)
-        except og.Error as error:
-            return error
-        states = {f"state {s.x.name}": self._scope.storage(s.x).copy() for s in made.states}
-        return {f"fetch {at}, {fetch_list[at].name}": x for at, x in enumerate(results)} | states
+    def change(self, arrays, by_program):
+        """New values for state, of which a plan may hold folded and packed copies."""
+        if not by_program:
+            self._program.scope.update(arrays)
+            return
+        with og.program_guard(other := og.Program()):
+            for name, array in arrays.items():
+                og.assign(og.create_global_var(array.shape, 0, array.dtype, name), array)
+        self._executor.run(other, scope=self._program.scope)
 
 
-def check_seed(seed):
-    """Gives the number of runs that were compared by value, and not refused."""
-    made, compared = Generator(seed), 0
-    _verify_passes(made)
-    reference, wide = Runner(made, compile=False), Runner(Generator(seed, True), compile=False)
-    alone, shared = Runner(made, threads=1), Runner(made, threads=2 + seed % 2)
-    for number, (feed, fetches) in enumerate(runs_of(made, seed)):
-        expected, exact = reference.run(number, feed, fetches), wide.run(number, feed, fetches)
-        with strict_memory(), _limits(scaled_down=seed % 4 >= 2):
-            found, again = alone.run(number, feed, fetches), shared.run(number, feed, fetches)
-        where = f"seed {seed}, run {number}"
-        if isinstance(expected, og.Error) or isinstance(found, og.Error):
-            assert type(found) is type(expected), f"{where}: {found!r:.300} for {expected!r:.300}"
-            continue
-        for name, precise in zip(expected, exact.values(), strict=True):
-            assert_as_close(found[name], expected[name], precise, f"{where}, {name}")
-            same = np.array_equal(found[name], again[name], equal_nan=True)
-            assert same, f"{where}: {name} depends on the threads"
-        compared += 1
-    return compared
+def _runs(made):
+    """For three runs: the feed, the fetches, and what is set in the scope beforehand."""
+    generator, specials = np.random.default_rng(made.sketch.seed), made.has("specials")
+    for number in range(3):
+        sizes = {
+            name: int(generator.choice([0, 1, most - 1, *generator.integers(1, most, 2)]))
+            for name, most in made.dims.items()
+        }
+        feed = {
+            name: draw(generator, spec, sizes if number else made.dims, specials and number)
+            for name, spec in made.inputs.items()
+        }
+        changes = {
+            name: draw(generator, spec, {}, specials)
+            for name, spec in made.stored.items()
+            if number and generator.random() < 0.4
+        }
+        feed = {name: fenced_copy(array, at_end=number != 1) for name, array in feed.items()}
+        yield feed, made.fetch_lists[number == 2 and made.has("refetches")], changes
+
+
+def machine_for(name):
+    """That instruction set, or if the host lacks it, the host's with its vectors and tiles."""
+    try:
+        return host.host_machine() if name == "host" else host._machine(name)
+    except og.DeviceError:
+        vector_bytes, registers = VECTOR_UNITS[name]
+        return replace(host.host_machine(), vector_bytes=vector_bytes, registers=registers)
 
 
 @contextmanager
-def _limits(scaled_down):
+def _settings(sketch):
+    machine = machine_for(sketch.machine)
     with ExitStack() as stack:
-        for name, value in SCALED_DOWN.items() if scaled_down else ():
+        stack.enter_context(mock.patch.object(host, "host_machine", lambda: machine))
+        for name, value in SCALED_DOWN.items() if "scaled_down" in sketch.traits else ():
             stack.enter_context(mock.patch(f"opgraph.{name}", value))
         yield
 
 
-def runs_of(made, seed):
-    """Feeds for three runs, each with the number of its fetch list."""
-    generator = np.random.default_rng(seed)
-    for number in range(3):
-        sizes = {
-            name: int(generator.choice([0, 1, most, generator.integers(1, most + 1)]))
-            for name, most in made.dims.items()
-        }
-        sizes = sizes if number else made.dims
-        feed = {
-            name: fenced_copy(draw(generator, spec, sizes, made.has_specials), number != 1)
-            for name, spec in made.inputs.items()
-        }
-        yield feed, (seed + (number == 2 and seed % 3 == 0)) % 2
+def _debug_mode():
+    return mock.patch.dict(os.environ, OPGRAPH_DEBUG_MEMORY="1")
 
 
-def _verify_passes(made):
+def _saved_copy(program):
+    with tempfile.TemporaryDirectory() as folder:
+        og.save(program, f"{folder}/program.opg")
+        return og.load(f"{folder}/program.opg")
+
+
+def _verify_passes(made, tally):
     plan = Plan(made.program, made.fetch_lists[0])
+    tally.update(f"op {name}" for name in op_types(plan.ops))
     graph = prune(made.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
     for graph_pass in GRAPH_PASSES:
         verify(graph := graph_pass(graph))
 
 
-def assert_as_close(found, expected, exact, what):
-    """`found` must be about as close to the float64 run as the uncompiled one is."""
-    assert (found.dtype, found.shape) == (expected.dtype, expected.shape), what
-    found, expected, exact = (x.astype(np.float64).ravel() for x in (found, expected, exact))
-    if found.shape != exact.shape:
-        exact = expected
-    finite = np.isfinite(expected) & np.isfinite(exact)
-    with np.errstate(invalid="ignore"):
-        rounding = np.abs(expected - exact)[finite].max(initial=0)
-        bound = 30 * rounding + 2e-5 * np.abs(exact[finite]).max(initial=1)
-        wrong = finite & ~(np.abs(found - exact) <= bound)
-    for kind in (np.isnan, np.isposinf, np.isneginf):
-        wrong |= kind(expected) & kind(exact) & ~kind(found)
-    at = np.flatnonzero(wrong)[:4]
-    assert not wrong.any(), (
-        f"{what}: {wrong.sum()} of {wrong.size} are wrong; at {at}, {found[at]} for {exact[at]}"
-    )
+def _assert_same_bits(found, again):
+    what = "a saved copy on other threads differs"
+    if isinstance(found, og.Error) or isinstance(again, og.Error):
+        assert str(found) == str(again), f"{what}: {again!r:.300} for {found!r:.300}"
+        return
+    for name, array in found.items():
+        assert array.tobytes() == again[name].tobytes(), f"{what} in {name}"

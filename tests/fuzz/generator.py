@@ -1,53 +1,63 @@
-"""Builds the random program that a seed stands for."""
+"""Builds the program that a sketch stands for."""
 
 import math
 import random
 import warnings
-from dataclasses import dataclass
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 import opgraph as og
 from opgraph.framework import dims
+from opgraph.framework.dtypes import as_dtype, converted, is_float
 
 from .recipes import RECIPES, Unfit, Value
+from .rows import ROWS, use_row
 
-# Around the widths of vectors, tiles, chunks and blocks.
-SMALL = (1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 10, 12)
-MEDIUM = (13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 130)
-LARGE = (191, 193, 256, 383, 385, 513, 770, 1025, 2048, 2049, 4100, 9000, 40000)
 INTEGERS = ("bool", "uint8", "int8", "int16", "int32", "int64")
-MOST_ELEMENTS = 400_000
+ATTEMPTS = 5  # at a step, before it is left out
 
 
 @dataclass(frozen=True)
 class Input:
     shape: tuple
-    dtype: str
+    dtype: object
     whole: bool
     below: object = None  # of indices: the size that they stay under
+    sample: object = None  # an array whose values it repeats
+
+
+@dataclass(frozen=True)
+class Derivative:
+    loss: og.Variable
+    gradients: dict  # by variable
 
 
 class Generator:
-    """With `wide`, it builds the same program with float64 in place of float32."""
+    """Holds the program, what it needs fed, and its fetch lists. Recipes call its methods."""
 
-    def __init__(self, seed, wide=False):
-        self.random = random.Random(seed)
-        self.program, self.inputs, self.pool, self.states = og.Program(seed=seed), {}, [], []
-        self.depth, self._wide = 0, wide
-        self._sizes = self.pick([SMALL, SMALL + MEDIUM, SMALL + MEDIUM, SMALL + MEDIUM + LARGE])
-        self._empty, self._has_aliases, self._aliases = self.chance(0.06), self.chance(0.2), {}
-        self._floats = self.pick([["float32"]] * 4 + [["float64"], ["float32", "float64"]])
-        self.has_specials = self.chance(0.12)
-        names = "nm"[: self.pick([0, 0, 1, 2])]
-        self.dims = {name: max(self.pick(self._sizes), 2) for name in names}  # at their largest
-        self._favourites = [self.pick(self._sizes) for _ in range(2)]
-        # A program that repeats a few kinds of step meets their combinations much sooner.
-        kinds = self.random.sample(list(RECIPES), self.pick([3, 5, 8, len(RECIPES)]))
-        self._weights = [weight + 40 * (kind in kinds) for kind, weight in RECIPES.items()]
-        with og.program_guard(self.program), warnings.catch_warnings():
+    def __init__(self, sketch):
+        self.sketch, self.random, self._steps = (
+            sketch,
+            random.Random(sketch.seed),
+            deque(sketch.steps),
+        )
+        self.program, self.pool, self.states = og.Program(seed=sketch.seed), [], []
+        self.inputs, self.stored = {}, {}  # the `Input` of each fed variable and of each state
+        self.derivatives, self.is_smooth = [], True  # Not if an op's gradient is no derivative.
+        self.depth, self._aliases, self._results = 0, {}, []
+        self.most_elements = 300_000 if max(sketch.sizes) > 1000 else 40_000
+        names = "nm"[: self.pick([1, 2]) * self.has("named")]
+        self.dims = {name: max(self.pick(sketch.sizes), 2) for name in names}  # at their largest
+        with og.program_guard(self.program), warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore", og.NoGradientWarning)
             self._build()
+
+    def has(self, trait):
+        return trait in self.sketch.traits
 
     def chance(self, probability):
         return self.random.random() < probability
@@ -61,11 +71,11 @@ class Generator:
         return [option for option in options if self.chance(0.5)]
 
     def size(self):
-        if self._empty and self.chance(0.15):
+        if self.has("empty") and self.chance(0.15):
             return 0
         if self.dims and self.chance(0.35):
             return dims.symbol(self.pick(self.dims))
-        return self.pick(self._favourites if self.chance(0.4) else self._sizes)
+        return self.pick(self.sketch.sizes if self.chance(0.8) else (1, 2, 3))
 
     def count(self, shape):
         """At most how many elements. A dim that the run binds is taken to be long."""
@@ -76,19 +86,18 @@ class Generator:
     def shape(self, rank=None):
         rank = self.pick([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4]) if rank is None else rank
         shape = [self.size() for _ in range(rank)]
-        while self.count(shape) > MOST_ELEMENTS:
-            shape[self.random.randrange(rank)] = self.pick(SMALL)
+        while self.count(shape) > self.most_elements:
+            shape[self.random.randrange(rank)] = self.pick([1, 2, 3, 5, 8])
         return tuple(shape)
 
     def float_dtype(self):
-        dtype = self.pick(self._floats)
-        return "float64" if self._wide else dtype
+        return as_dtype(self.pick(self.sketch.floats.split()))
 
     def _data(self, spec):
         shape = tuple(dims.substitute(size, self._aliases) for size in spec.shape)
-        spec = Input(shape, spec.dtype, spec.whole, dims.substitute(spec.below, self._aliases))
+        spec = replace(spec, shape=shape, below=dims.substitute(spec.below, self._aliases))
         unknown = dims.symbols_of([*shape, spec.below]) - set(self.dims)
-        if unknown or self.count(shape) > MOST_ELEMENTS:
+        if unknown or self.count(shape) > self.most_elements:
             raise Unfit
         name = f"input{len(self.inputs)}"
         self.inputs[name] = spec
@@ -96,7 +105,7 @@ class Generator:
 
     def _declared(self, size):
         """Now and then a dim of its own, which only the run shows to equal `size`."""
-        if not self._has_aliases or size == 1 or self.chance(0.7):
+        if not self.has("aliases") or size == 1 or self.chance(0.7):
             return size
         self._aliases[name := f"alias{len(self._aliases)}"] = size
         return name
@@ -104,24 +113,37 @@ class Generator:
     def indices(self, shape, size):
         return self._data(Input(tuple(shape), self.pick(["int64", "int64", "int32"]), True, size))
 
-    def leaf(self, shape, dtype=None):
+    def like(self, sample, shape):
+        return self._data(Input(tuple(shape), sample.dtype, False, sample=sample))
+
+    def weights(self, shape):
+        """Often a parameter that is never updated, with arithmetic on it that can be folded."""
+        if dims.symbols_of(shape) or self.chance(0.55):
+            return self.shaped(shape)
+        w = self.leaf(shape, kind="frozen")
+        if self.chance(0.5):
+            return w
+        other = self.leaf([self.pick([1, size]) for size in shape], kind="frozen")
+        return Value(self.pick([og.add, og.multiply])(w.x, other.x), w.whole and other.whole)
+
+    def leaf(self, shape, dtype=None, kind=None):
         """A new input, constant or parameter. Some lie in memory with their axes permuted."""
         order = list(range(len(shape)))
         if self.chance(0.2):
             self.random.shuffle(order)
         spec = Input(tuple(shape[a] for a in order), dtype or self.float_dtype(), self.chance(0.75))
-        kind, seed = self.pick(["data"] * 4 + ["state"] * 2 + ["constant"]), self.pick(range(999))
-        if kind == "data" or dims.symbols_of(shape) or self.count(shape) > MOST_ELEMENTS:
+        kind = kind or self.pick(["data"] * 4 + ["state"] * 2 + ["frozen", "constant"])
+        generator = np.random.default_rng(self.pick(range(999)))
+        if kind == "data" or dims.symbols_of(shape) or self.count(shape) > self.most_elements:
             x = self._data(spec)
         elif kind == "constant":
-            x = og.constant(draw(np.random.default_rng(seed), spec, {}))
+            x = og.constant(draw(generator, spec, {}), spec.dtype)
         else:
-            array = draw(np.random.default_rng(seed), spec, {})
-            make = og.create_parameter if spec.dtype not in INTEGERS else _global_var
-            x = make(spec.shape, spec.dtype, initializer=array)
-            self.states.append(Value(x, spec.whole and self.chance(0.5)))
-            spec = Input(spec.shape, spec.dtype, self.states[-1].whole)
-        value = Value(x, spec.whole or spec.dtype in INTEGERS)
+            make = og.create_parameter if is_float(as_dtype(spec.dtype)) else _global_var
+            x = make(spec.shape, spec.dtype, initializer=draw(generator, spec, {}))
+            self.stored[x.name] = spec
+        value = Value(x, spec.whole or not is_float(x.dtype))
+        self.states += [value] * (kind == "state" and x.name in self.stored)
         self.pool.insert(0, value)
         if order == sorted(order):
             return value
@@ -153,17 +175,29 @@ class Generator:
         fitting = [value for value in self.pool if value.shape == tuple(shape) and value.is_float]
         return self.pick(fitting) if fitting and self.chance(0.6) else self.leaf(shape)
 
-    def grow(self, steps):
-        for _ in range(20 * steps):
+    def grow(self, count):
+        """Take the sketch's next steps. Each draws by itself, so that any can be left out."""
+        outer = self.random
+        while self._steps and (count := count - 1) >= 0:
+            name, seed = self._steps.popleft()
+            self.random = random.Random(f"{name} {seed}")
+            self._attempt(RECIPES.get(name) or partial(use_row, case=ROWS[name]))
+        self.random = outer
+
+    def _attempt(self, recipe):
+        for _ in range(ATTEMPTS):
             try:
-                made = self.random.choices(list(RECIPES), self._weights)[0](self)
-            except (Unfit, og.ShapeError, og.DTypeError, og.ArgumentError):
+                made = recipe(self)
+            except Unfit:
+                self.leaf(self.shape())
+                continue
+            except (og.ShapeError, og.DTypeError, og.ArgumentError, og.ProgramError):
                 continue
             made = [made] if isinstance(made, Value) else made
-            if all(self.count(value.shape) <= MOST_ELEMENTS for value in made):
+            if all(self.count(value.shape) <= self.most_elements for value in made):
                 self.pool += made
-                if not (steps := steps - 1):
-                    break
+                self._results += made * (not self.depth)
+                return
 
     def successor(self, old):
         """A next value for state or a carry. It is whole if that was, and it stays bounded."""
@@ -178,25 +212,27 @@ class Generator:
             x = og.roll(old.x, 1) if old.shape else old.x
         elif self.chance(0.5) and new.is_float:
             x = og.clip(x, -3, 3) if old.whole else og.tanh(x)
-        elif self.chance(0.3) and old.is_float and not old.whole:
-            x = old.x + og.tanh(og.mean(og.cast(self.operand().x, old.x.dtype)))
+        if (last := self.pool[-1]) is not new and self.chance(0.8 if self.depth else 0.3):
+            if last.whole:  # So a body's work counts, whatever its shape.
+                x = x + og.sum(last.x) % 3
+            elif last.is_float and not old.whole:
+                x = x + og.tanh(og.mean(last.x))
         return og.cast(x, old.x.dtype)
 
     def _build(self):
-        for _ in range(self.pick([1, 1, 2])):
-            self.leaf(self.shape(), self.pick(INTEGERS) if self.chance(0.12) else None)
-        self.grow(self.pick([2, 3, 4, 6, 8, 12]))
-        last = self.pool[-1:]
-        for _ in range(self.pick([0, 0, 1, 1, 2])):
-            self._differentiate()
-        if self.chance(0.6):
-            for state in self.states:
-                if self.chance(0.8):
+        self.leaf(self.shape(), self.pick(INTEGERS) if self.chance(0.12) else None)
+        self.grow(len(self._steps))
+        read = {x for op in self.program.global_block().ops for x in op.inputs}
+        ends = [value for value in self._results if value.x not in read][-4:] or self.pool[-1:]
+        fetches = [value.x for value in ends]
+        for _ in range(self.pick([1, 1, 2]) * self.has("gradients")):
+            fetches += self._differentiate()
+        for state in self.states if self.has("updates") else ():
+            if self.chance(0.8):
+                with suppress(Unfit):
                     self._update(state)
-        self.fetch_lists = [
-            [value.x for value in (*last, *self.pool[-3:])],
-            [value.x for value in self.some(self.pool) + self.pool[-1:]],
-        ]
+        others = self.random.sample(self.pool, min(len(self.pool), 4))
+        self.fetch_lists = [fetches, [*(value.x for value in others), *self.some(fetches)]]
 
     def _update(self, state):
         new = self.successor(state)
@@ -210,14 +246,19 @@ class Generator:
             og.assign(state.x, new)
 
     def _differentiate(self):
+        """Gives a few gradients. A second call mostly differentiates those of the first."""
         try:
             y = self.operand(lambda value: value.is_float)
-            weights = self.partner(y.shape)
+            loss = og.sum(y.x * self.partner(y.shape).x)
         except Unfit:
-            return
-        inputs = [value.x for value in self.pool if value.is_float and self.chance(0.6)]
-        found = og.gradients([og.sum(y.x * weights.x)], inputs) if inputs else []
-        self.pool += [Value(x, False) for x in found if x is not None]
+            return []
+        inputs = [v.x for v in self.pool if v.is_float and (not v.x.op or self.chance(0.3))]
+        pairs = zip(inputs, og.gradients([loss], inputs) if inputs else [], strict=True)
+        self.derivatives.append(Derivative(loss, dict(pairs)))
+        found = [x for x in self.derivatives[-1].gradients.values() if x is not None]
+        found = self.random.sample(found, min(len(found), 3))
+        self.pool += [Value(x, False) for x in found]
+        return found
 
 
 def _global_var(shape, dtype, initializer):
@@ -227,13 +268,15 @@ def _global_var(shape, dtype, initializer):
 def draw(generator, spec, sizes, specials=False):
     """An array for an input. Its values fit float32, and whole ones make most arithmetic exact."""
     shape = [max(size, 0) for size in dims.evaluate_shape(spec.shape, sizes)]
-    if spec.below is not None:
+    if spec.sample is not None:
+        array = np.resize(spec.sample, shape)
+    elif spec.below is not None:
         array = generator.integers(0, max(dims.evaluate(spec.below, sizes), 1), shape)
-    elif spec.whole or spec.dtype in INTEGERS:
+    elif spec.whole or not is_float(as_dtype(spec.dtype)):
         array = generator.integers(-3, 4, shape)
     else:
         array = generator.standard_normal(shape, np.float32)
-    array = np.asarray(array).astype(spec.dtype)
-    if specials and spec.dtype not in INTEGERS and array.size and generator.random() < 0.5:
+    array = converted(np.array(array), as_dtype(spec.dtype))
+    if specials and is_float(array.dtype) and array.size and generator.random() < 0.5:
         array.flat[generator.integers(array.size)] = generator.choice([np.nan, np.inf, -np.inf])
     return array

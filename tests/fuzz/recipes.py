@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import opgraph as og
 from opgraph.framework import dims
+from opgraph.framework.dtypes import is_float
 from opgraph.framework.shapes import replaced
 
-RECIPES = {}
+RECIPES, WEIGHTS = {}, {}  # by name
 
 
 class Unfit(Exception):
@@ -17,7 +18,7 @@ class Unfit(Exception):
 @dataclass(frozen=True, eq=False)
 class Value:
     x: og.Variable
-    # Whole numbers are the same on both paths, so only they may reach a jump or a kink.
+    # Whole numbers are exact, so they keep a check sharp, and a jump at them is no matter of luck.
     whole: bool
 
     @property
@@ -26,12 +27,12 @@ class Value:
 
     @property
     def is_float(self):
-        return self.x.dtype.kind == "f"
+        return is_float(self.x.dtype)
 
 
 def recipe(weight):
     def register(function):
-        RECIPES[function] = weight
+        RECIPES[function.__name__], WEIGHTS[function.__name__] = function, weight
         return function
 
     return register
@@ -195,7 +196,9 @@ def split(g):
 def reduce(g):
     a, axis = _with_axis(g)
     axes = sorted({axis, *(g.some(range(len(a.shape))) if g.chance(0.5) else [])})
-    functions = [og.sum, og.sum] + [og.max, og.min, og.any] * a.whole + [og.mean] * a.is_float
+    functions = (
+        [og.sum, og.sum, og.sum, og.max, og.min] + [og.any] * a.whole + [og.mean] * a.is_float
+    )
     function = g.pick(functions)
     found = Value(function(a.x, axes, keepdims=True), a.whole and function is not og.mean)
     if g.chance(0.4):
@@ -235,7 +238,7 @@ def order(g):
 
 
 def _product(g, a, equation, b, work):
-    if g.count(work) > 40_000_000:
+    if g.count(work) > 100 * g.most_elements:
         raise Unfit
     return Value(og.einsum(equation, a.x, og.cast(b.x, a.x.dtype)), a.whole and b.whole)
 
@@ -253,7 +256,7 @@ def contract(g):
         if g.chance(0.3):
             g.random.shuffle(labels)
     sizes = dict(zip(first, a.shape, strict=False)) | own
-    b = g.shaped([sizes[label] for label in second])
+    b = g.weights([sizes[label] for label in second])
     return _product(g, a, f"{first},{''.join(second)}->{''.join(result)}", b, sizes.values())
 
 
@@ -262,7 +265,7 @@ def square_product(g):
     """Keeps the shape, so that carries and state come to be either operand."""
     a = g.operand(lambda value: value.is_float and len(value.shape) == 2)
     axis = g.pick([0, 1])
-    b = g.shaped([a.shape[axis]] * 2)
+    b = g.weights([a.shape[axis]] * 2)
     return _product(g, a, ["ab,ca->cb", "ab,bc->ac"][axis], b, [*a.shape, a.shape[axis]])
 
 
@@ -273,7 +276,7 @@ def _image(g):
     return g.leaf([g.size(), g.pick([1, 2, 3, 4, 8, 18]), *sides])
 
 
-@recipe(2)
+@recipe(4)
 def convolve(g):
     a = _image(g)
     if not isinstance(channels := a.shape[1], int):
@@ -281,13 +284,13 @@ def convolve(g):
     groups = g.pick([n for n in (1, 1, 1, 2, channels) if n and channels % n == 0])
     window, stride = ([g.pick([1, 2, 3]) for _ in range(2)] for _ in range(2))
     outputs = g.pick([1, 2, 5, 16, 20])
-    if g.count([*a.shape, outputs, *window]) > 4_000_000:
+    if g.count([*a.shape, outputs, *window]) > 20 * g.most_elements:
         raise Unfit
     options = {"stride": stride, "padding": g.pick([0, 1]), "dilation": g.pick([1, 1, 2])}
     if g.chance(0.25):
-        w, function = g.leaf([channels, outputs, *window]), og.conv_transpose2d
+        w, function = g.weights([channels, outputs, *window]), og.conv_transpose2d
     else:
-        w, function = g.leaf([outputs * groups, channels // groups, *window]), og.conv2d
+        w, function = g.weights([outputs * groups, channels // groups, *window]), og.conv2d
     x = function(a.x, og.cast(w.x, a.x.dtype), groups=groups, **options)
     return Value(x, a.whole and w.whole)
 
@@ -295,10 +298,10 @@ def convolve(g):
 @recipe(2)
 def pool(g):
     a = _image(g)
-    function = og.max_pool2d if a.whole and g.chance(0.6) else og.avg_pool2d
+    function = og.max_pool2d if g.chance(0.5) else og.avg_pool2d
     window, stride = g.pick([2, 2, 3, 4]), g.pick([None, None, 1, 2])
     x = function(a.x, window, stride, g.pick([0, 0, 1]), ceil_mode=g.chance(0.3))
-    return Value(x, function is og.max_pool2d)
+    return Value(x, a.whole and function is og.max_pool2d)
 
 
 # Indexing by values
@@ -325,7 +328,7 @@ def scatter(g):
     return Value(function(a.x, axis, index, og.cast(b.x, a.x.dtype)), a.whole and b.whole)
 
 
-@recipe(0.7)
+@recipe(1)
 def select(g):
     a = g.operand(lambda value: value.whole and value.shape)
     return Value(og.nonzero(a.x) if g.chance(0.3) else og.masked_select(a.x, a.x > 0), True)
@@ -336,12 +339,12 @@ def select(g):
 
 @contextmanager
 def _body(g, values):
-    """What a body makes is out of reach after it."""
-    if g.depth == 2 or (g.depth and g.chance(0.6)):
+    """A body takes the sketch's next steps. What it makes is out of reach after it."""
+    if g.depth == 2:
         raise Unfit
     outer, g.pool, g.depth = g.pool, [*g.pool, *values], g.depth + 1
     try:
-        g.grow(g.pick([1, 2, 3, 5]))
+        g.grow(g.pick([1, 1, 2, 3]))
         yield
     finally:
         g.pool, g.depth = outer, g.depth - 1
@@ -356,7 +359,7 @@ def _like(variables, values):
     return [Value(x, value.whole) for x, value in zip(variables, values, strict=True)]
 
 
-@recipe(1.2)
+@recipe(2)
 def branch(g):
     values, test = _carries(g), g.operand(_is_whole)
 
@@ -367,7 +370,7 @@ def branch(g):
     return _like(og.cond(og.sum(test.x) > 0, arm, arm), values)
 
 
-@recipe(1.5)
+@recipe(3)
 def scan(g):
     values, stacked = _carries(g), []
     xs = g.operand(lambda value: value.shape and g.count(value.shape[:1]) <= 17)
@@ -381,7 +384,7 @@ def scan(g):
     return [Value(ys, stacked[-1].whole), *_like(carry, values)]
 
 
-@recipe(1)
+@recipe(2)
 def repeat(g):
     values, trips = _carries(g), g.indices([], 4)
 

@@ -1,0 +1,44 @@
+"""Steps made of the op table's rows. Each registered op has one, so all of them are reached."""
+
+from op_table import Case, rows
+from op_table.harness import as_list, in_dtype
+
+from opgraph import cast, clip
+from opgraph.framework.dtypes import is_float
+
+from .recipes import Unfit, Value
+
+ROWS = rows(Case)
+
+
+def use_row(g, case):
+    """On the program's own values and sizes if the row takes those, and else on its samples."""
+    inputs = g.pick([case.inputs, *(case.edges if g.has("specials") else ())])
+    samples = in_dtype(inputs, g.float_dtype())
+    try:
+        outputs = case.build(*_fitted(g, samples))
+    except Exception:  # A row is written for its own shapes, and may break on others in any way.
+        length = g.size() if case.named and g.chance(0.5) else None
+        shapes = [
+            (length, *x.shape[1:]) if length and at in case.named and x.size else x.shape
+            for at, x in enumerate(samples)
+        ]
+        outputs = case.build(*map(g.like, samples, shapes))
+    g.is_smooth &= case.smooth and not case.fixed
+    outputs = g.random.sample(as_list(outputs), min(len(as_list(outputs)), 2))
+    return [Value(x, not is_float(x.dtype)) for x in outputs]
+
+
+def _fitted(g, samples):
+    """A value of the program for the first sample, and inputs whose sizes follow from it."""
+    first = samples[0]
+    if not is_float(first.dtype) or not all(x.size for x in samples) or g.chance(0.15):
+        raise Unfit
+    alike = all(x.shape == first.shape for x in samples) and g.chance(0.7)
+    a = g.operand(lambda value: value.is_float and (alike or len(value.shape) == first.ndim))
+    sizes = dict(zip(first.shape, a.shape, strict=False))
+    x = cast(a.x, first.dtype)
+    if (low := float(first.min())) > -1:  # It is likely the edge of the op's domain.
+        x = clip(x, low, float(first.max()))
+    shapes = [a.shape if alike else [sizes.get(n, n) for n in y.shape] for y in samples]
+    return [x, *map(g.like, samples[1:], shapes[1:])]
