@@ -36,7 +36,8 @@ class Finding:
 def check(model: Path, plugins: tuple[str, ...], as_json: bool) -> None:
     """Find parameters with no gradient, unused inputs and suspicious broadcasts.
 
-    MODEL is a .opg, .pb or .pbtxt file. Nothing is run. The exit status is 1 if there is a finding.
+    MODEL is a .opg, .onnx, .pb or .pbtxt file. Nothing is run. The exit status is 1 if there is a
+    finding.
 
     \b
     Examples:

@@ -41,7 +41,7 @@ def draw(
 ) -> None:
     """Draw a program: forward in blue, backward in orange, the update in green.
 
-    MODEL is a .opg, .pb or .pbtxt file.
+    MODEL is a .opg, .onnx, .pb or .pbtxt file.
 
     \b
     Examples:

@@ -68,8 +68,8 @@ def profile(
 ) -> None:
     """Time each kernel of a step, and show the ops that were fused into it.
 
-    MODEL is a .opg, .pb or .pbtxt file. It is never changed. An input without a feed gets random
-    floats, or zeros if it holds integers.
+    MODEL is a .opg, .onnx, .pb or .pbtxt file. It is never changed. An input without a feed gets
+    random floats, or zeros if it holds integers.
 
     \b
     Examples:

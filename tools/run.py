@@ -78,7 +78,7 @@ def run(
 ) -> None:
     """Evaluate a saved program in test mode.
 
-    MODEL is a .opg, .pb or .pbtxt file. It is never changed.
+    MODEL is a .opg, .onnx, .pb or .pbtxt file. It is never changed.
 
     \b
     Examples:

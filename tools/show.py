@@ -41,7 +41,7 @@ def show(
 ) -> None:
     """List a saved program's inputs, outputs, parameters and ops.
 
-    MODEL is a .opg, .pb or .pbtxt file.
+    MODEL is a .opg, .onnx, .pb or .pbtxt file.
 
     \b
     Examples:

@@ -1,0 +1,52 @@
+"""Published models, imported from ONNX."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file
+from torch_exports import ResNet18, assert_matches, export
+
+import opgraph as og
+
+EXAMPLE = runpy.run_path(Path(__file__).parents[2] / "examples" / "fine_tune.py")
+
+
+def test_minilm_matches_onnxruntime(exe):
+    path, rng = hf_hub_download(EXAMPLE["MODEL"], "onnx/model.onnx"), np.random.default_rng(0)
+    program, session = og.from_onnx(path), onnxruntime.InferenceSession(path)
+    assert program.var("last_hidden_state").shape == ("batch_size", "sequence_length", 384)
+    for shape in [(1, 1), (1, 16), (3, 37), (8, 128), (1, 512)]:
+        feed = {
+            "input_ids": rng.integers(30522, size=shape),
+            "attention_mask": 1
+            * (np.arange(shape[1]) <= rng.integers(shape[1], size=(shape[0], 1))),
+            "token_type_ids": rng.integers(2, size=shape),
+        }
+        ours = exe.run(program, feed, ["last_hidden_state"])
+        np.testing.assert_allclose(ours, session.run(None, feed), rtol=0, atol=1e-4)
+
+
+def test_the_example_fine_tunes_all_of_minilm():
+    program, train, test = EXAMPLE["load"]()
+    errors = EXAMPLE["gradient_errors"](program, test)
+    assert len(errors) == 101 + 2
+    assert max(errors.values()) < 0.02
+    before = {x: program.scope[x] for x in program.parameters()}
+    assert EXAMPLE["fine_tune"](program, train, test) >= 7 / 8
+    assert [x for x, value in before.items() if np.array_equal(value, program.scope[x])] == []
+
+
+@pytest.mark.parametrize("folded", [False, True], ids=["unfolded", "folded"])
+@pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
+def test_resnet18(tmp_path, dynamo, folded):
+    torch.manual_seed(0)
+    module, path = ResNet18(), tmp_path / "m.onnx"
+    module.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
+    export(module, path, {"x": torch.randn(2, 3, 224, 224)}, {"x": {0: "batch"}}, dynamo, folded)
+    compared = assert_matches(og.from_onnx(path), module, {"x": torch.randn(3, 3, 224, 224)})
+    assert len(compared) == (2 if folded else 62)
