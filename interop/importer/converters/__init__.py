@@ -17,5 +17,6 @@ from . import (
     shapes,
     signals,
     slicing,
+    softmax,
     windows,
 )

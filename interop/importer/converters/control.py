@@ -53,6 +53,8 @@ def branch(node: Node, condition: Variable) -> Sequence[Variable]:
         trace_nest(lambda name=name: node.graph.run(node[name], []), (), "a branch")
         for name in graphs
     )
+    if any(one.ndim != other.ndim for one, other in zip(ones, others, strict=False)):
+        return node.graph.run(node[graphs[not node.value(holds)]], [])  # No program has both ranks.
     # Where the branches give different sizes, both fill the larger one, and the rest is cut off.
     cuts: list[tuple[int, int, Size]] = []
     local = bound_in(if_true) | bound_in(if_false)

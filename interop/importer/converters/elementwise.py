@@ -16,7 +16,7 @@ _UNARY = {
     **{
         name.capitalize(): getattr(ops, name)
         for names in (
-            "abs neg sign reciprocal sqrt exp log floor ceil round erf relu sigmoid",
+            "abs neg sign reciprocal sqrt exp floor ceil round erf relu sigmoid",
             "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
         )
         for name in names.split()
@@ -71,6 +71,12 @@ def binary(node: Node, *operands: Variable) -> Variable:
 @converter("Mean")
 def mean(node: Node, *operands: Variable) -> Variable:
     return functools.reduce(ops.add, node.broadcast(*operands)) / len(operands)
+
+
+@converter("BitShift")
+def bit_shift(node: Node, x: Variable, y: Variable) -> Variable:
+    left = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return (ops.bitwise_left_shift if left else ops.bitwise_right_shift)(*node.broadcast(x, y))
 
 
 @converter("Mod")

@@ -21,15 +21,16 @@ def matmul(node: Node, x: Variable, y: Variable) -> Variable:
 
 @converter("Gemm")
 def gemm(node: Node, x: Variable, y: Variable, bias: Variable | None) -> Variable:
-    if x.ndim != 2 or y.ndim != 2:
+    if y.ndim != 2 or (x.ndim != 2 and node.opset < 29):
         raise ShapeError(f"it needs two matrices, not {x} and {y}")
+    x = ops.swapaxes(x, -1, -2) if node["transA"] and x.ndim > 1 else x
 
     def scaled(value: Variable, factor: float) -> Variable:
         if factor == 1:
             return value
         return (value if is_float(value.dtype) else ops.cast(value, FLOAT64)) * factor
 
-    result = scaled((x.T if node["transA"] else x) @ (y.T if node["transB"] else y), node["alpha"])
+    result = scaled(x @ (y.T if node["transB"] else y), node["alpha"])
     if bias is not None and node["beta"]:
         result = result + ops.expand(scaled(bias, node["beta"]), result.shape)
     return ops.cast(result, x.dtype)

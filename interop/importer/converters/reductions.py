@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .... import ops
-from ....framework.dims import product
 from ....framework.dtypes import FLOAT64, is_float
 from ....framework.shapes import as_axes, as_axis
 from ....framework.variable import Variable
@@ -45,14 +44,3 @@ def position(node: Node, x: Variable) -> Variable:
     if node.get("select_last_index"):
         return ops.subtract(x.shape[axis] - 1, find(ops.flip(x, axis), axis, keepdims))
     return find(x, axis, keepdims)
-
-
-@converter("Softmax", "LogSoftmax")
-def softmax(node: Node, x: Variable) -> Variable:
-    """Before opset 13 it works on all axes from `axis` on together."""
-    function = ops.softmax if node.op_type == "Softmax" else ops.log_softmax
-    axis = as_axis(node["axis"], x.ndim)
-    if node.opset >= 13 or axis == x.ndim - 1:
-        return function(x, axis)
-    rows = ops.reshape(x, (*x.shape[:axis], product(x.shape[axis:])))
-    return ops.reshape(function(rows, axis), x.shape)

@@ -7,7 +7,7 @@ import math
 from .... import ops
 from ....framework.dims import Size
 from ....framework.dtypes import FLOAT64
-from ....framework.errors import ShapeError
+from ....framework.errors import ArgumentError, ShapeError
 from ....framework.shapes import as_axis
 from ....framework.variable import Variable
 from ....ops.creation import iota
@@ -37,7 +37,9 @@ def dft(node: Node, x: Variable, length: Variable | None, axis: Variable | None 
     if along == x.ndim - 1:
         raise ShapeError(f"the last axis of {x} holds real and imaginary parts, and is no signal")
     signal, inverse, half = ops.movedim(x, along, -2), bool(node["inverse"]), node["onesided"]
-    if inverse and half:  # Each term that has a mirror image stands for that too.
+    if inverse and not half:
+        raise ArgumentError("an inverse is supported only with onesided=1, for a real signal")
+    if inverse:  # Each term that has a mirror image stands for that too.
         size = _length(node, length, 2 * (x.shape[along] - 1))
         signal = signal[..., : size // 2 + 1, :]
         numbers = iota(signal.shape[-2])[:, None]
@@ -45,7 +47,7 @@ def dft(node: Node, x: Variable, length: Variable | None, axis: Variable | None 
         terms = _transformed(signal, size, size, inverse)[..., :1]
     else:
         size = _length(node, length, x.shape[along])
-        terms = _transformed(signal, size, size // 2 + 1 if half else size, inverse)
+        terms = _transformed(signal, size, size // 2 + 1 if half else size)
     return ops.cast(ops.movedim(terms, -2, along), x.dtype)
 
 
