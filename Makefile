@@ -8,7 +8,7 @@ RUN := $(BIN)/python -P
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-cuda test-gpu test-peers test-models lint format bench proto clean
+.PHONY: help demo test fuzz test-onnx test-cuda test-gpu test-peers test-models lint format bench proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -23,6 +23,9 @@ test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a downlo
 
 fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and on planted faults
 	$(RUN) -m pytest -q -n $(WORKERS) tests/fuzz
+
+test-onnx: $(VENV)/.has-test  ## Run ONNX's own node cases on the compiled executor
+	$(RUN) tests/onnx_suite.py --workers $(WORKERS)
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
 	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu

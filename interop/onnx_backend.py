@@ -12,12 +12,14 @@ from onnx import helper
 from onnx.backend import base
 
 from ..executor.executor import Executor
-from ..framework.dtypes import Array, cast_without_loss
+from ..executor.feeds import checked_feeds
+from ..framework.context import program_guard
+from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
 from ..framework.place import CPUPlace, CUDAPlace
-from .importer.graph import Imported, import_model
+from ..framework.program import Program
+from .importer.graph import Imported, declare_input, import_model
 from .importer.node import ValueNeeded
-from .importer.reading import dtype_of
 from .importer.schemas import NEWEST_IR, NEWEST_OPSET
 
 __all__ = ["Backend", "prepare", "run_model", "run_node", "supports_device"]
@@ -31,7 +33,8 @@ class _Prepared(base.BackendRep):
 
     def __init__(self, model: onnx.ModelProto, executor: Executor) -> None:
         stored = {tensor.name for tensor in model.graph.initializer}
-        self._inputs = {x.name: x.type for x in model.graph.input if x.name not in stored}
+        inputs = [x for x in model.graph.input if x.name not in stored]
+        self._names = [x.name for x in inputs]
         self._results = base.namedtupledict("Outputs", [x.name for x in model.graph.output])
         self._executor = executor
         self._programs: deque[tuple[dict[str, Array], Imported]] = deque(maxlen=_MOST_PROGRAMS)
@@ -42,11 +45,14 @@ class _Prepared(base.BackendRep):
             if not _needs_values(error):
                 raise
             self._model.CopyFrom(model)
+            with program_guard(Program()) as self._declarations:
+                for info in inputs:
+                    declare_input(info)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """The outputs, by position or name, for a list of the inputs or a dict of them by name."""
         _refuse_options(kwargs)
-        feed = _named(inputs, list(self._inputs))
+        feed = _named(inputs, self._names)
         program, outputs, _ = self._program_for(feed)
         return self._results(*self._executor.run(program, feed, outputs))
 
@@ -54,12 +60,8 @@ class _Prepared(base.BackendRep):
         for values, imported in list(self._programs):
             if all(np.array_equal(feed[name], value) for name, value in values.items()):
                 return imported
-        given = {}
-        for name, declared in self._inputs.items():
-            if (array := np.array(feed[name])).ndim <= 1 and array.size <= _MOST_FOLDED:
-                given[name] = cast_without_loss(array, dtype_of(declared.tensor_type.elem_type))
-                if given[name] is None:
-                    raise FeedError(f"the input {name!r} cannot take these {array.dtype} values")
+        arrays = checked_feeds(self._declarations, feed)
+        given = {x.name: array.copy() for x, array in arrays.items() if _may_fold(array)}
         imported = _imported(self._model, given)
         self._programs.appendleft(({name: given[name] for name in imported.folded}, imported))
         return imported
@@ -75,6 +77,10 @@ def _imported(model: onnx.ModelProto, given: Mapping[str, Array]) -> Imported:
                 "no right answer to give; og.from_onnx imports it with opgraph's generator"
             )
     return imported
+
+
+def _may_fold(array: Array) -> bool:
+    return array.ndim <= 1 and array.size <= _MOST_FOLDED
 
 
 def _needs_values(error: BaseException) -> bool:

@@ -86,7 +86,7 @@ class Model:
         schemas.Survey(self.functions).check(proto, opsets)
         graph, initialized = Graph(self, opsets), {tensor.name for tensor in proto.initializer}
         with building_with(location=Location(self.file, 0)):
-            inputs = [_declared(info) for info in proto.input if info.name not in initialized]
+            inputs = [declare_input(info) for info in proto.input if info.name not in initialized]
             self.starts.update((x, given[x.name]) for x in inputs if x.name in given)
             self.named.update(inputs)
             graph.values.update((x.name, x) for x in inputs)
@@ -133,7 +133,7 @@ class Model:
         return self.block.free_name(name)
 
 
-def _declared(info: onnx.ValueInfoProto) -> Variable:
+def declare_input(info: onnx.ValueInfoProto) -> Variable:
     what, tensor = f"the input {info.name!r}", info.type.tensor_type
     if not info.type.HasField("tensor_type"):
         raise DTypeError(f"{what} is no tensor; sequences, maps and optionals are not supported")

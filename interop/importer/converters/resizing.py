@@ -100,11 +100,9 @@ def _sources(transform: str, s: Stretch, box: Variable | None, dtype: DType) -> 
 
 
 def _nearest(node: Node, x: Variable, s: Stretch, transform: str, sources: Variable) -> Variable:
-    if node.opset >= 11:
-        rounding = node.choice("nearest_mode", *_ROUNDINGS)
-    else:  # The standard does not say, and this is what onnxruntime does.
-        shrinks = isinstance(s.up, float) and s.up < 1
-        rounding = "ceil" if shrinks else "floor"
+    rounding = node.choice("nearest_mode", *_ROUNDINGS) if node.opset >= 11 else "floor"
+    if node.opset < 11:  # The standard does not say, and onnxruntime rounds up where it shrinks.
+        sources = ops.where(ops.less(s.up, 1), ops.ceil(sources), sources)
     centered = transform in _CENTERED and rounding.startswith("round")
     if s.times and (centered or (transform, rounding) == ("asymmetric", "floor")):
         return ops.repeat_interleave(x, s.times, s.axis)  # a view, whose gradient is a plain sum

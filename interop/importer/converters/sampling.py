@@ -58,7 +58,7 @@ def _weighted(x: Variable, images: Variable, axes: Sequence[Taps], zeros: bool) 
 def _reflected(points: Variable, length: Size, corners: bool) -> Variable:
     """Folded back into the image, at the centers or the outer edges of its border's pixels."""
     low, span = (0, dims.maximum(length - 1, 1)) if corners else (-0.5, length)
-    return low + span - abs(ops.remainder(points - low, 2 * span) - span)
+    return -abs(ops.remainder(points - low, 2 * span) - span) + span + low
 
 
 @converter("GridSample")

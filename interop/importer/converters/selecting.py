@@ -103,11 +103,13 @@ def suppress(node: Node, boxes: Variable, scores: Variable, *limits: Variable | 
         default if x is None else ops.reshape(x, ())
         for x, default in zip(limits, (0, 0.0, -math.inf), strict=True)
     )
-    first, second = ops.split(ops.stop_gradient(boxes)[:, None], 2, -1)
+    # One more box, which is never picked, spares the loop an empty axis.
+    scores = ops.pad(ops.stop_gradient(scores), (0, 1), value=-math.inf)
+    first, second = ops.split(ops.pad(ops.stop_gradient(boxes), (0, 0, 0, 1))[:, None], 2, -1)
     if node["center_point_box"]:
         first, second = first - second / 2, first + second / 2
     low, high = ops.minimum(first, second), ops.maximum(first, second)
-    scores, never = ops.stop_gradient(scores), scores.shape[2]
+    never = scores.shape[2]
 
     def pick(turn: Variable, left: Variable, turns: Variable) -> Sequence[Variable]:
         best = ops.argmax(ops.where(left, scores, -math.inf), 2)

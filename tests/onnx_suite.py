@@ -22,7 +22,7 @@ import opgraph as og
 from opgraph.compiler.loops import HostCall, all_steps
 from opgraph.interop import onnx_backend
 
-LISTED = Path(__file__).with_name("passing_cases.txt")
+LISTED = Path(__file__).with_name("onnx_passing.txt")
 
 
 class Outcome(NamedTuple):
