@@ -9,6 +9,7 @@ from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
 from ..framework.place import CPUPlace, CUDAPlace, Place
 from ..framework.program import Program
+from ..framework.public import shows
 from ..framework.scope import Scope
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
@@ -18,6 +19,7 @@ from .plan import Plan
 MOST_PLANS = 32  # for each program
 
 
+@shows("place", "run")
 class Executor:
     """Runs programs: as fused native kernels, or op by op on NumPy or CuPy with `compile=False`.
 

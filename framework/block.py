@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 from .context import building, building_with, current_block
 from .errors import ArgumentError, ProgramError
 from .limits import check_depth, check_ops, check_type
+from .public import shows
 from .random import mix
 from .shapes import TensorType
 from .variable import State, Variable
@@ -45,6 +46,7 @@ class GradientRequest:
     stopped: tuple[Variable, ...]
 
 
+@shows("ops", "program")
 class Block:
     """Ops in an order in which they can run."""
 

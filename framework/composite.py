@@ -13,6 +13,7 @@ from .context import current_block
 from .dtypes import computing_dtype, is_float, is_half
 from .errors import ProgramError
 from .operator import OperatorWithKernel
+from .public import shows
 from .registry import op_function_named
 from .shapes import TensorType
 from .variable import Variable
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from .interpreter import Run
 
 
+@shows("decompose")
 class CompositeOp(OperatorWithKernel):
     """An op whose `decompose(*inputs)` builds it from others.
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from .errors import ShapeError
+from .public import shows
 from .registry import op_function_named
 
 Size: TypeAlias = "int | Dim"
@@ -46,6 +47,7 @@ class Call:
         return self.text
 
 
+@shows("name")
 class Dim:
     """A size that depends on named dims. A bare name equals its string: `dim == "batch"`."""
 

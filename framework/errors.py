@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from .public import shows
+
 
 @dataclass(frozen=True, slots=True)
 class Location:
@@ -16,6 +18,7 @@ class Location:
         return f"{self.file}:{self.line}"
 
 
+@shows("message", "location")
 class Error(Exception):
     """The base of every error that opgraph raises on purpose."""
 

@@ -16,6 +16,7 @@ from .dims import Dim, Shape, Size
 from .dtypes import FLOAT32, as_dtype, converted, is_half, widened
 from .errors import ArgumentError, Error, GradientError, Location, ProgramError, RunError
 from .place import Place
+from .public import shows
 from .registry import REFERENCE, Kernel, KernelKey, find_kernel, op_function_named, registered_ops
 from .shapes import Requirement, TensorType, as_shape
 from .variable import Variable
@@ -28,6 +29,10 @@ Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
 T = TypeVar("T")
 
 
+@shows(
+    *("type", "inputs", "outputs", "attributes", "is_product", "library"),
+    *("infer", "kernel", "grad", "test_form", "require_equal", "require_at_most"),
+)
 @dataclass_transform(kw_only_default=True, eq_default=False)
 class OperatorWithKernel:
     """One op: its attributes, shape and dtype rule, kernel and gradient rule.

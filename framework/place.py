@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from .errors import ArgumentError
+from .public import shows
 
 
+@shows()
 @dataclass(frozen=True)
 class Place:
     """A device. Kernels are registered by its `kind`."""
@@ -23,6 +25,7 @@ class CPUPlace(Place):
     kind = "cpu"
 
 
+@shows("device")
 @dataclass(frozen=True)
 class CUDAPlace(Place):
     """An NVIDIA GPU, by its number."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .block import Block, OpIds
 from .errors import ArgumentError, FileError, NotFoundError, ProgramError
+from .public import shows
 from .scope import Scope
 from .shapes import as_int
 from .text import suggest
@@ -25,6 +26,10 @@ class Objective:
     gradients: tuple[tuple[Parameter, Variable], ...]
 
 
+@shows(
+    *("seed", "scope", "global_block", "var", "inputs", "states", "parameters", "clone"),
+    *("serialize_to_string", "parse_from_string", "to_networkx"),
+)
 class Program:
     """A static graph of ops. `seed` decides its initial weights and its random draws."""
 

@@ -18,6 +18,7 @@ from .dtypes import Array, DType, cast_without_loss
 from .errors import FeedError, NotFoundError, ProgramError
 from .interpreter import Run
 from .limits import out_of_memory, require_memory
+from .public import shows
 from .random import initializer_key, mix
 from .text import suggest
 from .variable import State, Variable
@@ -48,6 +49,7 @@ class Replica:
     behind: bool = True  # the host's array has changed
 
 
+@shows("step", "keys", "update")
 class Scope:
     """The values of parameters and other state, by name. Reading and writing both copy."""
 

@@ -13,12 +13,14 @@ from . import dims
 from .dims import Dim, Shape, Size
 from .dtypes import DType
 from .errors import ArgumentError, ShapeError
+from .public import shows
 
 SizeLike: TypeAlias = "Size | str"
 ShapeLike: TypeAlias = "SizeLike | Sequence[SizeLike]"
 Axes: TypeAlias = "int | Sequence[int] | None"
 
 
+@shows("shape", "dtype")
 @dataclass(frozen=True, slots=True)
 class TensorType:
     """What is known of a value before it is computed."""

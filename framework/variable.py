@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .dims import Shape
 from .dtypes import Array, DType
 from .errors import Location, ProgramError, ShapeError
+from .public import shows
 from .registry import op_function_named
 from .shapes import TensorType
 
@@ -32,6 +33,7 @@ def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
     return lambda self, other: op_function_named(name)(other, self)
 
 
+@shows("name", "shape", "dtype", "ndim", "T", "program", "stop_gradient", "named")
 class Variable:
     """A tensor in a program: the output of one op, or an input. It has no value until a run."""
 
@@ -150,6 +152,7 @@ class State(Variable):
     initializer: Block | Array | Callable[[State], Array] | None = None
 
 
+@shows("trainable")
 class Parameter(State):
     """State that training changes. Set `trainable` to False to freeze it."""
 

@@ -20,7 +20,7 @@ Sizes: TypeAlias = int | Sequence[int]
 
 
 class _Windowed(Module):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
 
     def __init__(
         self,
@@ -33,9 +33,9 @@ class _Windowed(Module):
     ) -> None:
         self.in_channels = count(in_channels, "in_channels")
         self.out_channels = count(out_channels, "out_channels")
-        self.kernel_size = counts(kernel_size, self.rank, "kernel_size")
-        self.stride = counts(stride, self.rank, "stride")
-        self.dilation = counts(dilation, self.rank, "dilation")
+        self.kernel_size = counts(kernel_size, self._rank, "kernel_size")
+        self.stride = counts(stride, self._rank, "stride")
+        self.dilation = counts(dilation, self._rank, "dilation")
         self.groups = count(groups, "groups")
         require_multiple(in_channels, "in_channels", groups, "groups")
         require_multiple(out_channels, "out_channels", groups, "groups")
@@ -76,7 +76,7 @@ class _Conv(_Windowed):
         self.padding = (
             one_of(padding, "padding", ("same", "valid"))
             if isinstance(padding, str)
-            else counts(padding, self.rank, "padding", 0)
+            else counts(padding, self._rank, "padding", 0)
         )
         if self.padding == "same" and max(self.stride) > 1:
             raise ArgumentError(f"padding 'same' needs a stride of 1, not {stride}")
@@ -88,7 +88,7 @@ class _Conv(_Windowed):
         padding = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
             x, padding = ops.pad(x, self._margins(), self.padding_mode), 0
-        convolve = ops.conv1d if self.rank == 1 else ops.conv2d
+        convolve = ops.conv1d if self._rank == 1 else ops.conv2d
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
     def _margins(self) -> list[int]:
@@ -106,19 +106,19 @@ PADDING_MODES = ("zeros", "reflect", "replicate")
 class Conv1d(_Conv):
     """A convolution over `[batch, channels, length]`."""
 
-    rank = 1
+    _rank = 1
 
 
 class Conv2d(_Conv):
     """A convolution over `[batch, channels, height, width]`."""
 
-    rank = 2
+    _rank = 2
 
 
 class ConvTranspose2d(_Windowed):
     """The adjoint of `Conv2d`, with a weight of `[in_channels, out_channels / groups, *kernel]`."""
 
-    rank = 2
+    _rank = 2
 
     def __init__(
         self,
@@ -137,8 +137,8 @@ class ConvTranspose2d(_Windowed):
         bias_initializer: FirstValue = None,
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
-        self.padding = counts(padding, self.rank, "padding", 0)
-        self.output_padding = counts(output_padding, self.rank, "output_padding", 0)
+        self.padding = counts(padding, self._rank, "padding", 0)
+        self.output_padding = counts(output_padding, self._rank, "output_padding", 0)
         limits = map(max, self.stride, self.dilation)
         if any(size >= limit for size, limit in zip(self.output_padding, limits, strict=True)):
             raise ArgumentError(

@@ -16,6 +16,7 @@ from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, DType, computing_dtype
 from ..framework.errors import ArgumentError, GradientError, ProgramError, ShapeError
 from ..framework.program import Objective
+from ..framework.public import shows
 from ..framework.variable import Parameter, Variable
 from .arguments import count, number
 from .naming import unused_prefix
@@ -50,6 +51,7 @@ class _RateFirst(Checked):
         return super().__call__(*args, **kwargs)
 
 
+@shows("minimize", "apply_gradients")
 class Optimizer(metaclass=_RateFirst):
     """Adds the ops that train a program's parameters.
 
@@ -57,7 +59,7 @@ class Optimizer(metaclass=_RateFirst):
     `weight_decay` is a number, or a function that gives one for each parameter. Gradients are
     averaged over `accumulate_steps` runs, then clipped by value, then by their global norm.
 
-    A subclass defines `rule(update, gradient, **scalars)`, which gives a parameter's next value.
+    Each of ours defines `rule(update, gradient, **scalars)`, which gives a parameter's next value.
     """
 
     decoupled_decay: ClassVar[bool] = False

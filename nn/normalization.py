@@ -28,7 +28,7 @@ def _trailing_shape(shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 class _BatchNorm(Module):
-    ranks: ClassVar[tuple[int, ...]]
+    _ranks: ClassVar[tuple[int, ...]]
 
     def __init__(
         self,
@@ -55,8 +55,8 @@ class _BatchNorm(Module):
             self.num_batches_tracked = create_global_var([], 0, "int64")
 
     def forward(self, x: Variable) -> Variable:
-        if x.ndim not in self.ranks:
-            allowed = " or ".join(map(str, self.ranks))
+        if x.ndim not in self._ranks:
+            allowed = " or ".join(map(str, self._ranks))
             raise ShapeError(f"{type(self).__name__} takes {allowed} axes, not {x}")
         momentum, counter = self.momentum, self.num_batches_tracked
         if self.training and counter is not None:
@@ -71,13 +71,13 @@ class _BatchNorm(Module):
 class BatchNorm1d(_BatchNorm):
     """Normalizes each channel of `[batch, channels]` or `[batch, channels, length]`."""
 
-    ranks = (2, 3)
+    _ranks = (2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
     """Normalizes each channel of `[batch, channels, height, width]`."""
 
-    ranks = (4,)
+    _ranks = (4,)
 
 
 class LayerNorm(Module):

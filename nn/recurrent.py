@@ -31,7 +31,7 @@ class _Weights(NamedTuple):
 class _Recurrence(Module):
     """One kind of step, with weights whose names end in a suffix."""
 
-    gates: ClassVar[int]
+    _gates: ClassVar[int]
 
     def __init__(self, input_size: int, hidden_size: int, proj_size: int = 0) -> None:
         self.input_size = count(input_size, "input_size")
@@ -55,7 +55,7 @@ class _Recurrence(Module):
         raise NotImplementedError
 
     def _create(self, suffix: str, inputs: int, bias: bool, dtype: DTypeLike) -> None:
-        rows = self.gates * self.hidden_size
+        rows = self._gates * self.hidden_size
         shapes = {"weight_ih": [rows, inputs], "weight_hh": [rows, self._widths()[0]]}
         if bias:
             shapes.update(bias_ih=[rows], bias_hh=[rows])
@@ -92,7 +92,7 @@ def _public(carry: Sequence[Variable]) -> Any:
 
 
 class _LongShortTerm(_Recurrence):
-    gates = 4
+    _gates = 4
 
     def _widths(self) -> tuple[int, ...]:
         return self.proj_size or self.hidden_size, self.hidden_size
@@ -106,7 +106,7 @@ class _LongShortTerm(_Recurrence):
 
 
 class _Gated(_Recurrence):
-    gates = 3
+    _gates = 3
 
     def _project(self, x: Variable, w: _Weights) -> Variable:
         return ops.linear(x, w.weight_ih, w.bias_ih)  # The reset gate scales part of bias_hh.
@@ -216,7 +216,7 @@ class GRU(_Stack, _Gated):
 class RNN(_Stack):
     """Elman's recurrent layers, with tanh or relu."""
 
-    gates = 1
+    _gates = 1
 
     def __init__(
         self,

@@ -57,11 +57,11 @@ __all__ = [
 class _OneOp(Module):
     """Calls the op `function`. A subclass's fields are its arguments, and that op's keywords."""
 
-    function: ClassVar[str]
+    _function: ClassVar[str]
 
     def __init_subclass__(cls, function: str | None = None) -> None:
         if function is not None:
-            cls.function = function
+            cls._function = function
         if cls.__module__ == __name__:  # A user's subclass keeps its own __init__.
             dataclass(cls, eq=False, repr=False)
 
@@ -70,7 +70,7 @@ class _OneOp(Module):
         return {name: getattr(self, name) for name in names}
 
     def forward(self, *inputs: Operand, **named: Operand) -> Variable:
-        return op_function_named(self.function)(*inputs, **(self._options() | named))
+        return op_function_named(self._function)(*inputs, **(self._options() | named))
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={value!r}" for name, value in self._options().items())
@@ -192,15 +192,15 @@ class Dropout2d(Dropout):
 
 
 class _Pool(_OneOp):
-    rank: ClassVar[int]
+    _rank: ClassVar[int]
     kernel_size: Sizes
     stride: Sizes | None = None
     padding: Sizes = 0
 
     def __post_init__(self) -> None:
-        counts(self.kernel_size, self.rank, "kernel_size")
-        counts(self.kernel_size if self.stride is None else self.stride, self.rank, "stride")
-        counts(self.padding, self.rank, "padding", 0)
+        counts(self.kernel_size, self._rank, "kernel_size")
+        counts(self.kernel_size if self.stride is None else self.stride, self._rank, "stride")
+        counts(self.padding, self._rank, "padding", 0)
 
 
 class _MaxPool(_Pool):
@@ -210,11 +210,11 @@ class _MaxPool(_Pool):
 
 
 class MaxPool1d(_MaxPool, function="max_pool1d"):
-    rank = 1
+    _rank = 1
 
 
 class MaxPool2d(_MaxPool, function="max_pool2d"):
-    rank = 2
+    _rank = 2
 
 
 class _AvgPool(_Pool):
@@ -223,11 +223,11 @@ class _AvgPool(_Pool):
 
 
 class AvgPool1d(_AvgPool, function="avg_pool1d"):
-    rank = 1
+    _rank = 1
 
 
 class AvgPool2d(_AvgPool, function="avg_pool2d"):
-    rank = 2
+    _rank = 2
     divisor_override: int | None = None
 
 

@@ -15,6 +15,7 @@ from ..framework.calls import Checked, checked
 from ..framework.errors import ArgumentError, Error, FeedError, FileError
 from ..framework.files import PathLike, load_state
 from ..framework.program import Program
+from ..framework.public import shows
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .arguments import count
@@ -43,6 +44,10 @@ class _Means:
         return dict(zip(self.names, means, strict=True))
 
 
+@shows(
+    *("program", "executor", "callbacks", "history", "step", "epoch", "last_step"),
+    *("fit", "evaluate", "stop"),
+)
 class Trainer(metaclass=Checked):
     """Trains the losses that a program minimizes.
 

@@ -53,6 +53,7 @@ PRINTED_IN_FULL = 1000  # elements
 @click.option("--train", is_flag=True, help="Compute the values of a training step instead.")
 @json_option
 @click.option(
+    "-o",
     "--output",
     type=click.Path(path_type=Path, readable=False),
     metavar="FILE",

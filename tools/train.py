@@ -52,7 +52,7 @@ def _number(name: str, help: str, least: int = 1, **more: Any) -> Any:
 @_number("--batch-size", "Rows in a step. Default: 32, or the inputs' fixed first dim.")
 @_number("--epochs", "Passes over the data.", least=0)
 @_number("--steps", "Steps to take, on from MODEL's own.", least=0)
-@click.option("--output", type=_PATH, required=True, metavar="OUT.opg", help="Where to save.")
+@click.option("-o", "--output", type=_PATH, required=True, metavar="OUT.opg", help="Where to save.")
 @_number("--checkpoint-every", "Save every N steps. Default: after each epoch.")
 @click.option("--resume", is_flag=True, help="Carry on from OUT.opg, if it exists.")
 @click.option("--logdir", type=_PATH, metavar="DIR", help="Log gradients: TensorBoard and CSV.")
