@@ -37,20 +37,21 @@ from .framework.scope import Scope
 from .framework.shapes import TensorType
 from .framework.variable import Parameter, Variable
 from .interop.importer import from_onnx
-from .nn import initializer, optimizer
+from .nn import distributed, initializer, optimizer
 from .nn.callbacks import Callback, Checkpoint, EarlyStopping
 from .nn.monitor import GradientMonitor, GradientWarning
 from .nn.trainer import Trainer
 from .ops import *
 
 # These live in nn/, but `import opgraph.optimizer` works too.
+_sys.modules[f"{__name__}.distributed"] = distributed
 _sys.modules[f"{__name__}.initializer"] = initializer
 _sys.modules[f"{__name__}.optimizer"] = optimizer
 
 __version__ = "0.1.0"
 
 # All that is imported above, without the folders that it comes from.
-__all__ = ["initializer", "nn", "optimizer"]
+__all__ = ["distributed", "initializer", "nn", "optimizer"]
 __all__ += [name for name, value in globals().items() if callable(value)]  # pyright: ignore[reportUnsupportedDunderAll]
 
 

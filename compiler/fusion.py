@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ..framework.context import Role
@@ -13,7 +13,7 @@ from ..framework.dims import Size
 from .buffering import Nested, Node
 from .groups import EpilogueGroup, RowGroup
 from .index import typical
-from .loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Target
+from .loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Target, Wait
 from .nests import SMALL, Nest
 
 MOST_CANDIDATES = 32  # Keeps the pass linear where very many nests read one buffer.
@@ -35,6 +35,8 @@ def fuse(
     nodes: Sequence[Node], target: Target, kept: Sequence[Buffer] = ()
 ) -> tuple[tuple[Step, ...], dict[str, Size]]:
     """The steps, and the dims that count their chunks. Others use the `kept` buffers too."""
+    if any(map(_communicates, nodes)):
+        nodes = [*nodes, HostCall(Wait(last=True), (), (), None)]
     units = _Scheduler(nodes, target).run()
     users = Counter(buffer for unit in _all_units(units) for buffer in _own_buffers(unit))
     users.update(kept)
@@ -104,25 +106,64 @@ def _can_stop(node: Node) -> bool:
     return node.store.can_fail if isinstance(node, Nest) else isinstance(node, (HostCall, Nested))
 
 
+def _communicates(node: Node) -> bool:
+    if isinstance(node, Nested):
+        return any(_communicates(inner) for region in node.regions for inner in region)
+    return isinstance(node, HostCall) and node.op.communicates
+
+
+def _is_last_wait(node: Node) -> bool:
+    return isinstance(node, HostCall) and isinstance(node.op, Wait) and node.op.last
+
+
+def _overlapped(nodes: Sequence[Node]) -> list[Node]:
+    """The nodes, with each collective left to travel until something needs its buffers."""
+    result: list[Node] = []
+    started: list[HostCall] = []
+    read, written = set[Buffer](), set[Buffer]()
+    for node in [*nodes, None]:
+        if started and (
+            node is None
+            or _is_last_wait(node)
+            or (isinstance(node, HostCall) and node.op.binds)
+            or not written.isdisjoint(effects(node)[0])
+            or not read.isdisjoint(effects(node)[1])
+        ):
+            if result[-1] is started[-1]:  # Nothing would run beside it.
+                result[-1] = replace(started[-1], overlaps=False)
+            inputs = tuple(held for call in started for held in call.inputs)
+            outputs = tuple(held for call in started for held in call.outputs)
+            result.append(HostCall(Wait(), inputs, outputs, None))
+            started, read, written = [], set(), set()
+        if isinstance(node, HostCall) and node.op.communicates and node.outputs:
+            started.append(node := replace(node, overlaps=True))
+            read.add(node.inputs[0][0])
+            written.add(node.outputs[0][0])
+        result += [] if node is None else [node]
+    return result
+
+
 class _Scheduler:
     """Takes the ready node that comes first in the program, then all that can join its kernel."""
 
     def __init__(self, nodes: Sequence[Node], target: Target) -> None:
+        nodes = _overlapped(nodes)
         self._nodes, self._target = nodes, target
+        self._votes = bool(nodes) and _is_last_wait(nodes[-1])
         self._effects = [effects(node) for node in nodes]
         # One more node than there are: the point after which nothing can fail.
         self._safe = len(nodes)
         self._waits = [0] * (len(nodes) + 1)
         self._followers: list[list[int]] = [[] for _ in self._waits]
         self._link()
-        self._heap: list[tuple[bool, int]] = []
+        self._heap: list[tuple[int, int]] = []
         self._ready_readers: dict[Buffer | None, dict[int, None]] = defaultdict(dict)
         self._done = [False] * len(nodes)
 
     def _link(self) -> None:
         writers: dict[Buffer, list[int]] = defaultdict(list)
         readers: dict[Buffer, list[int]] = defaultdict(list)
-        barrier = 0
+        barrier, collective = 0, []
         for at, (node, (reads, writes)) in enumerate(zip(self._nodes, self._effects, strict=True)):
             earlier = {n for buffer in reads for n in writers[buffer]}
             earlier.update(n for buffer in writes for n in readers[buffer])
@@ -133,6 +174,11 @@ class _Scheduler:
                 earlier.add(barrier)
             if isinstance(node, Nest) and node.store.buffer.kind is Kind.STATE:
                 earlier.add(self._safe)
+            if _communicates(node):  # Every rank has them in the program's order.
+                earlier.update(collective)
+                collective = [at]
+            if _is_last_wait(node):
+                earlier.update(n for n in range(at) if _can_stop(self._nodes[n]))
             for before, after in [
                 *((n, at) for n in sorted(earlier)),
                 *[(at, self._safe)] * _can_stop(node),
@@ -161,7 +207,9 @@ class _Scheduler:
         urgent = isinstance(node, Nest) and (
             typical(node.count) <= SMALL // 64 or any(op.role is Role.UPDATE for op in node.origins)
         )
-        heapq.heappush(self._heap, (not urgent, at))
+        # Updates wait for the ranks' last meeting, and that for every check.
+        holds_up = _is_last_wait(node) or (self._votes and urgent and _can_stop(node))
+        heapq.heappush(self._heap, (-1 if holds_up else not urgent, at))
         if isinstance(node, Nest):
             for key in (*self._effects[at][0], *self._keys(at)):
                 self._ready_readers[key][at] = None

@@ -93,8 +93,14 @@ def decompose(source: Block) -> Block:
 def unify_dims(source: Block) -> Block:
     """Where ops need a fed dim to equal another size, use that size everywhere."""
     fed = dims.symbols_of(size for x in source.inputs for size in x.shape)
+    known = equal_dims(source.ops, fed)
+    return with_sizes(source, known) if known else source
+
+
+def equal_dims(ops: Sequence[OperatorWithKernel], fed: frozenset[str]) -> dict[str, Size]:
+    """The size that `ops` need each of some `fed` dims to have, in terms of the others."""
     known: dict[str, Size] = {}
-    for requirement in (r for op in source.ops for r in op.requirements if r.relation == "=="):
+    for requirement in (r for op in ops for r in op.requirements if r.relation == "=="):
         sides = [dims.substitute(side, known) for side in (requirement.left, requirement.right)]
         for size, other in (sides[::-1], sides):
             name, needs = size.name if isinstance(size, Dim) else None, dims.symbols_of([other])
@@ -103,15 +109,15 @@ def unify_dims(source: Block) -> Block:
                     name: other
                 }
                 break
-    return _with_sizes(source, known) if known else source
+    return known
 
 
-def _with_sizes(source: Block, sizes: Mapping[str, Size]) -> Block:
+def with_sizes(source: Block, sizes: Mapping[str, Size]) -> Block:
     def replaced(value: object) -> object:
         if isinstance(value, tuple):
             return tuple(map(replaced, value))
         if isinstance(value, Block):
-            return _with_sizes(value, sizes)
+            return with_sizes(value, sizes)
         return dims.substitute(value, sizes) if isinstance(value, Dim) else value
 
     def rule(graph: Block, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:

@@ -161,6 +161,17 @@ class Sort:
         yield from (self.keys, self.order)
 
 
+class Wait(OperatorWithKernel):
+    """Ends the collectives that have been started. Its call holds on to their buffers.
+
+    The `last` one comes before any update, and waits until all ranks know that they cannot fail.
+    """
+
+    type = "wait"
+    communicates = True
+    last: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class HostCall:
     """Runs an op's reference kernel on buffers in row-major order."""
@@ -169,6 +180,7 @@ class HostCall:
     inputs: tuple[tuple[Buffer, Shape], ...]
     outputs: tuple[tuple[Buffer, Shape], ...]
     key: Buffer | None
+    overlaps: bool = False  # A collective is only started, and a later `Wait` ends it.
 
     def buffers(self) -> Iterator[Buffer]:
         yield from (buffer for buffer, _ in (*self.inputs, *self.outputs))

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..framework.block import Block
 from ..framework.dims import product
 from ..ops.loop_merging import merge_loops
+from .buckets import bucket_collectives
 from .buffering import to_nodes
 from .builder import StageBuilder
 from .folding import split_setup
@@ -15,7 +16,7 @@ from .graph import decompose, unify_dims
 from .loops import Buffer, Kind, LoopProgram, Target
 from .simplify import simplify
 
-GRAPH_PASSES = (decompose, merge_loops, unify_dims, simplify)
+GRAPH_PASSES = (decompose, merge_loops, unify_dims, simplify, bucket_collectives)
 
 
 def optimize(graph: Block) -> Block:

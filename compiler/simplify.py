@@ -35,7 +35,7 @@ def _merge_and_fold(source: Block) -> Block:
         if not op.outputs:
             return copy_op(graph, op, inputs)
         attributes = tuple(map(_comparable, op.attributes.values()))
-        key = (op.type, attributes, tuple(map(id, inputs)), op.absent, op.id if op.random else None)
+        key = (op.type, attributes, tuple(map(id, inputs)), op.absent, op.is_unique and op.id)
         if key not in seen:
             seen[key] = _folded(op, inputs) or copy_op(graph, op, inputs, simplify)
         return seen[key]

@@ -131,7 +131,8 @@ class _Printer:
             else:
                 yield from [f"if {step.condition.name}:", *first, "else:", *second]
         elif isinstance(step, HostCall):
-            yield f"reference kernel  # {format_origins((step.op,))}"
+            kind = "start" if step.overlaps else "collective" if step.op.communicates else None
+            yield f"{kind or 'reference kernel'}  # {format_origins((step.op,))}"
         elif isinstance(step, RowKernel):
             self._names[step.row] = "row"
             yield f"rows {step.row.extent}:  # {format_origins(step.origins)}"

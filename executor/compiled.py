@@ -7,19 +7,19 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 from ..compiler.graph import prune
 from ..compiler.loops import Buffer, Kind, LoopProgram, Target
 from ..compiler.pipeline import optimize, to_loops
 from ..compiler.winograd import Winograd, use_winograd
 from ..framework.block import Block, needed_ops
-from ..framework.errors import RunError
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
 from ..framework.scope import Scope
 from ..framework.variable import Variable
 from .plan import Plan
+from .ranks import Unexplained
 
 _compile_lock = threading.RLock()
 os.register_at_fork(  # Else a child could inherit the lock from a thread that it does not have.
@@ -76,7 +76,8 @@ class CompiledPlan(Plan):
     ) -> None:
         super().__init__(program, fetches)
         with compiling():
-            graph = optimized_graph(self, winograd)
+            # One rank could not run again without Winograd while the others go on.
+            graph = optimized_graph(self, winograd and not self.communicates)
             self.loops = loop_program(self, graph, target)
         self.uses_winograd = any(isinstance(op, Winograd) for op in graph.ops)
         self._buffers: dict[Variable, Buffer] = dict(
@@ -85,10 +86,7 @@ class CompiledPlan(Plan):
         self._late_checks = _late_checks(self.ops)
         self._late = frozenset(self._late_checks)
 
-    def _explain_failure(self, feed: Mapping[Any, Any], scope: Scope) -> None:
-        """Kernels only raise a flag. Nothing was written, so the reference kernels can say why."""
-        self.interpret(feed, scope)
-        raise RunError(
-            "a check failed in compiled code but not on the reference kernels: "
-            "a value lies within rounding of what an op refuses, such as an index cast from a float"
-        )
+    def _fail(self, feed: Mapping[Any, Any], scope: Scope) -> NoReturn:
+        if self.communicates:
+            raise Unexplained
+        self.explain_failure(feed, scope)

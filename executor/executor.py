@@ -14,6 +14,7 @@ from ..framework.scope import Scope
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .feeds import as_feed, as_fetch_list
+from .joint import JointPlan, JointProgram
 from .plan import Plan
 
 MOST_PLANS = 32  # for each program
@@ -79,12 +80,14 @@ class Executor:
             raise ArgumentError(f"scope must be a Scope, not {type(scope).__name__}")
         return plan.run(feed, scope)
 
-    def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan:
+    def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan | JointPlan:
         """Make a plan, and keep it with the program."""
         if not isinstance(program, Program):
             raise ArgumentError(f"run takes a Program, not {type(program).__name__}")
         fetches = [program.var(x) for x in fetch_list]
         plan = self._new_plan(program, fetches)
+        if plan.communicates or isinstance(program, JointProgram):
+            plan = JointPlan(plan)
         current = [item for item in program.plans.items() if item[1].revision == plan.revision]
         program.plans = dict([*current[1 - MOST_PLANS :], ((self._settings, *fetch_list), plan)])
         return plan
@@ -99,8 +102,8 @@ class Executor:
 
             return CuPyPlan(program, fetches, self._driver, self.return_numpy)
         if self.compile:
-            from .cpu.host import host_machine, usable_cores
+            from .cpu.host import host_machine, own_cores
             from .cpu.plan import NativePlan
 
-            return NativePlan(program, fetches, host_machine(), self.threads or usable_cores())
+            return NativePlan(program, fetches, host_machine(), self.threads or own_cores())
         return Plan(program, fetches)

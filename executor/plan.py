@@ -5,20 +5,23 @@ from __future__ import annotations
 import itertools
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from ..framework.block import needed_ops
 from ..framework.dims import evaluate, symbol
 from ..framework.dtypes import Array
+from ..framework.errors import RunError
 from ..framework.interpreter import Run, check_requirements
 from ..framework.limits import require_memory
+from ..framework.operator import communicates
 from ..framework.program import Program
 from ..framework.random import run_key
 from ..framework.scope import Scope
 from ..framework.variable import Data, State, Variable
 from .feeds import bind_dims, checked_feeds, require_feeds
+from .ranks import ranks
 
 
 class Plan:
@@ -29,8 +32,10 @@ class Plan:
         read = dict.fromkeys([*(x for op in self.ops for x in op.inputs), *fetches])
         self.inputs = [x for x in read if isinstance(x, Data)]
         self.states = [x for x in read if isinstance(x, State)]
+        self.state_names = frozenset(x.name for x in self.states)
         self.written = frozenset(op.inputs[0].name for op in self.ops if op.writes_state)
         self.updates = bool(self.written)
+        self.communicates = any(map(communicates, self.ops))
         self.revision = program.global_block().revision
         bound = {op.binds for op in self.ops}
         self._symbols = {name for op in self.ops for name in op.symbols if name not in bound}
@@ -57,7 +62,22 @@ class Plan:
         run = Run(self.key(scope), sizes)
         results = run.evaluate(self.ops, values, self.fetches)
         require_memory(sum(x.nbytes for x in results), "a copy of the fetches")
-        return [np.array(x, order="C") for x in results], run
+        results = [np.array(x, order="C") for x in results]
+        if self.communicates:
+            self.agree()
+        return results, run
+
+    def agree(self) -> None:
+        """Go on only if the run has succeeded on every rank."""
+        ranks().meet("the end of a run")
+
+    def explain_failure(self, feed: Mapping[Any, Any], scope: Scope) -> NoReturn:
+        """Kernels only raise a flag. Nothing was written, so the reference kernels can say why."""
+        self.interpret(feed, scope)
+        raise RunError(
+            "a check failed in compiled code but not on the reference kernels: "
+            "a value lies within rounding of what an op refuses, such as an index cast from a float"
+        )
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         results, run = self.interpret(feed, scope)

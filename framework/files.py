@@ -49,11 +49,13 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     from .serialize import to_bytes, to_text, within_limit
 
     scope, path = _scope_of(program, scope), as_path(path)
-    suffix = path.suffix.lower()
+    if (saved := program.to_save(scope)) is None:
+        return
+    program, suffix = saved, path.suffix.lower()
     if suffix == ".opg":
         require_memory(scope.bytes_to_initialize(program.states()), "the program's state")
         state = {x.name: scope.storage(x) for x in program.states()}
-        write_archive(path, to_bytes(program), state, scope.step, _optimizer_state(program))
+        write_archive(path, to_bytes(program), state, scope.step, optimizer_state(program))
     elif suffix in GRAPH_SUFFIXES:
         content = to_bytes(program) if suffix == ".pb" else within_limit(to_text(program).encode())
         with replacing(path) as temporary:
@@ -183,7 +185,7 @@ class _SavedValue:
         )
 
 
-def _optimizer_state(program: Program) -> set[str]:
+def optimizer_state(program: Program) -> set[str]:
     """The names of the state that no prediction depends on."""
     ops = program.global_block().ops
     read = {x for op in ops if op.role is Role.FORWARD for x in op.inputs}
@@ -195,7 +197,7 @@ def _unmatched(program: Program, archive: Archive) -> Unmatched:
     names, held = {x.name for x in program.states()}, set(archive.names)
     missing, extra = names - held, held - names
     if archive.manifest is None:
-        missing -= _optimizer_state(program)
+        missing -= optimizer_state(program)
     elif not any(isinstance(x, Parameter) for x in program.global_block().writes):
         extra -= set(archive.manifest.optimizer_state)
     return Unmatched(sorted(missing), sorted(extra))

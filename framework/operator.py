@@ -57,9 +57,11 @@ class OperatorWithKernel:
     can_fail: ClassVar[bool] = False  # some values of its inputs are an error
     only_moves: ClassVar[bool] = False  # copies or picks floats, and does no arithmetic on them
     is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands
+    communicates: ClassVar[bool] = False  # is a collective, which all ranks run in one order
     needs_numpy: ClassVar[bool] = False  # CuPy would give its kernel another meaning
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
     attribute_names: ClassVar[tuple[str, ...]] = ()
+    alike = False  # a collective in a graph that is known to be the same on every rank
 
     if TYPE_CHECKING:  # These have a signature of each op's own.
         infer: ClassVar[Callable[..., TensorType | tuple[TensorType, ...]]]
@@ -110,6 +112,11 @@ class OperatorWithKernel:
     def binds(self) -> str | None:
         """The named dim that running this op gives a size."""
         return None
+
+    @property
+    def is_unique(self) -> bool:
+        """Whether it differs from an equal op with another id, on this rank or on some other."""
+        return self.random or (self.communicates and not self.alike)
 
     def blocks(self) -> Iterator[Block]:
         """The blocks that this op runs."""
@@ -347,6 +354,9 @@ _RESERVED = frozenset(
         "symbols",
         "body",
         "random",
+        "communicates",
+        "alike",
+        "is_unique",
         "only_moves",
         "is_product",
         "library",
@@ -361,6 +371,12 @@ _RESERVED = frozenset(
         "attributes",
     ]
 )
+
+
+def communicates(op: OperatorWithKernel) -> bool:
+    """Whether the op, or one that it runs, is a collective."""
+    inner = (x for block in op.blocks() for x in block.ops)
+    return op.communicates or any(map(communicates, inner))
 
 
 def is_ours(kernel: Kernel) -> bool:

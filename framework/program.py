@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from .block import Block, OpIds
 from .errors import ArgumentError, FileError, NotFoundError, ProgramError
+from .job import current_job
 from .public import shows
 from .scope import Scope
 from .shapes import as_int
@@ -95,6 +96,10 @@ class Program:
         from .clone import clone_program
 
         return clone_program(self, for_test)
+
+    def to_save(self, scope: Scope) -> Program | None:
+        """What `save` writes. None on a rank that leaves that to rank 0, which has the state."""
+        return None if scope.released and current_job().rank else self
 
     def serialize_to_string(self) -> bytes:
         """The graph, without its state, as a `ProgramDesc` message."""

@@ -59,6 +59,7 @@ class Scope:
         self._arrays: dict[str, Array] = {}
         self.replicas: dict[str, Replica] = {}  # A device's plans make them.
         self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
+        self.released: set[str] = set()  # the state that the ranks of a job keep in shares
         self.version = 0  # It grows whenever a value changes.
         self._changes: dict[frozenset[str], int] = {}  # the version of each group's last change
 
@@ -152,6 +153,11 @@ class Scope:
     def storage(self, state: State) -> Array:
         """The host's array itself, up to date. It never moves, so plans keep its address."""
         self.declare(state)
+        if state.name in self.released:
+            raise ProgramError(
+                f"{state} is kept in shares by the ranks. It is whole only on rank 0: after a fit, "
+                "a Checkpoint, or an og.save of the data-parallel program on every rank"
+            )
         if state.name not in self._arrays:  # Of threads that meet here, the first to finish wins.
             first = _aligned_copy(state, _initial_value(state, self._vacated[state.name]))
             self._arrays.setdefault(state.name, first)
@@ -163,6 +169,15 @@ class Scope:
 
     def bytes_to_initialize(self, states: Iterable[State]) -> int:
         return sum(x.type.count_bytes({}) for x in states if x.name not in self._arrays)
+
+    def release(self, state: State) -> None:
+        """Free a value until it is set again, and the plans that have its address."""
+        self.released.add(state.name)
+        self.replicas.pop(state.name, None)
+        if self._arrays.pop(state.name, None) is not None:
+            for program in state.program.family:
+                plans = program.plans.items()
+                program.plans = {k: x for k, x in plans if state.name not in x.state_names}
 
     def recall(self, states: Iterable[State], to_change: bool) -> None:
         """Bring back what devices have changed, before the host uses the arrays in place."""
@@ -176,6 +191,7 @@ class Scope:
             self._arrays[state.name][...] = value
         else:
             self._arrays[state.name] = _aligned_copy(state, value)
+        self.released.discard(state.name)
         self.note_change(frozenset([state.name]))
         if replica := self.replicas.get(state.name):
             replica.ahead, replica.behind = False, True

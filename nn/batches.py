@@ -11,6 +11,7 @@ from ..executor.feeds import checked_feeds
 from ..executor.plan import Plan
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import ArgumentError, Error, FeedError
+from ..framework.job import current_job
 from ..framework.program import Program
 from ..framework.random import mix
 from ..framework.variable import Variable
@@ -18,6 +19,31 @@ from .arguments import count
 
 DEFAULT_BATCH_SIZE = 32
 _SHUFFLING = 2  # Runs and initializers have keys that start from 0 and 1.
+
+
+class Share(dict[Any, Any]):
+    """One rank's part of a feed of `rows` rows."""
+
+    rows: int
+
+
+def _own(count: int) -> slice:
+    job = current_job()
+    return slice(*(-(-count * rank // job.size) for rank in (job.rank, job.rank + 1)))
+
+
+def share_of(feed: Mapping[Any, Any], axes: Mapping[str, int]) -> Mapping[Any, Any]:
+    """This rank's rows of a feed. `axes` says where they lie, in each input that has some."""
+    if not axes:
+        return feed
+    share = Share(feed)
+    share.rows = rows_in(feed)
+    for key, value in feed.items():
+        axis = axes.get(key.name if isinstance(key, Variable) else key)
+        if axis is not None and axis < np.ndim(value):
+            array = value if hasattr(value, "shape") else np.asarray(value)
+            share[key] = array[(slice(None),) * axis + (_own(array.shape[axis]),)]
+    return share
 
 
 class Batches:
@@ -76,16 +102,34 @@ class Batches:
             )
             raise
 
-    def epoch(self, seed: int | None = None, first_step: int = 0, skip: int = 0) -> Iterator[dict]:
-        """The feeds of the epoch that begins at `first_step`, shuffled if there is a seed."""
-        order = None
+    def epoch(
+        self,
+        seed: int | None = None,
+        first_step: int = 0,
+        skip: int = 0,
+        axes: Mapping[str, int] | None = None,
+    ) -> Iterator[Mapping[Any, Any]]:
+        """The feeds of the epoch that begins at `first_step`, shuffled if there is a seed.
+
+        With `axes` they are this rank's shares, and the other ranks' rows are not read.
+        """
+        order, axes = None, axes or {}
         if seed is not None:
             order = np.random.default_rng(mix(_SHUFFLING, seed, first_step)).permutation(self.rows)
+        early = {x.name for x in self._cut if axes.get(x.name) == 0}
+        late = {name: axis for name, axis in axes.items() if name not in early}
         for start in range(skip * self.size, self.count * self.size, self.size):
-            rows = slice(start, start + self.size)
-            rows = rows if order is None else order[rows]
-            feed = {x.name: _declared(x, array[rows]) for x, array in self._cut.items()}
-            yield feed | self._whole
+            rows = range(start, min(start + self.size, self.rows))
+            feed = {}
+            for x, array in self._cut.items():
+                part = rows[_own(len(rows))] if x.name in early else rows
+                taken = slice(part.start, part.stop)
+                feed[x.name] = _declared(x, array[taken if order is None else order[taken]])
+            feed |= self._whole
+            if axes:
+                feed = Share(share_of(feed, late))
+                feed.rows = len(rows)
+            yield feed
 
 
 def _declared(x: Variable, batch: Array) -> Array:
@@ -125,6 +169,8 @@ def check_feeds(feeds: object, what: str, repeated: bool) -> None:
 
 def rows_in(feed: Mapping[Any, Any]) -> int:
     """A batch's weight in a mean: the length of its first array."""
+    if isinstance(feed, Share):
+        return feed.rows
     for value in feed.values():
         if shape := np.shape(value):
             return shape[0]

@@ -14,7 +14,7 @@ from ..framework.calls import Checked
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, FileError, RunError
 from ..framework.files import PathLike, save
-from ..framework.program import Program
+from ..framework.job import current_job
 from .arguments import count, number, one_of
 
 if TYPE_CHECKING:
@@ -49,10 +49,12 @@ class Callback(metaclass=Checked):
         """Last of all, after an error too."""
 
 
-def _written(program: Program) -> dict[str, Array]:
-    """The state that steps change. These are the scope's own arrays."""
-    writes = program.global_block().writes
-    return {x.name: program.scope.storage(x) for x in program.states() if x in writes}
+def _written(trainer: Trainer) -> dict[str, Array]:
+    """The state that steps change: the scope's own arrays. Only rank 0 gets what is in shares."""
+    trainer._collect_state()
+    program, scope = trainer.program, trainer.program.scope
+    held = [x for x in program.states() if x.name not in scope.released]
+    return {x.name: scope.storage(x) for x in held if x in program.global_block().writes}
 
 
 def as_path(path: PathLike, what: str) -> Path:
@@ -77,9 +79,10 @@ class Checkpoint(Callback):
         self._exempt: set[str] = set()
 
     def on_fit_start(self, trainer: Trainer) -> None:
-        check_writable(self.path)
+        if not current_job().rank:
+            check_writable(self.path)
         self.saved_step = None
-        self._exempt = set(self._not_finite(trainer.program))  # a running minimum, for one
+        self._exempt = set(self._not_finite(trainer))  # a running minimum, for one
 
     def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         if self._interval and trainer.step % self._interval == 0:
@@ -93,16 +96,17 @@ class Checkpoint(Callback):
         self._save(trainer)
 
     @staticmethod
-    def _not_finite(program: Program) -> list[str]:
-        return [name for name, array in _written(program).items() if not np.isfinite(array).all()]
+    def _not_finite(trainer: Trainer) -> list[str]:
+        return [name for name, array in _written(trainer).items() if not np.isfinite(array).all()]
 
     def _save(self, trainer: Trainer) -> None:
         # A finite loss can still have a gradient that is not.
-        if spoilt := [x for x in self._not_finite(trainer.program) if x not in self._exempt]:
+        if spoilt := [x for x in self._not_finite(trainer) if x not in self._exempt]:
             raise RunError(
                 f"{spoilt[0]} is not finite after {trainer.step:,} steps, so it is not saved"
             )
-        save(trainer.program, self.path)
+        if not current_job().rank:
+            save(trainer.program, self.path)
         self.saved_step = trainer.step
 
 
@@ -146,7 +150,7 @@ class EarlyStopping(Callback):
         if self._sign * (self.best - value) > self.min_delta:
             self.best, self.best_step, self._waited = value, trainer.step, 0
             if self.restore_best:
-                self._state = {name: x.copy() for name, x in _written(trainer.program).items()}
+                self._state = {name: x.copy() for name, x in _written(trainer).items()}
             return
         self._waited += 1
         if self._waited >= self.patience:

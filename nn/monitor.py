@@ -12,6 +12,7 @@ import numpy as np
 
 from ..framework.dtypes import Array
 from ..framework.files import PathLike
+from ..framework.job import current_job
 from ..framework.text import printable
 from .arguments import count, number
 from .callbacks import Callback, as_path
@@ -68,6 +69,8 @@ class GradientMonitor(Callback):
         self._table: CsvLog | None = None
 
     def on_fit_start(self, trainer: Trainer) -> None:
+        if current_job().rank:
+            return
         self._events = self.logdir and EventLog(self.logdir, trainer.step)
         self._table = self.csv and CsvLog(self.csv, COLUMNS, trainer.step)
 
@@ -81,7 +84,7 @@ class GradientMonitor(Callback):
             scalars |= {f"gradient_norm/{r.parameter}": r.norm for r in records}
             histograms = {f"gradient/{r.parameter}": (r.counts, r.edges) for r in records}
             self._events.write(trainer.step, scalars, histograms)
-        for record in records:
+        for record in () if current_job().rank else records:
             if record.flag and (record.parameter, record.flag) not in self._warned:
                 self._warned.add((record.parameter, record.flag))
                 warnings.warn(

@@ -13,16 +13,20 @@ import numpy as np
 
 from .. import ops
 from ..executor.executor import Executor
+from ..executor.ranks import ranks
 from ..framework.block import Block
 from ..framework.context import building_with, name_scope, program_guard
 from ..framework.declare import data
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import GradientError, ProgramError, RunError
+from ..framework.job import current_job
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Objective, Program
 from ..framework.shapes import TensorType
 from ..framework.variable import Parameter, Variable
 from ..ops.checks import check
+from .batches import share_of
+from .parallel import row_axes
 
 Feed: TypeAlias = Mapping[Any, Any]
 Gradients: TypeAlias = dict[str, Array]
@@ -70,6 +74,8 @@ class _Inlet:
         if gradient is None or array.shape != self.parameter.shape:
             found = TensorType(array.shape, array.dtype)
             raise GradientError(f"a callback left {found} as the gradient of {self.parameter}")
+        if current_job().size > 1:  # The ranks must not drift apart, whatever their hooks drew.
+            gradient = ranks().from_first(gradient)
         if self.ids is None or self.looked_up is None:
             return {self.values: gradient}
         touched = np.any(gradient != 0, axis=tuple(range(1, gradient.ndim)), keepdims=True).ravel()
@@ -78,23 +84,33 @@ class _Inlet:
 
 
 class Stepper:
-    """Runs steps of a program. Each gives the mean of every loss, and then of every metric."""
+    """Runs steps of a program. Each gives the mean of every loss, and then of every metric.
 
-    def __init__(self, program: Program, executor: Executor, metrics: Sequence[str]) -> None:
+    `spread` makes this rank's part of a program, or with one rank leaves it as it is.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        executor: Executor,
+        metrics: Sequence[str],
+        spread: Callable[[Program], Program],
+    ) -> None:
         self._program, self._executor, self._metrics = program, executor, list(metrics)
+        self._spread = spread
         objectives = objectives_of(program)
         self.losses = list(dict.fromkeys(objective.loss.name for objective in objectives))
         self._pairs = [pair for objective in objectives for pair in objective.gradients]
         self.revision = program.global_block().revision
         # A run that fails writes nothing, so a check keeps a bad loss from the weights.
-        with _editing_clone(program) as self._guarded:
-            losses = [self._guarded.var(name) for name in self.losses]
+        with _editing_clone(program) as guarded:
+            losses = [guarded.var(name) for name in self.losses]
             checked = [check(x, ops.isfinite(x), _NOT_FINITE).name for x in losses]
-        self._fetches = [*checked, *metrics]
+        self.guarded, self._fetches = spread(guarded), [*checked, *metrics]
 
     def run(self, feed: Feed) -> list[float]:
         try:
-            return [mean_of(x) for x in self._executor.run(self._guarded, feed, self._fetches)]
+            return [mean_of(x) for x in self._executor.run(self.guarded, feed, self._fetches)]
         except RunError as error:
             if error.message.endswith(_NOT_FINITE.partition("}")[2]):
                 raise RunError(error.message) from None  # The user built no such check.
@@ -122,7 +138,8 @@ class Stepper:
             )
         fed = dict(feed)
         for inlet in inlets:
-            fed.update(inlet.feed(gradients[inlet.parameter.name], looked_up))
+            given = inlet.feed(gradients[inlet.parameter.name], looked_up)
+            fed.update(share_of(given, row_axes(second)))
         self._executor.run(second, fed, [])
         return values
 
@@ -131,7 +148,7 @@ class Stepper:
         with _editing_clone(self._program) as clone:
             block = clone.global_block()
             block.remove(list(block.writes.values()))
-        return clone
+        return self._spread(clone)
 
     @cached_property
     def _second_half(self) -> tuple[Program, list[_Inlet]]:
@@ -146,7 +163,7 @@ class Stepper:
                     f"the update of {inlet.parameter} does not read its gradient by a name that a "
                     "callback could change; do not rename the gradient of a sparse update"
                 )
-        return clone, inlets
+        return self._spread(clone), inlets
 
 
 def mean_of(array: Array) -> float:

@@ -5,22 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, TypeAlias
 
 from ..executor.executor import Executor
 from ..executor.feeds import as_feed
 from ..executor.plan import Plan
+from ..executor.ranks import ranks
 from ..framework.calls import Checked, checked
 from ..framework.errors import ArgumentError, Error, FeedError, FileError
 from ..framework.files import PathLike, load_state
 from ..framework.program import Program
 from ..framework.public import shows
+from ..framework.random import signed
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .arguments import count
-from .batches import Batches, check_feeds, rows_in
+from .batches import Batches, check_feeds, rows_in, share_of
 from .callbacks import Callback, Checkpoint, as_path
+from .parallel import ParallelProgram, batch_of, row_axes
 from .progress import progress_callback
 from .stepper import Feed, Gradients, Stepper, mean_of
 
@@ -52,6 +55,7 @@ class Trainer(metaclass=Checked):
     """Trains the losses that a program minimizes.
 
     `metrics` are variables to average over each epoch: a list, or a dict by the names to report.
+    Under `mpiexec` the ranks divide each batch, and with `shard_optimizer` the optimizer's state.
     """
 
     def __init__(
@@ -61,11 +65,17 @@ class Trainer(metaclass=Checked):
         metrics: Mapping[str, Variable | str] | Iterable[Variable | str] = (),
         executor: Executor | None = None,
         progress: bool = True,
+        *,
+        shard_optimizer: bool = False,
     ) -> None:
         if not isinstance(program, Program):
             raise ArgumentError(f"Trainer takes a Program, not {type(program).__name__}")
         if not isinstance(executor, Executor | None):
             raise ArgumentError(f"executor must be an Executor, not {type(executor).__name__}")
+        self._ranks, self._shards, self._batch = ranks(), bool(shard_optimizer), None
+        if isinstance(program, ParallelProgram):
+            self._shards, self._batch = self._shards or program.shards, program.batch
+            program = program.source
         self.program, self.executor, self.progress = program, executor or Executor(), progress
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         self._metrics = _named_metrics(program, metrics)
@@ -73,18 +83,23 @@ class Trainer(metaclass=Checked):
         self.epoch = 0  # within the fit, from 0
         self.last_step: int | None = None  # where the fit will end, if that is known
         self.metric_names: list[str] = []  # what each epoch of the fit reports
-        self._stopping = False
+        self._asked_to_stop = self._stopping = False  # The second is alike on all ranks.
         self._prepare()
+
+    def _spread(self, program: Program) -> Program:
+        if self._ranks.size == 1:
+            return program
+        return ParallelProgram(program, self._batch or batch_of(self.program), self._shards)
 
     def _prepare(self) -> None:
         metrics = [x.name for x in self._metrics.values()]
-        self._stepper = Stepper(self.program, self.executor, metrics)
+        self._stepper = Stepper(self.program, self.executor, metrics, self._spread)
         losses = self._stepper.losses
         self._names = [*(losses if len(losses) > 1 else ["loss"]), *self._metrics]
         if len(set(self._names)) < len(self._names):
             raise ArgumentError("a metric has the name of a loss, which is reported anyway")
         self._fetches = dict(zip(self._names, [*losses, *metrics], strict=True))
-        self._test: Program | None = None
+        self._test: tuple[Program, Program] | None = None  # the clone, and this rank's part of it
 
     def _refresh(self) -> None:
         if self._stepper.revision != self.program.global_block().revision:
@@ -97,7 +112,7 @@ class Trainer(metaclass=Checked):
 
     def stop(self) -> None:
         """End the fit after the step that is under way. A signal handler may call this."""
-        self._stopping = True
+        self._asked_to_stop = True
 
     @checked
     def fit(
@@ -123,36 +138,64 @@ class Trainer(metaclass=Checked):
             raise ArgumentError("give epochs or steps, not both")
         steps = None if steps is None else count(steps, "steps", 0)
         epochs = count(1 if epochs is None else epochs, "epochs", 0) if steps is None else None
-        self._refresh()
-        start, source = self.step, self._source(data, batch_size, drop_last, epochs)
-        length = source.count if isinstance(source, Batches) else _length(source)
-        total = steps if epochs is None else None if length is None else epochs * length
-        self.last_step = None if total is None else start + total
-        self.history, self.metric_names = [], list(self._names)
-        held_out = None if validation is None else self._held_out(validation, batch_size)
-        if resume is not None:
-            self._resume(resume)
-        if isinstance(source, Batches):
-            key = self.program.seed if seed is None else as_int(seed, "the seed")
-            # Epochs are whole. Steps carry on within the epoch that the program's step lies in.
-            origin = start if steps is None else start - start % source.count
-            ends_epoch = start + (total or 0) >= origin + source.count
-            fetches = [self.program.var(name) for name in self._fetches.values()]
-            source.check(Plan(self.program, fetches), last_too=ends_epoch)
-            passes = self._array_epochs(source, key if shuffle else None, origin)
-        else:
-            passes = self._feed_epochs(source, self.step - start, epochs)
-        self._run(passes, held_out)
+        key = self.program.seed if seed is None else as_int(seed, "the seed")
+        with self._together():
+            self._refresh()
+            source = self._source(data, batch_size, drop_last, epochs)
+            length = source.count if isinstance(source, Batches) else _length(source)
+            total = steps if epochs is None else None if length is None else epochs * length
+            what = f"a fit of {total} steps, {length} to an epoch, with shuffle={bool(shuffle)}"
+            start, key = self._ranks.meet(what, self.step, signed(key))[0]
+            self.program.scope.step = start
+            self.last_step = None if total is None else start + total
+            self.history, self.metric_names = [], list(self._names)
+            held_out = None if validation is None else self._held_out(validation, batch_size)
+            if resume is not None and not self._ranks.rank:
+                self._resume(resume)
+            self._hand_out_state(self._stepper.guarded)
+            if isinstance(source, Batches):
+                # Epochs are whole. Steps carry on within the epoch that the program's step lies in.
+                origin = start if steps is None else start - start % source.count
+                ends_epoch = start + (total or 0) >= origin + source.count
+                fetches = [self.program.var(name) for name in self._fetches.values()]
+                source.check(Plan(self.program, fetches), last_too=ends_epoch)
+                passes = self._array_epochs(source, key if shuffle else None, origin)
+            else:
+                passes = self._feed_epochs(source, self.step - start, epochs)
+            self._run(passes, held_out)
+            self._ranks.meet("the end of a fit")  # Then any rank can read what rank 0 has saved.
         return self.history
 
     @checked
     def evaluate(self, data: Data, batch_size: int | None = None) -> Metrics:
         """The means of the losses and metrics over `data`, in test mode."""
-        self._refresh()
-        if isinstance(data, Mapping):
-            return self._evaluate(Batches(self.program, data, batch_size))
-        check_feeds(data, "the data", repeated=False)
-        return self._evaluate(data)
+        with self._ranks.together():
+            self._refresh()
+            self._hand_out_state(self._test_mode()[1])
+            if isinstance(data, Mapping):
+                return self._evaluate(Batches(self.program, data, batch_size))
+            check_feeds(data, "the data", repeated=False)
+            return self._evaluate(data)
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """However a fit ends, it does so on every rank, and leaves rank 0 with the whole state."""
+        try:
+            with self._ranks.together():
+                yield
+        except BaseException:
+            with suppress(Error):
+                self._collect_state()
+            raise
+        self._collect_state()
+
+    def _hand_out_state(self, program: Program) -> None:
+        if isinstance(program, ParallelProgram):
+            program.hand_out_state(program.scope)
+
+    def _collect_state(self) -> None:
+        if isinstance(program := self._stepper.guarded, ParallelProgram):
+            program.collect_state(program.scope)
 
     def _source(
         self, data: Data, batch_size: int | None, drop_last: bool, epochs: int | None
@@ -166,7 +209,7 @@ class Trainer(metaclass=Checked):
 
     def _held_out(self, validation: Data, batch_size: int | None) -> Batches | Iterable[Feed]:
         """Checked now, so that a mistake does not cost an epoch."""
-        test, fetches = self._test_mode()
+        test, _, fetches = self._test_mode()
         self.metric_names += [f"val_{name}" for name in fetches]
         if not isinstance(validation, Mapping):
             check_feeds(validation, "validation", repeated=True)
@@ -179,16 +222,24 @@ class Trainer(metaclass=Checked):
             raise
         return batches
 
-    def _test_mode(self) -> tuple[Program, dict[str, str]]:
-        """The test clone, and what it can measure: a learning rate, for one, it cannot."""
-        test = self._test = self._test or self.program.clone(for_test=True)
-        return test, {k: x for k, x in self._fetches.items() if x in test.global_block().vars}
+    def _test_mode(self) -> tuple[Program, Program, dict[str, str]]:
+        """The test clone, our part of it, and what it can measure: no learning rate, for one."""
+        if self._test is None:
+            test = self.program.clone(for_test=True)
+            self._test = test, self._spread(test)
+        test, part = self._test
+        return test, part, {k: x for k, x in self._fetches.items() if x in test.global_block().vars}
 
     def _evaluate(self, source: Batches | Iterable[Feed]) -> Metrics:
-        test, fetches = self._test_mode()
+        _, test, fetches = self._test_mode()
         test.runs = 0  # What it draws is then alike in every epoch.
         means, names = _Means(list(fetches)), list(fetches.values())
-        for feed in source.epoch() if isinstance(source, Batches) else source:
+        axes = row_axes(test)
+        if isinstance(source, Batches):
+            feeds = source.epoch(axes=axes)
+        else:
+            feeds = (share_of(as_feed(feed), axes) for feed in source)
+        for feed in feeds:
             means.add([mean_of(x) for x in self.executor.run(test, feed, names)], rows_in(feed))
         if not means.rows:
             raise FeedError("there is no data to evaluate")
@@ -216,7 +267,7 @@ class Trainer(metaclass=Checked):
     ) -> Iterator[Iterator[Feed]]:
         while True:
             self.epoch, skip = divmod(self.step - origin, batches.count)
-            yield batches.epoch(seed, self.step - skip, skip)
+            yield batches.epoch(seed, self.step - skip, skip, row_axes(self._stepper.guarded))
 
     def _feed_epochs(
         self, feeds: Iterable[Feed], skip: int, epochs: int | None
@@ -230,7 +281,7 @@ class Trainer(metaclass=Checked):
                 if skip:
                     skip -= 1
                 else:
-                    yield as_feed(feed)
+                    yield share_of(as_feed(feed), row_axes(self._stepper.guarded))
 
         for epoch in itertools.count() if epochs is None else range(epochs):
             self.epoch, seen = epoch, 0
@@ -247,9 +298,9 @@ class Trainer(metaclass=Checked):
             count(callback.every, f"{type(callback).__name__}.every")
         # Checkpoints come last, so that they hold what the others did.
         callbacks = sorted(self.callbacks, key=lambda x: isinstance(x, Checkpoint))
-        callbacks += [progress_callback()] if self.progress else []
+        callbacks += [progress_callback()] if self.progress and not self._ranks.rank else []
         with ExitStack() as stack:
-            stack.callback(setattr, self, "_stopping", False)
+            stack.callback(setattr, self, "_asked_to_stop", False)
             for callback in callbacks:
                 stack.callback(callback.close)
                 callback.on_fit_start(self)
@@ -259,6 +310,10 @@ class Trainer(metaclass=Checked):
                 callback.on_fit_end(self)
 
     def _is_over(self) -> bool:
+        self._stopping = self._asked_to_stop
+        if self._ranks.size > 1:
+            table = self._ranks.meet(f"the end of step {self.step:,}", self._stopping)
+            self._stopping = any(asked for (asked,) in table)
         return self._stopping or (self.last_step is not None and self.step >= self.last_step)
 
     def _run_epoch(

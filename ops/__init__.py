@@ -10,6 +10,7 @@ from .attention import *
 from .axes import *
 from .branches import *
 from .class_losses import *
+from .collectives import *
 from .comparison import *
 from .contraction import *
 from .convolution import *

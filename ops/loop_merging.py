@@ -71,7 +71,7 @@ class _Numbers:
                     inputs,
                     op.absent,
                     tuple(sizes.get(name) for name in sorted(op.symbols)),
-                    op.id if op.random and not isinstance(op, ControlFlowOp) else None,
+                    op.id if op.is_unique and not isinstance(op, ControlFlowOp) else None,
                 )
                 if op.binds:
                     sizes[op.binds] = whole

@@ -67,7 +67,7 @@ class Totals:
             return (0,), (1, 2)
         if not saves:
             return ((), (0,)) if isinstance(op, Sum) else None
-        if _is_additive(op):
+        if is_additive(op):
             return range(len(op.inputs)), ()
         if isinstance(op, (Multiply, Divide)) and fixed == [False, True]:
             return (0,), ()
@@ -96,7 +96,7 @@ class Totals:
         return totals
 
 
-def _is_additive(op: OperatorWithKernel) -> bool:
+def is_additive(op: OperatorWithKernel) -> bool:
     """Whether the sum of the op's results is the op of its inputs' sums."""
     if isinstance(op, Cast):
         return is_float(op.inputs[0].dtype) and is_float(op.dtype)

@@ -5,18 +5,20 @@ from __future__ import annotations
 import importlib.util
 import json
 import math
+import os
 import signal
 import sys
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import click
 
 from ..executor.executor import Executor
+from ..executor.ranks import ranks
 from ..framework.context import building_with, program_guard
 from ..framework.errors import ArgumentError, Error, FileError, Location
 from ..framework.files import holds_state, load
@@ -78,14 +80,15 @@ def _number(name: str, help: str, least: int = 1, **more: Any) -> Any:
 @click.option("--drop-last", is_flag=True, help="Leave out each epoch's short last batch.")
 @device_option
 @click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
-@_number("--threads", "Default: one for each core.")
+@_number("--threads", "Default: one for each core, divided among a host's ranks.")
+@click.option("--shard-optimizer", is_flag=True, help="Divide its state among mpiexec's ranks.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def train(model: Path, output: Path, **options: Any) -> None:
     """Train a saved program, and save it with its optimizer's state.
 
     Ctrl-C and SIGTERM finish the step and save. After those or a crash, the same command with
-    --resume carries on to the same end, bit for bit.
+    --resume carries on to the same end, bit for bit. Under mpiexec, the ranks divide each batch.
 
     \b
     Examples:
@@ -97,6 +100,29 @@ def train(model: Path, output: Path, **options: Any) -> None:
     """
     if (options["epochs"] is None) == (options["steps"] is None):
         raise click.UsageError("give either --epochs or --steps")
+    with _as_one_rank():
+        stopped_by = _train(model, output, options)
+    if stopped_by:
+        sys.exit(128 + stopped_by)
+
+
+@contextmanager
+def _as_one_rank() -> Iterator[None]:
+    """Only rank 0 prints. It hears of any other's failure, and reports that."""
+    job = ranks()
+    try:
+        with job.together(), ExitStack() as stack:
+            for redirect in (redirect_stdout, redirect_stderr) if job.rank else ():
+                stack.enter_context(redirect(stack.enter_context(open(os.devnull, "w"))))
+            yield
+    except Exception:
+        if job.rank and not job.departure:
+            sys.exit(1)
+        raise
+
+
+def _train(model: Path, output: Path, options: dict[str, Any]) -> signal.Signals | None:
+    """Tell which signal ended the training early, if one did."""
     executor = Executor(
         place_named(options["device"]), not options["no_compile"], options["threads"]
     )
@@ -108,7 +134,7 @@ def train(model: Path, output: Path, **options: Any) -> None:
         if not holds_state(model):
             note(f"{model} holds a graph only, so training starts from fresh parameters")
         start, resumed = program.scope.step, options["resume"] and output.exists()
-        if resumed:
+        if resumed and not ranks().rank:
             _check_same_job(program, model, output)
         trainer = Trainer(
             program,
@@ -116,12 +142,14 @@ def train(model: Path, output: Path, **options: Any) -> None:
             options["metrics"],
             executor,
             progress=not options["quiet"],
+            shard_optimizer=options["shard_optimizer"],
         )
         stopped_by = _fit(trainer, checkpoint, resumed, options)
     _report(trainer, output, start, options["as_json"])
-    if stopped_by and trainer.step != trainer.last_step:
-        note(f"stopped by {stopped_by.name}; the same command with --resume carries on")
-        sys.exit(128 + stopped_by)
+    if not stopped_by or trainer.step == trainer.last_step:
+        return None
+    note(f"stopped by {stopped_by.name}; the same command with --resume carries on")
+    return stopped_by
 
 
 def _add_optimizer(
@@ -191,7 +219,8 @@ def _fit(
             elif checkpoint.path.exists():
                 note(f"{checkpoint.path} is as it was")
             raise
-    return received[0] if received else None
+        (number,) = max(ranks().meet("the end of training", received[0] if received else 0))
+    return signal.Signals(number) if number else None
 
 
 @contextmanager

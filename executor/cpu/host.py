@@ -13,6 +13,7 @@ import llvmlite.binding as llvm
 from ...framework.dims import Size, ceil_divide
 from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
+from ...framework.job import current_job
 from ...framework.limits import control_groups, words_in
 
 CACHE_LINE = 64
@@ -75,12 +76,19 @@ def _machine(level: str) -> Machine:
     return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
 
 
+def own_cores() -> int:
+    """The usable cores, or a rank's share of its launcher's. That may have bound it to fewer."""
+    if (ranks := current_job().local_size) == 1:
+        return usable_cores()
+    return max(min(usable_cores(), usable_cores(pid=os.getppid()) // ranks), 1)
+
+
 def usable_cores(
-    proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")
+    proc: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup"), pid: int = 0
 ) -> int:
     """The cores that the process may run on, and that its control groups give it time for."""
     cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        len(os.sched_getaffinity(pid)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )
     for folder in control_groups(proc):
         old = root / "cpu" / folder

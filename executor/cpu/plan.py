@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...compiler.loops import Buffer, HostCall, Target
+from ...compiler.loops import Buffer, HostCall, Target, Wait
 from ...framework import dims
 from ...framework.dtypes import INT64, Array, DType
 from ...framework.interpreter import Run, check_requirements
@@ -20,6 +20,7 @@ from ...framework.random import signed
 from ...framework.scope import Scope
 from ...framework.variable import Variable
 from ..compiled import CompiledPlan, compiling
+from ..ranks import ranks
 from .assembler import STEP, Assembly
 from .folded import Folded
 from .guard import Guard, is_guarded
@@ -113,7 +114,7 @@ class NativePlan(CompiledPlan):
             if not self._drive(session.workspace, self.observer):
                 if self.uses_winograd:
                     return self._without_winograd.run(feed, scope)
-                self._explain_failure(feed, scope)
+                self._fail(feed, scope)
             if not self.updates:
                 self.program.runs += 1
             return [
@@ -223,6 +224,11 @@ class NativePlan(CompiledPlan):
                 pool.lock.release()
 
     def _call_host(self, call: HostCall, workspace: Workspace) -> None:
+        if isinstance(call.op, Wait):
+            return self.agree() if call.op.last else ranks().wait()
+        if call.op.communicates:
+            x, out = (workspace.view(*held) for held in (*call.inputs, *call.outputs))
+            return (ranks().start if call.overlaps else ranks().exchange)(call.op, x, out)
         inputs = [workspace.view(*held).view() for held in call.inputs]
         for array in inputs:
             array.flags.writeable = False

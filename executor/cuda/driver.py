@@ -12,7 +12,7 @@ import hashlib
 import importlib
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any, TypeAlias
@@ -21,6 +21,7 @@ import numpy as np
 
 from ...framework.dtypes import UINT8, Array, DType
 from ...framework.errors import DeviceError
+from ...framework.job import current_job
 from ..cpu.cache import DiskCache, cache_folder
 from .calls import STREAMS, Call, Clear, Copy, Gemm, Launch, Node
 from .prelude import module_text
@@ -120,6 +121,8 @@ def open_driver(device: int) -> Driver:
             "check CUDA_VISIBLE_DEVICES, or use CPUPlace()"
         )
     load_library("nvrtc")
+    if (own := device or current_job().local_rank % count) != device:  # 0 means the rank's own.
+        return open_driver(own)
     return Driver(cupy, device)
 
 
@@ -131,6 +134,7 @@ class Driver:
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
         self._lock = threading.RLock()
         self._kernels: dict[str, Any] = {}
+        self._nccl: Nccl | None = None
         self._cache = DiskCache(cache_folder())
         with self.active():
             self._architecture = f"sm_{self._cuda.Device(device).compute_capability}"
@@ -283,4 +287,66 @@ class Driver:
         graph.launch()
 
     def synchronize(self) -> None:
+        self.finish_collectives()
         self._cuda.get_current_stream().synchronize()
+
+    # Collectives
+
+    def nccl(self, rank: int, size: int, from_first: Callable[[Array], Array]) -> Nccl:
+        """The link to the other ranks' GPUs. All make their first call together."""
+        self._nccl = self._nccl or Nccl(self.xp, rank, size, from_first)
+        return self._nccl
+
+    def finish_collectives(self) -> None:
+        """Make later work wait for them."""
+        if self._nccl:
+            self._cuda.get_current_stream().wait_event(self._nccl.stream.record())
+
+
+class Nccl:
+    """What `Mpi` does, for arrays on a GPU. Each call is only started, on a stream of its own."""
+
+    def __init__(
+        self, cupy: Any, rank: int, size: int, from_first: Callable[[Array], Array]
+    ) -> None:
+        self._cuda, self._nccl = cupy.cuda, importlib.import_module("cupy.cuda.nccl")
+        if not self._nccl.available:
+            raise DeviceError(f"ranks on GPUs need NVIDIA's library NCCL; {INSTALL}")
+        self.stream = self._cuda.Stream(non_blocking=True)
+        key = from_first(np.frombuffer(self._nccl.get_unique_id(), UINT8)).tobytes()
+        try:
+            self._link = self._nccl.NcclCommunicator(size, key, rank)
+        except self._nccl.NcclError as error:
+            raise DeviceError(
+                f"NCCL cannot join the {size} ranks, each of which needs a GPU of its own: {error}"
+            ) from error
+
+    def _begin(self) -> int:
+        self.stream.wait_event(self._cuda.get_current_stream().record())
+        return self.stream.ptr
+
+    def _sum_of(self, x: DeviceArray) -> tuple[int, int]:
+        return getattr(self._nccl, f"NCCL_{x.dtype.name.upper()}"), self._nccl.NCCL_SUM
+
+    def all_reduce(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
+        self._link.allReduce(x.data.ptr, out.data.ptr, x.size, *self._sum_of(x), self._begin())
+
+    def reduce_scatter(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
+        ends = x.data.ptr, out.data.ptr
+        self._link.reduceScatter(*ends, out.size, *self._sum_of(x), self._begin())
+
+    def broadcast(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int], src: int) -> None:
+        ends = x.data.ptr, out.data.ptr
+        self._link.broadcast(*ends, x.nbytes, self._nccl.NCCL_UINT8, src, self._begin())
+
+    def all_gather(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
+        """NCCL gathers only equal parts. Others are a group of broadcasts."""
+        source, target, stream = x.data.ptr, out.data.ptr, self._begin()
+        if len(set(counts)) == 1:
+            return self._link.allGather(source, target, x.nbytes, self._nccl.NCCL_UINT8, stream)
+        self._nccl.groupStart()
+        for rank, size in enumerate(count * x.itemsize for count in counts):
+            if size:
+                self._link.broadcast(source, target, size, self._nccl.NCCL_UINT8, rank, stream)
+            target += size
+        self._nccl.groupEnd()

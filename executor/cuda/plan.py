@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...compiler.loops import Buffer, Control, HostCall, Step
+from ...compiler.loops import Buffer, Control, HostCall, Step, Wait
 from ...framework import dims
 from ...framework.dims import Shape
 from ...framework.dtypes import Array, DType
@@ -22,7 +22,7 @@ from ..memory import rebound, resized_by, with_derived
 from .assembler import TARGET, Assembly
 from .driver import DeviceArray, Driver
 from .emitter import FAILED
-from .reference import DeviceRun, has_gpu_kernel
+from .reference import DeviceRun, has_gpu_kernel, start_collective
 from .replay import Replay
 from .storage import allocate, borrowed_feeds, on_host, replica_of, to_host
 from .workspace import Layout, Workspace, lay_out
@@ -105,7 +105,7 @@ class CUDAPlan(CompiledPlan):
                 layout, dict(layout.sizes), tuple(r.address for r in replicas), own
             )
             if not self._drive(progress, scope):
-                self._explain_failure(on_host(driver, feed), scope)
+                self._fail(on_host(driver, feed), scope)
             return [self._fetch(progress, at, shape) for at, shape in enumerate(form.shapes)]
 
     # Feeds and fetches
@@ -241,16 +241,12 @@ class CUDAPlan(CompiledPlan):
     def _call_kernel(self, call: HostCall, progress: _Progress) -> None:
         """Run an op's own kernel: on the host, unless it has one for the GPU."""
         self._stop_if_failed(progress)
+        if call.op.communicates:
+            return self._communicate(call, progress)
         driver, addresses = self._driver, progress.replay.addresses
         key = int(self._read(call.key, (), progress)) % 2**64 if call.key else 0
         if has_gpu_kernel(call.op):
-            inputs, outputs = (
-                [
-                    driver.view(addresses[b], dims.evaluate_shape(shape, progress.sizes), b.dtype)
-                    for b, shape in side
-                ]
-                for side in (call.inputs, call.outputs)
-            )
+            inputs, outputs = (self._views(side, progress) for side in (call.inputs, call.outputs))
             run = DeviceRun.on(driver, key, dict(progress.sizes))
             for target, result in zip(outputs, run.apply(call.op, inputs), strict=True):
                 target[...] = result
@@ -262,6 +258,23 @@ class CUDAPlan(CompiledPlan):
         if name := call.op.binds:
             self._bind(name, run.sizes[name], progress)
             check_requirements(self._late_checks[name], progress.sizes)
+
+    def _communicate(self, call: HostCall, progress: _Progress) -> None:
+        if not isinstance(call.op, Wait):
+            x, out = self._views((*call.inputs, *call.outputs), progress)
+            return start_collective(self._driver, call.op, x, out)
+        self._driver.finish_collectives()
+        if call.op.last:
+            self.agree()
+
+    def _views(
+        self, held: Sequence[tuple[Buffer, Shape]], progress: _Progress
+    ) -> list[DeviceArray]:
+        addresses, sizes = progress.replay.addresses, progress.sizes
+        return [
+            self._driver.view(addresses[b], dims.evaluate_shape(shape, sizes), b.dtype)
+            for b, shape in held
+        ]
 
     def _bind(self, name: str, size: int, progress: _Progress) -> None:
         """Give a dim its size. Buffers that depend on it get memory of their own."""

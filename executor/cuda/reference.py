@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...framework.dims import evaluate_shape
 from ...framework.dtypes import Array
 from ...framework.errors import NotFoundError
-from ...framework.interpreter import Run
+from ...framework.interpreter import Run, check_requirements
 from ...framework.operator import OperatorWithKernel, is_ours
 from ...framework.place import CPUPlace, CUDAPlace, Place
 from ...framework.program import Program
@@ -16,8 +17,9 @@ from ...framework.registry import Kernel, find_kernel
 from ...framework.scope import Scope
 from ...framework.variable import Variable
 from ..plan import Plan
+from ..ranks import ranks
 from .driver import DeviceArray, Driver
-from .storage import on_host, replica_of, to_device, to_host
+from .storage import allocate, on_host, replica_of, to_device, to_host
 
 
 def _kernel(op: OperatorWithKernel, place: Place) -> Kernel | None:
@@ -38,6 +40,14 @@ def _needs_host(op: OperatorWithKernel) -> bool:
     return kernel is not None and not has_gpu_kernel(op) and (op.needs_numpy or not is_ours(kernel))
 
 
+def start_collective(
+    driver: Driver, op: OperatorWithKernel, x: DeviceArray, out: DeviceArray
+) -> None:
+    """The ranks meet through MPI, and NCCL carries the arrays."""
+    job = ranks()
+    job.exchange(op, x, out, job.mpi and driver.nccl(job.rank, job.size, job.from_first))
+
+
 @dataclass(frozen=True)
 class DeviceRun(Run):
     driver: Driver = field(kw_only=True)
@@ -47,6 +57,13 @@ class DeviceRun(Run):
         return DeviceRun(key, sizes, place=CUDAPlace(driver.device), xp=driver.xp, driver=driver)
 
     def apply(self, op: OperatorWithKernel, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
+        if op.communicates:
+            check_requirements([op], self.sizes)
+            (result,), x = op.outputs, self.driver.borrow(arrays[0])
+            out = allocate(self.driver, evaluate_shape(result.shape, self.sizes), result.dtype)
+            start_collective(self.driver, op, x, out)
+            self.driver.finish_collectives()
+            return [out]
         if not _needs_host(op):
             return super().apply(op, arrays)
         results = Run(self.key, self.sizes).apply(op, [to_host(self.driver, x) for x in arrays])
@@ -72,6 +89,8 @@ class CuPyPlan(Plan):
                 to_host(driver, x) if self._return_numpy else x.copy()
                 for x in run.evaluate(self.ops, values, self.fetches)
             ]
+            if self.communicates:
+                self.agree()
             for state, replica in replicas.items():
                 if state in run.writes:
                     replica.ahead = True

@@ -18,6 +18,7 @@ import numpy as np
 
 from opgraph.executor.cuda.calls import STREAMS, Clear, Copy, Gemm, Launch
 from opgraph.executor.cuda.prelude import module_text
+from opgraph.executor.ranks import ranks
 
 HERE = Path(__file__).parent
 FLAGS = [
@@ -104,6 +105,22 @@ class OnDevice:
         return 2, self._device
 
 
+class _LateLink:
+    """Stands in for NCCL: MPI carries the arrays, and they arrive only when they are waited for."""
+
+    def __init__(self, emulator):
+        self._emulator = emulator
+
+    def __getattr__(self, name):
+        def send(x, out, *arguments):
+            self._emulator.synchronize()
+            getattr(ranks().mpi, name)(x, result := np.empty_like(out), *arguments)
+            out.reshape(-1).view(np.uint8)[...] = JUNK
+            self._emulator.arriving.append((out, result))
+
+        return send
+
+
 class Emulator:
     xp, device = np, 0
 
@@ -111,6 +128,7 @@ class Emulator:
         self.descending, self.capacity = descending, capacity
         self.texts = set()  # of the kernels that it has been asked to load
         self.graphs, self.launches, self.uploads, self.downloads = [], 0, 0, 0
+        self.arriving = []  # the outputs of collectives, and their values
         self._queue, self._lock = [], threading.RLock()
 
     load = staticmethod(load)
@@ -186,6 +204,15 @@ class Emulator:
                     ctypes.memmove(call.target, call.source, call.size)
                 case Clear():
                     ctypes.memset(call.target, 0, call.size)
+
+    def nccl(self, rank, size, from_first):
+        return _LateLink(self)
+
+    def finish_collectives(self):
+        self.synchronize()
+        while self.arriving:
+            out, result = self.arriving.pop()
+            out[...] = result
 
     def run_kernel(self, call):
         assert 0 < call.blocks < 2**31 and call.threads % 32 == 0 and call.threads <= 1024

@@ -1,0 +1,245 @@
+"""Data parallelism: the pass, and the program that it makes for each rank."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import weakref
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..compiler.graph import decompose, equal_dims, prune, with_sizes
+from ..executor.feeds import checked_feeds
+from ..executor.joint import JointPlan, JointProgram
+from ..executor.ranks import ranks
+from ..framework.block import Block, needed_ops
+from ..framework.calls import checked
+from ..framework.context import building_with
+from ..framework.dims import Dim, Size, format_shape, substitute, symbol, symbols_of
+from ..framework.dtypes import UINT8
+from ..framework.errors import ArgumentError, FeedError, ProgramError
+from ..framework.files import optimizer_state
+from ..framework.operator import communicates
+from ..framework.program import Program
+from ..framework.scope import Scope
+from ..framework.shapes import TensorType
+from ..framework.text import suggest
+from ..framework.variable import Data, State, Variable
+from .placement import WHOLE, Batch, Placement, Rows
+from .shares import collect, hand_out, share_name, share_type, shareable, with_shares
+from .spreading import Spreader
+
+SIZES = "@sizes"  # An input without elements, whose shape tells a run what its feeds cannot.
+
+
+@checked
+def data_parallel(
+    program: Program, *, batch_dim: str | None = None, shard_optimizer: bool = False
+) -> Program:
+    """This rank's part of `program`. The parts together act as it does on all their rows.
+
+    Each rank feeds its own rows, however many, and fetches whole values. The rows lie along
+    `batch_dim`: by default "batch", or else the first dim of the inputs. With `shard_optimizer`,
+    each rank keeps and updates only its share of the optimizer's state.
+    """
+    if not isinstance(program, Program):
+        raise ArgumentError(f"data_parallel takes a Program, not {type(program).__name__}")
+    if isinstance(program, ParallelProgram):
+        raise ProgramError("the program is data-parallel already; give data_parallel the original")
+    return ParallelProgram(program, batch_of(program, batch_dim), bool(shard_optimizer))
+
+
+def batch_of(program: Program, name: str | None = None) -> Size:
+    shapes = [x.shape for x in program.inputs() if x.ndim]
+    names = [size.name for shape in shapes for size in shape if isinstance(size, Dim) and size.name]
+    if name is not None and name not in names:
+        raise ArgumentError(f"no input has a dim named {name!r}{suggest(str(name), names)}")
+    if name is not None or "batch" in names:
+        return symbol(name or "batch")
+    firsts = [shape[0] for shape in shapes]
+    for size in [*(x for x in firsts if x in names), *(x for x in firsts if isinstance(x, int))]:
+        if size != 0:
+            return size
+    raise ProgramError("the program has no input with rows to divide among the ranks")
+
+
+def row_axes(program: Program) -> Mapping[str, int]:
+    """Where the rows lie, in each input of which a rank takes only its own."""
+    return program.axes if isinstance(program, ParallelProgram) else {}
+
+
+class ParallelProgram(JointProgram):
+    """It shares the scope of its `source`, and stands for that in fetches and files."""
+
+    def __init__(self, source: Program, batch: Size, shards: bool) -> None:
+        super().__init__(source.seed)
+        self.source, self.batch, self.shards, self.scope = source, batch, shards, source.scope
+        self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
+        block, sources = source.global_block(), source.global_block().sources()
+        for op in filter(communicates, block.ops):
+            raise ProgramError(
+                f"{op.type} splits the program across ranks by hand, so it cannot be made "
+                "data-parallel too; run it with an Executor",
+                op.location,
+            )
+        self._name = f"the program {_digest(block, batch, shards)} of {len(block.ops):,} ops"
+        self._aliases = _aliases(source, batch)
+        variables = list(block.vars.values())
+        graph = with_sizes(decompose(prune(block, sources, variables)), self._aliases)
+        shared = shareable(graph, optimizer_state(source)) if shards else []
+        self._shared = {x.name for x in shared}
+        graph = with_shares(graph, set(shared)) if shared else graph
+        read = {x for op in block.ops for x in op.inputs}
+        self._read = [x for x in source.states() if x in read]
+        self._spreader = Spreader(rows := Batch(batch, symbol("@own_rows"), symbol("@first_row")))
+        self.axes: dict[str, int] = {}  # of the rows, in each input that has some
+        with building_with(block=self._block, name_scope=""):
+            values = {
+                x: self._spreader.value(x, self._declare(original, x, rows))
+                for original, x in zip(sources, graph.inputs, strict=True)
+            }
+            sizes = (0, rows.start, rows.own, batch, *map(symbol, self._aliases))
+            self._block.declare(Data(self._block, SIZES, TensorType(sizes, UINT8)))
+            self._spreader.spread(graph, values)
+        self._values = {x.lineage: values[y] for x, y in zip(variables, graph.outputs, strict=True)}
+        kept = [x for value in self._values.values() for x in value.free.values()]
+        self._block.remove(set(self._block.ops).difference(needed_ops(self._block.ops, kept)))
+        for value in self._values.values():
+            value.converted = {
+                k: x for k, x in value.converted.items() if x.name in self._block.vars
+            }
+
+    def _declare(self, original: Variable, x: Variable, rows: Batch) -> dict[Placement, Variable]:
+        own, placement = copy.copy(original), WHOLE
+        own.block = self._block
+        if x.name in self._shared:
+            assert isinstance(own, State)
+            own.name, own.type, own.initializer = share_name(x.name), share_type(original), None
+        elif isinstance(own, Data):
+            if self.batch in x.shape[: None if isinstance(self.batch, Dim) else 1]:
+                placement = Rows(self.axes.setdefault(x.name, x.shape.index(self.batch)))
+            own.type = replace(x.type, shape=rows.own_shape(x.shape, placement))
+        self._block.declare(own)
+        return {placement: own}
+
+    # As a Program
+
+    def var(self, key: str | Variable) -> Variable:
+        """The whole value of a variable of the source."""
+        if isinstance(key, Variable) and key.block is self._block:
+            return key
+        x = self.source.var(key)
+        if x.lineage not in self._values:
+            raise ProgramError(f"{x} was built after data_parallel was applied; apply it again")
+        revision = self._block.revision
+        with building_with(block=self._block, name_scope=""):
+            whole = self._spreader.placed(self._values[x.lineage], WHOLE)
+        self._block.revision = revision  # No plan has changed.
+        return whole
+
+    def inputs(self) -> list[Data]:
+        return [x for x in super().inputs() if x.name != SIZES]
+
+    def states(self) -> list[State]:
+        return self.source.states()
+
+    def clone(self, for_test: bool = False) -> Program:
+        return ParallelProgram(self.source.clone(for_test), self.batch, self.shards)
+
+    def serialize_to_string(self) -> bytes:
+        return self.source.serialize_to_string()
+
+    def to_save(self, scope: Scope) -> Program | None:
+        self.collect_state(scope)
+        return None if self._ranks.rank else self.source
+
+    # State
+
+    def hand_out_state(self, scope: Scope) -> None:
+        """Go on from rank 0's state, step and seed."""
+        job = self._ranks
+        with job.together():
+            scope.step, self.seed = job.meet(f"the start of {self._name}", scope.step, self.seed)[0]
+            self._hand_out(scope, self._read)
+        self._started.add(scope)
+
+    def _hand_out(self, scope: Scope, states: Sequence[State]) -> None:
+        for name in self._shared:
+            scope.declare(self._block.vars[share_name(name)])  # pyright: ignore[reportArgumentType]
+        hand_out(scope, states, self._shared)
+
+    def collect_state(self, scope: Scope) -> None:
+        """Give rank 0 the whole state, until the next run."""
+        if self.shards:
+            with self._ranks.together():
+                collect(scope, self.states())
+
+    # Running
+
+    def begin(self, plan: JointPlan, feed: Mapping[Any, Any], scope: Scope) -> Mapping[Any, Any]:
+        if scope not in self._started:
+            self.hand_out_state(scope)
+        feed = {key.name if isinstance(key, Variable) else key: x for key, x in feed.items()}
+        count, described = self._describe(feed)
+        has_whole = not self._shared <= scope.released
+        fetches = ", ".join(x.name for x in plan.plan.fetches) or "nothing"
+        what = f"a run of {self._name} that fetches {fetches} by {plan.description}, on {described}"
+        table = self._ranks.meet(what, count or 0, self.runs, has_whole)
+        counts, (_, self.runs, has_whole) = [row[0] for row in table], table[0]
+        if has_whole:
+            self._hand_out(scope, [x for x in self._read if x.name in self._shared])
+        if count is None:
+            return feed
+        if isinstance(self.batch, int) and sum(counts) != self.batch:
+            raise FeedError(f"the inputs take {self.batch} rows in all, but were fed {counts}")
+        shape = (
+            0,
+            sum(counts[: self._ranks.rank]),
+            count,
+            *[sum(counts)] * (1 + len(self._aliases)),
+        )
+        return {**feed, SIZES: np.empty(shape, UINT8)}
+
+    def _describe(self, feed: Mapping[Any, Any]) -> tuple[int | None, str]:
+        """The number of rows, and all else of the feeds, which must be the same on every rank."""
+        count, parts = None, []
+        for name, value in feed.items():
+            axis, note = self.axes.get(name), ""
+            on_gpu = hasattr(value, "__cuda_array_interface__")
+            if not on_gpu and (axis is None or not isinstance(value, np.ndarray)):
+                (value,) = checked_feeds(self.source, {name: value}).values()
+                note = f" (checksum {zlib.crc32(value.tobytes()):08x})" if axis is None else ""
+            shape = list(value.shape)
+            if axis is not None and axis < len(shape):
+                count, shape[axis] = shape[axis], "rows"
+            parts.append(f"{name}{format_shape(shape)}{note}")
+        return count, ", ".join(sorted(parts)) or "no feeds"
+
+
+def _aliases(program: Program, batch: Size) -> dict[str, Size]:
+    """The inputs' other names for the batch, as `None` in two shapes makes them."""
+    fed = symbols_of(size for x in program.inputs() for size in x.shape)
+    known = equal_dims(program.global_block().ops, fed)
+    same = [name for name in sorted(fed) if known.get(name, name) == substitute(batch, known)]
+    return {name: batch for name in same if name != batch}
+
+
+def _digest(block: Block, *options: object) -> str:
+    """Of what the graph computes. Neither its first values nor its lines of source count."""
+
+    def parts(value: object) -> Iterator[bytes]:
+        if isinstance(value, Block):
+            yield repr((value.sources(), value.outputs)).encode(errors="replace")
+            for op in value.ops:
+                yield from parts((op.type, op.random and op.id, op.inputs, op.outputs))
+                yield from parts(tuple(op.attributes.values()))
+        elif isinstance(value, tuple):
+            yield from (part for item in value for part in parts(item))
+        else:
+            yield value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
+
+    return hashlib.sha256(b"".join(parts((block, *options)))).hexdigest()[:8]

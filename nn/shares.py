@@ -1,0 +1,124 @@
+"""State across ranks: all start from rank 0's, and each may keep a share of the optimizer's."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from .. import ops
+from ..compiler.graph import copy_op
+from ..executor.ranks import ranks
+from ..framework.block import Block, OpIds, needed_ops
+from ..framework.context import building_with
+from ..framework.dims import evaluate, evaluate_shape, product
+from ..framework.job import current_job
+from ..framework.operator import OperatorWithKernel
+from ..framework.scope import Scope
+from ..framework.shapes import TensorType
+from ..framework.variable import State, Variable
+from ..ops.collectives import AllGather
+from ..ops.creation import Cast
+from ..ops.elementwise import ElementwiseOp
+from ..ops.views import pad_axis, slice_axis
+from .spreading import gathered
+
+
+def _count(x: Variable) -> int:
+    return evaluate(product(x.shape), {})
+
+
+def share_name(name: str) -> str:
+    return f"{name}@SHARE"
+
+
+def share_type(x: Variable) -> TensorType:
+    """Shares are equal runs of the flattened value. The last ones may end in padding."""
+    return TensorType((-(-_count(x) // current_job().size),), x.dtype)
+
+
+def _is_pointwise(op: OperatorWithKernel, x: Variable) -> bool:
+    return isinstance(op, (ElementwiseOp, Cast)) and op.outputs[0].shape == x.shape
+
+
+def shareable(graph: Block, names: Collection[str]) -> list[Variable]:
+    """Those of the named states that are updated element by element."""
+    needed = needed_ops(graph.ops, [])
+    found = {op.inputs[0] for op in needed if op.writes_state and op.inputs[0].name in names}
+    for op in (op for op in needed if not op.writes_state):
+        found.difference_update(x for x in op.inputs if not _is_pointwise(op, x))
+    return [x for x in graph.inputs if x in found and _count(x) > 1]
+
+
+def with_shares(source: Block, states: Collection[Variable]) -> Block:
+    """The graph on shares of `states`. What follows from them element by element is shared too."""
+    graph, job = Block(source.program, OpIds()), current_job()
+    wholes: dict[Variable, Variable] = {}
+    shares: dict[Variable, Variable] = {}
+    for x in source.inputs:
+        held, type = (shares, share_type(x)) if x in states else (wholes, x.type)
+        held[x] = graph.add_input(x.name, type)
+
+    def whole(x: Variable) -> Variable:
+        if x not in wholes:
+            flat = gathered(shares[x], shares[x].shape[0] * job.size)
+            wholes[x] = ops.reshape(slice_axis(flat, 0, 0, _count(x)), x.shape)
+        return wholes[x]
+
+    def share(x: Variable, like: Variable) -> Variable:
+        if x in shares and x.shape == like.shape:
+            return shares[x]
+        (size,), flat = share_type(like).shape, ops.flatten(ops.expand(whole(x), like.shape))
+        if size * job.size != flat.shape[0]:
+            flat = pad_axis(flat, 0, 0, size * job.size)
+        return slice_axis(flat, 0, size * job.rank, size)
+
+    for op in source.ops:
+        with building_with(block=graph, role=op.role, location=op.location):
+            if op.writes_state and (state := op.inputs[0]) in states:
+                copy_op(graph, op, [share(x, state) for x in op.inputs])
+            elif any(x in shares and _is_pointwise(op, x) for x in op.inputs):
+                (out,) = op.outputs
+                inputs = [share(x, out) if x.ndim else whole(x) for x in op.inputs]
+                (shares[out],) = copy_op(graph, op, inputs)
+                shares[out].type = share_type(out)
+            else:
+                results = copy_op(graph, op, [whole(x) for x in op.inputs])
+                wholes.update(zip(op.outputs, results, strict=True))
+    with building_with(block=graph):
+        graph.outputs = [whole(x) for x in source.outputs]
+    return graph
+
+
+def _held_by_first(scope: Scope, states: Sequence[State]) -> list[bool]:
+    return ranks().from_first(np.array([x.name not in scope.released for x in states])).tolist()
+
+
+def hand_out(scope: Scope, states: Sequence[State], shared: Collection[str]) -> None:
+    """Give every rank rank 0's value of each state that it has whole, or a share of that."""
+    job = ranks()
+    for state, held in zip(states, _held_by_first(scope, states), strict=True):
+        if not held:
+            continue
+        shape = evaluate_shape(state.shape, {})
+        value = job.from_first(np.empty(shape, state.dtype) if job.rank else scope.storage(state))
+        scope.declare(state)
+        if state.name in shared:
+            size = evaluate(share_type(state).shape[0], {})
+            own = value.reshape(-1)[size * job.rank :][:size]
+            scope[share_name(state.name)] = np.pad(own, (0, size - own.size))
+            scope.release(state)
+        elif job.rank:
+            scope[state.name] = value
+
+
+def collect(scope: Scope, states: Sequence[State]) -> None:
+    """Make those that are in shares whole again on rank 0."""
+    job = ranks()
+    for state, held in zip(states, _held_by_first(scope, states), strict=True):
+        if not held:
+            share = scope[share_name(state.name)]
+            flat = np.empty(share.size * job.size, share.dtype)
+            job.exchange(AllGather(length=flat.size), share, flat)
+            if not job.rank:
+                scope[state.name] = flat[: _count(state)].reshape(evaluate_shape(state.shape, {}))

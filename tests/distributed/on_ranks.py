@@ -1,0 +1,248 @@
+"""Checks that every rank of a job runs. Each rank works out one process's result by itself."""
+
+import os
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph.compiler import buckets
+from opgraph.compiler.loops import Contraction, HostCall
+from opgraph.executor.cpu.host import own_cores, usable_cores
+from opgraph.executor.ranks import ranks
+from opgraph.nn.batches import share_of
+
+from . import models
+
+RANK, SIZE = og.distributed.get_rank(), og.distributed.get_world_size()
+PLAIN = og.Executor(compile=False)
+BOTH = PLAIN, og.Executor()
+
+
+@contextmanager
+def alone():
+    with mock.patch.dict(os.environ, OPGRAPH_MPI="0"):
+        yield
+
+
+def assert_close(found, expected, what="", tolerance=1e-11):
+    np.testing.assert_allclose(found, expected, tolerance, tolerance, err_msg=what, strict=True)
+
+
+def assert_same_state(found, expected, tolerance=1e-11):
+    """Rank 0 has all of it. What every rank has is the same to the bit."""
+    assert found.scope.step == expected.scope.step
+    for x in expected.states():
+        if x.name not in found.scope.released:
+            assert_close(found.scope[x.name], expected.scope[x.name], x.name, tolerance)
+    assert RANK or not found.scope.released
+    for x in found.parameters():
+        np.testing.assert_array_equal(ranks().from_first(found.scope[x]), found.scope[x])
+
+
+def compare(name, executor, shards=False):
+    (one, fetches), (source, _) = models.built(name), models.built(name)
+    tolerance = 2e-3 if name == "loss_scaling" else 1e-11
+    if RANK:  # It must start from rank 0's state and seed all the same.
+        source.seed, source.scope.step = 99, 5
+    parallel = og.distributed.data_parallel(source, shard_optimizer=shards)
+    for feed in models.feeds(name):
+        found = executor.run(parallel, share_of(feed, parallel.axes), fetches)
+        for pair in zip(found, PLAIN.run(one, feed, fetches), strict=True):
+            assert_close(*pair, name, tolerance)
+    parallel.collect_state(source.scope)
+    assert_same_state(source, one, tolerance)
+
+
+def every_model_uncompiled():
+    for name in models.MODELS:
+        compare(name, PLAIN)
+
+
+def every_model_compiled_in_shares():
+    for name in models.MODELS:
+        compare(name, BOTH[1], shards=True)
+
+
+def some_models_compiled_in_shares():
+    for name in ("weighted_classes_and_dropout", "batch_norm", "sparse_adam"):
+        compare(name, BOTH[1], shards=True)
+
+
+def collectives_and_their_gradients(executors=BOTH):
+    xs, gs = np.random.default_rng(0).normal(size=(2, SIZE, 2, SIZE))
+    with og.program_guard(og.Program()) as program:
+        x, g = og.data("x", [2, SIZE], "float64"), og.data("g", [2, SIZE], "float64")
+        fetches = [og.all_reduce(x), og.all_gather(x, 1), og.reduce_scatter(x, 1)]
+        fetches += [og.broadcast(x, 1)]
+        seeds = [g, og.tile(g, [1, SIZE]), g[:, :1], g]
+        fetches += [og.gradients(y, x, seed)[0] for y, seed in zip(fetches, seeds, strict=True)]
+        # On rank 1 these two are equal ops, and on rank 0 they are not.
+        fetches += [og.all_reduce(x * 2 if RANK == 0 else g), og.all_reduce(x if RANK == 0 else g)]
+        fetches += [og.cast(og.all_gather(og.cast(x, "float16")), "float64")]
+    expected = [xs.sum(0), np.hstack(xs), xs.sum(0)[:, [RANK]], xs[1]]
+    expected += [gs.sum(0), gs.sum(0), gs[:, :, 0].T, gs.sum(0) * (RANK == 1)]
+    expected += [2 * xs[0] + gs[1:].sum(0), xs[0] + gs[1:].sum(0)]
+    expected += [np.vstack(xs).astype("float16").astype("float64")]
+    for executor in executors:
+        found = executor.run(program, {x: xs[RANK], g: gs[RANK]}, fetches)
+        for at, pair in enumerate(zip(found, expected, strict=True)):
+            assert_close(*pair, f"fetch {at}")
+
+
+def a_failure_on_one_rank_changes_nothing_on_any(executors=BOTH):
+    for executor in executors:
+        source, (loss, *_) = models.built("sparse_descent")
+        parallel = og.distributed.data_parallel(source)
+        good = {"x": np.ones((2, 6)), "y": np.array([0, 1])}
+        executor.run(parallel, good, [loss])
+        before = {x.name: source.scope[x] for x in source.states()}
+        cause = "the id 2000 is out of range" if RANK == 1 else "rank 1 failed: the id 2000 is out"
+        with pytest.raises(og.RunError, match=cause):
+            executor.run(parallel, good | {"y": np.array([0, 2000 if RANK == 1 else 1])}, [loss])
+        with pytest.raises(og.Error, match="cannot take the float64 values"):
+            executor.run(parallel, good | {"y": np.array([0, 0.5 if RANK else 1])}, [loss])
+        assert source.scope.step == 1
+        assert all((source.scope[name] == value).all() for name, value in before.items())
+        executor.run(parallel, good, [loss])
+
+
+def a_failure_after_the_last_collective_too():
+    with og.program_guard(og.Program()) as program:
+        x, total = og.data("x", [1], "int64"), og.create_global_var([1], 0, "int64")
+        og.assign(total, summed := og.all_reduce(x))
+        picked = og.constant([1, 2, 3])[x + summed * 0]
+    for executor in BOTH:
+        with pytest.raises(og.RunError, match="7"):
+            executor.run(program, {x: [7 if RANK else 0]}, [picked])
+        assert (program.scope[total].tolist(), program.scope.step) == ([0], 0)
+
+
+def ranks_that_differ_are_told():
+    def run(name="gradient_penalty", fetch=0, **changes):
+        source, fetches = models.built(name)
+        feed = next(models.feeds(name)) | changes
+        PLAIN.run(og.distributed.data_parallel(source), feed, fetches[fetch:])
+
+    def told(words):
+        return pytest.raises(og.ProgramError, match=f"(?s)different programs.*rank 0 is .*{words}")
+
+    with told("rank 1 is at the start of the program"):
+        run("ops_of_a_user" if RANK else "gradient_penalty")
+    with told("rank 1 .* fetches nothing"):
+        run(fetch=RANK)
+    with told(r"x\[rows, 6\].*x\[rows, 7\]"):
+        run(x=np.ones((7, 6 + RANK)))
+    with pytest.raises(og.FeedError, match=r"take 5 rows in all, but were fed \[5, 5"):
+        run("fixed_batch")
+    with og.program_guard(og.Program()) as program:
+        x, scale = og.data("x", ["n"]), og.data("scale", [])
+        total = og.sum(x * scale)
+        parallel = og.distributed.data_parallel(program)
+        summed = og.all_reduce(x)
+    with told(r"scale\[\] \(checksum"):
+        PLAIN.run(parallel, {x: [1], scale: RANK}, [total])
+    with told(r"all_reduce of float32\[1\].*all_reduce of float32\[2\]"):
+        BOTH[1].run(program, {x: np.ones(1 + RANK)}, [summed])
+
+
+def buckets_leave_during_the_backward_pass():
+    def built():
+        with og.program_guard(og.Program()) as program:
+            x = og.data("x", ["batch", 16], "float64")
+            for _ in range(6):
+                x = og.tanh(models.dense(x, 16))
+            og.optimizer.Adam().minimize(og.mean(x))
+        return program
+
+    one, parallel = built(), og.distributed.data_parallel(built())
+    feed = {"x": np.random.default_rng(0).normal(size=(9, 16))}
+    with mock.patch.object(buckets, "BUCKET_BYTES", 2 * 17 * 16 * 8):
+        BOTH[1].run(parallel, share_of(feed, parallel.axes))
+    PLAIN.run(one, feed)
+    assert_same_state(parallel.source, one)
+    (joint,) = parallel.plans.values()
+    steps = [x for x in joint.plan.loops.steps if isinstance(x, (HostCall, Contraction))]
+    order = "".join(x.op.type[0] if isinstance(x, HostCall) else "." for x in steps)
+    assert order == "......" + "....a" * 2 + "...aww", order  # products, all_reduce and wait
+    assert [x.overlaps for x in steps if isinstance(x, HostCall)][:2] == [True, True]
+
+
+def each_rank_keeps_only_its_share():
+    source, _ = models.built("fixed_batch")
+    parallel = og.distributed.data_parallel(source, shard_optimizer=True)
+    PLAIN.run(parallel, share_of(next(models.feeds("fixed_batch")), parallel.axes))
+    moments = [x for x in source.states() if "exp_avg" in x.name]
+    held = sum(x.size for name, x in source.scope._arrays.items() if "exp_avg" in name)
+    assert held == sum(-(-np.prod(x.shape) // SIZE) for x in moments) > 0
+    with pytest.raises(og.ProgramError, match="kept in shares"):
+        source.scope[moments[0]]
+    og.save(parallel, f"saved-by-{RANK}.opg")
+    assert Path(f"saved-by-{RANK}.opg").exists() == (RANK == 0)
+    if RANK == 0:
+        assert og.load("saved-by-0.opg").serialize_to_string() == source.serialize_to_string()
+
+
+class Doubling(og.Callback):
+    every = 2
+
+    def on_after_backward(self, trainer, grads):
+        for gradient in grads.values():
+            gradient *= 2 + og.distributed.get_rank()  # Rank 0's counts.
+
+
+def _fit(name, data, folder, shards=False, **options):
+    program, (_, *metrics) = models.built(name)
+    monitor = og.GradientMonitor(csv=f"{folder}/{og.distributed.get_rank()}.csv", every=3)
+    stopping = og.EarlyStopping("loss", restore_best=True)
+    callbacks = [monitor, Doubling(), stopping, og.Checkpoint(f"{folder}/{name}.opg", 2)]
+    trainer = og.Trainer(program, callbacks, metrics, PLAIN, False, shard_optimizer=shards)
+    history = trainer.fit(data, epochs=2, validation=data, **options)
+    return program, [*history, trainer.evaluate(data)], [x.norm for x in monitor.records]
+
+
+def a_trainer_gives_one_process_s_fit():
+    generator = np.random.default_rng(1)
+    data = {"x": generator.normal(size=(12, 6)), "y": generator.integers(2, 4, 12)}
+    for folder in ("job", f"alone-{RANK}"):
+        Path(folder).mkdir(exist_ok=True)
+    for name, given, options in [
+        ("weighted_classes_and_dropout", data, {"batch_size": 5, "shards": True}),
+        ("sparse_adam", list(models.feeds("sparse_adam")), {}),
+        ("fixed_batch", {key: x[:10] for key, x in data.items()}, {}),
+    ]:
+        with alone():
+            one, expected, norms = _fit(name, given, f"alone-{RANK}", **options)
+        program, history, found_norms = _fit(name, given, "job", **options)
+        assert history == [pytest.approx(epoch, rel=1e-10) for epoch in expected]
+        assert_close(found_norms, norms)
+        assert_same_state(program, one)
+        assert_same_state(og.load(f"job/{name}.opg"), one)
+    assert [x.name for x in Path("job").glob("*.csv")] == ["0.csv"]
+
+
+def a_trainer_stops_and_fails_on_all_ranks():
+    class OnLastRank(og.Callback):
+        def on_step_end(self, trainer, metrics):
+            if RANK == SIZE - 1 and trainer.step == 2:
+                trainer.stop()
+            if RANK == SIZE - 1 and trainer.step == 3:
+                raise KeyError("lost")
+
+    program, _ = models.built("fixed_batch")
+    data = next(models.feeds("fixed_batch"))
+    trainer = og.Trainer(program, [OnLastRank()], (), PLAIN, False, shard_optimizer=True)
+    trainer.fit(data, steps=9)
+    assert trainer.step == 2
+    with pytest.raises((KeyError, og.RunError), match="lost"):
+        trainer.fit(data, steps=9)
+    with pytest.raises(og.RunError, match="at step 3, the loss is nan"):
+        trainer.fit(data | {"x": data["x"] * [[1], [1], [1], [1], [np.nan]]})
+    assert RANK or not program.scope.released
+
+
+def ranks_divide_the_cores():
+    assert own_cores() == max(usable_cores() // SIZE, 1)
