@@ -16,7 +16,6 @@ import opgraph as og
 from opgraph.framework.registry import registered_ops
 from opgraph.tools.main import main
 
-<<<<<<< HEAD
 LIST = Path(__file__).with_name("public_names.txt")
 ROOT = LIST.parents[1]
 REGENERATE = "python -P tests/test_public_names.py"
@@ -24,10 +23,6 @@ MODULES = {"og": og} | {
     f"og.{name}": value for name in dir(og) if inspect.ismodule(value := getattr(og, name))
 }
 MADE_BY_OPGRAPH = (og.Block, og.Dim, og.Variable, Exception)  # Users do not call these classes.
-=======
-MODULES = [og, og.nn, og.optimizer, og.initializer, og.distributed]
-PREFIXES = ["og", "og.nn", "og.optimizer", "og.initializer", "og.distributed"]
->>>>>>> f8d0b40 (Train across ranks: collectives, data_parallel and the Trainer under mpiexec)
 
 
 def signature_of(function):
