@@ -36,6 +36,7 @@ from .framework.registry import register, register_kernel
 from .framework.scope import Scope
 from .framework.shapes import TensorType
 from .framework.variable import Parameter, Variable
+from .interop.exporter import to_onnx
 from .interop.importer import from_onnx
 from .nn import distributed, initializer, optimizer
 from .nn.callbacks import Callback, Checkpoint, EarlyStopping

@@ -48,6 +48,13 @@ class LambertW(og.OperatorWithKernel):
         # A rule is built of ops, so it can be differentiated in turn.
         return g * og.exp(-out) / (1 + out)
 
+    def test_form(self, x):
+        # ONNX cannot hold NumPy code. An export takes the test clone, in which these ops stand in.
+        w = og.log1p(x)
+        for _ in range(self.iterations):
+            w = w - (w - x * og.exp(-w)) / (1 + w)
+        return w
+
 
 def build():
     """The current through a diode and a resistor in series, whose resistance is to be learned."""

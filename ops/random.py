@@ -32,7 +32,7 @@ __all__ = ["rand"]
 
 # The shifts and multipliers of a 32-bit mixer that Wellons' hash prospector found. It runs twice,
 # each time after one half of the key went in, and needs only what vector units do quickly.
-_ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))
+WORD_ROUNDS = ((16, 0x21F0AAAD), (15, 0x735A2D97), (15, 1))
 _PIECE = 1 << 18  # elements hashed at once, which takes seven times their memory
 
 
@@ -71,7 +71,7 @@ class Rand(OperatorWithKernel):
         words = xp.zeros(positions.shape, xp.uint32)
         for shift in (0, 32):
             words ^= (positions >> shift).astype(xp.uint32) + xp.uint32(key >> shift & 0xFFFFFFFF)
-            for distance, multiplier in _ROUNDS:
+            for distance, multiplier in WORD_ROUNDS:
                 words = (words ^ (words >> distance)) * xp.uint32(multiplier)
         result, used = xp.zeros(stop - start, wide), 0
         for word, count in enumerate(bits):
@@ -91,7 +91,7 @@ class Rand(OperatorWithKernel):
             for shift in (0, 32):
                 halves = [b.cast(shifted(x, shift), INT32) for x in (b.position(index), key)]
                 word = b.apply("bitwise_xor", word, b.apply("add", *halves))
-                for distance, multiplier in _ROUNDS:
+                for distance, multiplier in WORD_ROUNDS:
                     word = b.apply("bitwise_xor", word, shifted(word, distance))
                     word = b.apply("multiply", word, b.number(signed(multiplier, 32), INT32))
             return word

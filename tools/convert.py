@@ -9,9 +9,10 @@ import click
 
 from ..framework.context import Role
 from ..framework.errors import ArgumentError
-from ..framework.files import GRAPH_SUFFIXES, holds_state, save
+from ..framework.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
 from ..framework.inference import prune
 from ..framework.program import Program
+from ..interop.exporter import export
 from .model import fetches_in, load_model, model_parameters, outputs_of
 from .terminal import counted, note, say
 
@@ -23,7 +24,7 @@ from .terminal import counted, note, say
     "--inference",
     is_flag=True,
     help="Keep only what computes the fetches, in test mode: no updates, no optimizer state, and "
-    "no unused inputs.",
+    "no unused inputs. An .onnx OUTPUT implies it.",
 )
 @click.option(
     "--fetch",
@@ -38,29 +39,39 @@ def convert(
 ) -> None:
     """Write a program in another format, or export it for inference.
 
-    MODEL and OUTPUT are .opg (graph and state), .pb or .pbtxt (graph alone) files.
+    MODEL and OUTPUT are .opg (graph and state), .pb or .pbtxt (graph alone), or .onnx files.
 
     \b
     Examples:
       opgraph convert digits.opg digits.pbtxt
       opgraph convert digits.opg predict.opg --inference --fetch logits
+      opgraph convert digits.opg digits.onnx --fetch logits --fetch x@GRAD
     """
+    inference = inference or is_onnx(output)
     if fetches and not inference:
         raise click.UsageError("--fetch chooses what --inference keeps; add that option")
     program = saved = load_model(model, plugins)
     if os.path.exists(output) and os.path.samefile(model, output):
         raise ArgumentError(f"{output} is the file to convert; write to another")
+    kept = []
     if inference:
         program = saved.clone(for_test=True)
-        prune(program, fetches_in(program, saved, fetches or _predictions(saved)))
-    save(program, output)
+        kept = fetches_in(program, saved, fetches or _predictions(saved))
+        prune(program, kept)
+    if is_onnx(output):
+        graph = export(program, output, kept)
+        inputs, outputs = ([x.name for x in side] for side in (graph.inputs, graph.outputs))
+        contents = f"{counted(len(graph.nodes), 'node')}; outputs: {', '.join(outputs)}"
+    else:
+        save(program, output)
+        inputs = [x.name for x in program.inputs()]
+        contents = counted(len(program.global_block().ops), "op")
     graph_only = output.suffix.lower() in GRAPH_SUFFIXES
     if program.states() and graph_only and holds_state(model):
         note(f"{output} holds the graph only, without the weights; .opg holds both")
     if program.states() and not graph_only and not holds_state(model):
         note(f"{model} holds a graph only, so {output} has freshly initialised parameters")
-    inputs = ", ".join(x.name for x in program.inputs()) or "none"
-    say(f"Wrote {output}: {counted(len(program.global_block().ops), 'op')}; inputs: {inputs}")
+    say(f"Wrote {output}: {contents}; inputs: {', '.join(inputs) or 'none'}")
 
 
 def _predictions(program: Program) -> list[str]:

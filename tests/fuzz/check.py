@@ -48,7 +48,7 @@ def check(sketch, gpu=None):
         twin = gpu is None and Runner(
             _saved_copy(made.program), og.Executor(threads=2 + sketch.seed % 2), strict_memory
         )
-        for number, (feed, fetches, changes) in enumerate(_runs(made)):
+        for number, (feed, fetches, changes) in enumerate(runs_of(made)):
             for runner in filter(None, (main, twin)):
                 runner.change(changes, by_program=(number, sketch.seed % 3) == (2, 0))
             step = Step(made.program, feed, fetches, number)
@@ -81,7 +81,7 @@ class Runner:
         self._executor.run(other, scope=self._program.scope)
 
 
-def _runs(made):
+def runs_of(made):
     """For three runs: the feed, the fetches, and what is set in the scope beforehand."""
     generator, specials = np.random.default_rng(made.sketch.seed), made.has("specials")
     for number in range(3):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from op_table.exported import run_session, session_of
 
 import opgraph as og
 
@@ -33,10 +34,25 @@ def test_an_export_keeps_a_gradient_or_an_input_that_gives_a_size(opgraph, model
     assert result.stdout == '{"x@GRAD": [[10.0, 1.0], [-10.0, -1.0]]}\n'
 
 
+def test_onnx_gets_the_predictions_or_the_fetches(opgraph):
+    assert "outputs: scores; inputs: x\n" in opgraph("convert model.opg a.onnx").stdout
+    feed = {"x": [[1, 2], [3, 4]], "y": [1, -1]}
+    assert run_session(session_of("a.onnx"), feed)["scores"].tolist() == [12, 34]
+    assert opgraph("run a.onnx --feed x=x.npy").stdout == "scores: float32[2]\n[12. 34.]\n"
+    assert "outputs: scores; inputs: x\n" in opgraph("convert a.onnx b.onnx").stdout
+
+    opgraph("convert model.opg a.onnx --fetch x@GRAD --fetch loss")
+    found = run_session(session_of("a.onnx"), feed)
+    assert [x.tolist() for x in found.values()] == [[[10, 1], [-10, -1]], -22]
+    assert "freshly initialised" in opgraph("convert model.pb a.onnx").stderr
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
         ("./model.opg --inference", "is the file to convert"),
+        ("a.onnx --fetch score", "no variable named 'score'"),
+        ("missing/a.onnx", "there is no folder"),
         ("a.txt", "names no format"),
         ("a.opg --fetch scores", "add that option"),
     ],
