@@ -340,36 +340,11 @@ class OperatorWithKernel:
         return [g for position, g in enumerate(gradients) if position not in self.absent]
 
 
-_RESERVED = frozenset(
-    [
-        "type",
-        "inputs",
-        "outputs",
-        "absent",
-        "id",
-        "role",
-        "location",
-        "name_scope",
-        "requirements",
-        "symbols",
-        "body",
-        "random",
-        "communicates",
-        "alike",
-        "is_unique",
-        "only_moves",
-        "is_product",
-        "library",
-        "kernel",
-        "grad",
-        "lower",
-        "infer",
-        "run",
-        "result",
-        "binds",
-        "blocks",
-        "attributes",
-    ]
+# What an attribute would hide: the base's own members, and the methods that subclasses define.
+_RESERVED = frozenset(dir(OperatorWithKernel)).union(
+    ("type", "inputs", "absent", "outputs", "gives_tuple", "id", "role", "name_scope", "location"),
+    ("part_of", "requirements", "symbols", "body"),
+    ("decompose", "infer", "kernel", "grad", "lower", "test_form"),
 )
 
 

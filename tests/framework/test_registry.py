@@ -66,3 +66,9 @@ def test_an_op_must_be_registered(program, twice):
 def test_unknown_attributes_are_refused(twice):
     with pytest.raises(og.ArgumentError, match="twice has no attribute 'scale'"):
         twice(scale=2)
+
+
+def test_an_attribute_cannot_hide_a_member_of_every_op(twice):
+    for name in {"bound", "backward", "grad", *vars(twice())}:
+        with pytest.raises(og.ProgramError, match=f"cannot have an attribute named '{name}'"):
+            type("Mine", (og.OperatorWithKernel,), {"__annotations__": {name: float}})
