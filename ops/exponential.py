@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
+
+import numpy as np
 
 from ..framework.context import op_function
 from ..framework.dtypes import FLOAT64, Array, ArrayModule
@@ -14,6 +17,10 @@ from .elementwise import UnaryOp
 from .operands import Operand, as_float
 
 __all__ = ["erf", "erfc", "exp", "expm1", "log", "log1p", "sqrt"]
+
+_ERF_SCALE = 2 / math.sqrt(math.pi)
+_GRID, _LAST = 4096, 28  # points to a unit, up to where erfc is 0 in float64
+_PIECE = 4096  # elements worked on at once, so that they stay in cache
 
 
 @register
@@ -95,7 +102,7 @@ class Erf(UnaryOp):
     kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return _each(xp, math.erf, x)
+        return np.copysign(_of_magnitude(math.erf, _ERF_SCALE, x), x).astype(x.dtype)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * _erf_slope(x)
@@ -110,20 +117,39 @@ class Erfc(UnaryOp):
     kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return _each(xp, math.erfc, x)
+        tail = _of_magnitude(math.erfc, -_ERF_SCALE, x)
+        return np.where(x < 0, 2 - tail, tail).astype(x.dtype)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * -_erf_slope(x)
 
 
-def _each(xp: ArrayModule, function: Callable[[float], float], x: Array) -> Array:
-    """Applies a function of the C library that NumPy lacks."""
-    values = xp.fromiter(map(function, x.ravel().tolist()), FLOAT64, x.size)
-    return values.reshape(x.shape).astype(x.dtype)
+@functools.cache
+def _tabulated(function: Callable[[float], float]) -> Array:
+    return np.array([function(point / _GRID) for point in range(_LAST * _GRID + 1)])
+
+
+def _of_magnitude(function: Callable[[float], float], scale: float, x: Array) -> Array:
+    """erf or erfc of `abs(x)` in float64, which NumPy lacks.
+
+    It is the C library's value at the nearest point of a grid, plus the integral from there of the
+    slope `scale * exp(-t * t)`, by the midpoint rule and two corrections.
+    """
+    flat, result = x.reshape(-1), np.empty(x.size)
+    for start in range(0, x.size, _PIECE):
+        size = np.minimum(np.abs(flat[start : start + _PIECE], dtype=FLOAT64), _LAST)
+        point = np.rint(size * _GRID)
+        rest = size - point / _GRID
+        square = (size - rest / 2) ** 2
+        bend = rest * rest * (square - 0.5) / 6
+        area = scale * rest * np.exp(-square) * (1 + bend * (1 + 0.3 * bend))
+        nearest = _tabulated(function).take(point.astype(np.intp), mode="clip")
+        result[start : start + _PIECE] = nearest + area
+    return result.reshape(x.shape)
 
 
 def _erf_slope(x: Variable) -> Variable:
-    return 2 / math.sqrt(math.pi) * exp(-(x * x))
+    return _ERF_SCALE * exp(-(x * x))
 
 
 @op_function

@@ -1,5 +1,7 @@
 """The float32 functions that are written out inline, against float64."""
 
+import math
+
 import numpy as np
 import pytest
 from scipy import special
@@ -54,3 +56,13 @@ def test_division_agrees_on_every_pair_of_special_values(fed, agree, dtype):
         values = [n for n in (low, low + 1, -7, -1, 1, 2, 7, high) if n >= low and n]
     x, y = fed(array=np.array(values)[:, None], dtype=dtype), fed(array=values, dtype=dtype)
     agree(x // y, x % y, og.fmod(x, y), og.maximum(x, y), og.minimum(x, y), tolerance=0)
+
+
+@pytest.mark.parametrize("name", ["erf", "erfc"])
+def test_the_reference_error_functions_are_the_c_librarys(program, name):
+    spread = np.random.default_rng(0).uniform(-29, 29, 20_000)
+    x = np.concatenate([spread, 10.0 ** np.arange(-320, 3), [-0.0, np.inf, -np.inf, np.nan]])
+    (found,) = og.Executor(compile=False).run(program, {}, [getattr(og, name)(x)])
+    exact = np.array(list(map(getattr(math, name), x)))
+    np.testing.assert_allclose(found, exact, rtol=2e-15, atol=2e-323)
+    np.testing.assert_array_equal(np.signbit(found[:-1]), np.signbit(exact[:-1]))
