@@ -88,7 +88,10 @@ class Remainder(BinaryOp):
     kinds = "if"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return xp.remainder(x, y)
+        rest = xp.remainder(x, y)
+        if not is_float(x.dtype):
+            return rest
+        return xp.where(rest == 0, xp.copysign(rest, x), rest)  # PyTorch's zero, and not NumPy's
 
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         return g, -g * (x // y)
@@ -103,7 +106,7 @@ class Fmod(CompositeOp):
     def decompose(self, x: Variable, y: Variable) -> Variable:
         if is_float(require_dtype(self.type, "if", x, y)):
             rest = abs(x) % abs(y)  # Exact, which adding the divisor back would not be.
-            return where(x < 0, -rest, rest)
+            return where(rest == abs(x), x, where(x < 0, -rest, rest))  # -0.0 is not below 0.
         rest = x % y
         return where((rest != 0) & ((x < 0) != (y < 0)), rest - y, rest)
 

@@ -82,7 +82,7 @@ template <class T> DEVICE T op_pow(T x, T y) {
   DEVICE T op_negative(T x) { return -x; } \
   DEVICE T op_remainder(T x, T y) { \
     T rest = fmod##f(x, y); \
-    return rest == 0 ? copysign##f((T)0, y) : (rest < 0) != (y < 0) ? rest + y : rest; \
+    return rest != 0 && (rest < 0) != (y < 0) ? rest + y : rest; \
   } \
   DEVICE T op_floor_divide(T x, T y) { \
     if (y == 0) return x / y; \

@@ -149,3 +149,13 @@ def test_the_emulator_notices_a_missing_barrier(program, fed, feed, monkeypatch)
     monkeypatch.setattr(rows.Source, "text", lambda *a: text(*a).replace("__syncthreads();", ""))
     found = [executor_on(d).run(program, feed, fetches[:1])[0] for d in drivers()]
     assert not all(np.allclose(x, expected, 1e-4, 0) for x in found)
+
+
+@pytest.mark.parametrize("function", [og.remainder, og.fmod])
+def test_a_remainder_of_zero_has_the_dividends_sign_on_every_path(program, gpu, function):
+    rest = function(og.data("x", [4]), og.data("y", [4]))
+    feed = {"x": [-4, 4, -0.0, 0.0], "y": [2, -2, 1, -1]}
+    for executor in (gpu, og.Executor(), og.Executor(compile=False)):
+        assert (
+            executor.run(program, feed, [rest])[0].tobytes() == np.float32([-0.0, 0] * 2).tobytes()
+        )
