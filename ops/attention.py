@@ -7,7 +7,7 @@ import math
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Dim, Size
-from ..framework.dtypes import BOOL, INT32, DType
+from ..framework.dtypes import BOOL, INT32, DType, computing_dtype, is_float
 from ..framework.errors import ShapeError
 from ..framework.registry import register
 from ..framework.variable import Variable
@@ -48,12 +48,12 @@ class Attention(CompositeOp):
         what = f"the key {key} and the value {value} differ in length"
         self.require_equal(key.shape[-2], value.shape[-2], what)
         # Scores in half precision would overflow, and exp would magnify their rounding.
-        scores = self._product(query, key, "qe", "ke", "qk", unrounded=True)
+        scores = self._product(query, key, ("qe", "ke", "qk"), unrounded=True)
         scores = scores * self._scale(query.shape[-1], scores.dtype)
         # The backward pass repeats these ops, and the compiler merges them with the originals.
         weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
         weights = cast(dropout(weights, self.dropout_p), value.dtype)
-        return self._product(weights, value, "qk", "kv", "qv")
+        return self._product(weights, value, ("qk", "kv", "qv"))
 
     def _scale(self, features: Size, dtype: DType) -> Variable | float:
         if self.scale is not None:
@@ -76,25 +76,18 @@ class Attention(CompositeOp):
         return scores
 
     def _product(
-        self,
-        x: Variable,
-        y: Variable,
-        first: str,
-        second: str,
-        result: str,
-        unrounded: bool = False,
+        self, x: Variable, y: Variable, labels: tuple[str, str, str], unrounded: bool = False
     ) -> Variable:
         """A product of matrices by their labels. Heads of `x` may share one of `y`."""
         mismatch = f"{y} differs from the query in batch or heads (for fewer, pass enable_gqa)"
         if not self.enable_gqa or y.shape[-3] in (1, x.shape[-3]):
-            return batched_contract(self, x, y, (first, second, result), mismatch, unrounded)
+            return batched_contract(self, x, y, labels, mismatch, unrounded)
         heads, groups = x.shape[-3], y.shape[-3]
         what = f"the {heads} heads of the query do not divide among the {groups} of {y}"
         self.require_equal(heads, heads // groups * groups, what)
         x = reshape(x, (*x.shape[:-3], groups, heads // groups, *x.shape[-2:]))
-        found = batched_contract(
-            self, x, y, (f"r{first}", second, f"r{result}"), mismatch, unrounded
-        )
+        grouped = f"r{labels[0]}", labels[1], f"r{labels[2]}"
+        found = batched_contract(self, x, y, grouped, mismatch, unrounded)
         return reshape(found, (*found.shape[:-4], heads, *found.shape[-2:]))
 
 
@@ -115,9 +108,11 @@ def scaled_dot_product_attention(
     `is_causal`, query i sees only keys up to i. A query that may see no key gives zeros. `scale` is
     `1 / sqrt(features)` by default. With `enable_gqa`, keys and values may have fewer heads.
     """
+    inputs = float_inputs(query, key, value, required=3)
     if attn_mask is not None and not isinstance(attn_mask, Variable):
-        attn_mask = as_array(attn_mask)
+        is_added = is_float(as_array(attn_mask).dtype)
+        attn_mask = as_array(attn_mask, computing_dtype(inputs[0].dtype) if is_added else None)
     op = Attention(
         dropout_p=dropout_p, is_causal=bool(is_causal), scale=scale, enable_gqa=bool(enable_gqa)
     )
-    return op(*float_inputs(query, key, value, required=3), attn_mask)
+    return op(*inputs, attn_mask)

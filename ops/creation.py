@@ -28,6 +28,7 @@ from ..framework.dtypes import (
     is_float,
     is_integer,
     kind_of,
+    widened,
 )
 from ..framework.errors import ArgumentError, DTypeError, ProgramError
 from ..framework.lowering import Builder, Value
@@ -155,15 +156,20 @@ class Cast(OperatorWithKernel):
         return TensorType(x.shape, self.dtype)
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        if is_float(x.dtype) and is_integer(self.dtype):
-            x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
-        return converted(x, self.dtype)
+        return _cast(xp, x, self.dtype)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g
 
     def lower(self, b: Builder, x: Value) -> Value:
         return b.compute(x.shape, lambda i: b.cast(x[i], self.dtype))
+
+
+def _cast(xp: ArrayModule, x: Array, dtype: DType) -> Array:
+    if is_float(x.dtype) and is_integer(dtype):
+        x = widened(x)
+        x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
+    return converted(x, dtype)
 
 
 def as_number(value: object, dtype: DType) -> Number:
@@ -197,7 +203,7 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
         typed = isinstance(value, (np.ndarray, np.generic))
         dtype = FLOAT32 if array.dtype == FLOAT64 and not typed else _holding(array)
     with np.errstate(all="ignore"):
-        array = converted(array, as_dtype(dtype))
+        array = _cast(np, array, as_dtype(dtype))
     array.flags.writeable = False
     return array
 

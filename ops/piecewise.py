@@ -125,8 +125,10 @@ class IsClose(CompositeOp):
     def decompose(self, x: Variable, y: Variable) -> Variable:
         if self.rtol < 0 or self.atol < 0:
             raise ArgumentError(f"isclose cannot take the tolerances {self.rtol} and {self.atol}")
-        gap = abs(x - y)
-        close = (x == y) | (isfinite(gap) & (gap <= self.atol + self.rtol * abs(y)))
+        close = x == y
+        if self.rtol or self.atol:
+            gap = abs(x - y)
+            close = close | (isfinite(gap) & (gap <= self.atol + self.rtol * abs(y)))
         return close | (isnan(x) & isnan(y)) if self.equal_nan else close
 
 
@@ -219,7 +221,8 @@ def isclose(
     x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Variable:
     """Whether `x` is within `atol + rtol * abs(y)` of `y`."""
-    return IsClose(rtol=rtol, atol=atol, equal_nan=equal_nan)(*promoted(x, y, floating=True))
+    op = IsClose(rtol=rtol, atol=atol, equal_nan=equal_nan)
+    return op(*promoted(x, y, floating=bool(rtol or atol)))
 
 
 @op_function
