@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -58,7 +59,8 @@ class _Ordered(_Container):
         self._put(list(self._layers)[index], layer)
 
     def append(self, layer: Layer) -> Self:
-        self._put(str(len(self)), layer)
+        numbers = map(str, itertools.count(len(self)))  # A slice keeps the numbers that it had.
+        self._put(next(key for key in numbers if key not in self._layers), layer)
         return self
 
     def extend(self, layers: Iterable[Layer]) -> Self:

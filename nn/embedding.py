@@ -16,7 +16,7 @@ from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from ..ops.creation import iota
 from .arguments import count, one_of
-from .initializer import Normal
+from .initializer import Constant, Normal
 from .linear import FirstValue
 from .module import Module
 
@@ -38,6 +38,8 @@ class _Table(Module):
             raise ArgumentError(f"padding_idx {padding_idx} is no row of a table of {rows}")
         self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
         first = Normal() if weight_initializer is None else weight_initializer
+        if isinstance(first, (int, float)):
+            first = Constant(first)
         if callable(first) and self.padding_idx is not None:
             first = _with_zero_row(first, self.padding_idx)
         self.weight = create_parameter([rows, self.embedding_dim], dtype, initializer=first)

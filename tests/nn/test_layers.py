@@ -104,6 +104,8 @@ def test_causal_attention(program, exe, need_weights):
 def test_embedding_tables(program):
     table = nn.Embedding(3, 2, padding_idx=-1).state_dict()["weight"]
     assert (table == 0).tolist() == [[False, False], [False, False], [True, True]]
+    filled = nn.Embedding(2, 1, padding_idx=0, weight_initializer=0.5)
+    assert filled.state_dict()["weight"].tolist() == [[0], [0.5]]
     bag = nn.EmbeddingBag.from_pretrained([[1, 2], [3, 5]], mode="sum")
     y = bag(og.constant([0, 1, 1]), og.constant([0, 2]))
     assert og.Executor(compile=False).run(program, fetch_list=[y])[0].tolist() == [[4, 7], [3, 5]]

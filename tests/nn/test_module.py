@@ -250,3 +250,11 @@ def test_a_replaced_layer_leaves_though_it_refers_to_itself(program):
     model.head = Head(3)
     model.head = Head(4)
     assert [x.shape for x in program.parameters()] == [(4, 2), (4,)]
+
+
+def test_appending_to_a_slice_replaces_no_layer():
+    assert list(nn.Sequential(og.relu, og.tanh, og.exp)[1:].append(og.sin)) == [
+        og.tanh,
+        og.exp,
+        og.sin,
+    ]
