@@ -5,7 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 from fuzz.check import check
-from fuzz.rounding import Ball, BoundedRun, Undecided
+from fuzz.rounding import Ball, Undecided
+from fuzz.runs import BoundedRun
 from fuzz.sketch import sketch_of
 from fuzz.values import Step, check_values, error_within
 

@@ -29,6 +29,8 @@ SCALED_DOWN = {
     "compiler.nests.SMALL": 4,
     "compiler.products.LEAST_PER_PART": 8,
     "compiler.transposes.FEWEST_ELEMENTS": 16,
+    "compiler.winograd.FEWEST_CHANNELS": 1,
+    "compiler.winograd.SHORTEST_SIDE": 1,
     "executor.cpu.contraction.CHUNK_WORK": 100,
     "executor.cpu.contraction.DEEPEST": 8,
     "executor.cpu.contraction.FIRST_CACHE": 0,
@@ -59,6 +61,9 @@ def check(sketch, gpu=None):
             check_values(step, found, tally)
             if not number and made.is_smooth and not gpu:
                 check_gradients(step, made.derivatives, tally)
+    plans = [plan for plan in made.program.plans.values() if hasattr(plan, "loops")]
+    tally["programs with folded weights"] = int(any(plan.loops.setup for plan in plans))
+    tally["programs with Winograd's method"] = int(any(plan.uses_winograd for plan in plans))
     return tally
 
 

@@ -227,12 +227,22 @@ class Generator:
         fetches = [value.x for value in ends]
         for _ in range(self.pick([1, 1, 2]) * self.has("gradients")):
             fetches += self._differentiate()
+        if self.has("updates") and self.derivatives and self.chance(0.5):
+            self._train()
         for state in self.states if self.has("updates") else ():
-            if self.chance(0.8):
+            if state.x not in self.program.global_block().writes and self.chance(0.8):
                 with suppress(Unfit):
                     self._update(state)
         others = self.random.sample(self.pool, min(len(self.pool), 4))
         self.fetch_lists = [fetches, [*(value.x for value in others), *self.some(fetches)]]
+
+    def _train(self):
+        loss, gradients = self.derivatives[0].loss, self.derivatives[0].gradients
+        optimizer = self.pick([
+            og.optimizer.SGD(0.5), og.optimizer.SGD(0.25, momentum=0.5), og.optimizer.Adam(0.1),
+        ])  # fmt: skip
+        if trained := [v.x for v in self.states if gradients.get(v.x) is not None]:
+            optimizer.minimize(loss, trained)
 
     def _update(self, state):
         new = self.successor(state)

@@ -150,6 +150,24 @@ def expand(g):
     return Value(og.expand(x, [g.size() if size == 1 else size for size in x.shape]), a.whole)
 
 
+@og.register
+class FlipOnHost(og.OperatorWithKernel):
+    """It has only a reference kernel, so a plan leaves native code for it."""
+
+    type = "flip_on_host"
+    only_moves = True
+    axis: int
+
+    def infer(self, x):
+        return x.type
+
+    def kernel(self, xp, x):
+        return xp.flip(x, self.axis)
+
+    def grad(self, g, out, x):
+        return self(g)
+
+
 @recipe(3)
 def rearrange(g):
     a, axis = _with_axis(g)
@@ -160,6 +178,7 @@ def rearrange(g):
         lambda: og.repeat_interleave(a.x, 3, axis),
         lambda: og.unfold(a.x, axis, g.pick([2, 3, 11]), g.pick([1, 2, 3]), g.pick([1, 1, 2])),
         lambda: og.diagonal(a.x, g.pick([0, 1, -1])),
+        lambda: FlipOnHost(axis=axis)(a.x),
     ])  # fmt: skip
     return Value(function(), a.whole)
 
@@ -287,6 +306,12 @@ def convolve(g):
     if g.count([*a.shape, outputs, *window]) > 20 * g.most_elements:
         raise Unfit
     options = {"stride": stride, "padding": g.pick([0, 1]), "dilation": g.pick([1, 1, 2])}
+    if g.chance(0.35):  # the usual layer, which has a method of its own
+        w = g.weights([outputs, channels, 3, 3])
+        bias = g.weights([outputs]) if g.chance(0.5) else None
+        others = (v and og.cast(v.x, a.x.dtype) for v in (w, bias))
+        x = og.conv2d(a.x, *others, padding=g.pick([0, 1, 1, 2]))
+        return Value(x, all(v.whole for v in (a, w, bias) if v))
     if g.chance(0.25):
         w, function = g.weights([channels, outputs, *window]), og.conv_transpose2d
     else:

@@ -1,19 +1,17 @@
-"""Runs a program in float64, and bounds how far rounding in its own dtypes can take each element.
+"""The model of rounding: how far from its float64 value each primitive can take an element.
 
 It is interval arithmetic on the primitives, whose reference kernels do the computing. The bound
 holds for every order of summing, and is 0 where nothing can round, as in sums of whole numbers.
 """
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import reduce
-from types import SimpleNamespace
 
 import numpy as np
 
 import opgraph as og
 from opgraph.framework.dtypes import FLOAT32, computing_dtype, converted, float_limits, is_float
-from opgraph.framework.interpreter import Run
 from opgraph.ops.control import ControlFlowOp
 from opgraph.ops.elementwise import ElementwiseOp
 
@@ -200,7 +198,7 @@ def scatter(op, x, index, updates):
     return Ball.of(ball.mid, ball.radius + index.radius.sum())
 
 
-def _are_whole(*balls):
+def are_whole(*balls):
     return all(np.all((x.mid == np.rint(x.mid)) | (x.mid != x.mid)) for x in balls)
 
 
@@ -218,7 +216,7 @@ def _added(op, kernel, *inputs):
     mid, spread = kernel(*(x.mid for x in inputs)), kernel(*(x.radius for x in inputs))
     sizes = [x.size for x in inputs]
     terms = kernel(*(np.sign(size) for size in sizes))
-    return _sum_ball(op, mid, spread, kernel(*sizes), terms - 1, _are_whole(*inputs))
+    return _sum_ball(op, mid, spread, kernel(*sizes), terms - 1, are_whole(*inputs))
 
 
 def contract(op, x, y):
@@ -231,7 +229,7 @@ def contract(op, x, y):
         signless = times(np.isinf(x.mid), y.may_be_zero) + times(x.may_be_zero, np.isinf(y.mid))
         spread = np.where(signless, UNKNOWN, spread)
     terms = times(np.sign(a), np.sign(b))
-    return _sum_ball(op, in_float64(op, x.mid, y.mid), spread, times(a, b), terms, _are_whole(x, y))
+    return _sum_ball(op, in_float64(op, x.mid, y.mid), spread, times(a, b), terms, are_whole(x, y))
 
 
 def _multiplied(op, kernel, *inputs):
@@ -242,7 +240,7 @@ def _multiplied(op, kernel, *inputs):
     limits, factors = float_limits(computing_dtype(dtype)), sum(x.mid.size for x in inputs)
     peak = kernel(*(np.maximum(np.abs(x.mid) + x.radius, 1) for x in inputs))
     spread = np.abs(size - np.abs(mid))
-    if not _are_whole(*inputs) or any(x.radius.any() for x in inputs) or np.any(peak > 2**24):
+    if not are_whole(*inputs) or any(x.radius.any() for x in inputs) or np.any(peak > 2**24):
         spread = spread + factors * (
             unit(computing_dtype(dtype)) * size + peak * float(limits.smallest_subnormal)
         )
@@ -294,64 +292,3 @@ def rule_for(op):
         return RULES.get(op.type, elementwise)
     assert op.only_moves, f"{op.type} needs a rule for its rounding, in {__file__}"
     return moved
-
-
-_BALLS = SimpleNamespace(
-    asarray=lambda value, dtype: Ball.of(np.asarray(value, dtype)),
-    empty=lambda shape, dtype: Ball(wide(np.zeros(shape, dtype)), np.zeros(shape)),
-)
-_FLOAT64 = SimpleNamespace(
-    asarray=np.asarray, empty=lambda shape, dtype: wide(np.zeros(shape, dtype))
-)
-
-
-@dataclass(frozen=True)
-class Float64Run(Run):
-    """Takes every float for a float64."""
-
-    xp: object = field(default_factory=lambda: _FLOAT64)
-
-    def apply(self, op, values):
-        for requirement in op.requirements:
-            requirement.check(self.sizes)
-        with np.errstate(all="ignore"):
-            if rule := rule_for(op):
-                found = self.compute(rule, op.bound(self.sizes), values)
-                return found if op.gives_tuple else [found]
-            if op.writes_state or isinstance(op, (og.CompositeOp, ControlFlowOp)):
-                return op.run(self, values)
-            return self.make(op, values)
-
-    def compute(self, rule, op, arrays):
-        return in_float64(op, *arrays)
-
-    def make(self, op, arrays):
-        return [wide(x) for x in Run(self.key, self.sizes).apply(op, arrays)]
-
-
-@dataclass(frozen=True)
-class BoundedRun(Float64Run):
-    """Runs on balls."""
-
-    xp: object = field(default_factory=lambda: _BALLS)
-
-    def compute(self, rule, op, balls):
-        return rule(op, *balls)
-
-    def make(self, op, balls):
-        return [Ball.of(x) for x in super().make(op, [x.certain() for x in balls])]
-
-
-@dataclass(frozen=True)
-class ShakenRun(Float64Run):
-    """Moves each result up or down by all that its op may round. Unlike radii, the moves cancel."""
-
-    generator: np.random.Generator | None = None
-
-    def compute(self, rule, op, arrays):
-        found = rule(op, *map(Ball.of, arrays))
-        if op.gives_tuple or found.mid.dtype.kind != "f":
-            return super().compute(rule, op, arrays)
-        shape = found.mid.shape * (self.generator.random() < 0.5)  # Equal numbers round alike.
-        signs = self.generator.choice([-1, 1], shape)
-        return np.asarray(found.mid + signs * np.nan_to_num(found.radius))

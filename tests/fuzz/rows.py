@@ -32,9 +32,12 @@ def use_row(g, case):
 def _fitted(g, samples):
     """A value of the program for the first sample, and inputs whose sizes follow from it."""
     first = samples[0]
-    if not is_float(first.dtype) or not all(x.size for x in samples) or g.chance(0.15):
+    if not all(x.size for x in samples) or g.chance(0.15):
         raise Unfit
     alike = all(x.shape == first.shape for x in samples) and g.chance(0.7)
+    if not is_float(first.dtype):
+        shape = g.operand().shape
+        return [g.like(x, shape if alike else x.shape) for x in samples]
     a = g.operand(lambda value: value.is_float and (alike or len(value.shape) == first.ndim))
     sizes = dict(zip(first.shape, a.shape, strict=False))
     x = cast(a.x, first.dtype)

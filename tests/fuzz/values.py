@@ -13,7 +13,8 @@ from opgraph.framework.dtypes import is_float
 from opgraph.framework.interpreter import Run
 from opgraph.ops.loop_merging import merge_loops
 
-from .rounding import Ball, BoundedRun, Float64Run, ShakenRun, Undecided, distance, unit, wide
+from .rounding import Ball, Undecided, distance, unit, wide
+from .runs import BoundedRun, Float64Run, ShakenRun
 
 AS_CLOSE = 8  # The largest error in a tensor may be this many times the uncompiled one.
 SHAKES = 8
@@ -69,7 +70,7 @@ class Step:
         return kind(self._key, dict(self._checked[1]), **options)
 
     def in_float64(self, kind, wrap=np.asarray, **options):
-        """The outcome on a kind of run from rounding.py."""
+        """The outcome on a kind of run from runs.py."""
         run, values = self.new_run(kind, **options), {x: wrap(a) for x, a in self.sources().items()}
         results = run.evaluate(self.plan.ops, dict(values), self.plan.fetches)
         after = {f"the new {x.name}": run.writes.get(x, values[x]) for x in self.plan.states}
@@ -77,10 +78,8 @@ class Step:
 
     @cached_property
     def shaken(self):
-        generator, outcomes = np.random.default_rng(0), []
-        for _ in range(SHAKES):
-            outcomes.append(self.in_float64(ShakenRun, generator=generator))
-        return outcomes
+        generator = np.random.default_rng(0)
+        return [self.in_float64(ShakenRun, generator=generator) for _ in range(SHAKES)]
 
 
 def check_values(step, found, tally):
@@ -175,10 +174,11 @@ def _gradients_agree(step, derivative, generator):
     slope, scale = sum(x.sum() for x in terms), math.sqrt(sum(np.sum(x * x) for x in terms))
     ahead, behind = ((at(h, derivative.loss)[0] - loss) / h for h in (DIFFERENCE, -DIFFERENCE))
     # Constants in the rules are only as exact as their dtype.
-    tolerance = 1e-4 * scale + 1e-7 * (1 + abs(loss))
-    if not (np.isfinite([slope, tolerance]).all() and abs(ahead - behind) <= tolerance):
+    expected, noise = (ahead + behind) / 2, 1e-7 * (1 + abs(loss))
+    tolerance = 1e-4 * scale + noise
+    is_smooth = abs(ahead - behind) <= min(tolerance, 1e-2 * abs(expected) + noise)
+    if not (is_smooth and np.isfinite([slope, tolerance]).all()):
         return False
-    expected = (ahead + behind) / 2
     assert abs(slope - expected) <= 10 * tolerance, (
         f"the gradient of {derivative.loss.name} is {slope}, but differences give {expected}"
     )
