@@ -15,10 +15,10 @@ from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_axis, replaced
 from ..framework.variable import Variable
-from .creation import cast, full, zeros, zeros_like
+from .creation import cast, full, iota, zeros, zeros_like
 from .elementwise import where
 from .operands import Operand, as_indices, as_variable, require_dtype
-from .views import expand, slice_axis
+from .views import expand, reshape, slice_axis
 
 __all__ = ["gather", "index_add", "index_select", "scatter", "scatter_add", "scatter_reduce"]
 
@@ -148,7 +148,8 @@ class Scatter(IndexedOp):
         if self.mode == "add":
             return g, None, pick(g, index)
         if self.mode == "replace":
-            return self(g, index, zeros(updates.shape, g.dtype)), None, pick(g, index)
+            for_updates = where(self._is_last(x, index, updates), pick(g, index), 0)
+            return self(g, index, zeros(updates.shape, g.dtype)), None, for_updates
         if self.mode == "multiply":
             for_updates = self._factor_gradient(g, out, x, index, updates)
             return self(g, index, updates), None, for_updates
@@ -156,6 +157,14 @@ class Scatter(IndexedOp):
         count = Scatter(axis=self.axis, whole=self.whole, mode="add")
         share = g / count(cast(stayed, g.dtype), index, cast(won, g.dtype))
         return where(stayed, share, 0), None, where(won, pick(share, index), 0)
+
+    def _is_last(self, x: Variable, index: Variable, updates: Variable) -> Variable:
+        """Which updates no later one overwrites."""
+        own = index.shape if self.whole else (index.shape[self.axis],)
+        after = (1,) * (x.ndim - self.axis - 1)
+        turns = expand(reshape(iota(dims.product(own)), (*own, *after)), updates.shape)
+        last = self(zeros(x.shape, INT64), index, turns)
+        return Gather(axis=self.axis, whole=self.whole)(last, index) == turns
 
     def _factor_gradient(
         self, g: Variable, out: Variable, x: Variable, index: Variable, updates: Variable

@@ -3,6 +3,7 @@
 import numpy as np
 
 import opgraph as og
+from opgraph.ops.indexed import Scatter
 
 from . import NAN, Case, Refusal, alike, booleans, integers, normal
 
@@ -129,7 +130,13 @@ ROWS = [
         lambda x, i, y: og.scatter(x, 0, i, y),
         [MATRIX, INDEX, normal(5, 3)],
         lambda *arrays: scattered(*arrays, lambda sent: sent[-1]),
-        fixed=[2],
+    ),
+    Case(
+        "scatter_gives_no_gradient_to_what_it_overwrites",
+        lambda x, y: Scatter(axis=0, whole=True)(x, np.array([[1, 0], [1, 1]]), y),
+        [np.zeros((3, 1)), np.arange(4.0).reshape(2, 2, 1)],
+        lambda x, y: np.array([[1.0], [3], [0]]),
+        gradients=[[[0], [0], [1]], [[[0], [1]], [[0], [1]]]],
     ),
     alike(
         "scatter_add",
