@@ -65,8 +65,9 @@ def _reflected(points: Variable, length: Size, corners: bool) -> Variable:
 def grid_sample(node: Node, x: Variable, grid: Variable) -> Variable:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
-    if x.ndim < 3 or grid.ndim != x.ndim or grid.shape[-1] != x.ndim - 2:
+    if x.ndim < 3 or grid.ndim != x.ndim:
         raise ShapeError(f"the grid {grid} does not fit {x}")
+    grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2))
     dtype = promote(computing_dtype(require_dtype("sampling", "f", x)), grid.dtype)
     corners, axes = bool(node["align_corners"]), []
     for length, column in zip(
@@ -100,8 +101,9 @@ def _bins(node: Node, start: Variable, extent: Variable, bins: int) -> tuple[Var
 
 @converter("RoiAlign")
 def roi_align(node: Node, x: Variable, rois: Variable, images: Variable) -> Variable:
-    if x.ndim != 4 or rois.shape[1:] != (4,) or images.ndim != 1:
+    if x.ndim != 4 or rois.ndim != 2 or images.ndim != 1:
         raise ShapeError(f"{rois} and {images} are no regions of images {x}")
+    rois = ops.reshape(rois, (images.shape[0], 4))
     shifted = node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel")
     boxes = ops.cast(rois, computing_dtype(rois.dtype)) * node["spatial_scale"]
     starts, extents = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]

@@ -97,8 +97,9 @@ def _overlaps(low: Variable, high: Variable, picks: Variable) -> Variable:
 @converter("NonMaxSuppression")
 def suppress(node: Node, boxes: Variable, scores: Variable, *limits: Variable | None) -> Variable:
     """Each turn picks the best box that is left, in every image and class at once."""
-    if boxes.ndim != 3 or boxes.shape[2] != 4 or scores.ndim != 3:
+    if boxes.ndim != 3 or scores.ndim != 3:
         raise ShapeError(f"{boxes} and {scores} are no boxes and scores of a batch")
+    boxes = ops.reshape(boxes, (scores.shape[0], scores.shape[2], 4))
     most, overlap, least = (
         default if x is None else ops.reshape(x, ())
         for x, default in zip(limits, (0, 0.0, -math.inf), strict=True)
