@@ -8,7 +8,7 @@ RUN := $(BIN)/python -P
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-cuda test-gpu test-peers test-models lint format bench proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models lint format bench proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -19,13 +19,16 @@ demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
 	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu \
-		--ignore=tests/fuzz
+		--ignore=tests/fuzz --ignore=tests/distributed/test_at_length.py
 
 fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and on planted faults
 	$(RUN) -m pytest -q -n $(WORKERS) tests/fuzz
 
 test-onnx: $(VENV)/.has-test  ## Run ONNX's own node cases on the compiled executor
 	$(RUN) tests/onnx_suite.py --workers $(WORKERS)
+
+test-ranks: $(VENV)/.has-test  ## Try data parallelism on every model compiled, and on random programs
+	$(RUN) -m pytest -q tests/distributed/test_at_length.py
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
 	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu

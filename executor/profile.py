@@ -85,6 +85,8 @@ def _kind(step: Kernel | HostCall, sizes: Mapping[str, int]) -> str:
     if isinstance(step, Contraction):
         loops = [step.batch] * (step.batch.extent != 1) + [step.row, step.column, step.inner]
         return "product " + "x".join(str(dims.evaluate(var.extent, sizes)) for var in loops)
+    if isinstance(step, HostCall) and step.op.communicates:
+        return "collective"
     return {RowKernel: "rows", Sort: "sort", HostCall: "reference kernel"}[type(step)]
 
 

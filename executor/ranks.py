@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import math
 import os
 import sys
 import time
@@ -47,6 +48,10 @@ class Ranks:
         self._started: list[Future[None]] = []
         self._halted = False  # One of those has raised, so the rest must not begin.
         self._midway = False  # The others may be inside a call that they expect us to finish.
+        self._depth = 0  # of `together` statements
+        # All ranks leave those from this depth on for the error that is being raised. One may
+        # catch it further out, so there they are told anew.
+        self._known_from = math.inf
         self.departure: str | None = None  # Once a rank has left, this says which.
         if self.mpi:
             atexit.register(self._leave, self.mpi, os.getpid())
@@ -64,29 +69,30 @@ class Ranks:
         if self.mpi is None:
             return [list(numbers)]
         if self.departure:
-            raise _known(RunError(self.departure))
-        self._midway = True
-        table = self.mpi.table([code, *numbers, *[0] * (NUMBERS - len(numbers))])
+            raise RunError(self.departure)
+        self._midway, self._known_from = True, math.inf
+        table = self.mpi.table([code, *numbers, *[0] * (NUMBERS - len(numbers)), self._depth])
         codes = [row[0] for row in table]
         if code >= 0 and len(set(codes)) == 1:
             return [row[1 : 1 + len(numbers)] for row in table]
-        texts = self._texts(self.mpi, text)
-        self._midway = False
+        error = self._disagreement(codes, self._texts(self.mpi, text))
+        self._midway, self._known_from = False, min(row[-1] for row in table)
+        raise error
+
+    def _disagreement(self, codes: list[int], texts: list[str]) -> Exception:
         if LEFT in codes:
             rank = codes.index(LEFT)
             self.departure = f"rank {rank} has left the job{texts[rank]}"
-            raise _known(RunError(self.departure))
+            return RunError(self.departure)
         if FAILED in codes:
             rank = codes.index(FAILED)
-            raise _known(RunError(f"rank {rank} failed: {texts[rank]}"))
+            return RunError(f"rank {rank} failed: {texts[rank]}")
         if UNEXPLAINED in codes:
-            raise _known(Unexplained())
+            return Unexplained()
         other = next(rank for rank, found in enumerate(codes) if found != codes[0])
-        raise _known(
-            ProgramError(
-                "the ranks were given different programs, fetches or data, or are out of step\n"
-                f"  rank 0 is at {texts[0]}\n  rank {other} is at {texts[other]}"
-            )
+        return ProgramError(
+            "the ranks were given different programs, fetches or data, or are out of step\n"
+            f"  rank 0 is at {texts[0]}\n  rank {other} is at {texts[other]}"
         )
 
     @staticmethod
@@ -101,30 +107,31 @@ class Ranks:
     @contextmanager
     def together(self) -> Iterator[None]:
         """An exception in this `with` statement is raised on the other ranks too."""
+        self._depth, self._known_from = self._depth + 1, math.inf
         try:
             yield
         except BaseException as error:
-            self._tell(error)
+            try:
+                self._tell(error)
+            except (Error, Unexplained) as verdict:
+                if isinstance(error, Unexplained):  # Another rank may have more to say.
+                    raise verdict from None
             raise
+        finally:
+            self._depth -= 1
 
     def _tell(self, error: BaseException) -> None:
+        """Raises what the others raise."""
         try:
             self.wait()
-        except (Error, Unexplained) as heard:  # Another rank has failed first.
-            if isinstance(error, Unexplained):
-                raise heard from None
-            _known(error)
-        if self.mpi is None or is_known(error):
-            return
-        if self._midway:
+        except Exception:
+            if not self._midway:
+                raise
+        if self.mpi and self._midway:
             traceback.print_exception(error)
             self._abort(self.mpi, "was interrupted in the middle of a collective")
-        try:
+        if self._depth < self._known_from:
             self._meet(UNEXPLAINED if isinstance(error, Unexplained) else FAILED, _text(error))
-        except (Error, Unexplained) as heard:
-            if isinstance(error, Unexplained):
-                raise heard from None
-        _known(error)
 
     def _leave(self, mpi: Mpi, pid: int) -> None:
         if pid != os.getpid() or self.departure or not mpi.is_open:
@@ -161,10 +168,10 @@ class Ranks:
         made = sum(counts) if isinstance(op, AllGather) else x.size
         parts = self.size if isinstance(op, ReduceScatter) else 1
         if made != out.size * parts or any(src >= self.size for src in options):
-            self._midway = False
             error = ShapeError(f"{what} does not fit the number of ranks, which is {self.size}")
             op.blame(error)
-            raise _known(error)
+            self._midway, self._known_from = False, self._depth
+            raise error
         if self.mpi is None:
             out[...] = x
         elif out.size:
@@ -203,18 +210,6 @@ class Ranks:
             self._started, self._halted = [], False
             for error in filter(None, errors):
                 raise error
-
-
-def _known(error: BaseException) -> BaseException:
-    vars(error)["known_to_all_ranks"] = True
-    return error
-
-
-def is_known(error: BaseException | None) -> bool:
-    """Whether all ranks have raised this, or something else for the same cause."""
-    while error is not None and "known_to_all_ranks" not in vars(error):
-        error = error.__context__
-    return error is not None
 
 
 def _text(error: BaseException) -> str:

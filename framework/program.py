@@ -34,6 +34,8 @@ class Objective:
 class Program:
     """A static graph of ops. `seed` decides its initial weights and its random draws."""
 
+    is_part = False  # It is what one rank runs of another program.
+
     def __init__(self, seed: int = 0) -> None:
         self.seed = as_int(seed, "the seed")
         if not -(2**63) <= self.seed < 2**63:

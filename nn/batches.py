@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,13 @@ def share_of(feed: Mapping[Any, Any], axes: Mapping[str, int]) -> Mapping[Any, A
     if not axes:
         return feed
     share = Share(feed)
-    share.rows = rows_in(feed)
-    for key, value in feed.items():
-        axis = axes.get(key.name if isinstance(key, Variable) else key)
-        if axis is not None and axis < np.ndim(value):
-            array = value if hasattr(value, "shape") else np.asarray(value)
-            share[key] = array[(slice(None),) * axis + (_own(array.shape[axis]),)]
+    with suppress(ValueError):  # The executor says which feed is no array.
+        share.rows = rows_in(feed)
+        for key, value in feed.items():
+            axis = axes.get(key.name if isinstance(key, Variable) else key)
+            if axis is not None and axis < np.ndim(value):
+                array = value if hasattr(value, "shape") else np.asarray(value)
+                share[key] = array[(slice(None),) * axis + (_own(array.shape[axis]),)]
     return share
 
 

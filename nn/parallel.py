@@ -48,7 +48,7 @@ def data_parallel(
     """
     if not isinstance(program, Program):
         raise ArgumentError(f"data_parallel takes a Program, not {type(program).__name__}")
-    if isinstance(program, ParallelProgram):
+    if program.is_part:
         raise ProgramError("the program is data-parallel already; give data_parallel the original")
     return ParallelProgram(program, batch_of(program, batch_dim), bool(shard_optimizer))
 
@@ -75,10 +75,14 @@ def row_axes(program: Program) -> Mapping[str, int]:
 class ParallelProgram(JointProgram):
     """It shares the scope of its `source`, and stands for that in fetches and files."""
 
+    is_part = True
+
     def __init__(self, source: Program, batch: Size, shards: bool) -> None:
         super().__init__(source.seed)
         self.source, self.batch, self.shards, self.scope = source, batch, shards, source.scope
         self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
+        self.family = source.family
+        self.family.add(self)
         block, sources = source.global_block(), source.global_block().sources()
         for op in filter(communicates, block.ops):
             raise ProgramError(

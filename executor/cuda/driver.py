@@ -1,4 +1,4 @@
-"""Every call to CuPy, NVRTC and cuBLAS. The rest of the back end knows only addresses and calls.
+"""Every call to CuPy, NVRTC, cuBLAS and NCCL. The rest knows only addresses and calls.
 
 All work goes to CuPy's current stream, and a run waits for it before it returns. So arrays that
 callers lend or get, and CuPy's memory pool, need no ordering beyond that stream's own.
@@ -47,6 +47,7 @@ COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
 GEMM_DEFAULT = -1
 DISALLOW_REDUCED_PRECISION_REDUCTION = 16
 ERROR_NO_DEVICE = 100
+NCCL_UNIQUE_ID_BYTES = 128  # from nccl.h
 
 _SHAPE = [c_void_p, c_int, c_int, c_int64, c_int64, c_int64]  # handle, transa, transb, m, n, k
 _MATRIX = [c_void_p, c_int, c_int64]  # address, type, leading dimension
@@ -313,7 +314,8 @@ class Nccl:
         if not self._nccl.available:
             raise DeviceError(f"ranks on GPUs need NVIDIA's library NCCL; {INSTALL}")
         self.stream = self._cuda.Stream(non_blocking=True)
-        key = from_first(np.frombuffer(self._nccl.get_unique_id(), UINT8)).tobytes()
+        key = bytes(NCCL_UNIQUE_ID_BYTES) if rank else self._nccl.get_unique_id()
+        key = from_first(np.frombuffer(key, UINT8)).tobytes()
         try:
             self._link = self._nccl.NcclCommunicator(size, key, rank)
         except self._nccl.NcclError as error:

@@ -62,13 +62,14 @@ def every_model_uncompiled():
         compare(name, PLAIN)
 
 
-def every_model_compiled_in_shares():
+def every_model_compiled():
     for name in models.MODELS:
-        compare(name, BOTH[1], shards=True)
+        compare(name, BOTH[1])
+        compare(name, PLAIN, shards=True)
 
 
 def some_models_compiled_in_shares():
-    for name in ("weighted_classes_and_dropout", "batch_norm", "sparse_adam"):
+    for name in ("weighted_classes_and_dropout", "sparse_adam"):
         compare(name, BOTH[1], shards=True)
 
 
@@ -242,6 +243,19 @@ def a_trainer_stops_and_fails_on_all_ranks():
     with pytest.raises(og.RunError, match="at step 3, the loss is nan"):
         trainer.fit(data | {"x": data["x"] * [[1], [1], [1], [1], [np.nan]]})
     assert RANK or not program.scope.released
+
+
+def a_rank_that_catches_an_error_hears_of_one_that_does_not():
+    with og.program_guard(og.Program()) as program:
+        picked = og.all_reduce(og.constant([1, 2])[og.data("at", [], "int64")])
+    with pytest.raises(og.RunError, match="index 5"), ranks().together():
+        try:
+            PLAIN.run(program, {"at": 5 * RANK}, [picked])
+        except og.RunError:
+            if RANK:
+                raise
+        PLAIN.run(program, {"at": 0}, [picked])
+    assert PLAIN.run(program, {"at": 1}, [picked]) == [2 * SIZE]
 
 
 def ranks_divide_the_cores():

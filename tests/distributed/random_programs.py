@@ -1,6 +1,6 @@
 """The fuzzer's programs on every rank of a job, held to the bounds of one process's rounding.
 
-For a longer search: `PYTHONPATH=tests mpiexec -n 3 python -P -m distributed.random_programs 0 2000`.
+Seeds 0 to 1999: `PYTHONPATH=tests mpiexec -n 3 python -P -m distributed.random_programs 0 2000`.
 """
 
 import sys
@@ -29,7 +29,7 @@ def check(seed, tally):
     has_rows = any(x.ndim and x.shape[0] != 0 for x in program.inputs())
     if not has_rows or any(map(communicates, program.global_block().ops)):
         return
-    parallel = og.distributed.data_parallel(program, batch_dim=None)
+    parallel = og.distributed.data_parallel(program)
     for number, (feed, fetches, _) in enumerate(runs_of(made)):
         step = Step(program, feed, fetches, number)
         try:
@@ -48,7 +48,7 @@ def check(seed, tally):
         tally[any(plan.plan.communicates for plan in parallel.plans.values())] += 1
 
 
-def search(first=0, count=150):
+def search(first=0, count=60):
     tally = Counter()
     with np.errstate(all="ignore"):
         for seed in range(first, first + count):

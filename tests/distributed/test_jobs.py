@@ -35,6 +35,7 @@ def test_two_ranks(tmp_path):
         CHECKS,
         "a_failure_on_one_rank_changes_nothing_on_any",
         "a_failure_after_the_last_collective_too",
+        "a_rank_that_catches_an_error_hears_of_one_that_does_not",
         "ranks_that_differ_are_told",
         "buckets_leave_during_the_backward_pass",
         "a_trainer_gives_one_process_s_fit",

@@ -5,14 +5,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import opgraph as og
 from distributed import models
-from opgraph.executor.compiled import optimized_graph
+from opgraph.compiler.loops import Target
+from opgraph.executor.compiled import CompiledPlan, optimized_graph
 from opgraph.executor.plan import Plan
-from opgraph.framework.dims import evaluate, product
+from opgraph.framework.dims import evaluate, product, symbols_of
 from opgraph.framework.job import Job, current_job
 from opgraph.nn.batches import Batches
+from opgraph.tools.main import main
 
 SLURM = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=2"
 MPICH = "PMI_RANK=1 PMI_SIZE=3 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
@@ -92,6 +95,24 @@ def test_sparse_gradients_travel_as_rows(name):
     assert 8 * 2 * 2 in sizes and max(sizes) < 100  # The table has 2,000 elements.
 
 
+def test_a_rank_draws_and_stores_only_its_rows():
+    parallel = og.distributed.data_parallel(models.built("weighted_classes_and_dropout")[0])
+    steps = CompiledPlan(parallel, [], Target(lambda *_: 8)).loops.steps
+    named = symbols_of(buffer.size for step in steps for buffer in step.buffers())
+    assert "@own_rows" in named and "batch" not in named
+
+
+def test_collectives_are_listed_and_profiled(tmp_path):
+    with og.program_guard(og.Program()) as program:
+        x = og.data("x", [4])
+        (og.all_reduce(x * 2) + 1).named("y")
+    og.save(program, path := tmp_path / "model.opg")
+    np.save(tmp_path / "x.npy", np.ones(4))
+    for words in (["show", "--stage", "loops"], ["profile", "--feed", f"x={tmp_path}/x.npy"]):
+        done = CliRunner().invoke(main, [*words, "--", str(path)], catch_exceptions=False)
+        assert done.exit_code == 0 and "collective" in done.output and "all_reduce" in done.output
+
+
 def test_the_parallel_program_stands_for_its_source(exe, tmp_path):
     source, (_, logits, *_) = models.built("weighted_classes_and_dropout")
     before, feed = source.serialize_to_string(), next(models.feeds("batch_norm"))
@@ -124,6 +145,8 @@ def test_what_cannot_be_made_parallel_is_refused():
         parallel = og.distributed.data_parallel(program)
         with pytest.raises(og.ProgramError, match="data-parallel already"):
             og.distributed.data_parallel(parallel)
+        with pytest.raises(og.ProgramError, match="apply data_parallel last"):
+            og.amp(parallel)
         with pytest.raises(og.ProgramError, match="built after data_parallel"):
             parallel.var(og.all_gather(x))
         with pytest.raises(og.ProgramError, match="all_gather splits the program across ranks"):
