@@ -5,8 +5,10 @@ Other dtypes than float32 get a sample of the rows, or all with OPGRAPH_TEST_ALL
 
 import os
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import pytest
 from fuzz.check import runs_of
 from fuzz.generator import Generator
@@ -81,6 +83,24 @@ def test_a_row_matches_in_half_precision(number, key):
     for pair in results(replace(CASES[key], build=build, edges=()), "float32", named=False):
         for found, expected in zip(*pair, strict=True):
             assert error_in_places(found, expected.astype("float64"), half) <= 2
+
+
+# The importer refuses a loop that indexes an empty tensor, even if it makes no trip.
+@pytest.mark.parametrize("key", sample((k for k in CASES if "scan_of_nothing" not in k), 5))
+def test_a_row_comes_back_through_the_importer(key, tmp_path):
+    arrays = in_dtype(CASES[key].inputs, "float32")
+    built = Built(CASES[key], arrays, named=True)
+    fetches = built.outputs + built.differentiate(built.outputs)[1]
+    onnx.save(Exported(built.program, fetches).model, tmp_path / "m.onnx")
+    imported = og.from_onnx(tmp_path / "m.onnx")
+
+    def run(_, feed, names, scope):
+        needed = {x.name: feed[x.name] for x in imported.inputs()}
+        return og.Executor(compile=False).run(imported, needed, names)
+
+    found = built.run(arrays, fetches, executor=SimpleNamespace(run=run))
+    expected = built.run(arrays, fetches, program=built.program.clone(for_test=True))
+    assert_all_close(found, expected, "outputs then gradients: number")
 
 
 def compared_runs(seed):
