@@ -13,7 +13,8 @@ import onnx
 import pytest
 from fuzz.check import runs_of
 from fuzz.generator import Generator
-from fuzz.rounding import Ball, BoundedRun, Undecided
+from fuzz.rounding import Ball, Undecided
+from fuzz.runs import BoundedRun
 from fuzz.sketch import sketch_of
 from fuzz.values import Step, error_within
 from op_table import Case, rows
