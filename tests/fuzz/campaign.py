@@ -3,6 +3,7 @@
 import gc
 import json
 import multiprocessing
+import signal
 import time
 import traceback
 from collections import Counter
@@ -14,6 +15,7 @@ from .generator import Generator
 from .sketch import shrunk, sketch_of
 
 CUDA_EVERY = 80  # seeds
+MOST_SECONDS = 30  # of processor time for one program
 KEPT = ("programs", "runs")  # of the tally on CUDA
 
 
@@ -57,18 +59,18 @@ class Worker:
             theirs.close()
         self._pipe.send((sketch, on_cuda))
         try:
-            if self._pipe.poll(600):
-                return self._pipe.recv()
+            return self._pipe.recv()
         except EOFError:
             self._child.join()
-        code = self._child.exitcode
-        self.__exit__()
-        return {}, f"the process ended with {code}\n  {sketch}" if code else f"it hangs\n  {sketch}"
+        code, self._child = self._child.exitcode, None
+        cause = "it hangs" if code == -signal.SIGVTALRM else f"the process ended with {code}"
+        return {}, f"{cause}\n  {sketch}"
 
     def _serve(self, pipe):
         self._pipe.close()
         gc.freeze()
         while True:
+            signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
             pipe.send(attempt(*pipe.recv()))
 
 

@@ -3,7 +3,7 @@
 from op_table import Case, rows
 from op_table.harness import as_list, in_dtype
 
-from opgraph import cast, clip
+from opgraph import cast, clip, constant
 from opgraph.framework.dtypes import is_float
 
 from .recipes import Unfit, Value
@@ -15,18 +15,25 @@ def use_row(g, case):
     """On the program's own values and sizes if the row takes those, and else on its samples."""
     inputs = g.pick([case.inputs, *(case.edges if g.has("specials") else ())])
     samples = in_dtype(inputs, g.float_dtype())
+    if "while" in case.name:  # On other values it might never end.
+        outputs = case.build(*map(constant, in_dtype(case.inputs, "float32")))
+    else:
+        outputs = _on_new_inputs(g, case, samples)
+    g.is_smooth &= case.smooth and not case.fixed
+    outputs = g.random.sample(as_list(outputs), min(len(as_list(outputs)), 2))
+    return [Value(x, not is_float(x.dtype)) for x in outputs]
+
+
+def _on_new_inputs(g, case, samples):
     try:
-        outputs = case.build(*_fitted(g, samples))
+        return case.build(*_fitted(g, samples))
     except Exception:  # A row is written for its own shapes, and may break on others in any way.
         length = g.size() if case.named and g.chance(0.5) else None
         shapes = [
             (length, *x.shape[1:]) if length and at in case.named and x.size else x.shape
             for at, x in enumerate(samples)
         ]
-        outputs = case.build(*map(g.like, samples, shapes))
-    g.is_smooth &= case.smooth and not case.fixed
-    outputs = g.random.sample(as_list(outputs), min(len(as_list(outputs)), 2))
-    return [Value(x, not is_float(x.dtype)) for x in outputs]
+        return case.build(*map(g.like, samples, shapes))
 
 
 def _fitted(g, samples):
