@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from ..framework.text import printable
 from .expr import Apply, Checked, Expr, Fold, Guard, Number, Position, Read, walk
 from .index import Atom, Index, Loaded, Quotient, Var
 from .loops import (
@@ -26,7 +27,7 @@ def format_origins(origins: Origins) -> str:
     lines: dict[str, dict[str, None]] = {}
     for op in origins:
         lines.setdefault(str(op.location or "?"), {})[(op.part_of or op).type] = None
-    return "; ".join(f"{', '.join(types)} at {line}" for line, types in lines.items())
+    return printable("; ".join(f"{', '.join(types)} at {line}" for line, types in lines.items()))
 
 
 def format_program(program: LoopProgram) -> str:

@@ -312,8 +312,10 @@ CALLS = {"floordiv": floor_divide, "min": minimum, "max": maximum}
 
 def substitute(size: Size, values: Mapping[str, Size]) -> Size:
     """`size` with the named dims in `values` replaced."""
-    if not isinstance(size, Dim):
+    if not isinstance(size, Dim) or values.keys().isdisjoint(size.symbols):
         return size
+    if size.name:
+        return values[size.name]
     total: Size = 0
     for monomial, coefficient in size.terms:
         term: Size = coefficient

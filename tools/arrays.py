@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import lzma
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ import numpy as np
 from ..framework.atomic import check_writable, replacing
 from ..framework.dtypes import Array, widened
 from ..framework.errors import FileError
+from ..framework.limits import require_memory
 from .cells import decode
 from .delimited import read_table
 from .json_data import read_json
@@ -28,10 +30,11 @@ def _read_npy(file: IO[bytes]) -> Array:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_npz(file: IO[bytes]) -> dict[str, Array]:
+def _read_npz(path: Path, file: IO[bytes]) -> dict[str, Array]:
     arrays = {}
     with zipfile.ZipFile(file) as archive:
-        for name in archive.namelist():
+        require_memory(sum(x.file_size for x in archive.infolist()), f"unpacking {path}")
+        for name in dict.fromkeys(archive.namelist()):
             if name.endswith(".npy") and not name.startswith("__MACOSX/"):
                 with archive.open(name) as member:
                     arrays[name.removesuffix(".npy")] = _read_npy(member)
@@ -52,11 +55,13 @@ def _read(path: Path, file: IO[bytes]) -> Contents:
     if start.startswith(b"\x93NUMPY"):
         return np.load(path, mmap_mode="r") if path.is_file() else _read_npy(file)
     if start.startswith(b"PK\x03\x04"):
-        if arrays := _read_npz(file):
+        if arrays := _read_npz(path, file):
             return arrays
         raise FileError(f"cannot read {path}: it holds no arrays; save a spreadsheet as .csv")
     if start[5:9] == b"\0\0\0{" or path.suffix.lower() == ".safetensors":
         return _read_safetensors(path)
+    # Its bytes, its text and its lines are held at once, and a number takes 8 bytes for each 2.
+    require_memory(8 * path.stat().st_size, f"reading {path} as text")
     if (text := decode(file.read())) is None:
         raise FileError(f"cannot read {path}: it is no {READABLE} file")
     if not text or text.isspace():
@@ -79,7 +84,7 @@ def read_arrays(path: Path) -> Contents:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from None
     except MemoryError as error:
         raise FileError(f"cannot read {path}: {error}") from None
-    except (*_DAMAGE, zipfile.BadZipFile, zlib.error) as error:
+    except (*_DAMAGE, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
         if "allow_pickle" in str(error) or "Python objects" in str(error):
             raise FileError(
                 f"cannot read {path}: it holds Python objects; save an array of numbers, "

@@ -35,7 +35,7 @@ def decode(content: bytes) -> str | None:
             text = content.decode(encoding).rstrip("\x1a\0")
             if re.search(r"[\0-\x08\x0e-\x1a]", text[:4096]):
                 return None
-            return re.sub(r"\r+\n|\r", "\n", text) if "\r" in text else text
+            return re.sub(r"(?<!\r)\r++\n|\r", "\n", text) if "\r" in text else text
     return None
 
 

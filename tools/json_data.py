@@ -6,6 +6,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from ..framework.dtypes import Array
 from ..framework.errors import FileError
+from ..framework.limits import MOST_AXES
 from .cells import Numbers
 from .table import Table
 
@@ -55,6 +57,11 @@ class _Members(Mapping[str, Array]):
 
 def _records(path: Path, records: list[dict[str, Any]]) -> Table:
     names = list(dict.fromkeys(key for record in records for key in record))
+    if len(names) * len(records) > 1_000_000 + 100 * sum(map(len, records)):
+        raise FileError(
+            f"cannot read {path}: its {len(records):,} records have {len(names):,} different keys "
+            "between them, so they are no table"
+        )
     rows = (
         (number, ["" if record.get(name) is None else str(record[name]) for name in names])
         for number, record in enumerate(records, 1)
@@ -65,8 +72,16 @@ def _records(path: Path, records: list[dict[str, Any]]) -> Table:
 
 
 def _as_array(value: Any, where: str) -> Array:
-    with suppress(ValueError):
-        if (array := np.array(value)).dtype.kind in "biuf":
+    level, kinds = [value], {type(value)}
+    for _ in range(MOST_AXES):
+        if list not in kinds:
+            break
+        level = list(chain.from_iterable(item for item in level if isinstance(item, list)))
+        kinds = (kinds - {list}).union(map(type, level))
+    if list in kinds:
+        raise FileError(f"{where.removesuffix(', at ')}: its lists nest over {MOST_AXES} deep")
+    with suppress(ValueError):  # NumPy would make each element as long as the longest string.
+        if str not in kinds and (array := np.array(value)).dtype.kind in "biuf":
             return array
     return _checked(value, where)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import hashlib
 import itertools
+import weakref
 from dataclasses import dataclass
 
 import llvmlite
@@ -14,6 +15,7 @@ from .cache import DiskCache, cache_folder
 from .host import Machine
 
 _PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
+_LIBRARIES_PER_ENGINE = 64  # An engine keeps 8 KiB for each library that it ever had.
 _library_numbers = itertools.count()
 _disk_cache = functools.cache(DiskCache)
 
@@ -36,12 +38,20 @@ def target_machine(machine: Machine) -> llvm.TargetMachine:
     return target.create_target_machine(machine.cpu, machine.features, 2, "pic", "small")
 
 
-@functools.cache
-def _engine() -> llvm.LLJIT:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    engine = llvm.create_lljit_compiler()
-    return engine
+    return llvm.create_lljit_compiler()
+
+
+@functools.cache  # llvmlite never frees one.
+def _passes() -> llvm.ModulePassManager:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_simplify_cfg_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
 
 
 def optimized(text: str, target: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
@@ -49,11 +59,7 @@ def optimized(text: str, target: llvm.TargetMachine, context: llvm.ContextRef) -
     module = llvm.parse_assembly(text, context)
     module.triple, module.data_layout = target.triple, str(target.target_data)
     module.verify()
-    passes = llvm.create_new_module_pass_manager()
-    passes.add_simplify_cfg_pass()
-    passes.add_sroa_pass()
-    passes.add_simplify_cfg_pass()
-    passes.run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    _passes().run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
     return module
 
 
@@ -83,4 +89,9 @@ def load(text: str, machine: Machine, exports: tuple[str, ...] = ("kernel",)) ->
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in exports:
         builder.export_symbol(name)
-    return Library(builder.link(_engine(), f"library{next(_library_numbers)}"))
+    generation, number = divmod(next(_library_numbers), _LIBRARIES_PER_ENGINE)
+    engine = _engine(generation)
+    library = Library(tracker := builder.link(engine, f"library{number}"))
+    # The engine must outlive the code, and the collector would end the two in any order.
+    weakref.finalize(library, lambda _: tracker.close(), engine).atexit = False
+    return library

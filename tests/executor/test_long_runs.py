@@ -1,5 +1,6 @@
 """What a process that serves or trains for a long time relies on. benchmarks/limits.py has more."""
 
+import ctypes
 import gc
 import sys
 import threading
@@ -12,6 +13,7 @@ import pytest
 
 import opgraph as og
 from opgraph.executor.cpu import jit
+from opgraph.executor.cpu.host import host_machine
 
 
 def model(scale):
@@ -86,6 +88,23 @@ def test_a_dropped_program_frees_its_state_and_its_code(exe, monkeypatch):
     gc.collect()
     assert bool(libraries) == exe.compile
     assert [reference() for reference in (*held, *libraries)] == [None] * (2 + len(libraries))
+
+
+def test_an_engine_goes_with_the_last_of_its_code(monkeypatch):
+    engines, create = [], jit.llvm.create_lljit_compiler
+
+    def create_and_note():
+        engines.append(weakref.ref(engine := create()))
+        return engine
+
+    monkeypatch.setattr(jit.llvm, "create_lljit_compiler", create_and_note)
+    text = "define i64 @kernel() {\n  ret i64 7\n}"
+    libraries = [jit.load.__wrapped__(text, host_machine()) for _ in range(200)]
+    kept = libraries[100]
+    del libraries
+    gc.collect()
+    assert len(engines) >= 3 and sum(engine() is not None for engine in engines) == 2
+    assert ctypes.CFUNCTYPE(ctypes.c_int64)(kept.address("kernel"))() == 7
 
 
 def test_an_interrupt_at_any_line_leaves_all_updates_or_none(program, exe):

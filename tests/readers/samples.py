@@ -1,0 +1,244 @@
+"""For each reader, a function that writes a good file with one kind of damage."""
+
+import contextlib
+import functools
+import io
+import json
+import warnings
+import zipfile
+from unittest import mock
+
+import numpy as np
+import safetensors.numpy
+from google.protobuf import text_format
+from op_table import Case, rows
+from op_table.harness import Built, in_dtype
+
+import opgraph as og
+from opgraph.compiler.graph import decompose, prune
+from opgraph.framework import archive, desc_reader, desc_writer
+from opgraph.framework.backward import replay
+from opgraph.tools.model import outputs_of
+
+from .mutations import damage_message, damaged_bytes, damaged_text, damaged_value
+
+SIZES = ("SizeDesc", "ExpressionDesc")
+ARRAY = np.arange(12, dtype=np.float32).reshape(4, 3) / 2
+TABLES = [
+    "a,b,c\n1,2.5,3\n4,5,-6e2\n7,8,9\n",
+    'Title\r\n\r\n;"a";"b";c\r\n0;1.234,5;"2,5";true\r\n1;4;5;6\r\n',
+    "sep=\t\n" + "1\t2\t9007199254740993\n" * 500,
+    "# a b c\n 1.0  2.0 3.0\n4 5 inf\n",
+]
+VALUES = [ARRAY.tolist(), {"x": ARRAY.tolist(), "note": "a"}, [{"a": 1, "b": "2", "c": 3.5}] * 3]
+ONNX_GRAPHS = [
+    """(float[n, 1, 4, 4] x) => (float[n, 2] y) <float[2, 1, 1, 2] w = {1, 2, 3, 4}> {
+        convolved = Conv<pads = [0, 1, 0, 0], strides = [1, 1]>(x, w)
+        pooled = MaxPool<kernel_shape = [4, 4]>(convolved)
+        rows = Shape<end = 1>(x)
+        rest = Constant<value_ints = [-1]>()
+        shape = Concat<axis = 0>(rows, rest)
+        flat = Reshape(pooled, shape)
+        y = local.twice(flat)
+    }
+    <domain: "local", opset_import: ["": 21]> twice(a) => (b) { b = Add(a, a) }""",
+    """(float[3] x) => (float[3] y, float[2, 3] ys) <int64 trips = {2}, bool go = {1}> {
+        y, ys = Loop(trips, go, x) <body = step(int64 i, bool on, float[3] v)
+                => (bool next, float[3] new, float[3] seen) {
+            next = Identity(on)
+            seen = Softmax<axis = 0>(v)
+            new = If(on) <
+                then_branch = a() => (float[3] t) { t = Mul(v, x) },
+                else_branch = b() => (float[3] u) { u = Neg(v) }
+            >
+        }>
+    }""",
+]
+
+
+def training_program():
+    with og.program_guard(og.Program()) as program:
+        x, y = og.data("x", ["batch", 4]), og.data("y", ["batch"], "int64")
+        layer = og.nn.Linear(4, 4, bias_initializer=np.ones(4))
+        h = og.cond(og.sum(x) > 0, lambda: og.dropout(layer(x), 0.5), lambda: x)
+        h, _ = og.scan(lambda h, t: (h * t, None), h, og.constant([0.5, 2]))
+        og.optimizer.SGD(0.1, momentum=0.9).minimize(og.cross_entropy(h[::2], y[::2]))
+    return program
+
+
+@functools.cache
+def _cases():
+    return list(rows(Case).values())
+
+
+def _program(rng):
+    """A row of the op table, perhaps with its gradient, so that every op's attributes are met."""
+    if rng.random() < 0.15:
+        return training_program()
+    case = rng.choice(_cases())
+    built = Built(case, in_dtype(case.inputs, "float32"), named=rng.random() < 0.5)
+    if rng.random() < 0.3:
+        built.differentiate(built.outputs, weighted=False)
+    return built.program if built.program.states() or rng.random() < 0.5 else _flat(built.program)
+
+
+def _flat(program):
+    """With the primitives that composites are made of, since a file may name those too."""
+    inputs = program.inputs()
+    graph = decompose(prune(program.global_block(), inputs, outputs_of(program)))
+    with og.program_guard(og.Program()) as flat:
+        replay(graph, [og.data(x.name, x.shape, x.dtype) for x in inputs])
+    return flat
+
+
+def _description(rng, program):
+    desc = desc_writer.describe(program)
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        damage_message(rng, desc, rng.choice([("ValueDesc", "Items", "ArrayDesc")] * 3 + [SIZES]))
+    if rng.random() < 0.7:  # Declare what the ops now give, so that they are not refused for that.
+        unchecked = mock.patch.object(desc_reader._Reader, "compare_outputs", lambda *_: None)
+        with unchecked, contextlib.suppress(og.Error):
+            return desc_writer.describe(desc_reader.rebuild(desc))
+    return desc
+
+
+def pb(rng, path):
+    program = _program(rng)
+    if rng.random() < 0.15:
+        return damaged_bytes(rng, program.serialize_to_string())
+    return _description(rng, program).SerializeToString()
+
+
+def pbtxt(rng, path):
+    if rng.random() < 0.3:
+        return text_format.MessageToString(_description(rng, _program(rng))).encode()
+    og.save(_program(rng), path)
+    return _as_text(rng, path.read_text())
+
+
+def _as_text(rng, text):
+    if rng.random() < 0.3:
+        return damaged_bytes(rng, text.encode(rng.choice(["utf-8", "utf-8", "utf-16"])))
+    return damaged_text(rng, text).encode()
+
+
+def opg(rng, path):
+    program = training_program()
+    state = {x.name: program.scope[x] for x in program.states()}
+    graph, kind = program.serialize_to_string(), rng.randrange(4)
+    if kind == 0:
+        graph = _description(rng, program).SerializeToString()
+    elif kind == 1:
+        name, other = rng.choices(list(state), k=2)
+        state[rng.choice([name, name, "extra"])] = state.pop(other).astype(rng.choice("fdeiIF?"))
+    archive.write_archive(path, graph, state, 3, [])
+    return path.read_bytes() if kind < 2 else _as_safetensors(rng, path.read_bytes())
+
+
+def _as_safetensors(rng, content):
+    if rng.random() < 0.4:
+        return damaged_bytes(rng, content)
+    end = 8 + int.from_bytes(content[:8], "little")
+    header = json.loads(content[8:end])
+    if "__metadata__" in header and rng.random() < 0.5:
+        fields = json.loads(header["__metadata__"]["opgraph"])
+        del fields["checksum"]
+        fields = damaged_value(rng, fields)
+        with contextlib.suppress(TypeError, RecursionError):  # Its own checksum is made right.
+            fields = json.loads(archive.Manifest(**fields).to_json())
+        header["__metadata__"]["opgraph"] = json.dumps(fields)
+    else:
+        header = damaged_value(rng, header)
+    text = json.dumps(header).encode()
+    return len(text).to_bytes(8, "little") + text + content[end:]
+
+
+def tensors(rng, path):
+    array = ARRAY.astype(rng.choice("fdeiIF?"))
+    return _as_safetensors(rng, safetensors.numpy.save({"x": array, "other": ARRAY}))
+
+
+def npy(rng, path):
+    header = np.lib.format.header_data_from_array_1_0(ARRAY)
+    header["descr"] = rng.choice(["<f4"] * 9 + [">i4", "|O", "<U1", "|V4", "|V0", "<c8", "<M8[s]"])
+    in_header = rng.random() < 0.6
+    text = repr(damaged_value(rng, header) if in_header else header).encode() + b"\n"
+    content = b"\x93NUMPY\2\0" + len(text).to_bytes(4, "little") + text + ARRAY.tobytes()
+    return content if in_header else damaged_bytes(rng, content)
+
+
+def npz(rng, path):
+    np.save(good := io.BytesIO(), ARRAY)
+    inside, methods = rng.random() < 0.4, [0, 8, 8, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+    with zipfile.ZipFile(file := io.BytesIO(), "w", rng.choice(methods)) as members:
+        members.writestr("x.npy", npy(rng, path) if inside else good.getvalue())
+    return file.getvalue() if inside else damaged_bytes(rng, file.getvalue())
+
+
+def csv(rng, path):
+    return _as_text(rng, rng.choice(TABLES))
+
+
+def json_values(rng, path):
+    if rng.random() < 0.5:
+        return json.dumps(damaged_value(rng, rng.choice(VALUES))).encode()
+    return _as_text(rng, json.dumps(rng.choice(VALUES)))
+
+
+@functools.cache
+def node_cases():
+    """ONNX's own small models, which take seconds to make."""
+    from onnx.backend.test.loader import load_model_tests
+
+    with warnings.catch_warnings(action="ignore"):
+        cases = sorted(load_model_tests(kind="node"), key=lambda case: case.name)
+    return [case for case in cases if not case.name.endswith("_expanded")]
+
+
+def _as_onnx(rng, model):
+    if rng.random() < 0.15:
+        return damaged_bytes(rng, model.SerializeToString())
+    for _ in range(rng.choice([1, 1, 2, 4])):
+        damage_message(rng, model, ("AttributeProto", "TensorProto"))
+    return model.SerializeToString()
+
+
+def onnx_graphs(rng, path):
+    import onnx
+
+    header = '<ir_version: 10, opset_import: ["": 21, "local": 1]> graph '
+    model = onnx.parser.parse_model(header + rng.choice(ONNX_GRAPHS))
+    for tensor in model.graph.initializer[:1] if rng.random() < 0.3 else ():
+        tensor.CopyFrom(
+            onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name)
+        )
+        path.with_name("weights").write_bytes(tensor.raw_data)
+        onnx.external_data_helper.set_external_data(tensor, "weights", 0, len(tensor.raw_data))
+        tensor.ClearField("raw_data")
+    return _as_onnx(rng, model)
+
+
+def onnx_nodes(rng, path):
+    """All inputs but the first become initializers, so that shapes and axes are damaged too."""
+    import onnx
+
+    case = rng.choice(node_cases())
+    model = onnx.ModelProto.FromString(case.model.SerializeToString())
+    for info, value in list(zip(model.graph.input, case.data_sets[0][0], strict=False))[1:]:
+        if isinstance(value, (np.ndarray, np.generic)):
+            model.graph.initializer.append(onnx.numpy_helper.from_array(value, info.name))
+    return _as_onnx(rng, model)
+
+
+SAMPLES = {  # by the name of the file
+    "graph.pb": pb,
+    "graph.pbtxt": pbtxt,
+    "model.opg": opg,
+    "graphs.onnx": onnx_graphs,
+    "nodes.onnx": onnx_nodes,
+    "feed.safetensors": tensors,
+    "feed.npy": npy,
+    "feed.npz": npz,
+    "feed.csv": csv,
+    "feed.json": json_values,
+}

@@ -1,0 +1,56 @@
+"""A slice of the readers' fuzzer, and the smallest case of each fault that it or a review found."""
+
+import json
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import opgraph as og
+from opgraph.framework import limits
+from opgraph.tools.arrays import read_arrays
+from readers.check import check_file
+from readers.samples import SAMPLES
+
+
+@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"nodes.onnx"}))
+def test_damaged_files_are_refused_by_name_or_run(name, tmp_path):
+    seeds = range(150 if name.startswith("feed") else 25)
+    outcomes = Counter(check_file(name, seed, tmp_path) for seed in seeds)
+    assert 0 < outcomes["refused"] < len(seeds)
+
+
+FALSE_JSON = {
+    "nest over 32 deep": '{"x": ' + "[" * 400 + "]" * 400 + "}",
+    r"x\[0\]: .* is no number": json.dumps({"x": ["a" * 10**6, *[1] * 10**6]}),
+    "2,000 different keys": json.dumps([{key: 1} for key in range(2000)]),
+}
+
+
+@pytest.mark.parametrize("cause", FALSE_JSON)
+def test_json_that_would_take_far_more_than_its_size(tmp_path, cause):
+    (path := tmp_path / "feed.json").write_text(FALSE_JSON[cause])
+    with pytest.raises(og.FileError, match=f"feed.json.*{cause}"):
+        read_arrays(path)["x"]
+
+
+def test_many_carriage_returns_take_linear_time(tmp_path):
+    (path := tmp_path / "feed.csv").write_bytes(b"1,2" + b"\r" * 300_000 + b"3,4\r\r\n5,6")
+    assert read_arrays(path).select(None, np.dtype(int)).tolist() == [[1, 2], [3, 4], [5, 6]]
+
+
+def test_an_archive_that_unpacks_to_more_than_memory(tmp_path, monkeypatch):
+    np.savez_compressed(path := tmp_path / "feed.npz", x=np.zeros(2**20))
+    monkeypatch.setattr(limits, "available_memory", lambda: 2**20)
+    monkeypatch.setattr(limits, "SMALLEST_CHECKED", 0)
+    with pytest.raises(og.DeviceError, match=r"unpacking .*feed\.npz needs 8\.0 MiB"):
+        read_arrays(path)
+
+
+def test_a_damaged_lzma_member(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "feed.npz", "w", zipfile.ZIP_LZMA) as archive:
+        archive.writestr("x.npy", bytes(range(256)))
+    path.write_bytes(path.read_bytes()[:44] + b"\xff" * 8 + path.read_bytes()[52:])
+    with pytest.raises(og.FileError, match=r"feed\.npz: it is damaged"):
+        read_arrays(path)
