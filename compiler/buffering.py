@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from ..framework.dims import Size, product
+from ..framework.shapes import COMPILERS_DIMS
 from . import expr
 from .expr import Expr, Read, Rewriter, reads_of
 from .index import Index, combine, flatten
@@ -131,7 +132,7 @@ class _Buffering:
             Nest(tuple(order), store, origins, frozenset(item.ordered), item.commits, item.scatters)
         )
         if item.reduced:
-            return reduction_nests(nest, f"chunks#{next(self._numbers)}")
+            return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}")
         if self._target.is_gpu:
             return [nest]
         return [in_stripes(nest)] if nest.patches else with_the_grain(nest, copies)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ..framework import random
 from ..framework.block import Block
-from ..framework.dims import Dim, Shape, Size, product
+from ..framework.dims import Dim, Shape, Size, product, symbol
 from ..framework.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -49,6 +49,7 @@ class StageBuilder:
         self.key = Buffer("key", INT64, 1, Kind.KEY)
         self._key: Expr = self.source((), self.key)[()]
         self._checks: list[dict[Expr, Stage]] = [{}]
+        self._bound: list[set[str]] = [set()]  # the dims that each open region has bound
         self._wide_copies: list[dict[Stage, Stage]] = [{}]
 
     # Scalars
@@ -272,7 +273,13 @@ class StageBuilder:
 
     def bind(self, name: str, size: Stage) -> None:
         assert self.op is not None
-        self._call_kernel(self.op, [size])
+        bound = frozenset().union(*self._bound)
+        if name in bound:  # Buffers already have that size, so this one may only agree.
+            self.checked(size, lambda _: apply("equal", size[()], self.position(symbol(name))))
+            return
+        self._bound[-1].add(name)
+        op = self.op.with_attributes(symbols=bound)  # A run keeps these. Others are stale.
+        self._call_kernel(op, [size])
         self.regions[-1].floor = len(self.regions) - 1  # What follows may need the new dim.
 
     def _call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:
@@ -302,10 +309,12 @@ class StageBuilder:
     def _region(self, hoists: bool) -> Iterator[Region]:
         self.regions.append(Region(self.regions[-1].floor if hoists else len(self.regions)))
         self._checks.append({})
+        self._bound.append(set())
         self._wide_copies.append({})
         yield self.regions[-1]
         self.regions.pop()
         self._checks.pop()
+        self._bound.pop()
         self._wide_copies.pop()
 
     def branch(

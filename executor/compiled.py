@@ -14,6 +14,8 @@ from ..compiler.loops import Buffer, Kind, LoopProgram, Target
 from ..compiler.pipeline import optimize, to_loops
 from ..compiler.winograd import Winograd, use_winograd
 from ..framework.block import Block, needed_ops
+from ..framework.dims import symbols_of
+from ..framework.errors import RunError
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
 from ..framework.scope import Scope
@@ -85,6 +87,9 @@ class CompiledPlan(Plan):
         )
         self._late_checks = _late_checks(self.ops)
         self._late = frozenset(self._late_checks)
+        for x in program.inputs() if self._late else ():
+            for name in symbols_of(x.shape) & self._late:
+                raise RunError(f"the dim {name} has its size from {x}, so no op may bind it")
 
     def _fail(self, feed: Mapping[Any, Any], scope: Scope) -> NoReturn:
         if self.communicates:

@@ -58,12 +58,6 @@ def with_derived(derived: Mapping[str, Size], sizes: Mapping[str, int]) -> dict[
     return known
 
 
-def rebound(sizes: Mapping[str, int], name: str, size: int) -> dict[str, int]:
-    """`sizes` once a run has bound a dim. Those that it bound after the last time are stale."""
-    earlier = itertools.takewhile(lambda other: other != name, sizes)
-    return {other: sizes[other] for other in earlier} | {name: size}
-
-
 def resized_by(
     name: str, buffers: Iterable[Buffer], derived: Mapping[str, Size], sizes: Mapping[str, int]
 ) -> dict[Buffer, int]:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..framework.block import needed_ops
+from ..framework.block import free_symbols, needed_ops
 from ..framework.dims import evaluate, symbol
 from ..framework.dtypes import Array
 from ..framework.errors import RunError
@@ -37,8 +37,7 @@ class Plan:
         self.updates = bool(self.written)
         self.communicates = any(map(communicates, self.ops))
         self.revision = program.global_block().revision
-        bound = {op.binds for op in self.ops}
-        self._symbols = {name for op in self.ops for name in op.symbols if name not in bound}
+        self._symbols = free_symbols(self.ops)
         self._conditional = [op for op in self.ops if op.requirements]
 
     def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:

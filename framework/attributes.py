@@ -77,6 +77,8 @@ def _matches(value: object, annotation: Any) -> bool:
         )
     if origin is bool:
         return isinstance(value, int) and value in (0, 1)
+    if origin is int:
+        return isinstance(value, int) and not isinstance(value, bool)
     if origin is float:
         return isinstance(value, (int, float))
     if origin is None:

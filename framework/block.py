@@ -235,3 +235,12 @@ def needed_ops(
             symbols.discard(op.binds or "")
             symbols.update(op.symbols)
     return kept[::-1]
+
+
+def free_symbols(ops: Iterable[OperatorWithKernel]) -> set[str]:
+    """The dims that `ops` need before any of them has bound those."""
+    free, bound = set(), set()
+    for op in ops:
+        free.update(op.symbols - bound)
+        bound.add(op.binds)
+    return free

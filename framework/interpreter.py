@@ -30,8 +30,8 @@ class Run:
     xp: ArrayModule = np
 
     def iteration(self, index: int) -> Run:
-        """The run as the body of a loop sees it."""
-        return replace(self, key=mix(self.key, index))
+        """The run as the body of a loop sees it. The dims that a trip binds stay its own."""
+        return replace(self, key=mix(self.key, index), sizes=dict(self.sizes))
 
     def call(self, block: Block, arrays: Sequence[Array]) -> list[Array]:
         values = dict(zip(block.inputs, arrays, strict=True))
@@ -49,7 +49,11 @@ class Run:
         }
         last_use.update(dict.fromkeys(outputs))
         for op in ops:
+            before = self.sizes.get(name := op.binds or "")
             results = self.apply(op, [values[x] for x in op.inputs])
+            if before is not None and before != self.sizes[name]:
+                message = f"the dim {name} is {before}, and cannot become {self.sizes[name]}"
+                raise RunError(message, op.location)
             values.update(zip(op.outputs, results, strict=True))
             for x in (*op.inputs, *op.outputs):
                 if last_use[x] is op:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, datac
 import numpy as np
 
 from . import dims
-from .block import Block
+from .block import Block, free_symbols
 from .calls import OUR_MODULES
 from .context import Role, building, current_block, program_of, user_location
 from .dims import Dim, Shape, Size
@@ -193,8 +193,8 @@ class OperatorWithKernel:
         inherited = (r for op in inner for r in op.requirements if local.isdisjoint(r.symbols))
         self.requirements = tuple(dict.fromkeys([*self.requirements, *inherited]))
         sizes = [*_dims_in(tuple(self.attributes.values())), *(s for t in types for s in t.shape)]
-        found = dims.symbols_of(sizes).union(*(x.symbols for x in (*inner, *self.requirements)))
-        self.symbols = frozenset(name for name in found if name not in local)
+        own = dims.symbols_of(sizes).union(*(r.symbols for r in self.requirements)) - {self.binds}
+        self.symbols = own.union(*(free_symbols(block.ops) for block in self.blocks()))
 
     def with_attributes(self, **changes: Any) -> Self:
         """A copy that is in no block yet."""

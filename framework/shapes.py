@@ -19,6 +19,8 @@ SizeLike: TypeAlias = "Size | str"
 ShapeLike: TypeAlias = "SizeLike | Sequence[SizeLike]"
 Axes: TypeAlias = "int | Sequence[int] | None"
 
+COMPILERS_DIMS = "chunks#"  # how their names start
+
 
 @shows("shape", "dtype")
 @dataclass(frozen=True, slots=True)
@@ -70,6 +72,8 @@ def as_size(size: object) -> Size:
     if isinstance(size, Dim):
         return size
     if isinstance(size, str) and size:
+        if size.startswith(COMPILERS_DIMS):
+            raise ShapeError(f"a dim cannot be named {size!r}, which the compiler keeps for itself")
         return dims.symbol(size)
     if isinstance(size, bool) or not isinstance(size, (int, np.integer)):
         raise ShapeError(f"a size is an integer or the name of a dim, not {size!r}")

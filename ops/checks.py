@@ -13,7 +13,7 @@ from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
-from ..framework.shapes import TensorType
+from ..framework.shapes import TensorType, as_size
 from ..framework.variable import Variable
 from .elementwise import broadcast_read
 from .operands import require_dtype
@@ -66,6 +66,7 @@ class BindDim(OperatorWithKernel):
         return self.name
 
     def infer(self, size: Variable) -> tuple[TensorType, ...]:
+        as_size(self.name)
         if size.type != TensorType((), INT64):
             raise ShapeError(f"bind_dim takes one int64, not {size}")
         return ()

@@ -23,7 +23,6 @@ from .control import (
     as_predicate,
     as_type,
     bound_in,
-    inside,
     is_number,
     set_outputs,
     share_captures,
@@ -91,7 +90,7 @@ class Scan(LoopOp):
         return (*kept, *(TensorType((self.length, *y.shape), y.dtype) for y in ys))
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
-        run, (carries, xs, captured) = inside(run), self.parts(arrays)
+        carries, xs, captured = self.parts(arrays)
         ys = [
             run.xp.empty(evaluate_shape(y.shape, run.sizes), y.dtype)
             for y in self.outputs[self.carries :]
@@ -147,7 +146,7 @@ class WhileLoop(LoopOp):
         return (*kept, TensorType((), INT64))
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
-        run, trips = inside(run), 0
+        trips = 0
         carries, captured = arrays[: self.carries], arrays[self.carries :]
         while run.iteration(trips).call(self.condition, [*carries, *captured])[0]:
             carries = run.iteration(trips).call(self.step, [*carries, *captured])

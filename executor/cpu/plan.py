@@ -238,7 +238,7 @@ class NativePlan(CompiledPlan):
         for held, result in zip(call.outputs, results, strict=True):
             workspace.view(*held)[...] = result
         if name := call.op.binds:
-            workspace.bind(name, run.sizes[name])
+            workspace.bind(name, run.sizes[name], self._late - call.op.symbols)
             check_requirements(self._late_checks[name], workspace.sizes)
 
     def _take_fetch(self, session: _Session, at: int) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,9 +11,10 @@ from ...compiler.loops import Buffer, Kind
 from ...framework import dims
 from ...framework.dims import Dim, Shape, Size
 from ...framework.dtypes import INT64, UINT8, Array
+from ...framework.errors import ShapeError
 from ...framework.limits import require_memory
 from ...framework.scope import aligned_empty as allocate
-from ..memory import aligned, place_buffers, rebound, resized_by, with_derived
+from ..memory import aligned, place_buffers, resized_by, with_derived
 from .assembler import Assembly
 from .contraction import Tiling
 from .runtime import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE
@@ -114,18 +115,20 @@ class Workspace:
                 self._scratch.ctypes.data,
                 layout.scratch_bytes,
             )
+        if (largest := max(map(abs, layout.numbers.values()), default=0)) >= 2**63:
+            raise ShapeError(f"this run has a size of {largest:,}, and the limit is 2**63")
         self.slots[list(layout.numbers)] = list(layout.numbers.values())
 
     def forget_bound_dims(self) -> None:
         assert self.layout is not None
         self.sizes = dict(self.layout.sizes)
 
-    def bind(self, name: str, size: int) -> None:
+    def bind(self, name: str, size: int, stale: Set[str]) -> None:
         """Give a dim its size during a run. Buffers that depend on it get memory of their own."""
         if self.sizes.get(name) == size:
             return
         assert self.layout is not None
-        self.sizes = rebound(self.sizes, name, size)
+        self.sizes = {n: value for n, value in self.sizes.items() if n not in stale} | {name: size}
         layout = lay_out(self.assembly, self.sizes, self._threads, arena=False)
         self._fill(layout)
         program = self.assembly.program

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -18,7 +18,7 @@ from ...framework.random import signed
 from ...framework.scope import Scope
 from ...framework.variable import Variable
 from ..compiled import CompiledPlan, compiling
-from ..memory import rebound, resized_by, with_derived
+from ..memory import resized_by, with_derived
 from .assembler import TARGET, Assembly
 from .driver import DeviceArray, Driver
 from .emitter import FAILED
@@ -256,7 +256,7 @@ class CUDAPlan(CompiledPlan):
             for (buffer, _), result in zip(call.outputs, results, strict=True):
                 driver.upload(addresses[buffer], np.asarray(result, order="C"))
         if name := call.op.binds:
-            self._bind(name, run.sizes[name], progress)
+            self._bind(name, run.sizes[name], self._late - call.op.symbols, progress)
             check_requirements(self._late_checks[name], progress.sizes)
 
     def _communicate(self, call: HostCall, progress: _Progress) -> None:
@@ -276,13 +276,14 @@ class CUDAPlan(CompiledPlan):
             for b, shape in held
         ]
 
-    def _bind(self, name: str, size: int, progress: _Progress) -> None:
+    def _bind(self, name: str, size: int, stale: Set[str], progress: _Progress) -> None:
         """Give a dim its size. Buffers that depend on it get memory of their own."""
         if progress.sizes.get(name) == size:
             return
         derived = self.loops.derived
-        bound = {n: value for n, value in progress.sizes.items() if n not in derived}
-        progress.sizes = with_derived(derived, rebound(bound, name, size))
+        stale = stale | derived.keys()
+        bound = {n: value for n, value in progress.sizes.items() if n not in stale}
+        progress.sizes = with_derived(derived, bound | {name: size})
         buffers = (*self.assembly.lifetimes, *self.loops.outputs)
         for buffer, count in resized_by(name, buffers, derived, progress.sizes).items():
             progress.own[buffer] = allocate(self._driver, (count,), buffer.dtype)

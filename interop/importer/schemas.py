@@ -119,7 +119,10 @@ def function_of(
     if version in dependent:
         types = [_type_proto(x).SerializeToString() for x in inputs[: len(node.input)]]
         build = schema.get_context_dependent_function_with_opset_version
-        content = build(version, node.SerializeToString(), types)
+        try:
+            content = build(version, node.SerializeToString(), types)
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ArgumentError(f"ONNX refuses its attributes: {error}") from None
     else:
         content = schema.get_function_with_opset_version(version)
     function = FunctionProto.FromString(content)

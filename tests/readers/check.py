@@ -10,6 +10,8 @@ from unittest import mock
 import numpy as np
 
 import opgraph as og
+from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.plan import NativePlan
 from opgraph.framework import dims, limits
 from opgraph.framework.dot import to_dot
 from opgraph.tools.feeds import read_feeds
@@ -53,6 +55,8 @@ def _use(program, feed):
             program.clone(for_test=True)
     ops = list(_all_ops(program.global_block()))
     if feed is None and (feed := _small_feed(program, ops)) is None:
+        with contextlib.suppress(og.Error):
+            NativePlan(program, outputs_of(program), host_machine(), 1)
         return "loaded"
     results = []
     for compiled in paths:
