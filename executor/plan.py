@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -87,7 +86,7 @@ class Plan:
         targets = [*map(scope.storage, run.writes), scope.step_storage]  # pyright: ignore[reportArgumentType]
         values = [*run.writes.values(), scope.step + 1]
         try:  # No line of Python runs between the writes, so no interrupt can come there.
-            list(map(operator.setitem, targets, itertools.repeat(...), values))
+            list(map(np.ndarray.__setitem__, targets, itertools.repeat(...), values))
         finally:
             scope.note_change(self.written)
         return results
