@@ -64,6 +64,14 @@ def test_an_entry_under_another_key_is_a_miss(tmp_path):
     assert cache.get("other") is None
 
 
+def test_another_source_compiler_or_pipeline_has_other_keys(monkeypatch):
+    keys = {cache_key("text", host_machine()), cache_key("other", host_machine())}
+    for name in ("llvmlite.__version__", "opgraph.executor.cpu.jit._PIPELINE"):
+        monkeypatch.setattr(name, "other")
+        keys.add(cache_key("text", host_machine()))
+    assert len(keys) == 4
+
+
 @pytest.mark.parametrize("change", [{"cpu": "other"}, {"features": "-fma"}, {"triple": "other"}])
 def test_another_processor_has_other_keys(change):
     host = host_machine()
