@@ -7,6 +7,7 @@ from .compiler.precision import amp
 from .executor.divergence import compare_executors
 from .executor.executor import Executor
 from .executor.numerics import check_numerics
+from .framework import habits as _habits
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp
@@ -49,11 +50,15 @@ _sys.modules[f"{__name__}.distributed"] = distributed
 _sys.modules[f"{__name__}.initializer"] = initializer
 _sys.modules[f"{__name__}.optimizer"] = optimizer
 
+_habits.explain_module(_sys.modules[__name__], "og", _habits.PACKAGE)
+_habits.explain_module(nn, "og.nn", _habits.LAYERS)
+_habits.explain_module(optimizer, "og.optimizer", _habits.OPTIMIZERS)
+
 __version__ = "0.1.0"
 
 # All that is imported above, without the folders that it comes from.
 __all__ = ["distributed", "initializer", "nn", "optimizer"]
-__all__ += [name for name, value in globals().items() if callable(value)]  # pyright: ignore[reportUnsupportedDunderAll]
+__all__ += [name for name, value in globals().items() if callable(value) and name[0] != "_"]  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __dir__() -> list[str]:

@@ -16,6 +16,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..framework.block import Block
+from ..framework.calls import checked
 from ..framework.clone import (
     Values,
     copy_objectives,
@@ -28,7 +29,7 @@ from ..framework.context import Role, building_with, current_block
 from ..framework.dtypes import FLOAT16, FLOAT32, DType, DTypeLike, as_dtype, is_float, is_half
 from ..framework.errors import ArgumentError, DTypeError, ProgramError
 from ..framework.operator import OperatorWithKernel
-from ..framework.program import Program
+from ..framework.program import Program, require_program
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from ..ops.arithmetic import Add
@@ -39,6 +40,7 @@ from ..ops.scaling import ScaleGradient
 from .loss_scale import HIGHEST, LOWEST, SCALE, declare_scale, skip_overflows
 
 
+@checked
 def amp(
     program: Program,
     dtype: DTypeLike = "bfloat16",
@@ -66,8 +68,7 @@ def amp(
 
 
 def _check(program: Program, half: DType, scale: float | None, interval: int | None) -> None:
-    if not isinstance(program, Program):
-        raise ArgumentError(f"amp takes a Program, not {type(program).__name__}")
+    require_program(program, "amp")
     if not is_half(half):
         raise DTypeError(f"amp multiplies in bfloat16 or float16, not in {half}")
     if SCALE in program.global_block().vars:

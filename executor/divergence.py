@@ -55,6 +55,7 @@ class Divergence:
 
 
 @checked
+@checked
 def compare_executors(
     first: Executor,
     second: Executor,

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..framework.calls import checked
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
 from ..framework.place import CPUPlace, CUDAPlace, Place
-from ..framework.program import Program
+from ..framework.program import Program, require_program
 from ..framework.public import shows
 from ..framework.scope import Scope
 from ..framework.shapes import as_int
@@ -29,6 +30,7 @@ class Executor:
     `return_numpy=False` fetches stay there, as CuPy arrays.
     """
 
+    @checked
     def __init__(
         self,
         place: Place | None = None,
@@ -40,7 +42,9 @@ class Executor:
     ) -> None:
         self.place = CPUPlace() if place is None else place
         if not isinstance(self.place, (CPUPlace, CUDAPlace)):
-            raise ArgumentError(f"the place must be CPUPlace() or CUDAPlace(n), not {place!r}")
+            raise ArgumentError(
+                f"the place must be og.CPUPlace() or og.CUDAPlace(n), not {place!r}"
+            )
         if threads is not None and as_int(threads, "threads") < 1:
             raise ArgumentError(f"threads must be at least 1, not {threads}")
         self.compile = bool(compile)
@@ -56,6 +60,7 @@ class Executor:
     def _settings(self) -> tuple[object, ...]:
         return self.compile, self.threads, self._driver, self.tf32, self.return_numpy
 
+    @checked
     def run(
         self,
         program: Program,
@@ -64,6 +69,8 @@ class Executor:
         scope: Scope | None = None,
     ) -> list[Array]:
         """Compute `fetch_list` and apply the program's updates: all, or none if the run fails."""
+        if type(feed) is not dict:
+            feed = as_feed(feed)
         if not isinstance(fetch_list, (list, tuple)):
             fetch_list = as_fetch_list(fetch_list)
         try:
@@ -72,8 +79,6 @@ class Executor:
             plan = None
         if plan is None or plan.revision != program.global_block().revision:
             plan = self._plan(program, fetch_list)
-        if type(feed) is not dict:
-            feed = as_feed(feed)
         if scope is None:
             scope = program.scope
         elif not isinstance(scope, Scope):
@@ -82,8 +87,7 @@ class Executor:
 
     def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan | JointPlan:
         """Make a plan, and keep it with the program."""
-        if not isinstance(program, Program):
-            raise ArgumentError(f"run takes a Program, not {type(program).__name__}")
+        require_program(program, "run")
         fetches = [program.var(x) for x in fetch_list]
         plan = self._new_plan(program, fetches)
         if plan.communicates or isinstance(program, JointProgram):

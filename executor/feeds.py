@@ -11,17 +11,17 @@ from ..framework import dims
 from ..framework.block import needed_ops
 from ..framework.dims import Dim, format_shape
 from ..framework.dtypes import Array, cast_without_loss
-from ..framework.errors import ArgumentError, FeedError
+from ..framework.errors import ArgumentError, FeedError, MissingFeedError, suggest
 from ..framework.limits import require_memory
 from ..framework.program import Program
-from ..framework.text import suggest
-from ..framework.variable import Data, Variable
+from ..framework.variable import Data, State, Variable
 
 
 def as_feed(feed: object) -> dict[Any, Any]:
     if feed is not None and not isinstance(feed, Mapping):
         raise ArgumentError(
-            f"feed must map the names of inputs to arrays, not be a {type(feed).__name__}"
+            'feed must map the names of inputs to arrays, as {"x": xs, "y": ys} does, '
+            f"not be a {type(feed).__name__}"
         )
     return dict(feed or {})
 
@@ -29,7 +29,7 @@ def as_feed(feed: object) -> dict[Any, Any]:
 def as_fetch_list(given: Any) -> list[Variable | str]:
     if isinstance(given, (Variable, str)):
         return [given]
-    if given is not None and not isinstance(given, Iterable):
+    if isinstance(given, Mapping) or not isinstance(given, Iterable | None):
         raise ArgumentError(f"fetch_list must be a list of variables or names, not {given!r}")
     return [] if given is None else list(given)
 
@@ -41,9 +41,12 @@ def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, A
         x = program.var(key) if isinstance(key, Variable) else program.global_block().vars.get(key)
         if not isinstance(x, Data):
             names = [known.name for known in program.inputs()]
+            hint = (
+                f"; set it with program.scope[{x.name!r}] = array" if isinstance(x, State) else ""
+            )
             raise FeedError(
                 f"{key!r} is not an input of the program, whose inputs are "
-                f"{', '.join(names) or 'none'}{suggest(key, names)}"
+                f"{', '.join(names) or 'none'}{hint or suggest(key, names)}"
             )
         if x in arrays:
             raise FeedError(f"the input {x} is fed twice")
@@ -52,6 +55,8 @@ def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, A
 
 
 def _as_declared(x: Variable, value: Any) -> Array:
+    if value is None or isinstance(value, Variable):
+        raise FeedError(f"the input {x} must be fed an array, not {value}")
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -78,7 +83,7 @@ def require_feeds(
     read = {*fetches, *(x for op in needed_ops(readers, fetches) for x in op.inputs)}
     if fetches and read.isdisjoint(missing):
         message += ", for its updates; to evaluate only, run program.clone(for_test=True)"
-    raise FeedError(message)
+    raise MissingFeedError(message)
 
 
 def bind_dims(arrays: Mapping[Variable, Array]) -> dict[str, int]:
@@ -93,5 +98,21 @@ def bind_dims(arrays: Mapping[Variable, Array]) -> dict[str, int]:
         if tuple(dims.substitute(size, sizes) for size in x.shape) != array.shape:
             others = sorted(s for s in dims.symbols_of(x.shape) if sources.get(s, x) is not x)
             note = "".join(f"; {sources[s].name} gives {s} = {sizes[s]}" for s in others)
-            raise FeedError(f"the input {x} was fed the shape {format_shape(array.shape)}{note}")
+            fed = format_shape(array.shape)
+            raise FeedError(f"the input {x} was fed the shape {fed}{note}{_reshaping(x, array)}")
     return sizes
+
+
+def _reshaping(x: Variable, array: Array) -> str:
+    """The remedy for a feed that has an axis of 1 too few, or too many."""
+
+    def fits(shape: tuple[int, ...]) -> bool:
+        pairs = zip(x.shape, shape, strict=False)
+        return len(shape) == x.ndim and all(isinstance(a, Dim) or a == b for a, b in pairs)
+
+    shapes = {"array[None], a batch of one": (1, *array.shape)}
+    if x.shape[-1:] == (1,):
+        shapes = {"array[..., None]": (*array.shape, 1)}
+    if array.shape[-1:] == (1,):
+        shapes["array[..., 0]"] = array.shape[:-1]
+    return next((f"; feed {how}" for how, shape in shapes.items() if fits(shape)), "")

@@ -55,6 +55,7 @@ class _Watched(Run):
 
 
 @checked
+@checked
 def check_numerics(
     program: Program,
     feed: Mapping[Any, Any] | None = None,

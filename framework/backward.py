@@ -11,6 +11,7 @@ from .context import Role, building, building_with, builds_ops, current_block, u
 from .dims import product
 from .dtypes import is_float
 from .errors import ArgumentError, Error, GradientError, NoGradientWarning
+from .program import describe
 from .registry import op_function_named
 from .variable import Parameter, Variable
 
@@ -89,7 +90,7 @@ def _variables(given: Variables, what: str) -> list[Variable]:
     for item in listed:
         x = current_block().program.var(item) if isinstance(item, str) else item
         if not isinstance(x, Variable):
-            raise ArgumentError(f"expected a variable or its name for {what}, not {x!r}")
+            raise ArgumentError(f"expected a variable or its name for {what}, not {describe(x)}")
         if not is_float(x.dtype):
             raise GradientError(f"only floats have gradients, and {x} is none; cast it first")
         variables.append(current_block().resolve(x))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from . import habits
 from .context import building, building_with, current_block
 from .errors import ArgumentError, ProgramError
 from .limits import check_depth, check_ops, check_type
@@ -47,6 +48,7 @@ class GradientRequest:
 
 
 @shows("ops", "program")
+@habits.explains("a block", habits.BLOCK)
 class Block:
     """Ops in an order in which they can run."""
 
@@ -97,8 +99,11 @@ class Block:
             raise ArgumentError(f"a variable's name is a string that is not empty, not {name!r}")
         if name in self.vars:
             taken = self.vars[name]
-            where = f" (built at {taken.op.location})" if taken.op and taken.op.location else ""
-            raise ProgramError(f"the name {name!r} is taken by {taken}{where}")
+            line = taken.op.location if taken.op else taken.declared_at
+            raise ProgramError(
+                f"the name {name!r} is taken by {taken}{f' (built at {line})' if line else ''}; "
+                "choose another, or build the model again in a new og.Program()"
+            )
 
     def rename(self, variable: Variable, name: str) -> None:
         if name == variable.name:

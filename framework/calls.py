@@ -46,6 +46,14 @@ _COUNTERPARTS = {
     "grad_clip": ("clip_grad_norm",),
     "weight_attr": ("weight_initializer",),
     "bias_attr": ("bias_initializer",),
+    "device": ("place",),
+    "jit": ("compile",),
+    "feed_dict": ("feed",),
+    "fetch": ("fetch_list",),
+    "fetches": ("fetch_list",),
+    "filename": ("path",),
+    "f": ("path",),
+    "random_seed": ("seed",),
 }
 
 # Keywords of theirs that have no counterpart, and what to do instead.
@@ -62,6 +70,21 @@ _REMEDIES = {
     "params": "give them to minimize, as parameter_list",
     "parameters": "give them to minimize, as parameter_list",
     "persistable": "all state is saved",
+    "map_location": "the Executor's place decides where a program runs",
+    "return_numpy": "give it to the Executor",
+    "max_epochs": "give epochs to fit",
+}
+
+# What to do where another framework's function of that name takes other positional arguments.
+_MISCALLS = {
+    "Variable": "og.data makes inputs, og.constant constants, and og.create_parameter weights",
+    "amp": "it is no context manager, but gives a program to run",
+    "cond": "its functions take no arguments, and use the variables around them",
+    "load": "to load into a built program, use og.load_state(program, path)",
+    "program_guard": "there is no startup program",
+    "reshape": "a shape is one argument, a list",
+    "transpose": "og.swapaxes exchanges two axes",
+    "where": "og.nonzero gives the places where a condition holds",
 }
 
 
@@ -85,7 +108,8 @@ def fit_keywords(
     try:
         signature.bind(*args, **fitted)
     except TypeError as error:
-        raise CallError(f"{name} cannot take these arguments: {error}{usage}") from None
+        remedy = f"; {_MISCALLS[name]}" if name in _MISCALLS else ""
+        raise CallError(f"{name} cannot take these arguments: {error}{remedy}{usage}") from None
     return fitted
 
 
@@ -94,10 +118,10 @@ def _first_of(candidates: Sequence[str], known: Collection[str]) -> str | None:
 
 
 def _remedy(keyword: str, known: Collection[str]) -> str:
-    if keyword in _REMEDIES:
+    meant = _first_of(_COUNTERPARTS.get(keyword, ()), known)
+    if keyword in _REMEDIES and not meant:
         return f"; {_REMEDIES[keyword]}"
-    close = difflib.get_close_matches(keyword, known, 1)
-    meant = _first_of((*_COUNTERPARTS.get(keyword, ()), *close), known)
+    meant = meant or _first_of(difflib.get_close_matches(keyword, known, 1), known)
     return f"; did you mean {meant!r}?" if meant else ""
 
 
@@ -108,18 +132,28 @@ def call(
     try:
         return function(*args, **kwargs)
     except TypeError as error:
-        has_started = error.__traceback__ and error.__traceback__.tb_next
-        if has_started or not _is_ours(function):
+        if has_started(error) or not _is_ours(function):
             raise
     return function(*args, **fit_keywords(name, inspect.signature(function), args, kwargs))
 
 
+def has_started(error: TypeError) -> bool:
+    """Whether an error that is caught round a call came from inside it, not from its arguments."""
+    return bool(error.__traceback__ and error.__traceback__.tb_next)
+
+
 def checked(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorator: go through `call`."""
+    """Decorator: as `call`, which it enters only after a refusal, since a step pays for this."""
+    name = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
 
     @functools.wraps(function)
     def checked_function(*args: P.args, **kwargs: P.kwargs) -> R:
-        return call(function.__name__, function, args, kwargs)
+        try:
+            return function(*args, **kwargs)
+        except TypeError as error:
+            if has_started(error):
+                raise
+        return call(name, function, args, kwargs)
 
     return checked_function
 

@@ -65,14 +65,15 @@ def building_with(**settings: Any) -> Iterator[None]:
 
 
 @functools.cache
-def _first_program() -> Program:
+def global_program() -> Program:
+    """Where ops go outside any `program_guard`."""
     from .program import Program
 
     return Program()
 
 
 def current_block() -> Block:
-    return building.block or _first_program().global_block()
+    return building.block or global_program().global_block()
 
 
 def default_main_program() -> Program:
@@ -84,14 +85,14 @@ def default_main_program() -> Program:
 @checked
 def program_guard(program: Program) -> Iterator[Program]:
     """Build into `program` for the length of a `with` statement."""
-    from .program import Program
+    from .program import require_program
 
-    if not isinstance(program, Program):
-        raise ArgumentError(f"program_guard takes a Program, not {type(program).__name__}")
+    require_program(program, "program_guard")
     with building_with(block=program.global_block(), role=Role.FORWARD, name_scope=""):
         yield program
 
 
+@checked
 def name_scope(name: str) -> AbstractContextManager[None]:
     """Put `name.` before the names that are generated in a `with` statement."""
     if not isinstance(name, str) or not name:

@@ -35,7 +35,11 @@ def data(name: str, shape: Sequence[SizeLike | None], dtype: DTypeLike = "float3
     """An input. A dim is a number, a name, or None or -1 for a name of its own."""
     block = default_main_program().global_block()
     if isinstance(shape, str) or not isinstance(shape, Sequence):
-        raise ShapeError(f"the shape of {name!r} is a list of dims, not {shape!r}")
+        given = "an array, which a run is fed" if isinstance(shape, np.ndarray) else repr(shape)
+        raise ShapeError(
+            f"the shape of {name!r} is a list of dims, not {given}; "
+            'write og.data("x", ["batch", 64], "float32")'
+        )
     sizes = tuple(
         symbol(f"{name}.{axis}") if size is None or size == -1 else as_size(size)
         for axis, size in enumerate(shape)
@@ -59,6 +63,8 @@ def create_parameter(
 
     By default a matrix or higher starts from Xavier's uniform distribution, and others from 0.
     """
+    if isinstance(shape, np.ndarray) and is_float(shape.dtype):
+        raise ShapeError("to start from an array, write create_parameter(a.shape, initializer=a)")
     if not is_float(as_dtype(dtype)):
         raise DTypeError(f"a parameter must be a float, not {dtype}; use create_global_var")
     value = _default_initializer if initializer is None else initializer

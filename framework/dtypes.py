@@ -56,6 +56,8 @@ def as_dtype(dtype: DTypeLike) -> DType:
         found = None if dtype is None else np.dtype(dtype).newbyteorder("=")
     except (TypeError, ValueError, SyntaxError):
         found = None
+    if isinstance(dtype, int):
+        raise DTypeError(f"the dtype {dtype} is a number; a shape is one argument, as in [2, 3]")
     if found is None or not is_supported(found):
         known = ", ".join(map(str, [*_OF_NUMPY, "bfloat16"]))
         raise DTypeError(f"the dtype {dtype!s} is not supported; use one of {known}")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .public import shows
@@ -68,12 +70,20 @@ class NotFoundError(ProgramError, LookupError):
     """A name that the program, the scope or the registry does not know."""
 
 
+class NoAttributeError(ProgramError, AttributeError):
+    """An attribute that another framework's objects have, and ours do not."""
+
+
 class GradientError(Error):
     """A gradient that cannot be derived."""
 
 
 class FeedError(Error, ValueError):
     """An array that is missing, or does not fit the variable that it is given for."""
+
+
+class MissingFeedError(FeedError):
+    """An input that a run needs, and was not fed."""
 
 
 class RunError(Error):
@@ -90,3 +100,9 @@ class FileError(Error):
 
 class NoGradientWarning(UserWarning):
     """A trainable parameter that the loss does not depend on."""
+
+
+def suggest(name: object, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    close = difflib.get_close_matches(str(name), list(known), 3)
+    return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""

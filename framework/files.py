@@ -8,18 +8,19 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from . import limits
 from .atomic import replacing
+from .calls import checked
 from .context import Role
 from .dtypes import Array
 from .errors import ArgumentError, FeedError, FileError
 from .limits import require_memory
-from .program import Program
+from .program import Program, require_program
 from .scope import Scope
 from .shapes import TensorType
 from .variable import Parameter, State
@@ -31,6 +32,11 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 GRAPH_SUFFIXES = (".pb", ".pbtxt")
 _FORMATS = "use .opg for the graph and its state, or .pb or .pbtxt for the graph alone"
+_PICKLES = (".pt", ".pth", ".pkl", ".pdparams")
+_NO_PICKLES = (
+    "opgraph reads no pickles. Export the model to ONNX for og.from_onnx, or save its weights as "
+    ".safetensors for og.load_state"
+)
 
 
 class Unmatched(NamedTuple):
@@ -40,6 +46,7 @@ class Unmatched(NamedTuple):
     extra: list[str]
 
 
+@checked
 def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     """Write a program: with its state to `.opg`, or its graph alone to `.pb` or `.pbtxt`.
 
@@ -48,6 +55,7 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     from .archive import write_archive
     from .serialize import to_bytes, to_text, within_limit
 
+    require_program(program, "save")
     scope, path = _scope_of(program, scope), as_path(path)
     if (saved := program.to_save(scope)) is None:
         return
@@ -60,10 +68,13 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
         content = to_bytes(program) if suffix == ".pb" else within_limit(to_text(program).encode())
         with replacing(path) as temporary:
             temporary.write_bytes(content)
+    elif is_onnx(path):
+        raise FileError(f"cannot write {path}: og.to_onnx(program, path, fetch_list) writes ONNX")
     else:
         raise FileError(f"cannot write {path}: its suffix names no format; {_FORMATS}")
 
 
+@checked
 def load(path: PathLike) -> Program:
     """The checked program in a file. From `.pb` or `.pbtxt`, its state starts afresh."""
     from .serialize import from_bytes, from_text
@@ -84,6 +95,7 @@ def load(path: PathLike) -> Program:
     return from_text(text.replace("\r\n", "\n").replace("\r", "\n"), str(path))
 
 
+@checked
 def load_state(
     program: Program, path: PathLike, strict: bool = True, scope: Scope | None = None
 ) -> Unmatched:
@@ -95,7 +107,12 @@ def load_state(
     """
     from .archive import open_archive
 
+    require_program(program, "load_state")
+    if isinstance(path, Mapping):
+        raise ArgumentError("load_state reads a file; set arrays with program.scope.update(arrays)")
     scope, path = _scope_of(program, scope), as_path(path)
+    if path.suffix.lower() in _PICKLES:
+        raise FileError(f"cannot load state from {path}: {_NO_PICKLES}")
     if path.suffix.lower() in GRAPH_SUFFIXES:
         raise FileError(f"cannot load state from {path}: it holds a graph alone; save to .opg")
     states = {x.name: x for x in program.states()}
@@ -131,6 +148,10 @@ def holds_state(path: Path) -> bool:
         suffix in (".opg", ".onnx") or _read(path, 10)[8:] == b'{"'
     ):  # a header's length, then its JSON
         return True
+    if suffix in _PICKLES:
+        raise FileError(f"cannot load {path}: {_NO_PICKLES}")
+    if suffix == ".py":
+        raise FileError(f'cannot load {path}: run it, and let it call og.save(program, "m.opg")')
     raise FileError(f"cannot load {path}: its suffix names no format; {_FORMATS}")
 
 
@@ -213,8 +234,6 @@ def _listed(unmatched: Unmatched) -> str:
 
 
 def _scope_of(program: Program, scope: Scope | None) -> Scope:
-    if not isinstance(program, Program):
-        raise ArgumentError(f"the first argument must be a Program, not {type(program).__name__}")
     if scope is not None and not isinstance(scope, Scope):
         raise ArgumentError(f"the scope must be a Scope, not {type(scope).__name__}")
     return program.scope if scope is None else scope

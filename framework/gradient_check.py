@@ -11,6 +11,7 @@ import numpy as np
 
 from .backward import gradients
 from .block import needed_ops
+from .calls import checked
 from .context import program_guard, variables_in
 from .declare import data
 from .dtypes import FLOAT64, Array, is_float
@@ -27,6 +28,7 @@ _ELEMENTS = 32  # of one input that are moved one by one; a random direction cov
 _ORDINALS = {1: "gradient", 2: "second gradient"}
 
 
+@checked
 def check_gradients(
     function: Callable[..., Any],
     inputs: Sequence[Any] | Array,

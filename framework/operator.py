@@ -77,7 +77,13 @@ class OperatorWithKernel:
             if "ClassVar" not in str(annotation)
         ]
         if taken := _RESERVED.intersection(own):
-            raise ProgramError(f"{cls.__name__} cannot have an attribute named {min(taken)!r}")
+            raise ProgramError(
+                f"{cls.__name__} cannot have an attribute named {min(taken)!r}; choose another name"
+            )
+        if "backward" in vars(cls) and not cls.__module__.startswith(OUR_MODULES):
+            raise ProgramError(
+                f"{cls.__name__} cannot define backward; its rule is grad(self, g, out, *inputs)"
+            )
         cls.attribute_names = tuple(dict.fromkeys([*cls.attribute_names, *own]))
 
     def __init__(self, *misplaced: object, **attributes: Any) -> None:

@@ -6,13 +6,14 @@ import re
 from dataclasses import dataclass
 from typing import ClassVar
 
+from .calls import Checked
 from .errors import ArgumentError
 from .public import shows
 
 
 @shows()
 @dataclass(frozen=True)
-class Place:
+class Place(metaclass=Checked):
     """A device. Kernels are registered by its `kind`."""
 
     kind: ClassVar[str]

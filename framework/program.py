@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import os
 import weakref
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from . import habits
 from .block import Block, OpIds
-from .errors import ArgumentError, FileError, NotFoundError, ProgramError
+from .calls import checked
+from .context import global_program
+from .errors import ArgumentError, FileError, NotFoundError, ProgramError, suggest
 from .job import current_job
 from .public import shows
 from .scope import Scope
 from .shapes import as_int
-from .text import suggest
 from .variable import Data, Parameter, State, Variable
 
 if TYPE_CHECKING:
     import networkx
+
+_OUTSIDE = "was built outside any program_guard; build it under `with og.program_guard(program):`"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,11 +36,13 @@ class Objective:
     *("seed", "scope", "global_block", "var", "inputs", "states", "parameters", "clone"),
     *("serialize_to_string", "parse_from_string", "to_networkx"),
 )
+@habits.explains("a program", habits.PROGRAM)
 class Program:
     """A static graph of ops. `seed` decides its initial weights and its random draws."""
 
     is_part = False  # It is what one rank runs of another program.
 
+    @checked
     def __init__(self, seed: int = 0) -> None:
         self.seed = as_int(seed, "the seed")
         if not -(2**63) <= self.seed < 2**63:
@@ -55,29 +62,38 @@ class Program:
         if isinstance(key, Variable):
             return self._counterpart(key)
         if not isinstance(key, str):
-            raise ArgumentError(f"expected a variable or its name, not {key!r}")
+            raise ArgumentError(f"expected a variable or its name, not {describe(key)}")
         if key not in self._block.vars:
-            hint = suggest(key, self._block.vars)
-            raise NotFoundError(f"the program has no variable named {key!r}{hint}")
+            raise NotFoundError(f"the program has no variable named {key!r}{self._hint(key)}")
         return self._block.vars[key]
+
+    def _hint(self, name: str) -> str:
+        if (base := name.removesuffix("@GRAD")) in self._block.vars:
+            return f"; build it with og.gradients(loss, {base!r})"
+        if name in global_program().global_block().vars:
+            return f"; one {_OUTSIDE}"
+        return suggest(name, self._block.vars) or f"; name one with .named({name!r}) as it is built"
 
     def _counterpart(self, x: Variable) -> Variable:
         if x.block is not x.program.global_block():
             raise ProgramError(f"{x} exists only inside its own block; return it from there")
         if x.program not in self.family:
-            remedy = (
-                "make a layer or a parameter under the program_guard of the program that uses it"
-                if isinstance(x, State)
-                else "build under that program's program_guard, or give the name of a variable of "
-                "this one"
-            )
-            raise ProgramError(f"{x} belongs to another program; {remedy}")
+            raise ProgramError(f"{x} belongs to another program; {self._way_in(x)}")
         if (found := self._block.counterpart(x)) is None:
             raise NotFoundError(
                 f"{x} is not in this program: a clone has only what was built before it was made, "
                 "and a test clone has no updates; clone again, or build it in this program"
             )
         return found
+
+    def _way_in(self, x: Variable) -> str:
+        """How to get what a user wants of a variable of another program."""
+        if isinstance(x, State):
+            return "make a layer or a parameter under the program_guard of the program that uses it"
+        if x.program is global_program():
+            return f"it {_OUTSIDE}"
+        here = f", or give its name {x.name!r}" if x.name in self._block.vars else ""
+        return f"build under that program's program_guard{here}"
 
     def inputs(self) -> list[Data]:
         return [x for x in self._block.sources() if isinstance(x, Data)]
@@ -89,6 +105,7 @@ class Program:
     def parameters(self) -> list[Parameter]:
         return [x for x in self._block.sources() if isinstance(x, Parameter)]
 
+    @checked
     def clone(self, for_test: bool = False) -> Program:
         """A copy that shares this program's state.
 
@@ -153,3 +170,26 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program: {len(self._block.ops)} ops, {len(self.parameters())} parameters>"
+
+
+def require_program(given: object, function: str) -> None:
+    if isinstance(given, Program):
+        return
+    if isinstance(given, (str, os.PathLike)):
+        remedy = "the program comes first, and og.load(path) reads one"
+    elif given is Program:
+        remedy = "make one with og.Program()"
+    else:
+        remedy = "give it the one that the model was built in, under og.program_guard(program)"
+    raise ArgumentError(f"{function} takes a Program, not {type(given).__name__}; {remedy}")
+
+
+def describe(given: object) -> str:
+    """What was given in a variable's place, and how to get a variable from it."""
+    if hasattr(given, "named_parameters") or isinstance(given, Program):
+        return f"a {type(given).__name__}; give what the model computes, or its parameters()"
+    if callable(given):
+        return "a function; call it on variables, and give its result"
+    if hasattr(given, "__array__"):
+        return "an array; declare an input with og.data, and feed the array to a run"
+    return repr(given)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
+from .calls import checked
 from .dtypes import DType, DTypeLike, as_dtype
 from .errors import NotFoundError, ProgramError
 
@@ -58,6 +59,7 @@ def register(cls: OpClass) -> OpClass:
     return cls
 
 
+@checked
 def register_kernel(
     op_type: str,
     place: Place | None = None,

@@ -12,15 +12,15 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from . import habits
 from .block import Block
 from .dims import evaluate_shape, format_shape
 from .dtypes import Array, DType, cast_without_loss
-from .errors import FeedError, NotFoundError, ProgramError
+from .errors import FeedError, NotFoundError, ProgramError, suggest
 from .interpreter import Run
 from .limits import out_of_memory, require_memory
 from .public import shows
 from .random import initializer_key, mix
-from .text import suggest
 from .variable import State, Variable
 
 ALIGNMENT = 64  # a cache line, and the widest vector
@@ -50,6 +50,7 @@ class Replica:
 
 
 @shows("step", "keys", "update")
+@habits.explains("a scope", habits.SCOPE)
 class Scope:
     """The values of parameters and other state, by name. Reading and writing both copy."""
 
@@ -201,6 +202,8 @@ class Scope:
         for block in dict.fromkeys(state.block for state in self._declared.values()):
             if isinstance(state := block.vars.get(name), State):
                 return state
+            if state is not None:
+                raise NotFoundError(f"{state} is no state, so it has a value only in Executor.run")
         raise NotFoundError(f"the scope has no state named {name!r}{suggest(name, self)}")
 
 

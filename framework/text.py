@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,12 +15,6 @@ if TYPE_CHECKING:
     from .operator import OperatorWithKernel
 
 _KINDS = ((Data, "data"), (Parameter, "parameter"), (State, "state"))
-
-
-def suggest(name: object, known: Iterable[str]) -> str:
-    """The end of a message about an unknown name."""
-    close = difflib.get_close_matches(str(name), list(known), 3)
-    return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 
 def printable(text: str) -> str:

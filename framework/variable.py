@@ -6,9 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from . import habits
+from .calls import checked
 from .dims import Shape
 from .dtypes import Array, DType
-from .errors import Location, ProgramError, ShapeError
+from .errors import CallError, Location, ProgramError, ShapeError
 from .public import shows
 from .registry import op_function_named
 from .shapes import TensorType
@@ -34,11 +36,13 @@ def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
 
 
 @shows("name", "shape", "dtype", "ndim", "T", "program", "stop_gradient", "named")
+@habits.explains("a variable", habits.VARIABLE)
 class Variable:
     """A tensor in a program: the output of one op, or an input. It has no value until a run."""
 
     __array_ufunc__ = None
 
+    @checked
     def __init__(self, block: Block, name: str, type: TensorType) -> None:
         self.block = block
         self.name = name
@@ -97,9 +101,27 @@ class Variable:
 
     __int__ = __float__
 
+    def __round__(self, digits: int | None = None) -> float:
+        return float(self)
+
+    def __format__(self, spec: str) -> str:
+        is_for_numbers = spec.endswith(tuple("defgEFG%"))
+        return format(float(self) if is_for_numbers else repr(self), spec)
+
+    def __index__(self) -> int:
+        raise CallError(
+            f"{self} has no value until a run, so Python cannot count or index with it; "
+            "use og.while_loop to repeat, and og.constant(values)[x] to index"
+        )
+
+    def __len__(self) -> int:
+        raise CallError(f"{self} has no len; use x.shape[0], which ops take as a size or a number")
+
     def __iter__(self) -> Iterator[Variable]:
         if not self.shape or not isinstance(length := self.shape[0], int):
-            raise ShapeError(f"cannot iterate over {self}: it has no fixed first dim; use og.scan")
+            is_extreme = self.op and self.op.type in ("max", "min")
+            remedy = "og.argmax and og.argmin give the indices" if is_extreme else "use og.scan"
+            raise ShapeError(f"cannot iterate over {self}: it has no fixed first dim; {remedy}")
         return (self[position] for position in range(length))
 
     def __setitem__(self, key: object, value: object) -> None:

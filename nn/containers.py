@@ -42,7 +42,7 @@ class _Container(Module):
     def __getattr__(self, name: str) -> Any:
         if name in (layers := vars(self).get("_layers", {})):
             return layers[name]
-        raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+        return super().__getattribute__(name)  # It raises the error that led here.
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self).get("_layers", {}):

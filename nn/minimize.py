@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 
 from .. import ops
 from ..compiler.loss_scale import skip_overflows
+from ..framework import habits
 from ..framework.backward import append_backward
 from ..framework.calls import Checked
 from ..framework.context import Role, building, building_with, builds_ops, current_block
@@ -52,6 +53,7 @@ class _RateFirst(Checked):
 
 
 @shows("minimize", "apply_gradients")
+@habits.explains("an optimizer", habits.OPTIMIZER, settable=True)
 class Optimizer(metaclass=_RateFirst):
     """Adds the ops that train a program's parameters.
 
@@ -85,6 +87,14 @@ class Optimizer(metaclass=_RateFirst):
         self.clip_grad_value = _limit(clip_grad_value, "clip_grad_value")
         self.clip_grad_norm = _limit(clip_grad_norm, "clip_grad_norm")
         self.accumulate_steps = count(accumulate_steps, "accumulate_steps")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "lr" and vars(self).get("_has_built"):
+            raise ProgramError(
+                "the learning rate is part of the program by now; to change it between steps, give "
+                'the optimizer a schedule, or an input such as og.data("lr", [])'
+            )
+        super().__setattr__(name, value)
 
     def scalars(self, step: Step, lr: Scalar) -> dict[str, Scalar]:
         """What `rule` needs that is alike for all parameters. It is computed once, in float64."""
@@ -129,6 +139,7 @@ class Optimizer(metaclass=_RateFirst):
         with building_with(role=Role.UPDATE, name_scope=prefix):
             self._apply(Step(prefix, self.accumulate_steps), gradients, decays)
         skip_overflows(block)
+        self._has_built = True
 
     def _decay_of(self, parameter: Parameter) -> float:
         decay = self.weight_decay(parameter) if callable(self.weight_decay) else self.weight_decay

@@ -10,7 +10,8 @@ from typing import Any, Self
 
 import numpy.typing as npt
 
-from ..framework.calls import Checked, call
+from ..framework import habits
+from ..framework.calls import OUR_MODULES, Checked, call
 from ..framework.context import (
     building,
     building_with,
@@ -19,8 +20,8 @@ from ..framework.context import (
     variables_in,
 )
 from ..framework.dtypes import Array
-from ..framework.errors import ArgumentError, Error, NotFoundError, ProgramError
-from ..framework.variable import Parameter, State
+from ..framework.errors import ArgumentError, CallError, Error, NotFoundError, ProgramError
+from ..framework.variable import Parameter, State, Variable
 from .naming import is_taken, numbered, snake_case
 
 _GENERATED = re.compile(r"(.*\.)?(parameter|state)_\d+")
@@ -30,6 +31,7 @@ class _NamesWhenBuilt(Checked):
     """Names a layer's state once its outermost `__init__` has run."""
 
     def __call__(cls, *args: Any, **kwargs: Any):
+        _refuse_inputs(cls, args)
         try:
             layer = super().__call__(*args, **kwargs)
         except Error as error:
@@ -39,6 +41,16 @@ class _NamesWhenBuilt(Checked):
         layer._place = _Place(building.name_scope)
         layer._rename()
         return layer
+
+
+def _refuse_inputs(cls: Checked, args: tuple[Any, ...]) -> None:
+    """Refuse `ReLU(x)`. Of our layers, only a loss is made with a variable: its weight."""
+    variables = [x for x in args if isinstance(x, Variable)]
+    if not variables or not cls.__module__.startswith(OUR_MODULES):
+        return
+    if len(variables) > 1 or next(iter(cls.__signature__.parameters), "") != "weight":
+        inputs = ", ".join(x.name for x in variables)
+        raise CallError(f"make the layer, and then call it: {cls.__name__}(...)({inputs})")
 
 
 class _Place:
@@ -56,6 +68,7 @@ class _Place:
         return state.name in self.given or bool(_GENERATED.fullmatch(state.name))
 
 
+@habits.explains("a layer", habits.LAYER, settable=True)
 class Module(metaclass=_NamesWhenBuilt):
     """A layer or a model. Make its parts in `__init__`, and build its ops in `forward`.
 
@@ -232,6 +245,11 @@ class Module(metaclass=_NamesWhenBuilt):
         With `strict`, the paths must be exactly those of `state_dict`, but for further paths to
         state that is shared.
         """
+        if not isinstance(values, Mapping):
+            raise ArgumentError(
+                f"load_state_dict takes arrays by name, not a {type(values).__name__}; "
+                "og.load_state(program, path) reads a file"
+            )
         states, known = self._states(), dict(self._all_paths("", ()))
         given = {known[path]: value for path, value in values.items() if path in known}
         missing = [path for path, state in states.items() if state not in given]
@@ -285,6 +303,9 @@ class Module(metaclass=_NamesWhenBuilt):
 
     def eval(self) -> Self:
         return self.train(False)
+
+    def __dir__(self) -> list[str]:
+        return [name for name in super().__dir__() if hasattr(self, name)]
 
     def __deepcopy__(self, memo: object) -> Self:
         raise ProgramError(

@@ -21,13 +21,12 @@ from ..framework.calls import checked
 from ..framework.context import building_with
 from ..framework.dims import Dim, Size, format_shape, substitute, symbol, symbols_of
 from ..framework.dtypes import UINT8
-from ..framework.errors import ArgumentError, FeedError, ProgramError
+from ..framework.errors import ArgumentError, FeedError, ProgramError, suggest
 from ..framework.files import optimizer_state
 from ..framework.operator import communicates
-from ..framework.program import Program
+from ..framework.program import Program, require_program
 from ..framework.scope import Scope
 from ..framework.shapes import TensorType
-from ..framework.text import suggest
 from ..framework.variable import Data, State, Variable
 from .placement import WHOLE, Batch, Placement, Rows
 from .shares import collect, hand_out, share_name, share_type, shareable, with_shares
@@ -46,8 +45,7 @@ def data_parallel(
     `batch_dim`: by default "batch", or else the first dim of the inputs. With `shard_optimizer`,
     each rank keeps and updates only its share of the optimizer's state.
     """
-    if not isinstance(program, Program):
-        raise ArgumentError(f"data_parallel takes a Program, not {type(program).__name__}")
+    require_program(program, "data_parallel")
     if program.is_part:
         raise ProgramError("the program is data-parallel already; give data_parallel the original")
     return ParallelProgram(program, batch_of(program, batch_dim), bool(shard_optimizer))

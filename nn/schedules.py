@@ -5,13 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .. import ops
+from ..framework import habits
 from ..framework.calls import Checked
 from ..framework.dtypes import FLOAT64
 from ..framework.errors import ArgumentError
 from ..framework.variable import Variable
 from .arguments import count, number
+
+
+class _RateFirst(Checked):
+    """Explains a call that starts with an optimizer, as those of PyTorch's schedules do."""
+
+    def __call__(cls, *args: Any, **kwargs: Any):
+        if args and hasattr(args[0], "minimize"):
+            raise ArgumentError(
+                f"a schedule is an optimizer's learning rate: write Adam({cls.__name__}(lr, ...))"
+            )
+        return super().__call__(*args, **kwargs)
+
+
+@habits.explains("a schedule", habits.SCHEDULE)
+class _Schedule(metaclass=_RateFirst):
+    pass
 
 
 def _real(step: Variable) -> Variable:
@@ -24,7 +42,7 @@ def _progress(step: Variable, total: int) -> Variable:
 
 
 @dataclass(frozen=True)
-class StepLR(metaclass=Checked):
+class StepLR(_Schedule):
     """`lr`, multiplied by `gamma` every `step_size` updates."""
 
     lr: float
@@ -41,7 +59,7 @@ class StepLR(metaclass=Checked):
 
 
 @dataclass(frozen=True)
-class MultiStepLR(metaclass=Checked):
+class MultiStepLR(_Schedule):
     """`lr`, multiplied by `gamma` at each of `milestones`."""
 
     lr: float
@@ -61,7 +79,7 @@ class MultiStepLR(metaclass=Checked):
 
 
 @dataclass(frozen=True)
-class ExponentialLR(metaclass=Checked):
+class ExponentialLR(_Schedule):
     """`lr`, multiplied by `gamma` at every update."""
 
     lr: float
@@ -76,7 +94,7 @@ class ExponentialLR(metaclass=Checked):
 
 
 @dataclass(frozen=True)
-class LinearLR(metaclass=Checked):
+class LinearLR(_Schedule):
     """`lr` times a factor that goes from `start_factor` to `end_factor`, and stays there."""
 
     lr: float
@@ -96,7 +114,7 @@ class LinearLR(metaclass=Checked):
 
 
 @dataclass(frozen=True)
-class PolynomialLR(metaclass=Checked):
+class PolynomialLR(_Schedule):
     """From `lr` down to 0 in `total_iters` updates, as a power of the share that is left."""
 
     lr: float
@@ -113,7 +131,7 @@ class PolynomialLR(metaclass=Checked):
 
 
 @dataclass(frozen=True)
-class CosineAnnealingLR(metaclass=Checked):
+class CosineAnnealingLR(_Schedule):
     """From `lr` down to `eta_min` in `T_max` updates along a cosine, which then rises again."""
 
     lr: float
@@ -131,7 +149,7 @@ class CosineAnnealingLR(metaclass=Checked):
 
 
 @dataclass(frozen=True)
-class LinearWarmup(metaclass=Checked):
+class LinearWarmup(_Schedule):
     """Rises in `warmup_steps` updates to where `lr`, a number or a schedule, then starts."""
 
     lr: float | Callable[[Variable], Variable | float]

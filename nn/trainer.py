@@ -12,10 +12,11 @@ from ..executor.executor import Executor
 from ..executor.feeds import as_feed
 from ..executor.plan import Plan
 from ..executor.ranks import ranks
+from ..framework import habits
 from ..framework.calls import Checked, checked
 from ..framework.errors import ArgumentError, Error, FeedError, FileError
 from ..framework.files import PathLike, load_state
-from ..framework.program import Program
+from ..framework.program import Program, require_program
 from ..framework.public import shows
 from ..framework.random import signed
 from ..framework.shapes import as_int
@@ -51,6 +52,7 @@ class _Means:
     *("program", "executor", "callbacks", "history", "step", "epoch", "last_step"),
     *("fit", "evaluate", "stop"),
 )
+@habits.explains("a Trainer", habits.TRAINER, settable=True)
 class Trainer(metaclass=Checked):
     """Trains the losses that a program minimizes.
 
@@ -68,8 +70,7 @@ class Trainer(metaclass=Checked):
         *,
         shard_optimizer: bool = False,
     ) -> None:
-        if not isinstance(program, Program):
-            raise ArgumentError(f"Trainer takes a Program, not {type(program).__name__}")
+        require_program(program, "Trainer")
         if not isinstance(executor, Executor | None):
             raise ArgumentError(f"executor must be an Executor, not {type(executor).__name__}")
         self._ranks, self._shards, self._batch = ranks(), bool(shard_optimizer), None

@@ -105,6 +105,8 @@ class ClassLossOp(LossOp):
     ignore_index: int = -100
 
     def validate(self, x: Variable, target: Variable, weight: Variable | None) -> None:
+        if target.ndim > x.ndim:
+            raise ShapeError(f"{self.type} takes scores and then labels, not {x} and then {target}")
         axis = _class_axis(x)
         require_dtype(self.type, "f", *given(x, weight))
         require_shape(self, weight, (x.shape[axis],), "class weights")

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from ..framework.block import Block, needed_ops, trace
+from ..framework.calls import has_started
 from ..framework.context import building_with
 from ..framework.dims import Dim, symbols_of
 from ..framework.dtypes import BOOL, cast_without_loss
-from ..framework.errors import ArgumentError, DTypeError, ProgramError, ShapeError
+from ..framework.errors import ArgumentError, CallError, DTypeError, ProgramError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import TensorType
@@ -88,6 +89,16 @@ def inside(run: Run) -> Run:
     return replace(run, sizes=dict(run.sizes))
 
 
+def call_back(function: Callable[..., Any], arguments: Sequence[Any], usage: str) -> Any:
+    """Call a user's function, and say how it is called if it takes other arguments."""
+    try:
+        return function(*arguments)
+    except TypeError as error:
+        if has_started(error):
+            raise
+        raise CallError(f"{usage}, but {error}") from None
+
+
 def trace_nest(
     function: Callable[..., Any], inputs: Iterable[tuple[str, TensorType]], what: str
 ) -> tuple[Block, Any]:
@@ -97,7 +108,8 @@ def trace_nest(
     returned = []
 
     def build(*arguments: Variable) -> Sequence[Variable]:
-        returned.append(function(*arguments))
+        usage = f"{what} is called with {len(arguments)} arguments"
+        returned.append(call_back(function, arguments, usage))
         return ()
 
     block = trace(build, inputs)

@@ -137,6 +137,8 @@ class Conv(ConvOp):
         require_windows_fit(self, x, windows)
         product = self.product(weight.shape[1] * self.groups, weight.shape[0])
         what = f"the channels of {x} are not those that {weight} takes with groups={self.groups}"
+        if x.shape[-1] == weight.shape[1] * self.groups:
+            what += " (channels are axis 1; og.moveaxis(x, -1, 1) brings them there)"
         self.require_equal(x.shape[1], weight.shape[1] * self.groups, what)
         return self.biased(product.result(to_windows(x, windows), weight), bias)
 

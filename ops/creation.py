@@ -190,10 +190,10 @@ def as_number(value: object, dtype: DType) -> Number:
 def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
     """A read-only copy in a supported dtype. Python's floats become float32 unless told."""
     try:
-        array = np.array(value, order="C")
+        array = np.array(np.asarray(value), order="C")
     except ProgramError:
         raise ArgumentError(
-            f"{value} is no array of numbers; join variables with og.stack"
+            f"{value} is no array of numbers; pick one variable, or join them with og.stack"
         ) from None
     except ValueError as error:
         raise ArgumentError(f"expected a variable, a number or an array: {error}") from None

@@ -126,7 +126,9 @@ class Unbind(CompositeOp):
 
 def _tensors(op_type: str, tensors: Sequence[Operand]) -> list[Variable]:
     if not isinstance(tensors, (list, tuple)) or not tensors:
-        raise ArgumentError(f"{op_type} needs a list of at least one tensor")
+        raise ArgumentError(
+            f"{op_type} needs a list of at least one tensor, as in {op_type}([x, y])"
+        )
     return promoted(*tensors)
 
 

@@ -23,6 +23,7 @@ from .control import (
     as_predicate,
     as_type,
     bound_in,
+    call_back,
     is_number,
     set_outputs,
     share_captures,
@@ -247,7 +248,8 @@ def scan(
         raise ArgumentError("scan needs xs or a length, to know how many steps to take")
 
     def flat_step(*values: Variable) -> tuple[list[Any], Any]:
-        result = step(nested_like(init, values), nested_like(xs, values[len(first) :]))
+        arguments = nested_like(init, values), nested_like(xs, values[len(first) :])
+        result = call_back(step, arguments, "scan calls step(carry, x)")
         if not isinstance(result, (tuple, list)) or len(result) != 2:
             raise ProgramError(f"the step of scan must give (carry, y), not {result!r}")
         return _next_carries(init, result[0]), result[1]
@@ -275,11 +277,12 @@ def while_loop(
     first = list(loop_vars)
 
     def flat_body(*values: Variable) -> tuple[list[Any], None]:
-        result = body(*nested_like(first, values))
+        result = call_back(body, nested_like(first, values), "while_loop calls body(*loop_vars)")
         return _next_carries(first, [result] if layout([result]) == layout(first) else result), None
 
     def flat_cond(*values: Variable) -> Variable:
-        return as_predicate(cond(*nested_like(first, values)), "the condition of while_loop")
+        result = call_back(cond, nested_like(first, values), "while_loop calls cond(*loop_vars)")
+        return as_predicate(result, "the condition of while_loop")
 
     carries, step, _ = _trace_step(flat_body, leaves(first), ())
     condition, holds = trace_nest(flat_cond, [("carry", x.type) for x in carries], "cond")

@@ -35,7 +35,7 @@ def members_of(cls):
     if hasattr(cls, "_shown"):
         return set(cls._shown)
     ours = [base for base in cls.__mro__ if base.__module__.startswith("opgraph.")]
-    return {name for base in ours for name in vars(base) if not name.startswith("_")}
+    return {name for base in ours for name in vars(base) if name[0] != "_" and hasattr(cls, name)}
 
 
 def describe_class(name, cls, public):

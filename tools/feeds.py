@@ -12,9 +12,8 @@ import click
 
 from ..framework.dims import Shape
 from ..framework.dtypes import Array
-from ..framework.errors import FeedError
+from ..framework.errors import FeedError, suggest
 from ..framework.program import Program
-from ..framework.text import suggest
 from ..framework.variable import Variable
 from .arrays import READABLE, Contents, read_arrays
 from .table import Table, listed, matching
@@ -39,6 +38,11 @@ def read_feeds(program: Program, arguments: Iterable[str]) -> dict[str, Array]:
     for argument in arguments:
         name, source = _split(argument, list(inputs))
         path, selection = _path_and_selection(os.path.expanduser(source))
+        if "," in path.name and not path.exists():
+            raise FeedError(
+                f"there is no file {path}; give each input a file of its own, as --feed x=x.npy "
+                "--feed y=y.npy. A .json file may hold a list of numbers"
+            )
         if name is not None:
             arrays = {name: _selected(path, read(path), selection, inputs[name])}
         elif selection is None and isinstance(contents := read(path), Mapping):
@@ -63,6 +67,8 @@ def _split(argument: str, inputs: Sequence[str]) -> tuple[str | None, str]:
             raise FeedError(f"--feed {argument} names no file")
     if argument in inputs and not os.path.isfile(argument):
         raise FeedError(f"--feed {argument} names no file; write --feed {argument}=FILE.npy")
+    if argument.replace(".", "", 1).isdecimal() and not os.path.isfile(argument):
+        raise FeedError(f"{argument} is a number, but data comes from files: write NAME=FILE")
     if "=" not in argument or os.path.isfile(argument):
         return None, argument
     name = argument.partition("=")[0]

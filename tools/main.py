@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..framework.errors import Error
+from ..framework.errors import Error, MissingFeedError
 from .check import check
 from .convert import convert
 from .debug import debug
@@ -21,6 +21,14 @@ from .show import show
 from .terminal import plain
 from .train import train
 
+_OUR_FLAGS = {
+    "--input": "--feed",
+    "--data": "--feed",
+    "--learning-rate": "--lr",
+    "--gpu": "--device",
+}
+_FILE_FLAGS = {"--feed": "data as --feed NAME=FILE", "--output": "a file to write as --output FILE"}
+
 
 class _Commands(click.Group):
     """Turns every failure into a short message and the exit status 1."""
@@ -28,6 +36,8 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
+        except click.UsageError as error:
+            raise _with_remedy(error) from None
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
@@ -40,6 +50,22 @@ class _Commands(click.Group):
     ) -> tuple[str | None, click.Command | None, list[str]]:
         name, command, rest = super().resolve_command(ctx, args)
         return name, command, _with_repeated_flags(rest)
+
+
+def _with_remedy(error: click.UsageError) -> click.UsageError:
+    """Add what is likely meant by a word that click does not know."""
+    ctx, message = error.ctx, error.message
+    command = ctx.command if ctx else None
+    flags = {flag for parameter in getattr(command, "params", ()) for flag in parameter.opts}
+    uses = [use for flag, use in _FILE_FLAGS.items() if flag in flags]
+    if isinstance(error, click.NoSuchOption) and _OUR_FLAGS.get(error.option_name) in flags:
+        return click.UsageError(f"{message} Write {_OUR_FLAGS[error.option_name]}.", ctx)
+    if isinstance(command, click.Group) and message.startswith("No such command"):
+        names = ", ".join(command.commands)
+        return click.UsageError(f"{message} The commands are {names}: opgraph run MODEL ...", ctx)
+    if uses and "unexpected extra argument" in message:
+        return click.UsageError(f"{message}. Give {', and '.join(uses)}.", ctx)
+    return error
 
 
 def _with_repeated_flags(words: list[str]) -> list[str]:
@@ -55,6 +81,8 @@ def _with_repeated_flags(words: list[str]) -> list[str]:
 
 
 def _describe(error: Exception) -> str:
+    if isinstance(error, MissingFeedError):
+        return f"{error}; give each input as --feed NAME=FILE"
     if isinstance(error, Error):
         return str(error)
     if isinstance(error, MemoryError):

@@ -15,12 +15,13 @@ import click
 from ..framework.backward import gradients
 from ..framework.context import Role, program_guard
 from ..framework.dtypes import is_float
-from ..framework.errors import ArgumentError, Error
+from ..framework.errors import ArgumentError, Error, NotFoundError, suggest
 from ..framework.files import holds_state, is_onnx, load
 from ..framework.program import Program
 from ..framework.registry import registered_ops
 from ..framework.variable import Parameter, Variable
 from ..interop.importer import from_onnx
+from .table import listed
 from .terminal import note
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -74,6 +75,12 @@ def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[V
     names, known = list(names), program.global_block().vars
     wanted = [name.removesuffix("@GRAD") for name in dict.fromkeys(names) if name not in known]
     for name in wanted:
+        if name not in saved.global_block().vars:
+            outputs = [x.name for x in outputs_of(saved)]
+            hint = suggest(name, known) or f"; its outputs are {listed(outputs)}"
+            if "," in name:
+                hint = f"; write --fetch {name.replace(',', ' ')}"
+            raise NotFoundError(f"the program has no variable named {name!r}{hint}")
         if name not in known:
             raise ArgumentError(
                 f"{saved.var(name)} exists only in training, not in test mode; "

@@ -12,8 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ..framework.dtypes import Array, DType, is_float
-from ..framework.errors import FeedError
-from ..framework.text import suggest
+from ..framework.errors import FeedError, suggest
 from .cells import Numbers, tidy
 
 Row = tuple[int, list[str]]  # its number in the file, and its cells

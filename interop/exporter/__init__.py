@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING
 
 from ...executor.feeds import as_fetch_list
 from ...framework.atomic import check_writable
+from ...framework.calls import checked
 from ...framework.errors import ArgumentError
 from ...framework.files import PathLike, as_path
-from ...framework.program import Program
+from ...framework.program import Program, require_program
 from ...framework.variable import Variable
 from ..extra import require_onnx
 
@@ -18,10 +19,10 @@ if TYPE_CHECKING:
     from .graph import Graph
 
 
+@checked
 def to_onnx(program: Program, path: PathLike, fetch_list: Sequence[Variable | str]) -> None:
     """Write the ONNX model that computes `fetch_list` in test mode, with the present weights."""
-    if not isinstance(program, Program):
-        raise ArgumentError(f"to_onnx takes a Program, not {type(program).__name__}")
+    require_program(program, "to_onnx")
     fetches = [program.var(x) for x in as_fetch_list(fetch_list)]
     if not fetches:
         raise ArgumentError("an ONNX model needs an output, but fetch_list is empty")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from ...framework.calls import checked
 from ...framework.files import PathLike, as_path
 from ...framework.program import Program
 from ..extra import require_onnx
 
 
+@checked
 def from_onnx(path: PathLike) -> Program:
     """The program of an ONNX file, with its names and dims, and its float weights as parameters."""
     path = as_path(path)

@@ -30,7 +30,8 @@ def read_model(path: Path) -> onnx.ModelProto:
     except OSError as error:
         raise FileError(f"cannot load {path}: {error.strerror or error}") from None
     except (DecodeError, UnicodeDecodeError):
-        raise FileError(f"cannot load {path}: it is damaged, or is no ONNX model") from None
+        hint = "; og.load reads opgraph's own files" if path.suffix.lower() == ".opg" else ""
+        raise FileError(f"cannot load {path}: it is damaged, or is no ONNX model{hint}") from None
 
 
 def dtype_of(code: int) -> DType:

@@ -229,7 +229,7 @@ def test_bad_paths(tmp_path, name, cause):
 
 
 def test_swapped_arguments_are_refused(path):
-    with pytest.raises(og.ArgumentError, match="must be a Program"):
+    with pytest.raises(og.ArgumentError, match="takes a Program"):
         og.save(path, og.Program())
 
 
