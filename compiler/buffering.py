@@ -94,12 +94,9 @@ class _Buffering:
                     self._product(item, region)
                 case Sorting():
                     *rows, length = item.stage.shape
+                    keys, order = _buffer(item.keys), _buffer(item.stage)
                     origins = (item.origin,) if item.origin else ()
-                    nodes.append(
-                        Sort(
-                            _buffer(item.keys), _buffer(item.stage), product(rows), length, origins
-                        )
-                    )
+                    nodes.append(Sort(keys, order, product(rows), length, origins))
                 case KernelCall():
                     inputs, outputs = (
                         tuple((_buffer(x), x.shape) for x in side)
@@ -180,10 +177,8 @@ def _safe_commits(commits: list[Nest], in_loop: bool) -> list[Nest]:
         if store.value is own:
             continue
         if any(read.source in written and read is not own for read in store.reads):
-            held, index = (
-                Buffer(f"{store.buffer.name}.next", store.value.dtype, nest.count),
-                flatten(nest.variables),
-            )
+            held = Buffer(f"{store.buffer.name}.next", store.value.dtype, nest.count)
+            index = flatten(nest.variables)
             staged.append(Nest(nest.variables, Store(held, index, store.value), nest.origins))
             nest = replace(nest, store=replace(store, value=expr.read(held, [index])))
         final.append(nest)

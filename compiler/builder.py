@@ -129,9 +129,8 @@ class StageBuilder:
         if array.size == 1:
             return self.compute(array.shape, lambda _: number(array.item(), array.dtype))
         held = np.require(array, requirements=["C", "A"])
-        stage = self.source(
-            array.shape, Buffer("constant", array.dtype, array.size, Kind.LITERAL, held)
-        )
+        buffer = Buffer("constant", array.dtype, array.size, Kind.LITERAL, held)
+        stage = self.source(array.shape, buffer)
         stage.depth = 0
         return stage
 
@@ -248,18 +247,9 @@ class StageBuilder:
         stage, i = self.copy(base), fresh_indices(updates.shape)
         stage.overwrites = base
         in_order = variables_of(i[axis] for axis in ordered)
-        self.regions[-1].items.append(
-            Definition(
-                stage,
-                variables_of(i),
-                target(i),
-                updates[i],
-                self.op,
-                combiner,
-                ordered=in_order,
-                scatters=True,
-            )
-        )
+        patch = Definition(stage, variables_of(i), target(i), updates[i], self.op, combiner)
+        patch.ordered, patch.scatters = in_order, True
+        self.regions[-1].items.append(patch)
         return stage
 
     def argsort(self, x: Stage, descending: bool) -> Stage:
@@ -341,17 +331,17 @@ class StageBuilder:
         for stage in held:
             stage.depth += 1
         *carried, trips = held
-        count = until if isinstance(until, (int, Dim)) else MOST_TRIPS
+        known = until if isinstance(until, (int, Dim)) else None
+        count = MOST_TRIPS if known is None else known
         trip = self.index(trips[()], count)
         position = trip * -1 + count - 1 if reverse else trip
         outer_key, self._key = self._key, _mix(self._key, self.position(position))
         with self._region(hoists=True) as test:
             if isinstance(until, (int, Dim)):
-                flag = self.copy(
-                    self.compute((), lambda _: apply("less", trips[()], self.position(count)))
-                )
+                goes_on = self.compute((), lambda _: apply("less", trips[()], self.position(count)))
             else:
-                flag = self.copy(until(carried))
+                goes_on = until(carried)
+            flag = self.copy(goes_on)
         with self._region(hoists=True) as step:
             results, slices = body(position, carried)
             stacks = [self._stack(x, position, count) for x in slices]
@@ -360,7 +350,6 @@ class StageBuilder:
             following = self.compute((), lambda _: apply("add", trips[()], number(1, INT64)))
             self.copy(following, trips, commits=True)
         self._key = outer_key
-        known = until if isinstance(until, (int, Dim)) else None
         self._close(Choice(flag, (test, step), repeats=True, trips=known), [*held, *stacks])
         return carried, stacks, trips
 

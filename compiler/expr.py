@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ..framework.dtypes import BOOL, FLOAT32, INT64, DType, converted, extreme, is_float, is_half
+from ..framework import lowering
+from ..framework.dtypes import BOOL, FLOAT32, INT64, DType, converted, is_float, is_half
 from ..framework.dtypes import Number as PythonNumber
 from ..framework.lowering import Combiner
 from .index import Index, Loaded, Quotient, Remainder, Var, combine, typical
@@ -171,10 +172,7 @@ def number(value: PythonNumber, dtype: DType) -> Expr:
 
 
 def neutral(combiner: Combiner, dtype: DType) -> Expr:
-    """The value that a reduction starts from."""
-    if combiner in ("add", "multiply"):
-        return number(combiner == "multiply", dtype)
-    return number(extreme(dtype, highest=combiner == "minimum"), dtype)
+    return number(lowering.neutral(combiner, dtype), dtype)
 
 
 def position(index: Index) -> Expr:

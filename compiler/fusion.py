@@ -87,18 +87,15 @@ def effects(node: Node) -> Effects:
             return [buffer for buffer, _ in node.accesses], [node.store.buffer]
         case Contraction():
             written = node.epilogue[0].buffer
-            return [buffer for buffer in node.buffers() if buffer not in (written, node.total)], [
-                written
-            ]
+            return [b for b in node.buffers() if b not in (written, node.total)], [written]
         case Sort():
             return [node.keys], [node.order]
         case HostCall():
             outputs = [buffer for buffer, _ in node.outputs]
             return [buffer for buffer in node.buffers() if buffer not in outputs], outputs
     inner = [effects(child) for region in node.regions for child in region]
-    return [node.condition, *(b for reads, _ in inner for b in reads)], [
-        b for _, w in inner for b in w
-    ]
+    written = [buffer for _, writes in inner for buffer in writes]
+    return [node.condition, *(buffer for reads, _ in inner for buffer in reads)], written
 
 
 def _can_stop(node: Node) -> bool:
@@ -179,10 +176,8 @@ class _Scheduler:
                 collective = [at]
             if _is_last_wait(node):
                 earlier.update(n for n in range(at) if _can_stop(self._nodes[n]))
-            for before, after in [
-                *((n, at) for n in sorted(earlier)),
-                *[(at, self._safe)] * _can_stop(node),
-            ]:
+            edges = [(n, at) for n in sorted(earlier)] + [(at, self._safe)] * _can_stop(node)
+            for before, after in edges:
                 self._followers[before].append(after)
                 self._waits[after] += 1
             for table, buffers in ((readers, reads), (writers, writes)):

@@ -32,9 +32,8 @@ def rebuild(
     values = {x: graph.add_input(x.name, x.type) for x in inputs}
     with building_with(block=graph):
         for op in needed_ops(source.ops, outputs):
-            values.update(
-                zip(op.outputs, rule(graph, op, [values[x] for x in op.inputs]), strict=True)
-            )
+            results = rule(graph, op, [values[x] for x in op.inputs])
+            values.update(zip(op.outputs, results, strict=True))
     graph.outputs = [values[x] for x in outputs]
     graph.ops = needed_ops(graph.ops, graph.outputs)
     return graph
@@ -48,9 +47,7 @@ def copy_op(
     **changes: object,
 ) -> tuple[Variable, ...]:
     """Copy an op, with the pass `inner` applied to the blocks among its attributes."""
-    if inner:
-        changes.update({k: inner(v) for k, v in op.attributes.items() if isinstance(v, Block)})
-    return op.copy_to(graph, inputs, False, **changes).outputs
+    return (op.with_blocks(inner) if inner else op).copy_to(graph, inputs, False, **changes).outputs
 
 
 def prune(block: Block, inputs: Sequence[Variable], fetches: Sequence[Variable]) -> Block:
@@ -69,15 +66,8 @@ def decompose(source: Block) -> Block:
     ) -> Sequence[Variable]:
         outer = outer or op
         if not isinstance(op, CompositeOp):
-            return copy_op(
-                graph,
-                op,
-                inputs,
-                decompose,
-                role=outer.role,
-                location=outer.location,
-                part_of=outer,
-            )
+            origin = {"role": outer.role, "location": outer.location, "part_of": outer}
+            return copy_op(graph, op, inputs, decompose, **origin)
         values = dict(zip(op.body.inputs, inputs, strict=True))
         for part in needed_ops(op.body.ops, op.body.outputs):
             results = expand(graph, part, [values[x] for x in part.inputs], outer)
@@ -105,9 +95,8 @@ def equal_dims(ops: Sequence[OperatorWithKernel], fed: frozenset[str]) -> dict[s
         for size, other in (sides[::-1], sides):
             name, needs = size.name if isinstance(size, Dim) else None, dims.symbols_of([other])
             if name in fed and name not in needs and needs <= fed:
-                known = {k: dims.substitute(v, {name: other}) for k, v in known.items()} | {
-                    name: other
-                }
+                known = {k: dims.substitute(v, {name: other}) for k, v in known.items()}
+                known[name] = other
                 break
     return known
 
@@ -121,9 +110,8 @@ def with_sizes(source: Block, sizes: Mapping[str, Size]) -> Block:
         return dims.substitute(value, sizes) if isinstance(value, Dim) else value
 
     def rule(graph: Block, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-        return copy_op(
-            graph, op, inputs, None, **{k: replaced(v) for k, v in op.attributes.items()}
-        )
+        attributes = {name: replaced(value) for name, value in op.attributes.items()}
+        return copy_op(graph, op, inputs, None, **attributes)
 
     graph = rebuild(source, rule)
     for x in graph.vars.values():

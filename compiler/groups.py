@@ -235,11 +235,8 @@ class EpilogueGroup:
         if sum(cut.store.value.height for cut in (*self._cuts, nest)) > TALLEST:
             return False
         operands = {head.b, *(read.source for read in expr.reads_of([head.a]))}
-        if (
-            nest.store.buffer in operands
-            or nest.store.can_fail
-            or nest.count != self._cuts[0].store.buffer.size
-        ):
+        same_size = nest.count == self._cuts[0].store.buffer.size
+        if nest.store.buffer in operands or nest.store.can_fail or not same_size:
             return False
         dense = {cut.store.buffer for cut in self._cuts if cut.store.index == flat}
         index = next((index for buffer, index in nest.accesses if buffer in dense), None)
@@ -261,6 +258,5 @@ class EpilogueGroup:
         for cut in self._cuts:
             stores.append(_forwarded(cut.store, stores))
         kept = tuple(store for store in stores if not is_private(store.buffer))
-        return replace(
-            self._head, epilogue=kept, origins=_origins(self.members, self._head.origins)
-        )
+        origins = _origins(self.members, self._head.origins)
+        return replace(self._head, epilogue=kept, origins=origins)

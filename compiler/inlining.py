@@ -42,11 +42,8 @@ def choose_inlining(top: Region) -> Inlining:
     result = Inlining(set(), set(), defaultdict(list))
     for region, item in reversed(items):
         if not isinstance(item, Definition):
-            if (
-                not isinstance(item, (Product, Sorting))
-                or item.stage in stored
-                or sites[item.stage]
-            ):
+            may_be_unread = isinstance(item, (Product, Sorting))
+            if not may_be_unread or item.stage in stored or sites[item.stage]:
                 result.live.add(item)
                 stored.update(read.source for read in _reads(item))
                 stored.update([item.keys] if isinstance(item, Sorting) else [])

@@ -100,9 +100,8 @@ class Nest:
         return count_of(self.variables[:count])
 
     def rewritten(self, variables: Sequence[Var], binding: dict[Var, Index]) -> Nest:
-        ordered = frozenset().union(
-            *(binding.get(var, var.index).variables for var in self.ordered)
-        )
+        indices = (binding.get(var, var.index) for var in self.ordered)
+        ordered = frozenset(var for index in indices for var in index.variables)
         store = self.store.rewritten(Rewriter(binding))
         return replace(self, variables=tuple(variables), store=store, ordered=ordered)
 
@@ -116,9 +115,8 @@ class Nest:
         left = row.extent
         for at, var in enumerate((*self.parallel, None)):
             if left == 1:
-                return self.rewritten(
-                    self.variables[at:], unflatten(row.index, self.variables[:at])
-                )
+                binding = unflatten(row.index, self.variables[:at])
+                return self.rewritten(self.variables[at:], binding)
             if var is None:
                 break
             if (rest := exact_quotient(left, var.extent)) is None:
@@ -141,10 +139,9 @@ def without_divisions(nest: Nest) -> Nest:
             for var, scale in atom.dividend.terms.items():
                 if isinstance(var, Var) and var in nest.variables:
                     inner = exact_quotient(atom.divisor, scale)
-                    outer = (
-                        inner and dims.is_at_most(0, inner) and exact_quotient(var.extent, inner)
-                    )
-                    if inner and outer and 1 not in (inner, outer):
+                    if not inner or not dims.is_at_most(0, inner):
+                        continue
+                    if (outer := exact_quotient(var.extent, inner)) and 1 not in (inner, outer):
                         return without_divisions(nest.split(var, inner, outer))
     return nest
 
@@ -189,23 +186,17 @@ def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
 
     def weight(read: Read) -> tuple[int, int, bool]:
         touched = count_of(var for var in variables if var in read.variables)
-        return (
-            typical(touched),
-            typical(read.source.size) * read.dtype.itemsize,
-            read.source.kind is Kind.STATE,
-        )
+        size = typical(read.source.size) * read.dtype.itemsize
+        return typical(touched), size, read.source.kind is Kind.STATE
 
     largest = max(reads, key=weight, default=None)
     strides = _typical_strides(largest.at[0]) if largest else {}
-    moving = iter(
-        sorted((var for var in variables if var in strides), key=lambda var: -strides[var])
-    )
+    moving = iter(sorted(filter(strides.__contains__, variables), key=lambda var: -strides[var]))
     order = [next(moving) if var in strides else var for var in variables]
     # A short loop that it ignores, such as a window's taps, would make for short vectors.
     last = max((at for at, var in enumerate(order) if var in strides), default=0)
-    if order[last + 1 :] and typical(order[-1].extent) < SHORTEST_LAST_AXIS <= typical(
-        order[last].extent
-    ):
+    lengths = [typical(var.extent) for var in order[last:]]
+    if len(lengths) > 1 and lengths[-1] < SHORTEST_LAST_AXIS <= lengths[0]:
         order.append(order.pop(last))
     return order
 
@@ -245,9 +236,8 @@ def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
     width, depth = count_of(kept), count_of(reduced)
     if kept and dims.is_at_most(width, 4) and typical(depth) > 8 * SMALL and len(reduced) > 1:
         # So few rows would leave threads idle, so the outermost reduced loop is cut up instead.
-        nest = replace(
-            nest, variables=(reduced[0], *(v for v in nest.variables if v is not reduced[0]))
-        )
+        others = (var for var in nest.variables if var is not reduced[0])
+        nest = replace(nest, variables=(reduced[0], *others))
     along_rows, leads = nest.variables[-1] in reduced, nest.variables[0] in reduced
     if along_rows:
         if nest.is_small or not leads:

@@ -76,10 +76,9 @@ def _check(program: Program, half: DType, scale: float | None, interval: int | N
     if half != FLOAT16 and (scale is not None or interval is not None):
         raise ArgumentError("bfloat16 has float32's range, so it takes no loss scaling")
     if scale is not None:
-        valid = (
-            isinstance(scale, (int, float, np.integer, np.floating)) and LOWEST <= scale <= HIGHEST
-        )
-        if not valid or math.frexp(scale)[0] != 0.5:  # Any other would round the gradients.
+        is_number = isinstance(scale, (int, float, np.integer, np.floating))
+        # Any but a power of 2 would round the gradients.
+        if not (is_number and LOWEST <= scale <= HIGHEST and math.frexp(scale)[0] == 0.5):
             raise ArgumentError(f"loss_scale is a power of 2 from 2**-24 to 2**64, not {scale!r}")
     if interval is not None and not 0 < as_int(interval, "growth_interval") < 2**63:
         raise ArgumentError(f"growth_interval must be a count of at least 1, not {interval}")
@@ -148,8 +147,7 @@ class _Mixer:
 
     def _control(self, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
         """Its blocks capture the scale as one more input."""
-        blocks = {k: self._block(v) for k, v in op.attributes.items() if isinstance(v, Block)}
-        mixed = op.with_attributes(**blocks)
+        mixed = op.with_blocks(self._block)
         mixed.attach(current_block(), inputs if self._scale is None else [*inputs, self._scale])
         return mixed.outputs
 

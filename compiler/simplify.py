@@ -52,11 +52,8 @@ def _changes_nothing(op: OperatorWithKernel) -> bool:
 def _comparable(value: object) -> Hashable:
     """Tells apart what `==` does not (0.0 and -0.0, 1 and True), and lets NaN equal itself."""
     if isinstance(value, np.ndarray):
-        return (
-            value.dtype,
-            value.shape,
-            value.tobytes() if value.size <= LARGEST_FOLDED else id(value),
-        )
+        content = value.tobytes() if value.size <= LARGEST_FOLDED else id(value)
+        return value.dtype, value.shape, content
     if isinstance(value, tuple):
         return tuple(map(_comparable, value))
     return repr(value) if isinstance(value, (bool, float)) else (type(value), value)

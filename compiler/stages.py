@@ -51,9 +51,8 @@ class Stage:
     def lay_out(self, buffer: Buffer, order: Sequence[int] | None = None) -> None:
         """Store it densely in `buffer`, with its axes in `order`, the slowest first."""
         order = range(len(self.shape)) if order is None else order
-        found = {
-            axis: product(self.shape[a] for a in order[at + 1 :]) for at, axis in enumerate(order)
-        }
+        sizes = [self.shape[axis] for axis in order]
+        found = {axis: product(sizes[at + 1 :]) for at, axis in enumerate(order)}
         self.buffer, self.strides = buffer, tuple(found[axis] for axis in range(len(self.shape)))
 
 

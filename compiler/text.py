@@ -117,9 +117,8 @@ class _Printer:
         for store in sweep.stores:
             define_shared(store.value)
             sign = f"{store.combiner}=" if store.combiner else "="
-            lines.append(
-                f"{self._element(store.buffer, store.index)} {sign} {self.expr(store.value)}"
-            )
+            target = self._element(store.buffer, store.index)
+            lines.append(f"{target} {sign} {self.expr(store.value)}")
         yield from [*header, *_indented(lines)] if header else lines
 
     def step(self, step: Step) -> Iterator[str]:
@@ -137,15 +136,13 @@ class _Printer:
         elif isinstance(step, RowKernel):
             self._names[step.row] = "row"
             yield f"rows {step.row.extent}:  # {format_origins(step.origins)}"
-            yield from _indented(
-                line for s in (*step.prologue, *step.sweeps) for line in self.sweep(s)
-            )
+            for sweep in (*step.prologue, *step.sweeps):
+                yield from _indented(self.sweep(sweep))
         elif isinstance(step, Contraction):
-            loops = {
-                name: getattr(step, name) for name in ("part", "batch", "row", "column", "inner")
-            }
-            self._names.update({var: name for name, var in loops.items()})
-            extents = ", ".join(self._loop(var) for var in loops.values() if var.extent != 1)
+            names = ("part", "batch", "row", "column", "inner")
+            loops = {getattr(step, name): name for name in names}
+            self._names.update(loops)
+            extents = ", ".join(self._loop(var) for var in loops if var.extent != 1)
             yield f"contraction {extents}:  # {format_origins(step.origins)}"
             yield f"  total = sum({self.expr(step.a)} * {step.b.name})"
             yield from _indented(self.sweep(Sweep((), step.epilogue)))

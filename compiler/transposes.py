@@ -22,16 +22,14 @@ STRIPE = 16  # One row of a transposing copy takes whole cache lines of this man
 def tiled(nest: Nest, along_source: Sequence[Var], along_target: Sequence[Var]) -> Nest | None:
     """A copy in the form for tiles, given the loops that run through each side contiguously."""
     source, target = Var(count_of(along_source)), Var(count_of(along_target))
-    if nest.store.buffer.dtype.itemsize != 4 or not all(
-        is_at_most(TILE, v.extent) for v in (source, target)
-    ):
+    fills_tiles = all(is_at_most(TILE, var.extent) for var in (source, target))
+    if nest.store.buffer.dtype.itemsize != 4 or not fills_tiles:
         return None
     binding = unflatten(source.index, along_source) | unflatten(target.index, along_target)
     others = [var for var in nest.variables if var not in binding]
     nest = replace(nest.rewritten([*others, source, target], binding), alone=True, tiled=True)
-    if nest.store.index.stride(target) != 1 or any(
-        r.at[0].stride(source) != 1 for r in nest.store.reads
-    ):
+    reads_in_order = all(read.at[0].stride(source) == 1 for read in nest.store.reads)
+    if nest.store.index.stride(target) != 1 or not reads_in_order:
         return None
     stripes = exact_quotient(source.extent, STRIPE)
     if stripes is None or stripes == 1 or is_at_most(target.extent, 4 * STRIPE):
@@ -59,10 +57,9 @@ def with_the_grain(nest: Nest, copies: dict[Hashable, Buffer]) -> list[Nest]:
     def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
         return moved.get(found := expr.read(buffer, at), found)
 
-    return [
-        *before,
-        replace(nest, store=nest.store.rewritten(Rewriter({}, on_read))) if moved else nest,
-    ]
+    if moved:
+        nest = replace(nest, store=nest.store.rewritten(Rewriter({}, on_read)))
+    return [*before, nest]
 
 
 def _transposing_copy(read: Read, loops: list[Var], reader: Nest) -> Nest | None:

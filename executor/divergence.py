@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -93,10 +94,6 @@ def compare_executors(
     return replace(found, cause="rounding") if found.variable.op else found
 
 
-def _on_host(array: Any) -> Array:
-    return array if isinstance(array, np.ndarray) else array.get()
-
-
 class _Trial:
     """One run, to be repeated from the same state with the same random draws."""
 
@@ -113,11 +110,13 @@ class _Trial:
         program, scope = self.plan.program, Scope()
         scope.update(self.state)
         scope.step, runs = self.step, program.runs
+        executor = copy.copy(executor)
+        executor.return_numpy = True
         try:
             results = executor.run(program, self.feed, fetches, scope)
         finally:
             program.runs = runs
-        values = dict(zip(fetches, map(_on_host, results), strict=True))
+        values = dict(zip(fetches, results, strict=True))
         return values | {x: scope[x] for x in program.global_block().writes if x in self.state}
 
     def first_difference(self, first: Values, second: Values) -> Divergence | None:

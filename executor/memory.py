@@ -41,11 +41,8 @@ def lifetimes(steps: Sequence[Step]) -> Lifetimes:
 
     visit(steps)
     for start, end, used in loops:  # What a loop shares with the outside lives through all trips.
-        use(
-            [b for b in found if b in used and not start <= found[b][0] <= found[b][1] <= end],
-            start,
-            end,
-        )
+        shared = [b for b in found if b in used and not start <= found[b][0] <= found[b][1] <= end]
+        use(shared, start, end)
     return found
 
 
@@ -88,17 +85,15 @@ def place_buffers(lives: Lifetimes, sizes: Mapping[Buffer, int]) -> tuple[dict[B
     for now in sorted(born.keys() | dying.keys()):
         for buffer in sorted(born[now], key=lambda buffer: -sizes[buffer]):
             size = aligned(max(sizes[buffer], 1))
-            _, at = min(
-                (end - start, at) for at, (start, end) in enumerate(gaps) if end - start >= size
-            )
+            rooms = ((end - start, at) for at, (start, end) in enumerate(gaps))
+            _, at = min(room for room in rooms if room[0] >= size)
             start, end = gaps[at]
             spans[buffer] = start, start + size
             gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
         for buffer in dying[now]:
             _free(gaps, *spans[buffer])
-    return {b: start for b, (start, _) in spans.items()}, max(
-        (end for _, end in spans.values()), default=0
-    )
+    total = max((end for _, end in spans.values()), default=0)
+    return {buffer: start for buffer, (start, _) in spans.items()}, total
 
 
 def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:

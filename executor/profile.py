@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -59,9 +59,7 @@ def profile(
         for number, start, end in events:
             seconds[number][run] += end - start
     workspace = plan.last_workspace()
-    calls = defaultdict(int)
-    for number, _, _ in events:
-        calls[number] += 1
+    calls = Counter(number for number, _, _ in events)
 
     def total(size: Size, number: int) -> int:
         return dims.evaluate(size, workspace.sizes) * calls[number]
@@ -119,9 +117,8 @@ def _operations(step: Kernel | HostCall) -> Size:
     if isinstance(step, Contraction):
         total = 2 * count_of([step.batch, step.row, step.column, step.inner])
     for count, x in _weighted_nodes(step):
-        if (isinstance(x, (Apply, Fold)) and x.dtype.kind == "f") or (
-            isinstance(x, Store) and x.combiner
-        ):
+        computes = isinstance(x, (Apply, Fold)) and x.dtype.kind == "f"
+        if computes or (isinstance(x, Store) and x.combiner):
             total += count
     return total
 

@@ -137,8 +137,7 @@ def _in_test_mode(
     if not _differs_in_test(op):
         return op.copy_to(target, inputs, renamed=not named).outputs
     if not hasattr(op, "test_form") and not isinstance(op, CompositeOp):
-        blocks = {k: _block_for_test(v) for k, v in op.attributes.items() if isinstance(v, Block)}
-        return op.copy_to(target, inputs, renamed=not named, **blocks).outputs
+        return op.with_blocks(_block_for_test).copy_to(target, inputs, renamed=not named).outputs
     start = len(target.ops)
     with building_with(location=op.location, role=op.role, name_scope=op.name_scope):
         if isinstance(op, CompositeOp) and not hasattr(op, "test_form"):

@@ -107,9 +107,8 @@ def _create(
     type = TensorType(as_shape(shape), as_dtype(dtype))
     if any(isinstance(size, Dim) or size < 0 for size in type.shape):
         raise ShapeError(f"state needs fixed sizes, not {format_shape(type.shape)}")
-    state = cls(
-        block, block.unique_name(building.name_scope + prefix) if name is None else name, type
-    )
+    name = block.unique_name(building.name_scope + prefix) if name is None else name
+    state = cls(block, name, type)
     if any(state.name in relative.global_block().vars for relative in program.family):
         raise ProgramError(f"the name {state.name!r} is taken, in this program or a clone of it")
     state.initializer = _initializer_of(state, value)

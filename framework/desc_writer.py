@@ -30,11 +30,8 @@ KINDS: dict[type[Variable], pb.VarDesc.Kind.ValueType] = {
 def describe(program: Program) -> pb.ProgramDesc:
     writer = _Writer()
     desc, block = writer.desc, program.global_block()
-    desc.format_version, desc.seed, desc.op_ids_taken = (
-        FORMAT_VERSION,
-        program.seed,
-        block.ids.count,
-    )
+    desc.format_version, desc.seed = FORMAT_VERSION, program.seed
+    desc.op_ids_taken = block.ids.count
     writer.block(block)
     for objective in program.objectives:
         desc.objectives.add(

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -144,9 +144,8 @@ def holds_state(path: Path) -> bool:
     suffix = path.suffix.lower()
     if suffix in GRAPH_SUFFIXES:
         return False
-    if (
-        suffix in (".opg", ".onnx") or _read(path, 10)[8:] == b'{"'
-    ):  # a header's length, then its JSON
+    # An archive begins with the length of its header, and then that header's JSON.
+    if suffix in (".opg", ".onnx") or _read(path, 10)[8:] == b'{"':
         return True
     if suffix in _PICKLES:
         raise FileError(f"cannot load {path}: {_NO_PICKLES}")
@@ -225,12 +224,8 @@ def _unmatched(program: Program, archive: Archive) -> Unmatched:
 
 
 def _listed(unmatched: Unmatched) -> str:
-    def line(label: str, names: Collection[str]) -> str:
-        return f"\n  {label}: {', '.join(names)}" if names else ""
-
-    return line("missing from the file", unmatched.missing) + line(
-        "extra in the file", unmatched.extra
-    )
+    sides = {"missing from the file": unmatched.missing, "extra in the file": unmatched.extra}
+    return "".join(f"\n  {label}: {', '.join(names)}" for label, names in sides.items() if names)
 
 
 def _scope_of(program: Program, scope: Scope | None) -> Scope:

@@ -115,9 +115,8 @@ class _Check:
 
     def evaluate(self, outputs: Sequence[Variable], changed: dict[Variable, Array]) -> list[Array]:
         """Every evaluation has the same key, so that random ops draw the same."""
-        ops = needed_ops(
-            [x for x in self.program.global_block().ops if not x.writes_state], outputs
-        )
+        readers = [op for op in self.program.global_block().ops if not op.writes_state]
+        ops = needed_ops(readers, outputs)
         values = {x: self.program.scope.storage(x) for x in self.program.states()}
         run = Run(run_key(self.program.seed, 0))
         return run.evaluate(ops, {**values, **self.feed, **changed}, outputs)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
 from .dims import Shape, Size
-from .dtypes import Array, DType, Number
+from .dtypes import Array, DType, Number, extreme
 
 if TYPE_CHECKING:
     from .block import Block
@@ -21,6 +21,13 @@ Index: TypeAlias = Any
 Indices: TypeAlias = tuple[Index, ...]
 Scalar: TypeAlias = Any  # one element, as an expression with a `dtype`
 Combiner: TypeAlias = Literal["add", "multiply", "maximum", "minimum"]
+
+
+def neutral(combiner: Combiner, dtype: DType) -> Number:
+    """The value that a reduction starts from."""
+    if combiner in ("add", "multiply"):
+        return int(combiner == "multiply")
+    return extreme(dtype, highest=combiner == "minimum")
 
 
 class Value(Protocol):

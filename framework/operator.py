@@ -208,6 +208,11 @@ class OperatorWithKernel:
         vars(op).update(vars(self), **changes)
         return op
 
+    def with_blocks(self, change: Callable[[Block], Block]) -> Self:
+        """Such a copy, with `change` applied to the blocks among its attributes."""
+        blocks = {k: change(v) for k, v in self.attributes.items() if isinstance(v, Block)}
+        return self.with_attributes(**blocks)
+
     def copy_to(
         self, block: Block, inputs: Sequence[Variable], renamed: bool = False, **changes: Any
     ) -> Self:

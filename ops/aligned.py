@@ -9,7 +9,7 @@ from ..framework.registry import register
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .operands import Operand, promoted
-from .views import reshape
+from .views import in_shape
 
 __all__ = ["elementwise_add", "elementwise_div", "elementwise_mul", "elementwise_sub"]
 
@@ -32,7 +32,7 @@ class AlignedOp(CompositeOp):
         for ours, theirs in zip(reversed(x.shape), reversed(shape), strict=False):
             if 1 not in (ours, theirs):
                 self.require_equal(theirs, ours, what)
-        return y if shape == y.shape else reshape(y, shape)
+        return in_shape(y, shape)
 
 
 @register

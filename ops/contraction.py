@@ -63,15 +63,13 @@ class Contract(OperatorWithKernel):
 
         def stacked(array: Array, labels: str, *groups: list[str]) -> Array:
             order = [labels.index(label) for group in groups for label in group]
-            return array.transpose(order).reshape(
-                [math.prod(map(sizes.__getitem__, g)) for g in groups]
-            )
+            shape = [math.prod(sizes[label] for label in group) for group in groups]
+            return array.transpose(order).reshape(shape)
 
         found = stacked(x, first, batch, rows, inner) @ stacked(y, second, batch, inner, columns)
         order = batch + rows + columns
-        return found.reshape([sizes[label] for label in order]).transpose(
-            list(map(order.index, result))
-        )
+        found = found.reshape([sizes[label] for label in order])
+        return found.transpose([order.index(label) for label in result])
 
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         first, second, result = self.labels

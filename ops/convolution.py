@@ -20,13 +20,9 @@ from .operands import Operand, require_dtype
 from .options import Ints, float_inputs, given, ints_per_axis, require_choice, require_shape
 from .reduction import sum
 from .spatial import Window, batched, from_windows, per_channel, require_windows_fit, to_windows
-from .views import reshape, slice_axis
+from .views import in_shape, slice_axis
 
 __all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "conv_weight"]
-
-
-def _in_shape(x: Variable, shape: Shape) -> Variable:
-    return x if x.shape == shape else reshape(x, shape)
 
 
 class _Product:
@@ -51,15 +47,15 @@ class _Product:
         return f"n{self.g}{i}{self.positions}{self.taps}", weight, f"n{self.g}{o}{self.positions}"
 
     def _split(self, x: Variable, channels: str) -> Variable:
-        return _in_shape(x, (x.shape[0], *(self.sizes[c] for c in self.g + channels), *x.shape[2:]))
+        return in_shape(x, (x.shape[0], *(self.sizes[c] for c in self.g + channels), *x.shape[2:]))
 
     def _merged(self, x: Variable, channels: str) -> Variable:
         count = self.sizes["g"] * self.sizes.get(channels, 1)
-        return _in_shape(x, (x.shape[0], count, *x.shape[1 + len(self.g + channels) :]))
+        return in_shape(x, (x.shape[0], count, *x.shape[1 + len(self.g + channels) :]))
 
     def _grouped(self, weight: Variable) -> Variable:
         channels = (self.sizes[label] for label in self.g + self.o + self.i)
-        return _in_shape(weight, (*channels, *weight.shape[2:]))
+        return in_shape(weight, (*channels, *weight.shape[2:]))
 
     def result(self, windows: Variable, weight: Variable, transposed: bool = False) -> Variable:
         i, o = (self.o, self.i) if transposed else (self.i, self.o)
@@ -74,7 +70,7 @@ class _Product:
     def weight(self, windows: Variable, result: Variable) -> Variable:
         equation = "{0},{2}->{1}".format(*self._sides())
         found = contract(equation, self._split(windows, self.i), self._split(result, self.o))
-        return _in_shape(found, (result.shape[1], self.sizes["i"], *found.shape[-len(self.taps) :]))
+        return in_shape(found, (result.shape[1], self.sizes["i"], *found.shape[-len(self.taps) :]))
 
 
 class ConvOp(CompositeOp):
@@ -171,9 +167,8 @@ class ConvTranspose(ConvOp):
         for length in self.lengths:
             self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
         if max(self.stride) > 1:
-            return self.biased(
-                from_windows(product.windows(y, weight), windows, self.lengths), bias
-            )
+            folded = from_windows(product.windows(y, weight), windows, self.lengths)
+            return self.biased(folded, bias)
         # Without strides it is a convolution itself, which sums in registers and not in memory.
         for axis, window in enumerate(windows, 2):
             weight = slice_axis(weight, axis, window.size - 1, window.size, -1)

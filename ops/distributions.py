@@ -120,9 +120,8 @@ class Bernoulli(DrawOp):
     type = "bernoulli"
 
     def decompose(self, p: Variable) -> Variable:
-        p = check(
-            p, (p >= 0) & (p <= 1), "a probability lies between 0 and 1, and {value} does not"
-        )
+        message = "a probability lies between 0 and 1, and {value} does not"
+        p = check(p, (p >= 0) & (p <= 1), message)
         return cast(rand(p.shape, p.dtype) < p, p.dtype)
 
     def grad(self, g: Variable, out: Variable, p: Variable) -> Gradients:
@@ -155,9 +154,8 @@ class Multinomial(DrawOp):
         require_dtype(self.type, "f", weights)
         if not weights.ndim:
             raise ShapeError(f"multinomial needs an axis of weights, not {weights}")
-        weights = check(
-            weights, (weights >= 0) & (weights < math.inf), "a weight cannot be {value}"
-        )
+        valid = (weights >= 0) & (weights < math.inf)
+        weights = check(weights, valid, "a weight cannot be {value}")
         needed = 1 if self.replacement else self.count
         enough = sum(weights > 0, -1, keepdims=True) >= needed
         weights = check(weights, enough, "a row has fewer than {0} weights above 0", needed)
@@ -193,11 +191,10 @@ def normal(
 
     As in PyTorch, their gradients are 0; to train them, write `mean + std * og.randn(shape)`.
     """
-    both = (
-        promoted(mean, std, floating=True)
-        if dtype is None
-        else [cast(mean, dtype), cast(std, dtype)]
-    )
+    if dtype is None:
+        both = promoted(mean, std, floating=True)
+    else:
+        both = [cast(mean, dtype), cast(std, dtype)]
     return Normal()(*(x if shape is None else expand(x, shape) for x in both))
 
 

@@ -14,6 +14,7 @@ from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dtypes import INT64, Number, extreme
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.lowering import Combiner, neutral
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import as_int
@@ -23,7 +24,7 @@ from .checks import check
 from .creation import cast, full, iota, zeros
 from .cumulative import cumsum
 from .elementwise import where
-from .indexed import Mode, Scatter, index_add, index_select
+from .indexed import Scatter, index_add, index_select
 from .operands import Operand, as_indices, as_variable, require_dtype
 from .options import float_inputs, given, require_choice, require_shape
 from .reduction import Max, Min, sum
@@ -89,7 +90,7 @@ class _Rows:
     def __init__(self, ids: Variable) -> None:
         self.shape = ids.shape
 
-    def combine(self, values: Variable, mode: Mode) -> Variable:
+    def combine(self, values: Variable, mode: Combiner) -> Variable:
         """A row for each bag, from one for each id."""
         values = expand(values, (*self.shape, values.shape[-1]))
         if mode == "add":
@@ -122,9 +123,8 @@ class _Runs:
         starts = index_add(zeros(length + 1, INT64), 0, offsets, full(count, 1))
         self.numbers = cumsum(slice_axis(starts, 0, 0, length), 0) - 1
 
-    def combine(self, values: Variable, mode: Mode) -> Variable:
-        start = 0 if mode == "add" else extreme(values.dtype, highest=mode == "minimum")
-        bags = full((self.count, values.shape[-1]), start, values.dtype)
+    def combine(self, values: Variable, mode: Combiner) -> Variable:
+        bags = full((self.count, values.shape[-1]), neutral(mode, values.dtype), values.dtype)
         values = expand(values, (*self.numbers.shape, values.shape[-1]))
         return Scatter(axis=0, whole=True, mode=mode)(bags, self.numbers, values)
 

@@ -8,9 +8,9 @@ from ..framework import dims
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Size
-from ..framework.dtypes import INT64, Array, ArrayModule, Number, extreme, is_float
+from ..framework.dtypes import INT64, Array, ArrayModule, Number, is_float
 from ..framework.errors import ArgumentError, DTypeError, RunError, ShapeError
-from ..framework.lowering import Builder, Combiner, Indices, Value
+from ..framework.lowering import Builder, Combiner, Indices, Value, neutral
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_axis, replaced
@@ -23,7 +23,7 @@ from .views import expand, reshape, slice_axis
 __all__ = ["gather", "index_add", "index_select", "scatter", "scatter_add", "scatter_reduce"]
 
 Mode = Literal["replace", "add", "multiply", "maximum", "minimum"]
-_REDUCTIONS: dict[str, Mode] = {
+_REDUCTIONS: dict[str, Combiner] = {
     "sum": "add",
     "prod": "multiply",
     "mean": "add",
@@ -55,9 +55,8 @@ class IndexedOp(OperatorWithKernel):
             raise ShapeError(f"{what}: their ranks differ")
         for axis in range(x.ndim):
             if axis != self.axis:
-                self.require_at_most(
-                    index.shape[axis], x.shape[axis], f"{what}: it is longer on axis {axis}"
-                )
+                too_long = f"{what}: it is longer on axis {axis}"
+                self.require_at_most(index.shape[axis], x.shape[axis], too_long)
         return index.shape
 
     def _key(self, xp: ArrayModule, x: Array, index: Array) -> tuple[Any, ...]:
@@ -204,10 +203,7 @@ class ScatterReduce(CompositeOp):
             )
         mode = _REDUCTIONS[self.reduce]
         if not self.include_self:
-            neutral: Number = {"add": 0, "multiply": 1}.get(
-                mode, extreme(x.dtype, highest=mode == "minimum")
-            )
-            x = scatter(x, self.axis, index, neutral)
+            x = scatter(x, self.axis, index, neutral(mode, x.dtype))
         result = _scatter(x, self.axis, index, src, mode)
         if self.reduce != "mean":
             return result

@@ -26,7 +26,7 @@ from .joining import stack, unbind
 from .operands import Operand, as_indices, as_variable, require_dtype
 from .reduction import sum
 from .rounding import FloorDivide, Remainder
-from .views import broadcast_tensors, reshape, slice_axis
+from .views import broadcast_tensors, in_shape, slice_axis
 
 __all__ = ["masked_select", "nonzero"]
 
@@ -77,7 +77,7 @@ class GetItem(CompositeOp):
                     continue
                 indices[len(shape)] = zeros((), INT64)
             shape.append(x.shape[axis])
-        x = x if tuple(shape) == x.shape else reshape(x, shape)
+        x = in_shape(x, tuple(shape))
         return self._selected(x, indices) if indices else x
 
     def _expanded(self, x: Variable) -> list[Entry]:

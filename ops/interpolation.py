@@ -71,9 +71,9 @@ class Interpolate(CompositeOp):
         length, count = x.shape[axis], self.size[axis - 2]
         if self.align_corners:
             return cast(length - 1, dtype) / dims.maximum(count - 1, 1)
-        return (
-            cast(1 / self.scales[axis - 2], dtype) if self.scales else cast(length, dtype) / count
-        )
+        if self.scales:
+            return cast(1 / self.scales[axis - 2], dtype)
+        return cast(length, dtype) / count
 
     def _nearest(self, x: Variable, axis: int) -> Variable:
         length, count = x.shape[axis], self.size[axis - 2]

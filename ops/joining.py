@@ -38,10 +38,10 @@ class Concat(OperatorWithKernel):
             if x.ndim != first.ndim:
                 raise ShapeError(f"{what}: their ranks differ")
             for axis, size in enumerate(x.shape):
-                along = axis == self.axis
-                shape[axis] = (
-                    shape[axis] + size if along else self.require_equal(shape[axis], size, what)
-                )
+                if axis == self.axis:
+                    shape[axis] += size
+                else:
+                    shape[axis] = self.require_equal(shape[axis], size, what)
         return TensorType(tuple(shape), require_dtype(self.type, "bif", first, *others))
 
     def kernel(self, xp: ArrayModule, *parts: Array) -> Array:
@@ -85,9 +85,7 @@ class Split(OperatorWithKernel):
             return b.compute(shape, lambda i: x[replaced(i, self.axis, i[self.axis] + start)])
 
         starts = accumulate(self.sizes[:-1], initial=0)
-        return tuple(
-            part(out.shape, start) for out, start in zip(self.outputs, starts, strict=True)
-        )
+        return tuple(map(part, [out.shape for out in self.outputs], starts))
 
 
 @register
@@ -180,9 +178,9 @@ def chunk(x: Operand, chunks: int, axis: int = 0) -> tuple[Variable, ...]:
         raise ArgumentError(f"chunk needs at least 1 chunk, not {chunks}")
     total = x.shape[as_axis(axis, x.ndim)]
     size = dims.ceil_divide(total, chunks)
-    return (
-        split(x, size, axis) if isinstance(total, int) and total else _parts(x, axis, size, chunks)
-    )
+    if isinstance(total, int) and total:
+        return split(x, size, axis)
+    return _parts(x, axis, size, chunks)
 
 
 def _parts(x: Variable, axis: int, size: Size, count: int) -> tuple[Variable, ...]:

@@ -22,7 +22,7 @@ from .inlining import compute, inline
 from .loop_totals import Totals
 from .loops import Scan
 from .residuals import Trip, is_cheap
-from .views import reshape
+from .views import in_shape
 
 
 @dataclass(frozen=True)
@@ -163,7 +163,7 @@ def _way_back(
     """The scan whose trips give `results`: the next cotangents, the `accumulated`, and slices."""
     carried = [*first, *accumulated]
     start = [
-        zeros(x.shape, x.dtype) if g is None else _shaped(g, x)
+        zeros(x.shape, x.dtype) if g is None else in_shape(g, x.shape)
         for x, g in [*first.items(), *((x, None) for x in accumulated)]
     ]
 
@@ -187,7 +187,3 @@ def _way_back(
         length=loop.length,
         reverse=not loop.reverse,
     )(*start, *xs, *block.captures)
-
-
-def _shaped(value: Variable, like: Variable) -> Variable:
-    return value if value.shape == like.shape else reshape(value, like.shape)

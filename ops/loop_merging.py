@@ -104,12 +104,8 @@ def _merged(source: Block, table: _Numbers) -> Block:
         if len(twins.get(op, ())) > 1:
             results = _join(twins[op], block, inputs, table)
         else:
-            blocks = {
-                k: _merged(v, table) for k, v in op.attributes.items() if isinstance(v, Block)
-            }
-            results = zip(
-                op.outputs, op.with_attributes(**blocks).copy_to(block, inputs).outputs, strict=True
-            )
+            copy = op.with_blocks(lambda inner: _merged(inner, table)).copy_to(block, inputs)
+            results = zip(op.outputs, copy.outputs, strict=True)
         for old, new in results:
             values.setdefault(numbers[old], new)
     block.outputs = [values[numbers[x]] for x in source.outputs]

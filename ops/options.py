@@ -14,7 +14,7 @@ from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .creation import as_array, constant
-from .operands import Operand, as_variable
+from .operands import Operand
 
 Ints: TypeAlias = "int | Sequence[int]"
 
@@ -82,10 +82,6 @@ def float_inputs(*operands: Operand | None, required: int = 1) -> list[Any]:
     dtype = first.dtype if first is not None else as_array(operands[0]).dtype
 
     def converted(x: Any) -> Variable:
-        return (
-            constant(x, dtype)
-            if is_float(dtype) and not isinstance(x, Variable)
-            else as_variable(x)
-        )
+        return x if isinstance(x, Variable) else constant(x, dtype if is_float(dtype) else None)
 
     return [None if x is None and i >= required else converted(x) for i, x in enumerate(operands)]

@@ -146,9 +146,8 @@ def pad(
 
     `mode` is "constant", "reflect", "replicate" or "circular". A negative amount cuts.
     """
-    return Pad(amounts=as_shape(pad), mode=mode, value=0 if value is None else value)(
-        as_variable(x)
-    )
+    op = Pad(amounts=as_shape(pad), mode=mode, value=0 if value is None else value)
+    return op(as_variable(x))
 
 
 @op_function

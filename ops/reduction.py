@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import builtins
 from typing import ClassVar
 
 from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Shape, product
-from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, extreme, is_float
+from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ..framework.errors import ArgumentError
-from ..framework.lowering import Builder, Combiner, Indices, Scalar, Value
+from ..framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import Axes, TensorType, as_axes
@@ -28,9 +27,7 @@ def reduced_axes(x: Variable, axis: Axes) -> tuple[int, ...]:
         raise ArgumentError(
             f"an axis is an integer, not {axis}; og.maximum and og.minimum take two tensors"
         )
-    return (
-        tuple(sorted(as_axes(axis, builtins.max(x.ndim, 1)))) if x.ndim or axis is not None else ()
-    )
+    return tuple(sorted(as_axes(axis, x.ndim if axis is None else x.ndim or 1)))
 
 
 def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
@@ -102,7 +99,7 @@ class ExtremeOp(ReduceOp):
 
     def of_nothing(self, xp: ArrayModule, x: Array) -> Array:
         shape = xp.sum(x, self.axes, keepdims=self.keepdims).shape
-        return xp.full(shape, extreme(x.dtype, highest=self.combiner == "minimum"), x.dtype)
+        return xp.full(shape, neutral(self.combiner, x.dtype), x.dtype)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         hit = cast(x == self.restored(out, x), x.dtype)

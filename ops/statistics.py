@@ -55,9 +55,8 @@ class Var(CompositeReduceOp):
         return maximum(squares - drift * (drift / self.count(x)), 0) / self._freedom(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
-        return (
-            self.restored(g, x) * (2 / self._freedom(x)) * (x - mean(x, self.axes, keepdims=True))
-        )
+        scale = self.restored(g, x) * (2 / self._freedom(x))
+        return scale * (x - mean(x, self.axes, keepdims=True))
 
     def _freedom(self, x: Variable) -> Variable:
         return maximum(self.count(x) - self.correction, 0)

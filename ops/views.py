@@ -106,9 +106,8 @@ class Expand(OperatorWithKernel):
         for axis, size in enumerate(x.shape, g.ndim - x.ndim):
             if isinstance(size, Dim) and size != g.shape[axis]:
                 copies = dims.floor_divide(g.shape[axis], size)
-                g = op_function_named("sum")(
-                    reshape(g, replaced(g.shape, axis, copies, size)), axis
-                )
+                g = reshape(g, replaced(g.shape, axis, copies, size))
+                g = op_function_named("sum")(g, axis)
         return g
 
     def lower(self, b: Builder, x: Value) -> Value:
@@ -216,9 +215,8 @@ class PadAxis(StridedOp):
             distance = (i[self.axis] - self.start) * (1 if self.step > 0 else -1)
             source, between = distance // abs(self.step), distance % abs(self.step)
             bounds = [(source, x.shape[self.axis]), (between, 1)]
-            return b.within(
-                bounds, x[replaced(i, self.axis, source)], b.number(self.value, x.dtype)
-            )
+            fill = b.number(self.value, x.dtype)
+            return b.within(bounds, x[replaced(i, self.axis, source)], fill)
 
         return b.compute(self.outputs[0].shape, element)
 
@@ -262,6 +260,11 @@ def broadcast_tensors(*tensors: Operand) -> tuple[Variable, ...]:
     """Each tensor in the shape that they all broadcast to."""
     variables = [as_variable(x) for x in tensors]
     return BroadcastTensors()(*variables) if variables else ()
+
+
+def in_shape(x: Variable, shape: Shape) -> Variable:
+    """`reshape`, which adds no op if `x` has that shape."""
+    return x if x.shape == shape else reshape(x, shape)
 
 
 def slice_axis(x: Variable, axis: int, start: Size, size: Size, step: int = 1) -> Variable:

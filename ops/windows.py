@@ -55,20 +55,17 @@ class Unfold(WindowOp):
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         span = (self.size - 1) * self.dilation + 1
         windows = xp.lib.stride_tricks.sliding_window_view(x, span, self.axis)
-        return windows[(slice(None),) * self.axis + (slice(None, None, self.step),)][
-            ..., :: self.dilation
-        ]
+        spaced = windows[(slice(None),) * self.axis + (slice(None, None, self.step),)]
+        return spaced[..., :: self.dilation]
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return fold(g, self.axis, x.shape[self.axis], self.step, self.dilation)
 
     def lower(self, b: Builder, x: Value) -> Value:
-        return b.compute(
-            self.outputs[0].shape,
-            lambda i: x[
-                replaced(i[:-1], self.axis, i[self.axis] * self.step + i[-1] * self.dilation)
-            ],
-        )
+        def element(i: Indices) -> Scalar:
+            return x[replaced(i[:-1], self.axis, i[self.axis] * self.step + i[-1] * self.dilation)]
+
+        return b.compute(self.outputs[0].shape, element)
 
 
 @register

@@ -42,16 +42,14 @@ def apply(f: Function, name: str, dtype: DType, operands: Sequence[Value]) -> Va
     if name == "where":
         return f.select(*operands)
     if name in _INSTRUCTIONS:
-        return f.binary(
-            _INSTRUCTIONS[name][0 if x.is_float else 2 if x.element == "i1" else 1], x, y
-        )
+        kind = 0 if x.is_float else 2 if x.element == "i1" else 1
+        return f.binary(_INSTRUCTIONS[name][kind], x, y)
     if name in _PREDICATES:
         predicate = _PREDICATES[name]
         if x.is_float:
             return f.compare("une" if predicate == "ne" else f"o{predicate}", x, y)
-        return f.compare(
-            ("" if predicate in ("eq", "ne") else "s" if signed else "u") + predicate, x, y
-        )
+        sign = "" if predicate in ("eq", "ne") else "s" if signed else "u"
+        return f.compare(sign + predicate, x, y)
     if is_float(dtype):
         return _float_function(f, name, operands)
     return _integer_function(f, name, dtype, x, y)
@@ -88,11 +86,8 @@ def _integer_function(f: Function, name: str, dtype: DType, x: Value, y: Value) 
         case "floor" | "ceil" | "round" | "trunc":
             return x
         case "bitwise_right_shift" if signed:
-            return f.binary(
-                "ashr",
-                x,
-                f.intrinsic("umin", y, constant(8 * dtype.itemsize - 1, x.element, x.lanes)),
-            )
+            farthest = constant(8 * dtype.itemsize - 1, x.element, x.lanes)
+            return f.binary("ashr", x, f.intrinsic("umin", y, farthest))
         case "bitwise_left_shift" | "bitwise_right_shift":
             shifted = f.binary("shl" if name == "bitwise_left_shift" else "lshr", x, y)
             return f.select(f.compare("ult", y, 8 * dtype.itemsize), shifted, zero)
@@ -110,11 +105,9 @@ def _divide(f: Function, name: str, signed: bool, x: Value, y: Value) -> Value:
         special = f.binary("or", special, f.compare("eq", y, -1))
     divisor = f.select(special, constant(1, x.element, x.lanes), y)
     rest = f.binary("srem" if signed else "urem", x, divisor)
-    other_sign = (
-        f.compare("slt", f.binary("xor", rest, divisor), 0)
-        if signed
-        else constant(0, "i1", x.lanes)
-    )
+    other_sign = constant(0, "i1", x.lanes)
+    if signed:
+        other_sign = f.compare("slt", f.binary("xor", rest, divisor), 0)
     overshot = f.binary("and", f.compare("ne", rest, 0), other_sign)
     if name != "floor_divide":
         return rest if name == "fmod" else f.select(overshot, f.add(rest, divisor), rest)
@@ -143,9 +136,8 @@ def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
         return f.compare("une" if x.is_float else "ne", x, 0)
     if is_float(target):
         if x.is_float:
-            return f.convert(
-                "fpext" if target.itemsize > source.itemsize else "fptrunc", x, element
-            )
+            widens = target.itemsize > source.itemsize
+            return f.convert("fpext" if widens else "fptrunc", x, element)
         return f.convert("sitofp" if source.kind == "i" else "uitofp", x, element)
     if x.is_float:
         fits = f.compare("olt", f.intrinsic("fabs", x), constant(2.0**63, x.element, x.lanes))

@@ -106,9 +106,8 @@ class Emitter:
         """A scalar: the index, in which the vector's variable may appear only as a plain term."""
         total = self.size(index.offset)
         # Terms that move slowest come first, so that LLVM can take their sum out of the loop.
-        for atom, scale in sorted(
-            index.terms.items(), key=lambda t: not t[0].variables.isdisjoint([self.lanes.var])
-        ):
+        terms = sorted(index.terms.items(), key=lambda term: self.lanes.var in term[0].variables)
+        for atom, scale in terms:
             total = self.f.add(total, self.f.mul(self._atom(atom), self.limit(scale)))
         return total
 
@@ -123,9 +122,9 @@ class Emitter:
             value = f.splat(self._atom(atom), count)
             if atom is self.lanes.var:
                 value = f.add(value, vector(range(count), "i64"))
-            total = f.add(
-                total, value if scale == 1 else f.mul(value, f.splat(self.size(scale), count))
-            )
+            if scale != 1:
+                value = f.mul(value, f.splat(self.size(scale), count))
+            total = f.add(total, value)
         return total
 
     def _atom(self, atom: Atom) -> Value:
@@ -137,12 +136,11 @@ class Emitter:
             dividend = self.index(atom.dividend)
             # A size of 0 means that no loop runs, but a division hoisted out of one still does.
             divisor = self.f.splat(self.size(dims.maximum(atom.divisor, 1)), dividend.lanes)
+            divides = isinstance(atom, Quotient)
             if atom.dividend.at_least(0):
-                found = self.f.binary(
-                    "udiv" if isinstance(atom, Quotient) else "urem", dividend, divisor
-                )
+                found = self.f.binary("udiv" if divides else "urem", dividend, divisor)
             else:
-                name = "floor_divide" if isinstance(atom, Quotient) else "remainder"
+                name = "floor_divide" if divides else "remainder"
                 found = arithmetic.apply(self.f, name, INT64, [dividend, divisor])
             self._known[atom] = found
         return self._known[atom]
@@ -166,48 +164,34 @@ class Emitter:
     def _stride(self, index: Index) -> Size | None:
         return index.stride(self.lanes.var) if self.lanes.var and self._varies(index) else 0
 
+    def _start(self, buffer: Buffer, index: Index) -> Value:
+        """The first lane's address if the others follow it or equal it, and else all of theirs."""
+        adjacent = self._stride(index) in (0, 1)
+        return self.address(buffer, self.first_lane(index) if adjacent else self.index(index))
+
     def load(self, buffer: Buffer, index: Index) -> Value:
         f, count, mask, stride = self.f, self.lanes.count, self.lanes.mask, self._stride(index)
         element, alignment = stored_element(buffer.dtype), buffer.dtype.itemsize
-        zeros = constant(0, element, count)
         if stride == 0 or (stride == 1 and not mask):
-            loaded = f.load(
-                self.address(buffer, self.first_lane(index)),
-                element,
-                count if stride else 1,
-                alignment,
-            )
+            loaded = f.load(self._start(buffer, index), element, count if stride else 1, alignment)
         elif mask:
-            start = self.address(
-                buffer, self.first_lane(index) if stride == 1 else self.index(index)
-            )
-            loaded = arithmetic.masked(
-                f, "load" if stride == 1 else "gather", start, mask, zeros, like=zeros
-            )
+            how, zeros = "load" if stride == 1 else "gather", constant(0, element, count)
+            loaded = arithmetic.masked(f, how, self._start(buffer, index), mask, zeros, like=zeros)
         else:
-            loaded = f.pack(
-                [f.load(a, element, 1, alignment) for a in self._lane_addresses(buffer, index)]
-            )
+            addresses = self._lane_addresses(buffer, index)
+            loaded = f.pack([f.load(address, element, 1, alignment) for address in addresses])
         return f.compare("ne", loaded, 0) if buffer.dtype.kind == "b" else loaded
 
     def store(self, buffer: Buffer, index: Index, value: Value) -> None:
-        f, mask, stride, alignment = (
-            self.f,
-            self.lanes.mask,
-            self._stride(index),
-            buffer.dtype.itemsize,
-        )
+        f, mask, stride = self.f, self.lanes.mask, self._stride(index)
+        alignment = buffer.dtype.itemsize
         value = f.convert("zext", value, "i8") if buffer.dtype.kind == "b" else value
         value = f.splat(value, self.lanes.count) if stride != 0 else value
         if stride == 0 or (stride == 1 and not mask):
-            f.store(value, self.address(buffer, self.first_lane(index)), alignment)
+            f.store(value, self._start(buffer, index), alignment)
         elif mask:
-            start = self.address(
-                buffer, self.first_lane(index) if stride == 1 else self.index(index)
-            )
-            arithmetic.masked(
-                f, "store" if stride == 1 else "scatter", value, start, mask, like=value
-            )
+            how = "store" if stride == 1 else "scatter"
+            arithmetic.masked(f, how, value, self._start(buffer, index), mask, like=value)
         else:
             for lane, address in enumerate(self._lane_addresses(buffer, index)):
                 f.store(f.extract(value, lane), address, alignment)
@@ -247,10 +231,8 @@ class Emitter:
                 return self.index(x.index)
             case Read():
                 return self.load(x.source, x.at[0])
-            case Apply(function="cast"):
-                return arithmetic.cast(
-                    self.f, self.value(x.operands[0]), x.operands[0].dtype, x.dtype
-                )
+            case Apply(function="cast", arguments=[source]):
+                return arithmetic.cast(self.f, self.value(source), source.dtype, x.dtype)
             case Apply(function="bitcast"):
                 return self.f.convert("bitcast", self.value(x.operands[0]), element_of(x.dtype))
             case Apply():
@@ -279,10 +261,8 @@ class Emitter:
                 result.set(self._widened(x.value, x))
             return result.get()
         # With no lane left, even an index that is the same in all lanes may be out of range.
-        with (
-            f.when(f.binary("and", uniform, f.any(mask))),
-            self.scope(lanes=replace(self.lanes, mask=mask)),
-        ):
+        is_needed = f.binary("and", uniform, f.any(mask))
+        with f.when(is_needed), self.scope(lanes=replace(self.lanes, mask=mask)):
             result.set(f.select(mask, self._widened(x.value, x), otherwise))
         return result.get()
 

@@ -142,9 +142,8 @@ def _erfc(x: Expr) -> Expr:
     # The square is split into an exact part and a small one, since exp magnifies its rounding.
     coarse = _from_bits(both(_bits(size), -(1 << 12)))
     fine = multiply(subtract(coarse, size), add(coarse, size))
-    scaled = multiply(
-        multiply(t, _polynomial(subtract(t, 0.5), _SCALED_ERFC)), _polynomial(fine, _EXP)
-    )
+    scaled = multiply(t, _polynomial(subtract(t, 0.5), _SCALED_ERFC))
+    scaled = multiply(scaled, _polynomial(fine, _EXP))
     found = multiply(_exp(negative(multiply(coarse, coarse))), scaled)
     return where(less(x, 0), subtract(2, found), found)
 
@@ -163,9 +162,8 @@ def _floor_divide(x: Expr, y: Expr) -> Expr:
     """Python's: the quotient that goes with the remainder, which `floor(x / y)` is not always."""
     nearly = divide(subtract(x, fmod(x, y)), y)
     nearly = where(_overshoots(x, y), subtract(nearly, 1), nearly)
-    whole = where(
-        greater(subtract(nearly, floor(nearly)), 0.5), add(floor(nearly), 1), floor(nearly)
-    )
+    below = floor(nearly)
+    whole = where(greater(subtract(nearly, below), 0.5), add(below, 1), below)
     plain = divide(x, y)
     return where(equal(y, 0), plain, where(equal(nearly, 0), multiply(plain, 0), whole))
 

@@ -49,12 +49,10 @@ def _rounded(f: Function, bits: Value, dropped: int) -> Value:
 def _from_float16(f: Function, bits: Value) -> Value:
     size = f.binary("and", bits, 0x7FFF)
     moved = f.binary("shl", size, _DROPPED)
-    tiny = f.binary(
-        "fmul", f.convert("sitofp", size, "float"), constant(2.0**-24, "float", size.lanes)
-    )
-    found = f.select(
-        f.compare("slt", size, 0x7C00), f.add(moved, _REBIAS), f.binary("or", moved, _INFINITY)
-    )
+    unit = constant(2.0**-24, "float", size.lanes)
+    tiny = f.binary("fmul", f.convert("sitofp", size, "float"), unit)
+    is_finite = f.compare("slt", size, 0x7C00)
+    found = f.select(is_finite, f.add(moved, _REBIAS), f.binary("or", moved, _INFINITY))
     found = f.select(f.compare("slt", size, 0x400), f.convert("bitcast", tiny, "i32"), found)
     return f.binary("or", found, f.binary("shl", f.binary("xor", bits, size), 16))
 
@@ -63,9 +61,8 @@ def _to_float16(f: Function, bits: Value) -> Value:
     size = f.binary("and", bits, 0x7FFFFFFF)
     normal = f.min(_rounded(f, f.sub(size, _REBIAS), _DROPPED), 0x7C00)
     # The last place of 0.5 is that of a subnormal float16, so adding it does the rounding.
-    total = f.binary(
-        "fadd", f.convert("bitcast", size, "float"), constant(0.5, "float", size.lanes)
-    )
+    one_half = constant(0.5, "float", size.lanes)
+    total = f.binary("fadd", f.convert("bitcast", size, "float"), one_half)
     tiny = f.sub(f.convert("bitcast", total, "i32"), 126 << 23)
     found = f.select(f.compare("slt", size, _REBIAS + (1 << 23)), tiny, normal)
     return f.binary("or", found, f.binary("lshr", f.binary("xor", bits, size), 16))

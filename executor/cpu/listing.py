@@ -32,9 +32,8 @@ def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:
             source = emit_kernel(step, machine)
             users.setdefault(source.text, []).append(format_origins(step.origins) or "a copy")
             for strip in (key for key in source.arguments if isinstance(key, Strip)):
-                users[strip.text(machine)] = [
-                    f"a tile of {strip.rows} x {strip.width} of a product"
-                ]
+                user = f"a tile of {strip.rows} x {strip.width} of a product"
+                users[strip.text(machine)] = [user]
     return "\n".join(
         "".join(f"; {user}\n" for user in found)
         + (text if stage == "llvm" else jit.assembly(text, machine))

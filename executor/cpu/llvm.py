@@ -148,9 +148,8 @@ class Function:
     ) -> Value:
         values, result = [_value(x) for x in arguments], type_of(element, lanes)
         if isinstance(callee, str):
-            self.declarations[callee] = (
-                f"declare {result} @{callee}({', '.join(x.type for x in values)})"
-            )
+            types = ", ".join(x.type for x in values)
+            self.declarations[callee] = f"declare {result} @{callee}({types})"
         name = f"@{callee}" if isinstance(callee, str) else callee.name
         instruction = f"call {result} {name}({', '.join(map(str, values))})"
         if element != "void":
@@ -170,9 +169,8 @@ class Function:
         if not x.name.startswith("%"):
             return Value(x.element, lanes, f"splat ({x})")
         first = self.insert(Value(x.element, lanes, "poison"), x, 0)
-        return self.emit(
-            x.element, lanes, f"shufflevector {first}, {first}, <{lanes} x i32> zeroinitializer"
-        )
+        picks = f"<{lanes} x i32> zeroinitializer"
+        return self.emit(x.element, lanes, f"shufflevector {first}, {first}, {picks}")
 
     def insert(self, into: Value, x: Value, lane: int) -> Value:
         return self.emit(x.element, into.lanes, f"insertelement {into}, {x}, i32 {lane}")
@@ -208,9 +206,8 @@ class Function:
         return self.emit("ptr", index.lanes, f"getelementptr {element}, {base}, {index}")
 
     def load(self, address: Value, element: str, lanes: int = 1, alignment: int = 1) -> Value:
-        return self.emit(
-            element, lanes, f"load {type_of(element, lanes)}, {address}, align {alignment}"
-        )
+        type = type_of(element, lanes)
+        return self.emit(element, lanes, f"load {type}, {address}, align {alignment}")
 
     def store(
         self, value: Value, address: Value, alignment: int = 1, volatile: bool = False
@@ -247,11 +244,7 @@ class Function:
 
     def jump(self, label: str, condition: Value | None = None) -> None:
         rest = self.new_label()
-        target = (
-            f"label %{label}"
-            if condition is None
-            else f"{condition}, label %{label}, label %{rest}"
-        )
+        target = f"{condition}, label %{label}, label %{rest}" if condition else f"label %{label}"
         self._lines += [f"  br {target}", f"{rest}:"]
 
     def give(self, value: Value | int) -> None:
@@ -275,14 +268,10 @@ class Function:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        if (
-            isinstance(start, int)
-            and isinstance(stop, int)
-            and isinstance(step, int)
-            and start < stop <= start + step
-        ):
-            yield constant(start)
-            return
+        match start, stop, step:
+            case int(), int(), int() if start < stop <= start + step:  # a single turn
+                yield constant(start)
+                return
         counter, body = self.cell(start), self.new_label()
         with self.when(self.compare("slt", _value(start), stop)):
             self.place(body)
@@ -294,9 +283,7 @@ class Function:
 
 
 def module_text(*functions: Function) -> str:
-    declared = {
-        name: line for function in functions for name, line in function.declarations.items()
-    }
+    declared = {name: line for f in functions for name, line in f.declarations.items()}
     outside = [line for name, line in declared.items() if all(name != f.name for f in functions)]
     attributes = 'attributes #0 = { nounwind "prefer-vector-width"="512" }'
     return "\n".join([*(function.text() for function in functions), *outside, attributes, ""])

@@ -89,9 +89,8 @@ def _drain() -> Function:
         swap = f.emit("{ i64, i1 }", 1, f"cmpxchg {address}, {word}, {rest} seq_cst seq_cst")
         with f.when(f.emit("i1", 1, f"extractvalue {swap}, 1")):
             kernel, slots, arguments = (f.word(pool, _JOB + at, "ptr") for at in range(3))
-            scratch = f.offset(
-                f.word(slots, SCRATCH, "ptr"), "i8", f.mul(me, f.word(slots, SCRATCH_STRIDE))
-            )
+            scratch = f.word(slots, SCRATCH, "ptr")
+            scratch = f.offset(scratch, "i8", f.mul(me, f.word(slots, SCRATCH_STRIDE)))
             f.call(kernel, "void", slots, arguments, f.select(own, front, f.sub(back, 1)), scratch)
             finished.set(f.add(finished.get(), 1))
     _increase(f, _at(f, pool, _DONE), finished.get())
@@ -160,14 +159,9 @@ def _driver() -> Function:
         with f.when(f.compare("eq", opcode, Opcode.STOP.value)):
             f.give(here)
         with f.when(f.compare("eq", opcode, Opcode.LAUNCH.value)):
-            kernel, arguments, chunks = (
-                f.word(instruction, 1, "ptr"),
-                f.word(instruction, 3, "ptr"),
-                f.word(slots, second),
-            )
-            shared = f.binary(
-                "and", f.compare("sgt", chunks, 1), f.compare("ne", pool, Value("ptr", 1, "null"))
-            )
+            kernel, arguments = f.word(instruction, 1, "ptr"), f.word(instruction, 3, "ptr")
+            chunks, null = f.word(slots, second), Value("ptr", 1, "null")
+            shared = f.binary("and", f.compare("sgt", chunks, 1), f.compare("ne", pool, null))
             with f.when(shared):
                 f.call("share_out", "void", pool, kernel, slots, arguments, chunks)
             with f.loop(0, f.select(shared, constant(0), chunks)) as chunk:
@@ -223,11 +217,9 @@ class Pool:
         libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
         libc.pthread_mutex_init(pointer(self.address + 8 * _MUTEX), None)
         libc.pthread_cond_init(pointer(self.address + 8 * _CONDITION), None)
+        worker, pool = pointer(runtime.worker), pointer(self.address)
         for _ in range(threads - 1):
-            handle = ctypes.byref(pointer())
-            if code := libc.pthread_create(
-                handle, None, pointer(runtime.worker), pointer(self.address)
-            ):
+            if code := libc.pthread_create(ctypes.byref(pointer()), None, worker, pool):
                 raise DeviceError(
                     f"cannot start {threads} threads: {os.strerror(code)}; ask for fewer"
                 )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -37,11 +37,8 @@ def emit_row_kernel(e: Emitter, kernel: RowKernel) -> None:
         rows = Span(0, e.limit(row.extent), row.extent)
     else:
         start = f.mul(e.chunk, e.limit(kernel.rows_per_chunk))
-        rows = Span(
-            start,
-            f.min(f.add(start, e.limit(kernel.rows_per_chunk)), e.limit(row.extent)),
-            row.extent,
-        )
+        stop = f.min(f.add(start, e.limit(kernel.rows_per_chunk)), e.limit(row.extent))
+        rows = Span(start, stop, row.extent)
     with e.scope({CHUNK: e.chunk}):
         for sweep in kernel.prologue:
             emit_sweep(e, sweep)
@@ -124,9 +121,8 @@ class _SweepEmitter:
     def _combined(self, store: Store, dtype: DType, x: Value, y: Value) -> Value:
         assert store.combiner is not None
         lanes = max(x.lanes, y.lanes)
-        return arithmetic.apply(
-            self._f, store.combiner, dtype, [self._f.splat(v, lanes) for v in (x, y)]
-        )
+        operands = [self._f.splat(side, lanes) for side in (x, y)]
+        return arithmetic.apply(self._f, store.combiner, dtype, operands)
 
     def _write(self, store: Store, value: Value) -> None:
         if store.combiner and not store.starts:
@@ -150,31 +146,22 @@ class _SweepEmitter:
         if var in self._sweep.ordered:
             return 1, 1
         moving = [x for x in walk(self._roots) if var in x.variables]
-        floats = [
-            x.dtype
-            for x in (*moving, *(s.buffer for s in self._sweep.stores))
-            if x.dtype.kind == "f"
-        ]
+        stores = self._sweep.stores
+        floats = [x.dtype for x in (*moving, *(s.buffer for s in stores)) if x.dtype.kind == "f"]
         lanes = min(map(self._e.machine.lanes, floats or [FLOAT32]))
-        indices = [
-            *(x.at[0] for x in moving if isinstance(x, Read)),
-            *(s.index for s in self._sweep.stores),
-        ]
+        indices = [*(x.at[0] for x in moving if isinstance(x, Read)), *(s.index for s in stores)]
         if any(index.stride(var) not in (0, 1) for index in indices):
             return lanes, lanes
         # Several registers at once hide the latency of a chain, if there are enough to go round.
         cost = cost_of(x for x in self._roots if var in x.variables)
         if any(isinstance(x, Fold) for x in moving):
             return lanes, 4 * lanes
-        return lanes, lanes * (
-            4 if cost <= 8 and len(self._totals) <= 2 else 2 if cost <= 60 else 1
-        )
+        registers = 4 if cost <= 8 and len(self._totals) <= 2 else 2 if cost <= 60 else 1
+        return lanes, lanes * registers
 
     def _innermost(self, var: Var, span: Span) -> None:
-        f = self._f
-        if all(_wide(store) == store.buffer.dtype for store in self._totals) or is_at_most(
-            span.extent, 2 * BLOCK
-        ):
+        f, widens = self._f, any(_wide(store) != store.buffer.dtype for store in self._totals)
+        if not widens or is_at_most(span.extent, 2 * BLOCK):
             self._segments(var, span)
             return
         with f.loop(span.start, span.stop, BLOCK) as start:
@@ -198,12 +185,9 @@ class _SweepEmitter:
         with self._running(widest) as running:
             self._vector_loop(var, span.start, middle, widest, running)
         # Masked stores are slow on some processors, so a known remainder gets its own vector.
-        known = span.extent % lanes
-        last = (
-            f.sub(stop, f.binary("urem", f.sub(stop, middle), lanes))
-            if known and isinstance(known, int)
-            else stop
-        )
+        known, last = span.extent % lanes, stop
+        if known and isinstance(known, int):
+            last = f.sub(stop, f.binary("urem", f.sub(stop, middle), lanes))
         if widest > lanes or isinstance(known, Dim):
             with f.when(f.compare("slt", middle, last)), self._running(lanes) as running:
                 self._vector_loop(var, middle, last, lanes, running, isinstance(known, Dim))
@@ -247,11 +231,7 @@ class _SweepEmitter:
         while x.lanes > 1:
             half = 1 << (x.lanes - 1).bit_length() - 1
             padding = self._neutral(store, dtype, x.lanes)
-            halves: Sequence[Value] = [
-                self._f.shuffle(
-                    x, padding, [min(lane, x.lanes) for lane in range(start, start + half)]
-                )
-                for start in (0, half)
-            ]
-            x = self._combined(store, dtype, *halves)
+            picks = [min(lane, x.lanes) for lane in range(2 * half)]
+            low, high = (self._f.shuffle(x, padding, part) for part in (picks[:half], picks[half:]))
+            x = self._combined(store, dtype, low, high)
         return x

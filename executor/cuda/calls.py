@@ -92,9 +92,8 @@ def overlapped(tasks: Sequence[Task]) -> list[Node]:
     It goes by addresses, since buffers share the arena. Products stay on stream 0, with cuBLAS's
     one workspace.
     """
-    edges = sorted(
-        {at for task in tasks for extent in (*task.reads, *task.writes) for at in extent}
-    )
+    extents = (extent for task in tasks for extent in (*task.reads, *task.writes))
+    edges = sorted({address for extent in extents for address in extent})
     cell = {address: number for number, address in enumerate(edges)}
     # For each stream and each stretch between two edges: the last task to write it, and to use it.
     wrote, used = (np.full((STREAMS, len(edges)), -1) for _ in range(2))

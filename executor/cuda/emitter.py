@@ -161,9 +161,8 @@ class Emitter:
     def element(self, buffer: Buffer, index: Index, writes: bool = False) -> str:
         self.written.update([buffer] * writes)
         self._magnitudes.add(buffer.size)
-        name = self.local.get(buffer) or self._arguments.setdefault(
-            buffer, f"b{len(self._arguments)}"
-        )
+        if (name := self.local.get(buffer)) is None:
+            name = self._arguments.setdefault(buffer, f"b{len(self._arguments)}")
         return f"{name}[{self.index(index)}]"
 
     def failure_flag(self, writes: bool = False) -> str:
