@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from ... import ops
@@ -19,7 +20,7 @@ from ...ops.padding import Pad, Tile
 from ...ops.probabilities import LogSoftmax, Softmax, peak_along
 from ...ops.ranges import TriangleOp
 from ...ops.reduction import Mean, reduced_axes
-from ...ops.spatial import Window, pad_or_crop
+from ...ops.spatial import Window, pad_or_crop, per_channel
 from ...ops.views import slice_axis
 from .reductions import is_short, top
 from .rules import B, known_number, node, result, rule
@@ -27,8 +28,8 @@ from .rules import B, known_number, node, result, rule
 Maybe = Variable | None
 
 
-def float32_rule(*op_types: str) -> Any:
-    """A rule for ops that onnxruntime has, or has right, only for float32 with some channels."""
+def float32_rule(*op_types: str) -> Callable[[B], B]:
+    """A rule for ops that onnxruntime has, or has right, only for float32 that is not empty."""
 
     def add(build: B) -> B:
         def guarded(op: Op, x: Variable, *others: Maybe) -> Any:
@@ -200,6 +201,17 @@ def _running_norm(op: normalization.RunningNormOp, x: Variable, *vectors: Maybe)
     return None
 
 
+@float32_rule("group_norm")
+def _group_norm(op: normalization.GroupNorm, x: Variable, weight: Maybe, bias: Maybe) -> Maybe:
+    groups, count = (op.num_groups,), op.count(x)
+    if not isinstance(x.shape[1], int):
+        return None
+    grouped, plain = reshape(x, (x.shape[0], *groups, count)), (ops.ones(groups), ops.zeros(groups))
+    y = reshape(node("InstanceNormalization", grouped, *plain, epsilon=float(op.eps)), x.shape)
+    y = y if weight is None else y * per_channel(weight, y)
+    return y if bias is None else y + per_channel(bias, y)
+
+
 def _geometry(windows: Sequence[Window]) -> dict[str, Any]:
     return {
         "kernel_shape": [w.size for w in windows],
@@ -243,14 +255,15 @@ def _conv_transpose(
     return op.biased(y, bias)
 
 
-def _can_pool(op: pooling.PoolOp) -> bool:
-    """`ceil_mode` becomes more padding at the end, which onnxruntime needs below the size."""
-    return len(op.kernel_size) <= 3 and all(w.after < w.size for w in op.windows())
+def _can_pool(op: pooling.PoolOp, x: Variable) -> bool:
+    """onnxruntime needs a channel, and padding below the size, even with what `ceil_mode` adds."""
+    fits = all(w.after < w.size for w in op.windows())
+    return fits and x.ndim <= 5 and dims.is_at_most(1, x.shape[1])
 
 
 @float32_rule("max_pool")
 def _max_pool(op: pooling.MaxPool, x: Variable) -> Maybe:
-    if op.return_indices or not _can_pool(op):
+    if op.return_indices or not _can_pool(op, x):
         return None
     # onnxruntime's MaxPool skips NaN, and stops at the lowest finite number. So divide it by 1,
     # by NaN where a window has one, and by 0 where a window has nothing but -inf.
@@ -262,7 +275,7 @@ def _max_pool(op: pooling.MaxPool, x: Variable) -> Maybe:
 
 @float32_rule("avg_pool")
 def _avg_pool(op: pooling.AvgPool, x: Variable) -> Maybe:
-    if op.divisor_override is not None or not _can_pool(op):
+    if op.divisor_override is not None or not _can_pool(op, x):
         return None
     options, counts_all = _geometry(op.windows()), op.count_include_pad
     if counts_all and op.ceil_mode:  # The padding counts, and what overhangs it does not.
@@ -274,11 +287,13 @@ def _avg_pool(op: pooling.AvgPool, x: Variable) -> Maybe:
 
 @float32_rule("interpolate")
 def _interpolate(op: Interpolate, x: Variable) -> Maybe:
-    """Only whole factors: at others, Resize rounds its positions in another way."""
+    """Only by whole factors, and even ones to blend: else Resize picks other neighbours."""
     factors = [dims.exact_quotient(*pair) for pair in zip(op.size, x.shape[2:], strict=True)]
     whole = [factor for factor in factors if isinstance(factor, int)]
-    if op.mode != "nearest" or whole != factors or list(op.scales or whole) != whole:
+    if whole != factors or list(op.scales or whole) != whole:
         return None
-    scales = ops.constant([1, 1, *whole], FLOAT32)
-    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-    return result(op, "Resize", x, None, scales, **options)
+    resize = partial(result, op, "Resize", x, None, ops.constant([1, 1, *whole], FLOAT32))
+    if op.mode == "nearest":
+        return resize(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    blends = op.mode == "bilinear" and not op.align_corners and not any(n % 2 for n in whole)
+    return resize(mode="linear") if blends else None

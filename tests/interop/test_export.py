@@ -89,6 +89,19 @@ def test_a_training_program_exports_its_test_clone_and_is_left_alone(program):
     assert {x.name for x in graph.initializer} > {x.name for x in program.parameters()}
 
 
+@pytest.mark.parametrize("half", ["float16", "bfloat16"])
+def test_a_program_in_mixed_precision_exports(program, half):
+    x = og.data("x", ["length", "batch", 4])
+    y = nn.Linear(6, 2)(nn.GRU(4, 6)(x)[0])
+    scores = og.cast(y, "float32").named("scores")
+    og.optimizer.SGD(0.1).minimize(og.mean(scores**2))
+    mixed, feed = og.amp(program, half), {"x": normal(3, 2, 4)}
+    og.to_onnx(mixed, "m.onnx", ["scores"])
+    (expected,) = og.Executor(compile=False).run(mixed.clone(for_test=True), feed, ["scores"])
+    found = run_session(session_of("m.onnx"), feed)["scores"]
+    np.testing.assert_allclose(found, expected, rtol=2**-7)
+
+
 def test_layers_become_one_node_each(program):
     images = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AvgPool2d(2))
     head = nn.Sequential(nn.Flatten(), nn.Linear(16, 5), nn.GELU(), nn.LayerNorm(5), nn.Softmax(1))

@@ -85,6 +85,18 @@ def test_max_pool_keeps_nan_infinities_and_the_lowest_number():
     assert "MaxPool" in {node.op_type for node in model.graph.node}
 
 
+@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
+def test_resizing_spreads_nan_and_infinity_alike(mode):
+    images = np.tile(normal(1, 1, 3, 4).astype("float32"), (12, 2, 1, 1))
+    images.reshape(12, 2, 12)[range(12), :, range(12)] = NAN, INF
+
+    def build(x):
+        return [og.interpolate(x, scale_factor=factor, mode=mode) for factor in (2, (4, 6), 3)]
+
+    model = assert_exports(build, images, atol=1e-5, named=(0, 2))
+    assert "Resize" in {node.op_type for node in model.graph.node}
+
+
 @pytest.mark.parametrize("count_include_pad", [True, False])
 @pytest.mark.parametrize("named", [(), (2, 3)])
 def test_average_pooling_keeps_its_edge_values(count_include_pad, named):
@@ -129,6 +141,24 @@ def test_dims_are_computed_as_in_python(shape):
         return [*map(og.constant, sizes), x[1:-1], x[::-2, -3:], og.reshape(x, [m, n]), x.T @ x]
 
     assert_exports(build, integers(0, 9, *shape).astype("float32"), named=(0, 1))
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 3, 4), (2, 0, 3, 4), (2, 2, 3, 4)])
+def test_layers_take_a_named_dim_that_is_empty(shape):
+    def build(x):
+        channels = og.ones(x.shape[1:2])
+        return [
+            *(og.max_pool2d(x, 2), og.avg_pool2d(x, 2), og.interpolate(x, scale_factor=2)),
+            *(og.batch_norm(x, channels, channels), og.instance_norm(x), og.layer_norm(x, [4])),
+            *(og.softmax(x, 1), og.log_softmax(x, 1), og.tril(x), og.tile(x, [1, 2, 1, 2])),
+            *(og.pad(x, [1, 1, 1, 1], mode) for mode in ("constant", "reflect", "replicate")),
+            *(*og.sort(x, 1), og.max(x, 2), og.argmax(x, 2), og.nonzero(x), og.cumsum(x, 1)),
+            og.group_norm(og.reshape(x, [x.shape[0], 4, x.shape[1], 3]), 2),
+            og.linear(og.flatten(x, 1), og.flatten(x, 1), og.ones(x.shape[:1])),
+            og.scaled_dot_product_attention(x, x, x, is_causal=True),
+        ]
+
+    assert_exports(build, normal(*shape).astype("float32"), rtol=1e-5, atol=1e-5, named=(0, 1))
 
 
 @pytest.mark.parametrize("side", [5, 6, 7])

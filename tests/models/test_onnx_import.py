@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from op_table.exported import run_session, session_of
 from safetensors.torch import load_file
 from torch_exports import ResNet18, assert_matches, export
 
@@ -31,7 +32,7 @@ def test_minilm_matches_onnxruntime(exe):
         np.testing.assert_allclose(ours, session.run(None, feed), rtol=0, atol=1e-4)
 
 
-def test_the_example_fine_tunes_all_of_minilm():
+def test_the_example_fine_tunes_all_of_minilm_and_exports_it(tmp_path):
     program, train, test = EXAMPLE["load"]()
     errors = EXAMPLE["gradient_errors"](program, test)
     assert len(errors) == 101 + 2
@@ -39,6 +40,11 @@ def test_the_example_fine_tunes_all_of_minilm():
     before = {x: program.scope[x] for x in program.parameters()}
     assert EXAMPLE["fine_tune"](program, train, test) >= 7 / 8
     assert [x for x, value in before.items() if np.array_equal(value, program.scope[x])] == []
+
+    og.to_onnx(program, tmp_path / "m.onnx", ["logits"])
+    (ours,) = og.Executor().run(program.clone(for_test=True), test, ["logits"])
+    theirs = run_session(session_of(tmp_path / "m.onnx"), test)["logits"]
+    np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize("folded", [False, True], ids=["unfolded", "folded"])
