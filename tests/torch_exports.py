@@ -85,7 +85,7 @@ def assert_matches(program, module, inputs, tolerance=1e-4, compiled=True):
     ours = og.Executor(compile=compiled).run(program, feed, [*outputs, *gradients])
     expected = [*results, *(g.T if flip else g for g, flip in zip(theirs, flipped, strict=True))]
     for name, mine, other in zip([*outputs, *names], ours, expected, strict=True):
-        scale = max(other.abs().max().item(), 1)
+        scale = np.abs(other.detach().numpy()).max(initial=1)
         np.testing.assert_allclose(
             mine, other.detach(), 0, tolerance * scale, err_msg=str(name), strict=True
         )

@@ -28,6 +28,7 @@ from .reading import MAX_RANK, TensorReader, dtype_of
 from .weights import Roles
 
 _MAX_CONSTANT_BYTES = 1 << 20  # A larger tensor is state, since a saved graph holds 2 GiB at most.
+_MAX_CALLED_BYTES = 1 << 28
 
 # What attributes or shapes that no valid model has may do to a converter.
 _NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, MemoryError)
@@ -78,8 +79,9 @@ class Model:
         }
         self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
         self.constants, self.settings = Folder({}), Folder(self.starts)
-        self.joint_sizes: dict[Size, set[Size]] = {}
-        self.named: set[Variable] = set()
+        self.joint_sizes: dict[Size, set[Size]] = {}  # a broadcast size, and its parts
+        self.named: set[Variable] = set()  # those that have their names from the model
+        self.room = _MAX_CALLED_BYTES
 
     def build(self, given: Mapping[str, Array]) -> Imported:
         proto, opsets = self.proto.graph, schemas.opsets_of(self.proto.opset_import)
@@ -119,7 +121,7 @@ class Model:
             return x
         if (holder := self.block.vars.get(name)) in self.named:  # a subgraph's weight
             self.named.discard(holder)
-        x = ops.identity(x) if x in self.named else x
+        x = ops.identity(x) if x in self.named or not x.op else x
         if x.name != name:
             self.block.relabel(x, self._vacated(name))
         self.named.add(x)
@@ -183,8 +185,13 @@ class Graph:
         return [x for x in outputs if x is not None]
 
     def stored(self, name: str, array: Array) -> Variable:
-        """A function's constants are never weights."""
-        return self.model.stored(name, array) if self.references is None else ops.constant(array)
+        """A function's constants are never weights, and each call has its own."""
+        if self.references is None:
+            return self.model.stored(name, array)
+        self.model.room -= array.nbytes
+        if self.model.room < 0:
+            raise FileError(f"the constants of all calls take more than {_MAX_CALLED_BYTES} bytes")
+        return ops.constant(array)
 
     def _add_all(self, nodes: Sequence[NodeProto]) -> None:
         if self.depth > 2 * schemas.MAX_DEPTH:

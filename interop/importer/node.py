@@ -197,6 +197,6 @@ def run_time_size(x: Variable, signed: bool = False) -> Size:
     """A dim that the run binds to the one element of `x`. Unless `signed`, a negative one fails."""
     x = ops.reshape(ops.cast(x, INT64), ())
     if not signed:
-        return bind_dim(x, "size")
+        return bind_dim(x, "computed")
     x = ops.clip(x, -(2**31), 2**31)  # "To the end" is written as the largest int64.
-    return bind_dim(ops.maximum(x, 0), "size") - bind_dim(ops.maximum(-x, 0), "size")
+    return bind_dim(ops.maximum(x, 0), "computed") - bind_dim(ops.maximum(-x, 0), "computed")

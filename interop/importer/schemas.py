@@ -77,10 +77,10 @@ class Survey:
             raise FileError(f"its functions expand to {size} nodes, which is too many")
 
     def _size(self, nodes: Sequence[NodeProto], opsets: Mapping[str, int], depth: int) -> int:
-        """How many nodes there are once functions are expanded. Each 4 KiB of a tensor is one."""
+        """How many nodes there are once functions are expanded."""
         if depth > MAX_DEPTH:
             raise FileError(f"a function calls itself, or graphs nest more than {MAX_DEPTH} deep")
-        total = len(nodes) + sum(x.t.ByteSize() >> 12 for node in nodes for x in node.attribute)
+        total = len(nodes)
         self._written += total
         for node in nodes:
             total += sum(self._size(graph.node, opsets, depth + 1) for graph in subgraphs(node))
@@ -149,6 +149,8 @@ def with_references(node: NodeProto, attributes: Mapping[str, AttributeProto]) -
     del bound.attribute[:]
     for attribute in node.attribute:
         source = attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None and source is not attribute and source.HasField("g"):
+            raise ArgumentError("a function cannot take a graph as an attribute")
         if source is not None:
             bound.attribute.append(source)
             bound.attribute[-1].name = attribute.name

@@ -28,10 +28,10 @@ def names(variables):
 
 def test_names_and_dims_are_the_models(exe, path):
     model = model_of("""(float[N, "past + 1", ?, "?"] "in:0", float[2] unused, float[1] w)
-        => (float[] add_0, float[] "ü/ y@GRAD", float[] "in:0", float[] w, float[] again) {
+        => (float[] add_0, float[] "ü/\n*/y@GRAD", float[] "in:0", float[] w, float[] again) {
         mean_0 = Mean("in:0", w, w)
         add_0 = Relu(mean_0)
-        "ü/ y@GRAD" = Cast<to = 1>(add_0)
+        "ü/\n*/y@GRAD" = Cast<to = 1>(add_0)
         again = Identity("in:0")
     }""", w=floats(1))  # fmt: skip
     og.save(imported(model, path), path.with_suffix(".opg"))
@@ -132,6 +132,13 @@ def doubling(i):
 def test_a_malformed_graph_is_refused(path, body, message):
     with pytest.raises(og.FileError, match=f"cannot load .*m.onnx: .*{message}"):
         imported(model_of(f"{SIGNATURE} {body}"), path)
+
+
+def test_calls_cannot_fill_the_memory_with_one_constant(path, monkeypatch):
+    monkeypatch.setattr("opgraph.interop.importer.graph._MAX_CALLED_BYTES", 12)
+    constant = functions(1, lambda _: "c = Constant<value_floats = [1.0, 2.0]>()")
+    with pytest.raises(og.FileError, match=r"node 2 \(F0\): .*constants of all calls"):
+        imported(model_of(SIGNATURE + "{ a = local.F0(x) y = local.F0(a) }" + constant), path)
 
 
 def test_files_that_cannot_be_read(path, monkeypatch):

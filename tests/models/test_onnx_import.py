@@ -11,6 +11,7 @@ from huggingface_hub import hf_hub_download
 from op_table.exported import run_session, session_of
 from safetensors.torch import load_file
 from torch_exports import ResNet18, assert_matches, export
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import opgraph as og
 
@@ -56,3 +57,43 @@ def test_resnet18(tmp_path, dynamo, folded):
     export(module, path, {"x": torch.randn(2, 3, 224, 224)}, {"x": {0: "batch"}}, dynamo, folded)
     compared = assert_matches(og.from_onnx(path), module, {"x": torch.randn(3, 3, 224, 224)})
     assert len(compared) == (2 if folded else 62)
+
+
+def test_a_voice_whose_sizes_depend_on_data():
+    path = hf_hub_download(
+        "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    )
+    phonemes, without_noise = (
+        np.random.default_rng(0).integers(1, 100, (1, 13)),
+        np.float32([0, 1, 0]),
+    )
+    feed = {"input": phonemes, "input_lengths": np.array([13]), "scales": without_noise}
+    ours = og.Executor().run(og.from_onnx(path), feed, ["output"])
+    np.testing.assert_allclose(ours, onnxruntime.InferenceSession(path).run(None, feed), 0, 1e-4)
+
+
+class LanguageModel(torch.nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = AutoConfig.for_model(kind, vocab_size=50, use_cache=False, **sizes)
+        self.model = AutoModelForCausalLM.from_config(config)
+        for x in self.parameters():
+            torch.nn.init.normal_(x, std=0.3)
+
+    def forward(self, ids, mask):
+        return self.model(input_ids=ids, attention_mask=mask).logits
+
+
+@pytest.mark.parametrize("dynamo", [False, True], ids=["traced", "dynamo"])
+@pytest.mark.parametrize("kind", ["gpt2", "llama"])
+def test_language_models_of_any_length(tmp_path, kind, dynamo):
+    def text(batch, length):
+        mask = torch.arange(length) < length - torch.arange(batch)[:, None]
+        return {"ids": torch.randint(50, (batch, length)), "mask": mask.long()}
+
+    torch.manual_seed(0)
+    module, axes = LanguageModel(kind), {name: {0: "batch", 1: "length"} for name in text(1, 1)}
+    program = og.from_onnx(export(module, tmp_path / "m.onnx", text(2, 7), axes, dynamo, False))
+    compared = assert_matches(program, module, text(3, 9))
+    assert len(compared) == len(program.parameters()) == len(list(module.parameters()))

@@ -80,7 +80,7 @@ def layer_norm(
 def dropout(
     node: Node, x: Variable, ratio: Variable | None = None, training: Variable | None = None
 ) -> Sequence[Variable]:
-    """It drops only where the model says so, and never in a test clone."""
+    """It drops only where the model says so. If that is fixed, a test clone does not."""
     everything = ops.ones_like(x, BOOL if node.opset >= 10 else x.dtype)
     if training is None or node.constant(training) == 0:
         return x, everything

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from .... import ops
 from ....framework.dims import Size, format_shape
@@ -15,6 +16,8 @@ from ..node import Node, converter
 
 Activation = Callable[[Variable], Variable]
 Carry = tuple[Variable, ...]
+
+_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 # Each activation, with the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Variable], tuple[float, ...]]] = {
@@ -93,16 +96,14 @@ def _activations(node: Node, directions: int) -> Iterator[Activation]:
         yield lambda x, function=function, options=options: function(x, *options)
 
 
-def _shaped(x: Variable | None, *shape: Size) -> list[Variable | None]:
-    """The part for each direction of an input that must have this shape."""
+def _parts(x: Variable | None, count: int, *shape: Size) -> Sequence[Any]:
+    """The part for each of `count` directions of an optional input, which must have this shape."""
     if x is None:
-        return [None] * int(shape[0])
-    if x.ndim != len(shape) or any(
-        isinstance(gap := size - wanted, int) and gap
-        for size, wanted in zip(x.shape, shape, strict=True)
-    ):
-        raise ShapeError(f"{x} must have the shape {format_shape(shape)}")
-    return list(ops.unbind(ops.reshape(x, shape)))
+        return [None] * count
+    gaps = [size - wanted for size, wanted in zip(x.shape, (count, *shape), strict=False)]
+    if x.ndim != 1 + len(shape) or any(isinstance(gap, int) and gap for gap in gaps):
+        raise ShapeError(f"{x} must have the shape {format_shape((count, *shape))}")
+    return ops.unbind(ops.reshape(x, (count, *shape)))
 
 
 @converter(*_KINDS)
@@ -111,27 +112,24 @@ def recurrence(
 ) -> Sequence[Variable]:
     b, lengths, *rest = optional
     starts, p = rest[:2], rest[2] if rest[2:] else None
-    direction = node.choice("direction", "forward", "reverse", "bidirectional")
-    backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
+    backward = _DIRECTIONS[node.choice("direction", *_DIRECTIONS)]
     if x.ndim != 3 or r.ndim != 3:
         raise ShapeError(f"it needs three axes in {x} and {r}")
     if batch_first := node.choice("layout", 0, 1):
-        x, *starts = (None if v is None else ops.swapaxes(v, 0, 1) for v in (x, *starts))  # pyright: ignore[reportAssignmentType]
-    count, size, (_, gates, names) = (
-        len(backward),
-        node.get("hidden_size", r.shape[2]),
-        _KINDS[node.op_type],
-    )
-    functions, results = list(_activations(node, count)), []
-    ws, rs = _shaped(w, count, gates * size, x.shape[2]), _shaped(r, count, gates * size, size)
-    bs, ps = _shaped(b, count, 2 * gates * size), _shaped(p, count, 3 * size)
-    firsts = [_shaped(start, count, x.shape[1], size) for start in starts]
+        x = ops.swapaxes(x, 0, 1)
+        starts = [None if start is None else ops.swapaxes(start, 0, 1) for start in starts]
+    _, gates, names = _KINDS[node.op_type]
+    count, size = len(backward), node.get("hidden_size", r.shape[2])
+    ws, rs = _parts(w, count, gates * size, x.shape[2]), _parts(r, count, gates * size, size)
+    bs, ps = _parts(b, count, 2 * gates * size), _parts(p, count, 3 * size)
+    firsts = [_parts(start, count, x.shape[1], size) for start in starts]
     zeros = ops.zeros((x.shape[1], size), x.dtype)
+    functions, results = list(_activations(node, count)), []
     for i, reverse in enumerate(backward):
         outer, inner = _biases(node, bs[i])
-        cell = _Cell(node, functions[i * len(names) :], rs[i], inner, ps[i])  # pyright: ignore[reportArgumentType]
+        cell = _Cell(node, functions[i * len(names) :], rs[i], inner, ps[i])
         first = tuple(zeros if parts[i] is None else parts[i] for parts in firsts)
-        results.append(_scanned(cell, first, ops.linear(x, ws[i], outer), lengths, reverse))  # pyright: ignore[reportArgumentType]
+        results.append(_scanned(cell, first, ops.linear(x, ws[i], outer), lengths, reverse))
     ys, *last = zip(*results, strict=True)
     y = ops.stack(ys, 1)
     return [ops.movedim(y, 2, 0) if batch_first else y, *(ops.stack(h, batch_first) for h in last)]
@@ -158,7 +156,7 @@ def _scanned(
         first = tuple(ops.where(lengths > 0, part, 0) for part in first)
 
     def step(carry: Carry, xs: tuple[Variable, Variable | None]) -> tuple[Carry, Variable]:
-        (x, active) = xs
+        x, active = xs
         new = _KINDS[cell.node.op_type][0](cell, x, *carry)
         if active is None:
             return new, new[0]
