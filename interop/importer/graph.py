@@ -23,7 +23,7 @@ from ...framework.variable import Parameter, Variable
 from . import converters as converters
 from . import schemas
 from .folding import Folder, unwieldy
-from .node import Node, find_converter, run_time_size
+from .node import Node, Tensors, Value, find_converter, run_time_size
 from .reading import MAX_RANK, TensorReader, dtype_of
 from .weights import Roles
 
@@ -159,7 +159,7 @@ class Graph:
 
     model: Model
     opsets: Mapping[str, int]
-    values: ChainMap[str, Variable | None] = field(default_factory=lambda: ChainMap({}))
+    values: ChainMap[str, Value] = field(default_factory=lambda: ChainMap({}))
     references: Mapping[str, AttributeProto] | None = None  # a function call's attributes
     depth: int = 0
 
@@ -168,9 +168,8 @@ class Graph:
         if len(proto.input) != len(inputs):
             raise ArgumentError(f"its graph takes {len(proto.input)} inputs, not {len(inputs)}")
         given = dict(zip((info.name for info in proto.input), inputs, strict=True))
-        return replace(self, values=self.values.new_child({**given}), depth=self.depth + 1).walk(
-            proto
-        )
+        inner = replace(self, values=self.values.new_child({**given}), depth=self.depth + 1)
+        return inner.walk(proto)
 
     def walk(self, proto: GraphProto) -> list[Variable]:
         if proto.sparse_initializer:
@@ -180,9 +179,9 @@ class Graph:
             self._define(tensor.name, self.stored(tensor.name, array))
         self._add_all(proto.node)
         outputs = [self._read(info.name) for info in proto.output]
-        if any(x is None for x in outputs):
-            raise FileError("an output of a graph has no name")
-        return [x for x in outputs if x is not None]
+        if not all(isinstance(x, Variable) for x in outputs):
+            raise FileError("each output of a graph must be a tensor with a name, and no sequence")
+        return [x for x in outputs if isinstance(x, Variable)]
 
     def stored(self, name: str, array: Array) -> Variable:
         """A function's constants are never weights, and each call has its own."""
@@ -214,9 +213,7 @@ class Graph:
             if name and x is not None:
                 self._define(name, x)
 
-    def _converted(
-        self, node: NodeProto, inputs: list[Variable | None]
-    ) -> Sequence[Variable | None]:
+    def _converted(self, node: NodeProto, inputs: list[Value]) -> Sequence[Value]:
         domain, op_type, _ = key = schemas.function_key(node)
         if function := self.model.functions.get(key):
             return self._call(function, node, inputs)
@@ -226,13 +223,14 @@ class Graph:
             if not domain and (convert := find_converter(op_type, opset)):
                 result = convert(Node(self, node, schema), *inputs)
                 return [result] if isinstance(result, Variable) else result
-        if schema is None or not schemas.has_function(schema):
+        tensors = [x for x in inputs if not isinstance(x, tuple)]
+        if schema is None or not schemas.has_function(schema) or len(tensors) < len(inputs):
             raise ArgumentError("the op is not supported")
-        return self._call(schemas.function_of(schema, node, inputs, opset), node, inputs)
+        return self._call(schemas.function_of(schema, node, tensors, opset), node, inputs)
 
     def _call(
-        self, function: FunctionProto, node: NodeProto, inputs: Sequence[Variable | None]
-    ) -> list[Variable | None]:
+        self, function: FunctionProto, node: NodeProto, inputs: Sequence[Value]
+    ) -> list[Value]:
         if any(x is not None for x in inputs[len(function.input) :]):
             raise ArgumentError(f"its function takes only {len(function.input)} inputs")
         values = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
@@ -246,14 +244,17 @@ class Graph:
         body._add_all(function.node)
         return [body.values.get(name) for name in function.output]
 
-    def _read(self, name: str) -> Variable | None:
+    def _read(self, name: str) -> Value:
         if name and name not in self.values:
             raise FileError(f"{name!r} is read, but is no input and no earlier node makes it")
         return self.values[name] if name else None
 
-    def _define(self, name: str, x: Variable) -> None:
+    def _define(self, name: str, x: Variable | Tensors) -> None:
         if name in self.values.maps[0]:
             raise FileError(f"{name!r} is defined twice")
+        if isinstance(x, tuple):
+            self.values[name] = x
+            return
         if x.ndim > MAX_RANK:
             raise FileError(f"{name!r} has more than {MAX_RANK} axes")
         if too_long := unwieldy(x.shape):

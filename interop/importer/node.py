@@ -23,11 +23,13 @@ from .reading import MAX_RANK
 if TYPE_CHECKING:
     from .graph import Graph
 
-Converter: TypeAlias = Callable[..., "Variable | Sequence[Variable | None]"]
+Tensors: TypeAlias = tuple[Variable, ...]  # one of ONNX's sequences
+Value: TypeAlias = "Variable | Tensors | None"
+Converter: TypeAlias = Callable[..., "Variable | Sequence[Value]"]
 C = TypeVar("C", bound=Converter)
 
 CONVERTERS: dict[str, dict[int, Converter]] = {}
-_MAX_SIZES = 4096  # in one list, such as that of a Split
+MAX_SIZES = 4096  # in one list, such as that of a Split
 
 
 class ValueNeeded(Error):
@@ -126,7 +128,7 @@ class Node:
     def known_sizes(self, x: Variable) -> list[Size | None]:
         """The elements of `x` as numbers and dims, with None for those that depend on data."""
         count = dims.product(_integers(x).shape)
-        if isinstance(count, Dim) or count > _MAX_SIZES:
+        if isinstance(count, Dim) or count > MAX_SIZES:
             raise ValueNeeded(f"it needs a short list of a fixed length, not {x}")
         known = self._known(x)
         sizes: list[Any] = [None] * count if known is None else known.ravel().tolist()

@@ -14,7 +14,7 @@ from onnx.defs import OpSchema
 from ...framework.dims import Dim
 from ...framework.errors import ArgumentError, DTypeError, FileError
 from ...framework.variable import Variable
-from .node import find_converter
+from .node import Value, find_converter
 
 OLDEST_OPSET, NEWEST_OPSET, NEWEST_IR = 9, 29, 14
 MAX_DEPTH = 24  # of subgraphs and function calls
@@ -157,9 +157,7 @@ def with_references(node: NodeProto, attributes: Mapping[str, AttributeProto]) -
     return bound
 
 
-def checked_inputs(
-    schema: Any, node: NodeProto, inputs: Sequence[Variable | None]
-) -> list[Variable | None]:
+def checked_inputs(schema: Any, node: NodeProto, inputs: Sequence[Value]) -> list[Value]:
     """One input or None for each of the schema's, once the node is known to fit it."""
     for attribute in node.attribute:
         declared = schema.attributes.get(attribute.name)
@@ -176,7 +174,11 @@ def checked_inputs(
         parameter = formal[min(position, len(formal) - 1)]
         if x is None and parameter.option != option.Optional:
             raise ArgumentError(f"it lacks its input {parameter.name}")
-        if x is not None and parameter.is_homogeneous and "(" not in parameter.type_str:
+        takes_sequence = all(name.startswith("seq(") for name in parameter.types)
+        if x is not None and isinstance(x, tuple) != takes_sequence:
+            kind = "a sequence" if takes_sequence else "a tensor; sequences cannot pass through it"
+            raise DTypeError(f"its input {parameter.name} must be {kind}")
+        if isinstance(x, Variable) and parameter.is_homogeneous and "(" not in parameter.type_str:
             other = first.setdefault(parameter.type_str, x)
             if other.dtype != x.dtype:
                 raise DTypeError(f"it needs one type for {other} and {x}")

@@ -175,3 +175,17 @@ def test_local_functions_take_attributes_and_nest(exe, path):
         Leak<alpha: float = 3.0>(a) => (b) { b = LeakyRelu<alpha: float = @alpha>(a) }
     """)
     assert exe.run(imported(model, path), {"x": [-4, 2]}, ["y"])[0].tolist() == [-3, 2]
+
+
+def test_sequences_of_a_fixed_length(exe, path):
+    model = model_of("""(float[n, 5] x) => (float[n, k] y, float[] stacked, int64 count) {
+        parts = SplitToSequence<axis = 1>(x, two)
+        last = SequenceAt(parts, back)
+        more = SequenceInsert(parts, last, two)
+        fewer = SequenceErase(more, zero)
+        y = ConcatFromSequence<axis = 1>(fewer)
+        columns = SplitToSequence<axis = -1, keepdims = 0>(x)
+        stacked = ConcatFromSequence<axis = 0, new_axis = 1>(columns)
+        count = SequenceLength(columns)
+    }""", two=2, back=-1, zero=0)  # fmt: skip
+    assert_agrees(exe, imported(model, path), model, {"x": floats(3, 5)})

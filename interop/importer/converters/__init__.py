@@ -14,6 +14,7 @@ from . import (
     sampling,
     scattering,
     selecting,
+    sequences,
     shapes,
     signals,
     slicing,
