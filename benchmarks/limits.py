@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import gc
 import os
+import resource
 import subprocess
 import sys
 import tempfile
@@ -136,7 +137,8 @@ def large_tensor() -> None:
         began = time.perf_counter()
         found = look(og.Executor().run(og.default_main_program(), feed, [fetch])[0])
         print(f"{name} on over 2^31 elements: {time.perf_counter() - began:.1f} s", end=" ")
-        print(f"(the right values: {verdict(found == expected)})")
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        print(f"and {peak:.1f} GiB at most so far (the right values: {verdict(found == expected)})")
 
 
 def large_checkpoint() -> None:
@@ -159,11 +161,11 @@ def resident_mib() -> float:
 
 
 def flat(what: str, action: Callable[[int], object], count: int) -> None:
-    """Caches fill while it is done `count` times, and memory is watched for as many more."""
-    levels, threads = [], []
-    for turn in range(2 * count):
+    """Caches get time to fill, and then memory is watched while it is done `count` times."""
+    levels, threads, start = [], [], count * 2 // 5
+    for turn in range(start + count):
         action(turn)
-        if turn + 1 in (count, 2 * count):
+        if turn + 1 in (start, start + count):
             levels.append(resident_mib())
             threads.append(len(os.listdir("/proc/self/task")))
     met = levels[1] - levels[0] < MOST_LEAKED and threads[0] == threads[1]

@@ -18,13 +18,14 @@ from ...framework.declare import create_global_var, create_parameter, data
 from ...framework.dims import Size
 from ...framework.dtypes import Array
 from ...framework.errors import ArgumentError, DTypeError, Error, FileError, Location
+from ...framework.limits import MOST_AXES
 from ...framework.program import Program
 from ...framework.variable import Parameter, Variable
 from . import converters as converters
 from . import schemas
 from .folding import Folder, unwieldy
 from .node import Node, Tensors, Value, find_converter, run_time_size
-from .reading import MAX_RANK, TensorReader, dtype_of
+from .reading import TensorReader, dtype_of
 from .weights import Roles
 
 _MAX_CONSTANT_BYTES = 1 << 20  # A larger tensor is state, since a saved graph holds 2 GiB at most.
@@ -139,8 +140,8 @@ def declare_input(info: onnx.ValueInfoProto) -> Variable:
     what, tensor = f"the input {info.name!r}", info.type.tensor_type
     if not info.type.HasField("tensor_type"):
         raise DTypeError(f"{what} is no tensor; sequences, maps and optionals are not supported")
-    if not tensor.HasField("shape") or len(tensor.shape.dim) > MAX_RANK:
-        raise FileError(f"{what} needs a declared rank, of at most {MAX_RANK}")
+    if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_AXES:
+        raise FileError(f"{what} needs a declared rank, of at most {MOST_AXES}")
     shape = [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
@@ -255,8 +256,6 @@ class Graph:
         if isinstance(x, tuple):
             self.values[name] = x
             return
-        if x.ndim > MAX_RANK:
-            raise FileError(f"{name!r} has more than {MAX_RANK} axes")
         if too_long := unwieldy(x.shape):
             shape = [run_time_size(ops.constant(s)) if s in too_long else s for s in x.shape]
             x = ops.reshape(x, shape)

@@ -15,10 +15,10 @@ from ...framework import dims
 from ...framework.dims import Dim, Shape, Size
 from ...framework.dtypes import INT64, Array, is_integer, widened
 from ...framework.errors import ArgumentError, DTypeError, Error
+from ...framework.limits import MOST_AXES
 from ...framework.variable import Variable
 from ...ops.checks import bind_dim
 from .folding import unwieldy
-from .reading import MAX_RANK
 
 if TYPE_CHECKING:
     from .graph import Graph
@@ -134,7 +134,7 @@ class Node:
         sizes: list[Any] = [None] * count if known is None else known.ravel().tolist()
         too_long = unwieldy(sizes)
         sizes = [None if size in too_long else size for size in sizes]
-        if sizes.count(None) > 2 * MAX_RANK:
+        if sizes.count(None) > 2 * MOST_AXES:
             raise ValueNeeded(f"it needs the value of {x} to be built, but only a run has that")
         return sizes
 

@@ -15,17 +15,19 @@ from onnx import TensorProto, helper, numpy_helper
 from ...framework.dims import format_shape
 from ...framework.dtypes import Array, DType, as_dtype, is_supported
 from ...framework.errors import DTypeError, FileError
+from ...framework.limits import MOST_AXES, MOST_GRAPH_BYTES, require_memory
 
-MAX_RANK = 32
-_MAX_BYTES = 2**31  # of a protobuf message
 _MAX_REREADS = 4  # Tied weights share their bytes, but a small file must not fill the memory.
 
 
 def read_model(path: Path) -> onnx.ModelProto:
     """The message in a file, without its external data."""
     try:
-        if path.stat().st_size >= _MAX_BYTES or not path.is_file():
-            raise FileError(f"cannot load {path}: an ONNX model is a file of less than 2 GiB")
+        if (size := path.stat().st_size) > MOST_GRAPH_BYTES or not path.is_file():
+            raise FileError(
+                f"cannot load {path}: an ONNX model is a file of less than 2 GiB, and this has "
+                f"{size:,} bytes"
+            )
         return onnx.ModelProto.FromString(path.read_bytes())
     except OSError as error:
         raise FileError(f"cannot load {path}: {error.strerror or error}") from None
@@ -56,9 +58,9 @@ class TensorReader:
     def read(self, tensor: TensorProto) -> Array:
         dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
         what = f"the tensor {tensor.name!r}"
-        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise FileError(
-                f"{what} has the impossible shape {format_shape(shape[: MAX_RANK + 1])}"
+                f"{what} has the impossible shape {format_shape(shape[: MOST_AXES + 1])}"
             )
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
@@ -89,6 +91,7 @@ class TensorReader:
             self.taken[path] += size
             if self.taken[path] > _MAX_REREADS * total:
                 raise FileError(f"{what}, whose bytes too many other tensors claim as well")
+            require_memory(2 * size, f"{what}, and")  # A parameter will copy it.
             with path.open("rb") as file:
                 file.seek(int(offset))
                 return file.read(size)

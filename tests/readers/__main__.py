@@ -11,10 +11,10 @@ import traceback
 from pathlib import Path
 
 from .check import check_file
-from .samples import SAMPLES, node_cases
+from .samples import SAMPLES, SLOW_TO_START
 
 OUTCOMES = ("refused", "loaded", "refused to run", "ran", "failed")
-MOST_SECONDS, MOST_GROWTH = 20, 600 << 10  # of processor time for one file; KiB of peak memory
+MOST_SECONDS, MOST_GROWTH = 10, 600 << 10  # of processor time for one file; KiB of peak memory
 
 
 def _peak():
@@ -42,9 +42,9 @@ def main():
     parser.add_argument("stop", type=int)
     parser.add_argument("names", nargs="*", default=list(SAMPLES), help=", ".join(SAMPLES))
     options, context, failures = parser.parse_args(), multiprocessing.get_context("fork"), 0
-    if "nodes.onnx" in options.names:
-        node_cases()
     for name in options.names:
+        if name in SLOW_TO_START:
+            SLOW_TO_START[name]()
         counts = context.Array("q", len(OUTCOMES), lock=False)
         with tempfile.TemporaryDirectory() as folder:
             os.environ["OPGRAPH_CACHE_DIR"] = folder

@@ -74,7 +74,8 @@ def _use(program, feed):
         return "refused to run"
     for expected, found in zip(results[0], results[-1], strict=True):
         assert (expected.shape, expected.dtype) == (found.shape, found.dtype)
-        np.testing.assert_allclose(found.astype(float), expected.astype(float), 0.02, 0.02)
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            np.testing.assert_allclose(found.astype(float), expected.astype(float), 0.02, 0.02)
     return "ran"
 
 

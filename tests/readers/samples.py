@@ -1,5 +1,6 @@
 """For each reader, a function that writes a good file with one kind of damage."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -9,8 +10,10 @@ import zipfile
 from unittest import mock
 
 import numpy as np
+import onnx
 import safetensors.numpy
 from google.protobuf import text_format
+from onnx_texts import model_of
 from op_table import Case, rows
 from op_table.harness import Built, in_dtype
 
@@ -18,9 +21,10 @@ import opgraph as og
 from opgraph.compiler.graph import decompose, prune
 from opgraph.framework import archive, desc_reader, desc_writer
 from opgraph.framework.backward import replay
+from opgraph.proto.framework_pb2 import ProgramDesc
 from opgraph.tools.model import outputs_of
 
-from .mutations import damage_message, damaged_bytes, damaged_text, damaged_value
+from .mutations import HUGE, SMALL, damage_message, damaged_bytes, damaged_text, damaged_value
 
 SIZES = ("SizeDesc", "ExpressionDesc")
 ARRAY = np.arange(12, dtype=np.float32).reshape(4, 3) / 2
@@ -95,11 +99,46 @@ def _description(rng, program):
     desc = desc_writer.describe(program)
     for _ in range(rng.choice([1, 1, 2, 4])):
         damage_message(rng, desc, rng.choice([("ValueDesc", "Items", "ArrayDesc")] * 3 + [SIZES]))
-    if rng.random() < 0.7:  # Declare what the ops now give, so that they are not refused for that.
-        unchecked = mock.patch.object(desc_reader._Reader, "compare_outputs", lambda *_: None)
-        with unchecked, contextlib.suppress(og.Error):
-            return desc_writer.describe(desc_reader.rebuild(desc))
+    return _with_true_types(desc) if rng.random() < 0.7 else desc
+
+
+def _with_true_types(desc):
+    """Declare what the ops now give, so that they are not refused for that."""
+    unchecked = mock.patch.object(desc_reader._Reader, "compare_outputs", lambda *_: None)
+    with unchecked, contextlib.suppress(og.Error):
+        return desc_writer.describe(desc_reader.rebuild(desc))
     return desc
+
+
+@functools.cache
+def attribute_sites():
+    """For each op's attribute that holds numbers, the programs that have it. It takes seconds."""
+    sites = collections.defaultdict(list)
+    for case in _cases():
+        program = Built(case, in_dtype(case.inputs, "float32")).program
+        for form in [program] if program.states() else [program, _flat(program)]:
+            content = (desc := desc_writer.describe(form)).SerializeToString()
+            for position, op in enumerate(desc.blocks[0].ops):
+                for number, item in enumerate(op.attributes):
+                    if _integers(item.value):
+                        sites[op.type, item.name].append((content, position, number))
+    return list(sites.values())
+
+
+def _integers(value):
+    inner = [found for item in value.tuple.items for found in _integers(item)]
+    return [value] if value.HasField("integer") else inner
+
+
+def attributes(rng, path):
+    """Each attribute is as likely as any other, however rare its op is."""
+    content, position, number = rng.choice(rng.choice(attribute_sites()))
+    desc = ProgramDesc.FromString(content)
+    values = _integers(desc.blocks[0].ops[position].attributes[number].value)
+    new = rng.choice([*HUGE, *HUGE, *SMALL])
+    for value in rng.choice([values, [rng.choice(values)]]):
+        value.integer = new
+    return _with_true_types(desc).SerializeToString()
 
 
 def pb(rng, path):
@@ -204,10 +243,7 @@ def _as_onnx(rng, model):
 
 
 def onnx_graphs(rng, path):
-    import onnx
-
-    header = '<ir_version: 10, opset_import: ["": 21, "local": 1]> graph '
-    model = onnx.parser.parse_model(header + rng.choice(ONNX_GRAPHS))
+    model = model_of(rng.choice(ONNX_GRAPHS))
     for tensor in model.graph.initializer[:1] if rng.random() < 0.3 else ():
         tensor.CopyFrom(
             onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(tensor), tensor.name)
@@ -220,8 +256,6 @@ def onnx_graphs(rng, path):
 
 def onnx_nodes(rng, path):
     """All inputs but the first become initializers, so that shapes and axes are damaged too."""
-    import onnx
-
     case = rng.choice(node_cases())
     model = onnx.ModelProto.FromString(case.model.SerializeToString())
     for info, value in list(zip(model.graph.input, case.data_sets[0][0], strict=False))[1:]:
@@ -232,6 +266,7 @@ def onnx_nodes(rng, path):
 
 SAMPLES = {  # by the name of the file
     "graph.pb": pb,
+    "attributes.pb": attributes,
     "graph.pbtxt": pbtxt,
     "model.opg": opg,
     "graphs.onnx": onnx_graphs,
@@ -242,3 +277,4 @@ SAMPLES = {  # by the name of the file
     "feed.csv": csv,
     "feed.json": json_values,
 }
+SLOW_TO_START = {"attributes.pb": attribute_sites, "nodes.onnx": node_cases}

@@ -6,15 +6,17 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from onnx_texts import imported, model_of
 
 import opgraph as og
 from opgraph.framework import limits
+from opgraph.framework.desc_writer import describe
 from opgraph.tools.arrays import read_arrays
 from readers.check import check_file
-from readers.samples import SAMPLES
+from readers.samples import SAMPLES, SLOW_TO_START
 
 
-@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - {"nodes.onnx"}))
+@pytest.mark.parametrize("name", sorted(SAMPLES.keys() - SLOW_TO_START.keys()))
 def test_damaged_files_are_refused_by_name_or_run(name, tmp_path):
     seeds = range(150 if name.startswith("feed") else 25)
     outcomes = Counter(check_file(name, seed, tmp_path) for seed in seeds)
@@ -46,6 +48,21 @@ def test_an_archive_that_unpacks_to_more_than_memory(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "SMALLEST_CHECKED", 0)
     with pytest.raises(og.DeviceError, match=r"unpacking .*feed\.npz needs 8\.0 MiB"):
         read_arrays(path)
+
+
+def test_a_bool_is_no_axis():
+    with og.program_guard(og.Program()) as program:
+        og.transpose(og.data("x", [2, 3]))
+    desc = describe(program)
+    desc.blocks[0].ops[0].attributes[0].value.tuple.items[0].boolean = True
+    with pytest.raises(og.FileError, match=r"perm of transpose .* is \[True, 0\]"):
+        og.Program.parse_from_string(desc.SerializeToString())
+
+
+def test_attributes_for_which_onnx_has_no_function(tmp_path):
+    model = model_of("(uint8[8] x) => (uint8[n] y) { y = Pack<bits = 99>(x) }", opset=29)
+    with pytest.raises(og.FileError, match=r"model\.onnx: node 1 .*ONNX refuses its attributes"):
+        imported(model, tmp_path / "model.onnx")
 
 
 def test_a_damaged_lzma_member(tmp_path):

@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from gpu.devices import kernel_texts
+from onnx_texts import imported, model_of
 
 import opgraph as og
 from opgraph.executor.cpu.listing import listing
 from opgraph.framework.desc_writer import describe
 from opgraph.framework.dot import to_dot
 from opgraph.tools.main import main
-from readers.samples import training_program
+from readers.samples import ONNX_GRAPHS, training_program
 
 MARK = "intruder"
 # It would end a string, a comment or a line of LLVM, C or DOT, and leave a folder.
@@ -103,6 +104,26 @@ def test_an_unknown_op_imports_nothing(system_calls, type):
     desc.blocks[0].ops[0].type = type
     with pytest.raises(og.FileError, match="is not registered"):
         og.Program.parse_from_string(desc.SerializeToString())
+    assert not [call for call in system_calls if MARK in call]
+
+
+def test_the_names_in_an_onnx_model_reach_no_source_path_or_import(tmp_path, system_calls):
+    def sources(tail):
+        model = model_of(ONNX_GRAPHS[1])
+        lengthen(model.graph, tail)
+        program = imported(model, tmp_path / "model.onnx")
+        return [SOURCES[name](program, [program.var(f"y{tail}")]) for name in ("LLVM", "CUDA")]
+
+    def lengthen(graph, tail):
+        for item in (*graph.input, *graph.output, *graph.initializer, *graph.node):
+            item.name += tail
+        for node in graph.node:
+            for names in (node.input, node.output):
+                names[:] = [name + tail for name in names]
+            for inner in (x.g for x in node.attribute if x.HasField("g")):
+                lengthen(inner, tail)
+
+    assert sources(TAIL) == sources("~")
     assert not [call for call in system_calls if MARK in call]
 
 
