@@ -8,7 +8,7 @@ RUN := $(BIN)/python -P
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models lint format bench proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models lint format bench bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -55,6 +55,9 @@ format: $(VENV)/.has-lint  ## Format the code
 # These variables would hold NumPy's BLAS to other kernels than it picks for this processor.
 bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX; DEVICE=cuda for a GPU
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/run.py --device $(DEVICE)
+
+bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside DistributedDataParallel
+	$(RUN) benchmarks/scaling.py
 
 # The old generator's code runs on every protobuf from 4.21 on. It needs an old protobuf itself, so
 # it has an environment of its own, and it has wheels only up to Python 3.11.

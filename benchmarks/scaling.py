@@ -1,7 +1,8 @@
 """How much faster two single-threaded ranks train the transformer than one, beside PyTorch's DDP.
 
 One job on this host takes a step of each in turn, on the same global batch, so that a change in
-the machine's speed meets all alike. For a step of one rank, the other sleeps.
+the machine's speed meets all alike. For a step of one rank, the other sleeps. Two ranks that
+each train a model of their own on half the batch show the most that the machine allows.
 """
 
 from __future__ import annotations
@@ -27,9 +28,9 @@ from workloads import WORKLOADS, Batch
 
 import opgraph as og
 
-WORKLOAD, RANKS, WARM_UP, ROUNDS, MUST = WORKLOADS["transformer"], 2, 2, 40, 1.7
+WORKLOAD, RANKS, WARM_UP, ROUNDS, MUST = WORKLOADS["transformer"], 2, 2, 30, 1.7
 LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
-SHARDED = "opgraph, `shard_optimizer`"
+SHARDED, SILENT = "opgraph, `shard_optimizer`", "opgraph's ranks sending nothing"
 
 Step = Callable[[Batch], float]
 
@@ -65,7 +66,7 @@ def torch_step(ranks: int) -> Step:
 def measure(rank: int) -> dict[tuple[str, int], list[float]]:
     """The seconds of each step, by the framework and its number of ranks."""
     steps = {("opgraph", n): opgraph_step(n) for n in (1, RANKS)}
-    steps |= {(SHARDED, RANKS): opgraph_step(RANKS, shards=True)}
+    steps |= {(SHARDED, RANKS): opgraph_step(RANKS, shards=True), (SILENT, RANKS): opgraph_step(1)}
     steps |= {("PyTorch", n): torch_step(n) for n in (1, RANKS)}
     seconds = defaultdict(list)
     for index in range(WARM_UP + ROUNDS):
@@ -74,7 +75,11 @@ def measure(rank: int) -> dict[tuple[str, int], list[float]]:
             torch.distributed.barrier()
             if rank < ranks:
                 own, began = tuple(np.split(x, ranks)[rank] for x in batch), time.perf_counter()
-                losses.append(step(own))
+                loss = step(own)
+                if name == SILENT:
+                    torch.distributed.barrier()
+                else:
+                    losses.append(loss)
                 seconds[name, ranks] += [time.perf_counter() - began] * (index >= WARM_UP)
         np.testing.assert_allclose(losses, losses[0], LOSS_TOLERANCE)
     return seconds
@@ -83,7 +88,8 @@ def measure(rank: int) -> dict[tuple[str, int], list[float]]:
 def report(seconds: dict[tuple[str, int], list[float]]) -> None:
     print(f"| | 1 rank, ms | {RANKS} ranks, ms | speed-up | its quartiles |\n|---|--:|--:|--:|---|")
     gains = {}
-    for name, alone in (("opgraph", "opgraph"), (SHARDED, "opgraph"), ("PyTorch", "PyTorch")):
+    for name in ("opgraph", SHARDED, SILENT, "PyTorch"):
+        alone = name if name == "PyTorch" else "opgraph"
         one, many = np.array(seconds[alone, 1]), np.array(seconds[name, RANKS])
         low, gains[name], high = np.percentile(one / many, [25, 50, 75])
         times = f"{1e3 * np.median(one):.0f} | {1e3 * np.median(many):.0f}"

@@ -195,17 +195,17 @@ class Doubling(og.Callback):
             gradient *= 2 + og.distributed.get_rank()  # Rank 0's counts.
 
 
-def _fit(name, data, folder, shards=False, **options):
+def _fit(name, data, folder, executor, shards=False, **options):
     program, (_, *metrics) = models.built(name)
     monitor = og.GradientMonitor(csv=f"{folder}/{og.distributed.get_rank()}.csv", every=3)
     stopping = og.EarlyStopping("loss", restore_best=True)
     callbacks = [monitor, Doubling(), stopping, og.Checkpoint(f"{folder}/{name}.opg", 2)]
-    trainer = og.Trainer(program, callbacks, metrics, PLAIN, False, shard_optimizer=shards)
+    trainer = og.Trainer(program, callbacks, metrics, executor, False, shard_optimizer=shards)
     history = trainer.fit(data, epochs=2, validation=data, **options)
     return program, [*history, trainer.evaluate(data)], [x.norm for x in monitor.records]
 
 
-def a_trainer_gives_one_process_s_fit():
+def a_trainer_gives_one_process_s_fit(executor=PLAIN):
     generator = np.random.default_rng(1)
     data = {"x": generator.normal(size=(12, 6)), "y": generator.integers(2, 4, 12)}
     for folder in ("job", f"alone-{RANK}"):
@@ -216,13 +216,17 @@ def a_trainer_gives_one_process_s_fit():
         ("fixed_batch", {key: x[:10] for key, x in data.items()}, {}),
     ]:
         with alone():
-            one, expected, norms = _fit(name, given, f"alone-{RANK}", **options)
-        program, history, found_norms = _fit(name, given, "job", **options)
+            one, expected, norms = _fit(name, given, f"alone-{RANK}", PLAIN, **options)
+        program, history, found_norms = _fit(name, given, "job", executor, **options)
         assert history == [pytest.approx(epoch, rel=1e-10) for epoch in expected]
         assert_close(found_norms, norms)
         assert_same_state(program, one)
         assert_same_state(og.load(f"job/{name}.opg"), one)
     assert [x.name for x in Path("job").glob("*.csv")] == ["0.csv"]
+
+
+def a_compiled_trainer_too():
+    a_trainer_gives_one_process_s_fit(BOTH[1])
 
 
 def a_trainer_stops_and_fails_on_all_ranks():

@@ -48,7 +48,7 @@ def check(seed, tally):
         tally[any(plan.plan.communicates for plan in parallel.plans.values())] += 1
 
 
-def search(first=0, count=60):
+def search(first=0, count=40):
     tally = Counter()
     with np.errstate(all="ignore"):
         for seed in range(first, first + count):

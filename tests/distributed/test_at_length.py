@@ -3,8 +3,10 @@
 from distributed.jobs import run_checks
 
 
-def test_every_model_compiled():
-    run_checks(2, "distributed.on_ranks", "every_model_compiled")
+def test_every_model_compiled(tmp_path):
+    run_checks(
+        2, "distributed.on_ranks", "every_model_compiled", "a_compiled_trainer_too", cwd=tmp_path
+    )
 
 
 def test_random_programs():
