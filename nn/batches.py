@@ -78,6 +78,9 @@ class Batches:
         if not self.count:
             raise FeedError(f"the data's {self.rows:,} rows fill no batch of {self.size:,}")
 
+    def __str__(self) -> str:
+        return f"{self.rows:,} rows in {self.count:,} batches of {self.size:,}"
+
     def _size(self, given: int | None, drop_last: bool) -> int:
         size = None if given is None else count(given, "batch_size")
         for x in self._cut:

@@ -145,7 +145,8 @@ class Trainer(metaclass=Checked):
             source = self._source(data, batch_size, drop_last, epochs)
             length = source.count if isinstance(source, Batches) else _length(source)
             total = steps if epochs is None else None if length is None else epochs * length
-            what = f"a fit of {total} steps, {length} to an epoch, with shuffle={bool(shuffle)}"
+            what = f"a fit of {total} steps on {source if isinstance(source, Batches) else 'feeds'}"
+            what += ", shuffled" * bool(shuffle)
             start, key = self._ranks.meet(what, self.step, signed(key))[0]
             self.program.scope.step = start
             self.last_step = None if total is None else start + total

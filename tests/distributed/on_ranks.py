@@ -135,6 +135,8 @@ def ranks_that_differ_are_told():
         run("ops_of_a_user" if RANK else "gradient_penalty")
     with told("rank 1 .* fetches nothing"):
         run(fetch=RANK)
+    with told("7 rows in 2 batches of 4.*7 rows in 2 batches of 5"):
+        og.Trainer(models.built("batch_norm")[0]).fit(next(models.feeds("batch_norm")), 4 + RANK)
     with told(r"x\[rows, 6\].*x\[rows, 7\]"):
         run(x=np.ones((7, 6 + RANK)))
     with pytest.raises(og.FeedError, match=r"take 5 rows in all, but were fed \[5, 5"):

@@ -10,7 +10,8 @@ from dataclasses import replace
 import numpy as np
 from fuzz.check import runs_of
 from fuzz.generator import Generator
-from fuzz.rounding import Ball, BoundedRun, Undecided
+from fuzz.rounding import Ball, Undecided
+from fuzz.runs import BoundedRun
 from fuzz.sketch import sketch_of
 from fuzz.values import Step, error_within
 
