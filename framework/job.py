@@ -13,9 +13,8 @@ _LAUNCHERS = (
     ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"],
     ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE"],
 )
-JOINED = (
-    "OPGRAPH_RANK_PID"  # Set by a rank, it tells the processes that it starts that they are none.
-)
+# Set by a rank, it tells the processes that it starts that they are none.
+JOINED = "OPGRAPH_RANK_PID"
 
 
 @dataclass(frozen=True)

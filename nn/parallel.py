@@ -198,13 +198,8 @@ class ParallelProgram(JointProgram):
             return feed
         if isinstance(self.batch, int) and sum(counts) != self.batch:
             raise FeedError(f"the inputs take {self.batch} rows in all, but were fed {counts}")
-        shape = (
-            0,
-            sum(counts[: self._ranks.rank]),
-            count,
-            *[sum(counts)] * (1 + len(self._aliases)),
-        )
-        return {**feed, SIZES: np.empty(shape, UINT8)}
+        start, totals = sum(counts[: self._ranks.rank]), [sum(counts)] * (1 + len(self._aliases))
+        return {**feed, SIZES: np.empty((0, start, count, *totals), UINT8)}
 
     def _describe(self, feed: Mapping[Any, Any]) -> tuple[int | None, str]:
         """The number of rows, and all else of the feeds, which must be the same on every rank."""

@@ -302,6 +302,6 @@ def _next_carry(placement: Placement, result: Value) -> Placement:
 
 
 def _shifted(placement: Placement, axes: int) -> Placement:
-    return (
-        Rows(placement.axis + axes, placement.inner) if isinstance(placement, Rows) else placement
-    )
+    if isinstance(placement, Rows):
+        return Rows(placement.axis + axes, placement.inner)
+    return placement

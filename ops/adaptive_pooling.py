@@ -23,7 +23,7 @@ from .options import each_axis
 from .pooling import AvgPool, MaxPool, first_maximum, places_in
 from .reduction import mean, sum
 from .spatial import batched
-from .views import reshape
+from .views import along, reshape
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -78,7 +78,7 @@ class AdaptiveAvgPool(AdaptivePoolOp):
             return AvgPool(**options)(x)
         for axis, count in enumerate(self.output_size, 2):
             indices, real = _uneven_windows(x.shape[axis], count)
-            real = reshape(real, real.shape + (1,) * (x.ndim - 1 - axis))
+            real = along(real, x, axis)
             totals = sum(where(real, index_select(x, axis, indices), 0), axis + 1)
             x = totals / cast(sum(real, 1), x.dtype)
         return x

@@ -22,7 +22,7 @@ from .operands import Operand, as_indices, as_variable, require_dtype
 from .options import as_real, float_inputs, given, require_choice, require_shape
 from .probabilities import log_softmax, log_total, peak_along, softmax
 from .reduction import sum
-from .views import reshape
+from .views import along, reshape
 
 __all__ = ["cross_entropy", "nll_loss"]
 
@@ -66,7 +66,7 @@ def _class_axis(x: Variable) -> int:
 
 
 def _along_classes(vector: Variable, x: Variable) -> Variable:
-    return reshape(vector, vector.shape + (1,) * (x.ndim - 1 - _class_axis(x)))
+    return along(vector, x, _class_axis(x))
 
 
 class _Labels:

@@ -159,10 +159,7 @@ class ConvTranspose(ConvOp):
         windows = self.windows(_kernel_size(weight, len(self.stride)))
         require_dtype(self.type, "if", *given(y, weight, bias))
         product = self.product(weight.shape[1] * self.groups, weight.shape[0])
-        counts = (
-            (window.padded(length) - window.span) // window.stride + 1
-            for window, length in zip(windows, self.lengths, strict=True)
-        )
+        counts = (w.count(length) for w, length in zip(windows, self.lengths, strict=True))
         require_shape(self, y, (*y.shape[:1], weight.shape[0], *counts), f"an input to {weight}")
         for length in self.lengths:
             self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
@@ -252,8 +249,7 @@ def _conv_transpose(
         windows.append(replace(window, after=window.after - extra))
 
     def build(x: Variable) -> Variable:
-        axes = zip(x.shape[2:], windows, strict=True)
-        lengths = tuple((count - 1) * w.stride + w.span - w.before - w.after for count, w in axes)
+        lengths = tuple(w.length(count) for w, count in zip(windows, x.shape[2:], strict=True))
         geometry = conv.geometry
         geometry["padding"] = [(w.before, w.after) for w in windows]
         return ConvTranspose(lengths=lengths, **geometry)(x, weight, bias)

@@ -25,7 +25,7 @@ from .operands import Operand, as_variable, require_dtype
 from .options import as_real, each_axis, require_choice
 from .reduction import sum
 from .rounding import floor
-from .views import expand, reshape
+from .views import along, expand, reshape
 
 __all__ = ["interpolate"]
 
@@ -102,7 +102,7 @@ class Interpolate(CompositeOp):
         distances = abs(cast(taps, dtype) - sources)
         weights = cubic_weight(distances) if cubic else 1 - distances
         values = index_select(x, axis, minimum(maximum(taps, 0), length - 1))
-        return sum(values * reshape(weights, weights.shape + (1,) * (x.ndim - 1 - axis)), axis + 1)
+        return sum(values * along(weights, x, axis), axis + 1)
 
 
 def _scaled(length: Size, scale: float) -> Size:

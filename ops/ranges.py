@@ -21,14 +21,14 @@ from .creation import cast, full, iota
 from .elementwise import where
 from .operands import Operand, as_indices, as_variable
 from .reduction import max
-from .views import reshape
+from .views import along
 
 __all__ = ["arange", "eye", "linspace", "one_hot", "tril", "triu"]
 
 
 def positions(x: Variable, axis: int) -> Variable:
     """Each position along `axis`, counted from the front, shaped to broadcast against `x`."""
-    return reshape(iota(x.shape[axis]), (x.shape[axis],) + (1,) * (x.ndim - axis - 1))
+    return along(iota(x.shape[axis]), x, axis)
 
 
 @register

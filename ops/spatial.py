@@ -11,7 +11,7 @@ from ..framework.dtypes import Number
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.operator import OperatorWithKernel
 from ..framework.variable import Variable
-from .views import pad_axis, reshape, slice_axis
+from .views import along, pad_axis, reshape, slice_axis
 from .windows import fold, unfold
 
 
@@ -38,6 +38,14 @@ class Window:
 
     def padded(self, length: Size) -> Size:
         return length + self.before + self.after
+
+    def count(self, length: Size) -> Size:
+        """How many windows fit along an axis."""
+        return (self.padded(length) - self.span) // self.stride + 1
+
+    def length(self, count: Size) -> Size:
+        """The shortest axis along which that many fit."""
+        return (count - 1) * self.stride + self.span - self.before - self.after
 
 
 def require_windows_fit(op: OperatorWithKernel, x: Variable, windows: Sequence[Window]) -> None:
@@ -79,7 +87,7 @@ def from_windows(x: Variable, windows: Sequence[Window], lengths: Shape) -> Vari
 
 def per_channel(vector: Variable, x: Variable) -> Variable:
     """A value for each channel, made to broadcast against `x` [batch, channels, ...]."""
-    return reshape(vector, vector.shape + (1,) * (x.ndim - 2)) if x.ndim > 2 else vector
+    return along(vector, x, 1) if x.ndim > 2 else vector
 
 
 def batched(x: Variable, rank: int, build: Callable[[Variable], Any]) -> Any:

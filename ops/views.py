@@ -267,6 +267,11 @@ def in_shape(x: Variable, shape: Shape) -> Variable:
     return x if x.shape == shape else reshape(x, shape)
 
 
+def along(values: Variable, x: Variable, axis: int) -> Variable:
+    """`values` with axes of size 1 added, so that its last one broadcasts along `axis` of `x`."""
+    return reshape(values, values.shape + (1,) * (x.ndim - 1 - axis))
+
+
 def slice_axis(x: Variable, axis: int, start: Size, size: Size, step: int = 1) -> Variable:
     return Slice(axis=axis, start=start, size=size, step=step)(x)
 

@@ -139,9 +139,8 @@ def _slice(op: Slice, x: Variable) -> Variable:
 def _pad_axis(op: PadAxis, x: Variable) -> Variable:
     count, fill = x.shape[op.axis], cast(np.asarray(op.value).astype(op.inputs[0].dtype), x.dtype)
     if op.step == -1:
-        return pad_axis(
-            ops.flip(x, op.axis), op.axis, op.start - count + 1, op.size, value=op.value
-        )
+        flipped = ops.flip(x, op.axis)
+        return pad_axis(flipped, op.axis, op.start - count + 1, op.size, value=op.value)
     if op.step != 1:
         places = op.start + iota(count) * op.step
         return Scatter(axis=op.axis, whole=True)(expand(fill, op.outputs[0].shape), places, x)
@@ -149,9 +148,8 @@ def _pad_axis(op: PadAxis, x: Variable) -> Variable:
     if not dims.is_at_most(1, count):  # Nothing may start anywhere.
         before = dims.minimum(dims.maximum(before, 0), op.size)
     # Without the input `axes`, with which onnxruntime moves a Transpose past a Pad wrongly.
-    befores, afters = (
-        replaced((0,) * x.ndim, op.axis, n) for n in (before, op.size - before - count)
-    )
+    after = op.size - before - count
+    befores, afters = (replaced((0,) * x.ndim, op.axis, n) for n in (before, after))
     return result(op, "Pad", x, befores + afters, fill)
 
 

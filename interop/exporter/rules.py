@@ -88,9 +88,8 @@ def node(
 ) -> Variable:
     """The one output of a node. Its shape and dtype default to those of the first input."""
     first: Any = inputs[0]
-    found = TensorType(
-        first.shape if shape is None else shape, first.dtype if dtype is None else dtype
-    )
+    sizes = first.shape if shape is None else shape
+    found = TensorType(sizes, first.dtype if dtype is None else dtype)
     return nodes(kind, inputs, [found], **options)[0]
 
 

@@ -29,9 +29,8 @@ _NOTHING = Rule(lambda op, *_: [zeros(x.shape, x.dtype) for x in op.outputs], wi
 
 def run_key(graph: Graph, seed: int) -> Value:
     """The one random number of a run. All draws hash it, so a gradient sees the forward ones."""
-    draw = graph.add(
-        "RandomUniform", dtype=FLOAT64, high=2.0**53, seed=seed % 2**24 + 0.0, shape=[1]
-    )
+    narrow = float(seed % 2**24)  # The attribute is a float32.
+    draw = graph.add("RandomUniform", dtype=FLOAT64, high=2.0**53, seed=narrow, shape=[1])
     return graph.add("Cast", graph.add("Squeeze", draw), to=INT64)
 
 

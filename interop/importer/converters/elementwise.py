@@ -86,10 +86,8 @@ def mod(node: Node, x: Variable, y: Variable) -> Variable:
 
 @converter("Pow")
 def power(node: Node, x: Variable, y: Variable) -> Variable:
-    fixed = (
-        node.constant(y) if is_float(x.dtype) and y.shape in ((), (1,) * min(x.ndim, 1)) else None
-    )
-    if fixed is not None:
+    is_lone = y.shape in ((), (1,) * min(x.ndim, 1))
+    if is_float(x.dtype) and is_lone and (fixed := node.constant(y)) is not None:
         return ops.pow(x, float(fixed.item()))
     dtype = x.dtype if is_float(x.dtype) or not is_float(y.dtype) else FLOAT64
     base, exponent = (ops.cast(v, computing_dtype(dtype)) for v in node.broadcast(x, y))

@@ -19,6 +19,7 @@ from ....framework.errors import DTypeError
 from ....framework.shapes import as_axis
 from ....framework.variable import Variable
 from ....ops.creation import iota
+from ....ops.views import along
 from ..node import Node, converter
 from ..reading import dtype_of
 from .layers import matmul
@@ -31,7 +32,7 @@ def _along(values: Variable, x: Variable, axis: int) -> Variable:
         return ops.reshape(values, ())
     if values.ndim > 1:
         return values
-    return ops.reshape(values, values.shape + (1,) * (x.ndim - 1 - as_axis(axis, x.ndim)))
+    return along(values, x, as_axis(axis, x.ndim))
 
 
 def _spread(node: Node, values: Variable, x: Variable) -> Variable:

@@ -19,6 +19,7 @@ from ....framework.variable import Variable
 from ....ops.creation import iota
 from ....ops.interpolation import cubic_weight
 from ....ops.operands import require_dtype
+from ....ops.views import along
 from ..node import Node, ValueNeeded, converter, run_time_size
 
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
@@ -114,9 +115,8 @@ def _blended(node: Node, x: Variable, s: Stretch, sources: Variable) -> Variable
     reach: Size = 1 + cubic
     narrowing: Variable | int = 1
     if node.get("antialias"):  # The filter widens by as much as the axis shrinks.
-        reach = dims.maximum(
-            dims.ceil_divide(reach * s.length, dims.maximum(s.count - 1, 1)), reach
-        )
+        wider = dims.ceil_divide(reach * s.length, dims.maximum(s.count - 1, 1))
+        reach = dims.maximum(wider, reach)
         narrowing = ops.minimum(ops.cast(s.up, sources.dtype) / s.down, 1)
     taps = ops.floor(sources)[:, None] + (iota(2 * reach) + 1 - reach)
     distances = abs(taps - sources[:, None]) * narrowing
@@ -127,15 +127,11 @@ def _blended(node: Node, x: Variable, s: Stretch, sources: Variable) -> Variable
         weights = ops.where((taps >= 0) & (taps < s.length), weights, 0)
     if node.get("antialias") or node.get("exclude_outside"):
         weights = weights / ops.sum(weights, 1, keepdims=True)
-    return ops.sum(_clamped(x, s, taps) * _at_axis(weights, x, s.axis), s.axis + 1)
+    return ops.sum(_clamped(x, s, taps) * along(weights, x, s.axis), s.axis + 1)
 
 
 def _clamped(x: Variable, s: Stretch, places: Variable) -> Variable:
     return ops.index_select(x, s.axis, ops.clip(ops.cast(places, INT64), 0, s.length - 1))
-
-
-def _at_axis(values: Variable, x: Variable, axis: int) -> Variable:
-    return ops.reshape(values, values.shape + (1,) * (x.ndim - 1 - axis))
 
 
 def _resized(
@@ -152,7 +148,7 @@ def _resized(
         sources = _sources(transform, s, box, promote(x.dtype, FLOAT32))
         x = _blended(node, x, s, sources) if blends else _nearest(node, x, s, transform, sources)
         if box is not None:
-            outside.append(_at_axis((sources < 0) | (sources > s.length - 1), x, s.axis))
+            outside.append(along((sources < 0) | (sources > s.length - 1), x, s.axis))
     for mask in outside:
         x = ops.where(mask, ops.cast(node["extrapolation_value"], x.dtype), x)
     return ops.cast(x, dtype)

@@ -19,7 +19,7 @@ from ....ops.creation import iota
 from ....ops.interpolation import cubic_weight
 from ....ops.operands import require_dtype
 from ....ops.ranges import positions
-from ....ops.spatial import per_channel
+from ....ops.spatial import Window, per_channel
 from ..node import Node, converter, run_time_size
 from .windows import windows_of
 
@@ -70,9 +70,8 @@ def grid_sample(node: Node, x: Variable, grid: Variable) -> Variable:
     grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2))
     dtype = promote(computing_dtype(require_dtype("sampling", "f", x)), grid.dtype)
     corners, axes = bool(node["align_corners"]), []
-    for length, column in zip(
-        x.shape[2:], ops.unbind(ops.cast(grid, dtype), -1)[::-1], strict=True
-    ):
+    columns = ops.unbind(ops.cast(grid, dtype), -1)[::-1]
+    for length, column in zip(x.shape[2:], columns, strict=True):
         points = (column + 1) / 2 * (length - 1) if corners else ((column + 1) * length - 1) / 2
         if mode == "nearest":
             points = _reflected(points, length, corners) if padding == "reflection" else points
@@ -142,8 +141,7 @@ def deform_conv(
 ) -> Variable:
     windows, groups = windows_of(node, x, weight.shape[2:]), node["offset_group"]
     kernel, rank, batch = [w.size for w in windows], len(windows), x.shape[0]
-    pairs = zip(windows, x.shape[2:], strict=True)
-    counts = [(w.padded(length) - w.span) // w.stride + 1 for w, length in pairs]
+    counts = list(map(Window.count, windows, x.shape[2:]))
     layout = (batch * groups, math.prod(kernel))  # Each group of offsets is an image of its own.
     shifts = ops.reshape(ops.cast(offset, promote(x.dtype, FLOAT32)), (*layout, rank, *counts))
     taps, axes = np.indices(kernel).reshape(rank, -1, *[1] * rank), []

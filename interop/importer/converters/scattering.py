@@ -84,8 +84,7 @@ def one_hot(node: Node, index: Variable, depth: Variable, values: Variable) -> V
 
 @converter("MaxUnpool")
 def max_unpool(node: Node, x: Variable, index: Variable, shape: Variable | None) -> Variable:
-    pairs = zip(windows_of(node, x, node["kernel_shape"]), x.shape[2:], strict=True)
-    lengths = [(count - 1) * w.stride + w.span - w.before - w.after for w, count in pairs]
+    lengths = map(Window.length, windows_of(node, x, node["kernel_shape"]), x.shape[2:])
     sizes = (*x.shape[:2], *lengths) if shape is None else node.sizes(shape)
     flat = ops.scatter(ops.zeros(product(sizes), x.dtype), 0, ops.flatten(index), ops.flatten(x))
     return ops.reshape(flat, sizes)
@@ -100,6 +99,6 @@ def col2im(node: Node, x: Variable, image: Variable, block: Variable) -> Variabl
     strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
     pads = per_axis(node, "pads", 2 * rank, 0)
     windows = list(map(Window, kernel, strides, pads[:rank], pads[rank:], dilations))
-    counts = [(w.padded(n) - w.span) // w.stride + 1 for w, n in zip(windows, lengths, strict=True)]
+    counts = list(map(Window.count, windows, lengths))
     blocks = ops.unflatten(ops.unflatten(x, 2, counts), 1, (-1, *kernel))
     return from_windows(ops.movedim(blocks, range(2, 2 + rank), range(-rank, 0)), windows, lengths)

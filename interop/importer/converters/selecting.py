@@ -55,9 +55,8 @@ def reverse_sequence(node: Node, x: Variable, lengths: Variable) -> Variable:
         raise ShapeError(f"it needs one axis of {x} for time and another for the batch")
     ends = ops.reshape(lengths, (x.shape[batch],) + (1,) * (x.ndim - 1 - batch))
     steps = positions(x, time)
-    return ops.gather(
-        x, time, ops.expand(ops.where(steps < ends, ends - 1 - steps, steps), x.shape)
-    )
+    sources = ops.where(steps < ends, ends - 1 - steps, steps)
+    return ops.gather(x, time, ops.expand(sources, x.shape))
 
 
 def _row_order(rows: Variable) -> Variable:

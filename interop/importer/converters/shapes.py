@@ -63,19 +63,14 @@ def size_of(node: Node, x: Variable) -> Variable:
 def arange(node: Node, *bounds: Variable) -> Variable:
     start, limit, delta = (ops.reshape(x, ()) for x in bounds)
     if is_float(start.dtype):
-        span = ops.cast(
-            ops.ceil(ops.cast(limit - start, FLOAT64) / ops.cast(delta, FLOAT64)), INT64
-        )
+        ratio = ops.cast(limit - start, FLOAT64) / ops.cast(delta, FLOAT64)
+        span = ops.cast(ops.ceil(ratio), INT64)
     else:
         span = -((ops.cast(start, INT64) - limit) // ops.cast(delta, INT64))
     (count,) = node.sizes(ops.maximum(span, 0))
-    steps, first, stride = (
-        ops.cast(iota(count), start.dtype),
-        node.constant(start),
-        node.constant(delta),
-    )
-    steps = steps if stride == 1 else steps * delta
-    return steps if first == 0 else steps + start
+    steps = ops.cast(iota(count), start.dtype)
+    steps = steps if node.constant(delta) == 1 else steps * delta
+    return steps if node.constant(start) == 0 else steps + start
 
 
 @converter("Reshape")
@@ -131,11 +126,8 @@ def expand(node: Node, x: Variable, shape: Variable) -> Variable:
     for size, result in zip(sizes[::-1], joint[::-1], strict=False):
         if size not in (1, result):
             fits = (ops.constant(size) == 1) | (ops.constant(size) == result)
-            x = (
-                x
-                if node.constant(fits)
-                else check(x, fits, "cannot expand {0} to {1}", result, size)
-            )
+            if not node.constant(fits):
+                x = check(x, fits, "cannot expand {0} to {1}", result, size)
     return x if joint == x.shape else Expand(shape=joint)(x)
 
 

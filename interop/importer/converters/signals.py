@@ -61,6 +61,5 @@ def stft(
     frames = x[:, iota((x.shape[1] - size) // apart + 1)[:, None] * apart + iota(size)]
     if window is not None:
         frames = frames * ops.reshape(window, (size, 1))
-    return ops.cast(
-        _transformed(frames, size, size // 2 + 1 if node["onesided"] else size), x.dtype
-    )
+    count = size // 2 + 1 if node["onesided"] else size
+    return ops.cast(_transformed(frames, size, count), x.dtype)

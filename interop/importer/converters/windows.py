@@ -126,9 +126,8 @@ class Pooling:
         }
 
     def padded(self, x: Variable, fill: Number = 0, beyond: Number | None = None) -> Variable:
-        return _padded(
-            _padded(x, self.pads, fill), self.overhang, fill if beyond is None else beyond
-        )
+        x = _padded(x, self.pads, fill)
+        return _padded(x, self.overhang, fill if beyond is None else beyond)
 
     def taken(self, x: Variable, fill: Number = 0, beyond: Number | None = None) -> Variable:
         """[..., *lengths] as [..., *positions, *taps]."""
