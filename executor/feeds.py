@@ -12,7 +12,7 @@ from ..framework.block import needed_ops
 from ..framework.dims import Dim, format_shape
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import ArgumentError, FeedError, MissingFeedError, suggest
-from ..framework.limits import require_memory
+from ..framework.memory import require_memory
 from ..framework.program import Program
 from ..framework.variable import Data, State, Variable
 

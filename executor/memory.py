@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ..compiler.loops import Buffer, Control, Kind, Step
 from ..framework import dims
 from ..framework.dims import Size
-from ..framework.scope import ALIGNMENT
+from ..framework.memory import ALIGNMENT
 
 Lifetimes = dict[Buffer, tuple[int, int]]
 

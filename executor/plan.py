@@ -13,7 +13,7 @@ from ..framework.dims import evaluate, symbol
 from ..framework.dtypes import Array
 from ..framework.errors import RunError
 from ..framework.interpreter import Run, check_requirements
-from ..framework.limits import require_memory
+from ..framework.memory import require_memory
 from ..framework.operator import communicates
 from ..framework.program import Program
 from ..framework.random import run_key

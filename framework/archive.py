@@ -22,7 +22,7 @@ from safetensors.numpy import save_file
 from .atomic import replacing
 from .dtypes import Array, bfloat16
 from .errors import FileError
-from .limits import require_memory
+from .memory import require_memory
 
 FORMAT_VERSION = 1
 GRAPH_TENSOR = "__program__"

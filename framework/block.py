@@ -249,3 +249,15 @@ def free_symbols(ops: Iterable[OperatorWithKernel]) -> set[str]:
         free.update(op.symbols - bound)
         bound.add(op.binds)
     return free
+
+
+def dependents(
+    ops: Iterable[OperatorWithKernel], sources: Iterable[Variable], symbols: Iterable[str]
+) -> set[Variable]:
+    """`sources`, and what `ops` make of them or of the named dims `symbols`."""
+    found, sizes = set(sources), set(symbols)
+    for op in ops:
+        if not found.isdisjoint(op.inputs) or not sizes.isdisjoint(op.symbols):
+            found.update(op.outputs)
+            sizes.update([op.binds] if op.binds else [])
+    return found

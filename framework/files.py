@@ -19,7 +19,7 @@ from .calls import checked
 from .context import Role
 from .dtypes import Array
 from .errors import ArgumentError, FeedError, FileError
-from .limits import require_memory
+from .memory import require_memory
 from .program import Program, require_program
 from .scope import Scope
 from .shapes import TensorType

@@ -11,7 +11,7 @@ from .block import Block, needed_ops
 from .dims import evaluate_shape
 from .dtypes import Array, ArrayModule
 from .errors import DeviceError, Error, RunError
-from .limits import require_memory
+from .memory import require_memory
 from .operator import OperatorWithKernel
 from .place import CPUPlace, Place
 from .random import mix

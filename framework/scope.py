@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,26 +14,13 @@ import numpy.typing as npt
 from . import habits
 from .block import Block
 from .dims import evaluate_shape, format_shape
-from .dtypes import Array, DType, cast_without_loss
+from .dtypes import Array, cast_without_loss
 from .errors import FeedError, NotFoundError, ProgramError, suggest
 from .interpreter import Run
-from .limits import out_of_memory, require_memory
+from .memory import aligned_empty
 from .public import shows
 from .random import initializer_key, mix
 from .variable import State, Variable
-
-ALIGNMENT = 64  # a cache line, and the widest vector
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DType, what: object = "this run") -> Array:
-    size = math.prod(shape) * dtype.itemsize
-    require_memory(size, what)
-    try:
-        raw = np.empty(size + ALIGNMENT, np.uint8)
-    except MemoryError:
-        raise out_of_memory(size, what) from None
-    start = -raw.ctypes.data % ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 @dataclass(slots=True)

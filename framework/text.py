@@ -24,6 +24,12 @@ def printable(text: str) -> str:
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
+def as_cell(name: str) -> str:
+    """A name as a cell of a table, that no spreadsheet takes for a formula."""
+    name = printable(name)
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
 def format_attribute(value: object) -> str:
     if isinstance(value, tuple):
         return format_shape(map(format_attribute, value))

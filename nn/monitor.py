@@ -13,7 +13,7 @@ import numpy as np
 from ..framework.dtypes import Array
 from ..framework.files import PathLike
 from ..framework.job import current_job
-from ..framework.text import printable
+from ..framework.text import as_cell, printable
 from .arguments import count, number
 from .callbacks import Callback, as_path
 from .logs import CsvLog, EventLog
@@ -134,7 +134,6 @@ def _histogram(values: Array, bins: int) -> tuple[Array, Array]:
 
 
 def _row(record: GradientRecord) -> list[object]:
-    name = printable(record.parameter)
-    name = f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name  # no formula
+    name = as_cell(record.parameter)
     low, high, counts = *record.edges[[0, -1]].tolist(), " ".join(map(str, record.counts))
     return [record.step, name, record.mean_abs, record.norm, record.flag, low, high, counts]

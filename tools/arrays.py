@@ -16,7 +16,7 @@ import numpy as np
 from ..framework.atomic import check_writable, replacing
 from ..framework.dtypes import Array, widened
 from ..framework.errors import FileError
-from ..framework.limits import require_memory
+from ..framework.memory import require_memory
 from .cells import decode
 from .delimited import read_table
 from .json_data import read_json

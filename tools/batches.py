@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..executor.executor import Executor
+from ..framework.block import dependents
 from ..framework.dims import Dim, symbols_of
 from ..framework.dtypes import Array, is_float
 from ..framework.errors import ArgumentError, FeedError
@@ -23,7 +24,9 @@ def run_in_batches(
     count = _row_count(inputs, feed)
     symbols = symbols_of(x.shape[axis] for x, axis in inputs.items())
     fetches = [program.var(name) for name in names]
-    varying, drawn = _varying_and_drawn(program, set(inputs), symbols)
+    ops = program.global_block().ops
+    varying = dependents(ops, inputs, symbols)
+    drawn = dependents(ops, (x for op in ops if op.random for x in op.outputs), ())
     axes = {x: _joining_axis(x, symbols) for x in fetches if x in varying}
 
     def run(start: int, stop: int) -> dict[Variable, Array]:
@@ -80,20 +83,6 @@ def _row_count(inputs: Mapping[Variable, int], feed: Mapping[str, Array]) -> int
         found = ", ".join(f"{name} has {count:,}" for name, count in counts.items())
         raise FeedError(f"the feeds need as many rows each, but {found}")
     return max(counts.values())
-
-
-def _varying_and_drawn(
-    program: Program, inputs: set[Variable], symbols: frozenset[str]
-) -> tuple[set[Variable], set[Variable]]:
-    """What depends on the batch, and what depends on a random draw."""
-    varying, drawn, sizes = set(inputs), set(), set(symbols)
-    for op in program.global_block().ops:
-        if not varying.isdisjoint(op.inputs) or not sizes.isdisjoint(op.symbols):
-            varying.update(op.outputs)
-            sizes.update([op.binds] if op.binds else [])
-        if op.random or not drawn.isdisjoint(op.inputs):
-            drawn.update(op.outputs)
-    return varying, drawn
 
 
 def _joining_axis(x: Variable, symbols: frozenset[str]) -> int:

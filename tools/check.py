@@ -18,8 +18,9 @@ from ..framework.text import printable
 from ..framework.variable import Variable
 from ..ops.creation import StopGradient
 from ..ops.elementwise import ElementwiseOp
-from .model import load_model, model_parameters, outputs_of
-from .terminal import counted, json_option, say, say_json
+from .model import load_model, outputs_of
+from .options import json_option, model_parameters
+from .terminal import counted, say, say_json
 
 
 @dataclass(frozen=True)

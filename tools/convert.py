@@ -13,13 +13,14 @@ from ..framework.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
 from ..framework.inference import prune
 from ..framework.program import Program
 from ..interop.exporter import export
-from .model import fetches_in, load_model, model_parameters, outputs_of
+from .model import fetches_in, load_model, outputs_of
+from .options import PATH, model_parameters
 from .terminal import counted, note, say
 
 
 @click.command()
 @model_parameters
-@click.argument("output", type=click.Path(path_type=Path, readable=False))
+@click.argument("output", type=PATH)
 @click.option(
     "--inference",
     is_flag=True,

@@ -11,15 +11,9 @@ from ..executor.executor import Executor
 from ..executor.numerics import NotFiniteError, check_numerics
 from ..framework.place import place_named
 from .feeds import feed_option, read_feeds
-from .model import (
-    device_option,
-    load_model,
-    model_parameters,
-    note_if_untrained,
-    step_of,
-    step_options,
-)
-from .terminal import json_option, say, say_json
+from .model import load_model, note_if_untrained, step_of
+from .options import device_option, json_option, model_parameters, step_options
+from .terminal import say, say_json
 
 
 @click.command()

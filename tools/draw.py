@@ -9,7 +9,8 @@ import click
 from ..framework.atomic import check_writable, replacing
 from ..framework.dot import MOST_BOXES, render, to_dot
 from ..framework.errors import FileError
-from .model import load_model, model_parameters
+from .model import load_model
+from .options import PATH, count_option, model_parameters
 from .terminal import say
 
 
@@ -18,15 +19,13 @@ from .terminal import say
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     help="A .dot file, or with Graphviz installed a .svg or .png file. Default: DOT on stdout.",
 )
-@click.option(
+@count_option(
     "--depth",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help=f"Draw layers nested N deep as one box each. Default: what gives at most {MOST_BOXES} "
+    f"Draw layers nested N deep as one box each. Default: what gives at most {MOST_BOXES} "
     "boxes in each pass.",
 )
 @click.option("--all-ops", is_flag=True, help="Draw each op of the backward pass and the update.")

@@ -1,4 +1,4 @@
-"""What subcommands share: the MODEL argument, the plugins that it needs, and its outputs."""
+"""Loading a subcommand's MODEL with the plugins that it needs, and finding what to fetch of it."""
 
 from __future__ import annotations
 
@@ -6,11 +6,8 @@ import importlib
 import importlib.util
 import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
-
-import click
 
 from ..framework.backward import gradients
 from ..framework.context import Role, program_guard
@@ -24,50 +21,12 @@ from ..interop.importer import from_onnx
 from .table import listed
 from .terminal import note
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-device_option = click.option(
-    "--device",
-    default="cpu",
-    metavar="DEVICE",
-    help="cpu, cuda, or cuda:N for GPU number N. Default: cpu.",
-)
-
-
-def model_parameters(command: Command) -> Command:
-    """Decorator: give a subcommand `model` and `plugins`, to pass on to `load_model`."""
-    argument = click.argument("model", type=click.Path(path_type=Path, readable=False))
-    option = click.option(
-        "--plugin",
-        "plugins",
-        multiple=True,
-        metavar="MODULE",
-        help="Import a module, or a .py file, that registers ops of your own. May be repeated.",
-    )
-    return argument(option(command))
-
-
-def step_options(command: Command) -> Command:
-    """Decorator: give a subcommand `fetches` and `test`, to pass on to `step_of`."""
-    fetch = click.option(
-        "--fetch",
-        "fetches",
-        multiple=True,
-        metavar="NAME",
-        help="A variable that the step computes. May be repeated. Default: the losses that the "
-        "program minimizes, or else its outputs.",
-    )
-    test = click.option("--test", is_flag=True, help="Take the program in test mode.")
-    return fetch(test(command))
-
 
 def step_of(saved: Program, fetches: Iterable[str], test: bool) -> tuple[Program, list[Variable]]:
     """The program and the fetches that one step means."""
     program = saved.clone(for_test=True) if test else saved
-    named = fetches_in(program, saved, fetches)
-    return program, named or [objective.loss for objective in program.objectives] or outputs_of(
-        program
-    )
+    losses = [objective.loss for objective in program.objectives]
+    return program, fetches_in(program, saved, fetches) or losses or outputs_of(program)
 
 
 def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[Variable]:

@@ -17,8 +17,9 @@ from ..framework.dtypes import Array, is_float
 from ..framework.program import Program
 from ..framework.shapes import TensorType
 from .feeds import feed_option, read_feeds
-from .model import load_model, model_parameters, step_of, step_options
-from .terminal import counted, json_option, note, say, say_json, say_table
+from .model import load_model, step_of
+from .options import PATH, count_option, json_option, model_parameters, step_options, threads_option
+from .terminal import counted, note, say, say_json, say_table
 
 if TYPE_CHECKING:
     from ..executor.profile import Profile
@@ -28,28 +29,17 @@ if TYPE_CHECKING:
 @model_parameters
 @feed_option
 @step_options
-@click.option(
+@count_option(
     "--batch-size",
-    type=click.IntRange(min=1),
+    "The size of each named dim that no feed decides.",
     default=32,
     show_default=True,
-    metavar="N",
-    help="The size of each named dim that no feed decides.",
 )
-@click.option(
-    "--runs",
-    type=click.IntRange(min=1),
-    default=20,
-    show_default=True,
-    metavar="N",
-    help="How many runs to take the median of.",
-)
-@click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
-)
+@count_option("--runs", "How many runs to take the median of.", default=20, show_default=True)
+@threads_option
 @click.option(
     "--trace",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     help="Write the last run as a Chrome trace, for chrome://tracing or Perfetto.",
 )
@@ -81,9 +71,8 @@ def profile(
     program, wanted = step_of(load_model(model, plugins), fetches, test)
     if trace:
         check_writable(trace)
-    found = measure(
-        program, _completed(program, read_feeds(program, feeds), batch_size), wanted, runs, threads
-    )
+    feed = _completed(program, read_feeds(program, feeds), batch_size)
+    found = measure(program, feed, wanted, runs, threads)
     if as_json:
         say_json({"kernels": list(map(asdict, found.kernels)), "arena_bytes": found.arena_bytes})
     else:
@@ -95,18 +84,16 @@ def profile(
 
 
 def _completed(program: Program, feed: Mapping[str, Array], default: int) -> dict[str, Array]:
-    sizes = dict.fromkeys(
-        dims.symbols_of(size for x in program.inputs() for size in x.shape), default
-    )
+    names = dims.symbols_of(size for x in program.inputs() for size in x.shape)
+    sizes = dict.fromkeys(names, default)
     for name, array in feed.items():
         pairs = zip(program.var(name).shape, array.shape, strict=False)
         sizes.update({str(size): fed for size, fed in pairs if isinstance(size, dims.Dim)})
     generator, made = np.random.default_rng(0), {}
     for x in (x for x in program.inputs() if x.name not in feed):
         shape = dims.evaluate_shape(x.shape, sizes)
-        made[x.name] = (generator.random(shape) if is_float(x.dtype) else np.zeros(shape)).astype(
-            x.dtype
-        )
+        values = generator.random(shape) if is_float(x.dtype) else np.zeros(shape)
+        made[x.name] = values.astype(x.dtype)
     if made:
         note("made up " + ", ".join(f"{n} {TensorType(a.shape, a.dtype)}" for n, a in made.items()))
     return {**feed, **made}

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
-from ..framework.text import printable
+from ..framework.text import as_cell
 
 ROWS_AT_ONCE = 4096
 
@@ -45,7 +45,7 @@ def write_csv(file: IO[str], arrays: Mapping[str, Array]) -> None:
         raise ArgumentError(f"the results of a .csv file need as many rows each, but {found}")
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(
-        _as_text("_".join([name, *map(str, index)]))
+        as_cell("_".join([name, *map(str, index)]))
         for name, array in arrays.items()
         for index in np.ndindex(array.shape[1:])
     )
@@ -53,9 +53,3 @@ def write_csv(file: IO[str], arrays: Mapping[str, Array]) -> None:
         parts = [array[start : start + ROWS_AT_ONCE] for array in arrays.values()]
         cells = [part.reshape(len(part), -1).astype(str).tolist() for part in parts]
         writer.writerows(chain(*row) for row in zip(*cells, strict=True))
-
-
-def _as_text(name: str) -> str:
-    """A cell that no spreadsheet takes for a formula."""
-    name = printable(name)
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

@@ -9,6 +9,7 @@ import click
 import numpy as np
 
 from ..executor.executor import Executor
+from ..framework.block import dependents
 from ..framework.dims import symbols_of
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
@@ -16,19 +17,20 @@ from ..framework.place import place_named
 from ..framework.program import Program
 from ..framework.shapes import TensorType
 from ..framework.text import printable
-from ..framework.variable import Variable
 from .arrays import check_output, for_numpy, write_arrays
 from .batches import run_in_batches, with_rows
 from .feeds import feed_option, read_feeds
-from .model import (
+from .model import fetches_in, load_model, note_if_untrained, outputs_of
+from .options import (
+    PATH,
+    count_option,
     device_option,
-    fetches_in,
-    load_model,
+    json_option,
     model_parameters,
-    note_if_untrained,
-    outputs_of,
+    no_compile_option,
+    threads_option,
 )
-from .terminal import json_option, note, say, say_json, say_table
+from .terminal import note, say, say_json, say_table
 
 PRINTED_IN_FULL = 1000  # elements
 
@@ -44,26 +46,21 @@ PRINTED_IN_FULL = 1000  # elements
     help="Any variable, or NAME@GRAD for the loss's gradient for one. May be repeated. Default: "
     "the outputs that the feeds allow.",
 )
-@click.option(
-    "--batch-size",
-    type=click.IntRange(min=1),
-    metavar="N",
-    help="Run N rows at a time, and join the results. Default: all rows at once.",
+@count_option(
+    "--batch-size", "Run N rows at a time, and join the results. Default: all rows at once."
 )
 @click.option("--train", is_flag=True, help="Compute the values of a training step instead.")
 @json_option
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     help="Write the results to a .npz, .csv or .json file, or one to a .npy file.",
 )
 @device_option
-@click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
-@click.option(
-    "--threads", type=click.IntRange(min=1), metavar="N", help="Default: one for each core."
-)
+@no_compile_option
+@threads_option
 def run(
     model: Path,
     plugins: tuple[str, ...],
@@ -123,13 +120,10 @@ def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> 
     outputs = [x.name for x in outputs_of(saved) if x.name in block.vars]
     if not outputs:
         raise ArgumentError("the program has no outputs; name a variable with --fetch")
-    blocked: set[Variable] = {x for x in program.inputs() if x.name not in fed}
-    unknown = set(symbols_of(size for x in blocked for size in x.shape))
+    missing = [x for x in program.inputs() if x.name not in fed]
+    unknown = symbols_of(size for x in missing for size in x.shape)
     unknown -= symbols_of(size for name in fed for size in block.vars[name].shape)
-    for op in block.ops:
-        if not blocked.isdisjoint(op.inputs) or not unknown.isdisjoint(op.symbols):
-            blocked.update(op.outputs)
-            unknown.update([op.binds] if op.binds else [])
+    blocked = dependents(block.ops, missing, unknown)
     return [name for name in outputs if block.vars[name] not in blocked] or outputs
 
 

@@ -15,8 +15,9 @@ from ..framework.files import holds_state
 from ..framework.program import Program
 from ..framework.text import format_block
 from ..framework.variable import Parameter, State, Variable
-from .model import load_model, model_parameters, outputs_of, step_of, step_options
-from .terminal import counted, json_option, say, say_json, say_table
+from .model import load_model, outputs_of, step_of
+from .options import json_option, model_parameters, step_options
+from .terminal import counted, say, say_json, say_table
 
 
 @click.command()

@@ -9,8 +9,6 @@ import click
 from ..framework.text import printable
 from .results import as_json
 
-json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
-
 
 def plain(text: str) -> str:
     """`text` with every control character but the line break spelled out."""

@@ -31,7 +31,15 @@ from ..nn.monitor import GradientMonitor
 from ..nn.progress import format_metrics
 from ..nn.trainer import Trainer
 from .feeds import feed_option, read_feeds
-from .model import device_option, load_model, model_parameters
+from .model import load_model
+from .options import (
+    PATH,
+    count_option,
+    device_option,
+    json_option,
+    model_parameters,
+    no_compile_option,
+)
 from .terminal import counted, note, say
 
 OPTIMIZERS = {
@@ -41,24 +49,19 @@ OPTIMIZERS = {
     "adagrad": optimizer.Adagrad,
     "rmsprop": optimizer.RMSProp,
 }
-_PATH = click.Path(path_type=Path, readable=False)
-
-
-def _number(name: str, help: str, least: int = 1, **more: Any) -> Any:
-    return click.option(name, type=click.IntRange(min=least), metavar="N", help=help, **more)
 
 
 @click.command()
 @model_parameters
 @feed_option
-@_number("--batch-size", "Rows in a step. Default: 32, or the inputs' fixed first dim.")
-@_number("--epochs", "Passes over the data.", least=0)
-@_number("--steps", "Steps to take, on from MODEL's own.", least=0)
-@click.option("-o", "--output", type=_PATH, required=True, metavar="OUT.opg", help="Where to save.")
-@_number("--checkpoint-every", "Save every N steps. Default: after each epoch.")
+@count_option("--batch-size", "Rows in a step. Default: 32, or the inputs' fixed first dim.")
+@count_option("--epochs", "Passes over the data.", least=0)
+@count_option("--steps", "Steps to take, on from MODEL's own.", least=0)
+@click.option("-o", "--output", type=PATH, required=True, metavar="OUT.opg", help="Where to save.")
+@count_option("--checkpoint-every", "Save every N steps. Default: after each epoch.")
 @click.option("--resume", is_flag=True, help="Carry on from OUT.opg, if it exists.")
-@click.option("--logdir", type=_PATH, metavar="DIR", help="Log gradients: TensorBoard and CSV.")
-@_number("--log-every", "Steps between those logs. Default: 20.", default=20)
+@click.option("--logdir", type=PATH, metavar="DIR", help="Log gradients: TensorBoard and CSV.")
+@count_option("--log-every", "Steps between those logs. Default: 20.", default=20)
 @click.option(
     "--validate",
     "validation",
@@ -79,11 +82,11 @@ def _number(name: str, help: str, least: int = 1, **more: Any) -> Any:
 @click.option("--no-shuffle", is_flag=True, help="Take the rows in their order.")
 @click.option("--drop-last", is_flag=True, help="Leave out each epoch's short last batch.")
 @device_option
-@click.option("--no-compile", is_flag=True, help="Run the reference kernels, op by op.")
-@_number("--threads", "Default: one for each core, divided among a host's ranks.")
+@no_compile_option
+@count_option("--threads", "Default: one for each core, divided among a host's ranks.")
 @click.option("--shard-optimizer", is_flag=True, help="Divide its state among mpiexec's ranks.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
-@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+@json_option
 def train(model: Path, output: Path, **options: Any) -> None:
     """Train a saved program, and save it with its optimizer's state.
 

@@ -14,7 +14,7 @@ from ...framework.dims import Size, ceil_divide
 from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
 from ...framework.job import current_job
-from ...framework.limits import control_groups, words_in
+from ...framework.memory import control_groups, words_in
 
 CACHE_LINE = 64
 

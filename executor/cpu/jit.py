@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import llvmlite
 import llvmlite.binding as llvm
 
-from .cache import DiskCache, cache_folder
+from ..cache import DiskCache, cache_folder
 from .host import Machine
 
 _PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`

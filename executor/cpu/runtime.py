@@ -15,7 +15,7 @@ import threading
 
 from ...framework.dtypes import INT64
 from ...framework.errors import DeviceError
-from ...framework.scope import aligned_empty
+from ...framework.memory import aligned_empty
 from . import jit
 from .host import Machine
 from .llvm import Function, Value, constant, module_text

@@ -12,8 +12,8 @@ from ...framework import dims
 from ...framework.dims import Dim, Shape, Size
 from ...framework.dtypes import INT64, UINT8, Array
 from ...framework.errors import ShapeError
-from ...framework.limits import require_memory
-from ...framework.scope import aligned_empty as allocate
+from ...framework.memory import aligned_empty as allocate
+from ...framework.memory import require_memory
 from ..memory import aligned, place_buffers, resized_by, with_derived
 from .assembler import Assembly
 from .contraction import Tiling

@@ -22,7 +22,7 @@ import numpy as np
 from ...framework.dtypes import UINT8, Array, DType
 from ...framework.errors import DeviceError
 from ...framework.job import current_job
-from ..cpu.cache import DiskCache, cache_folder
+from ..cache import DiskCache, cache_folder
 from .calls import STREAMS, Call, Clear, Copy, Gemm, Launch, Node
 from .prelude import module_text
 

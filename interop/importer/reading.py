@@ -15,7 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 from ...framework.dims import format_shape
 from ...framework.dtypes import Array, DType, as_dtype, is_supported
 from ...framework.errors import DTypeError, FileError
-from ...framework.limits import MOST_AXES, MOST_GRAPH_BYTES, require_memory
+from ...framework.limits import MOST_AXES, MOST_GRAPH_BYTES
+from ...framework.memory import require_memory
 
 _MAX_REREADS = 4  # Tied weights share their bytes, but a small file must not fill the memory.
 

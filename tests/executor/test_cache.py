@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from opgraph.executor.cpu.cache import DiskCache
+from opgraph.executor.cache import DiskCache
 from opgraph.executor.cpu.host import host_machine
 from opgraph.executor.cpu.jit import cache_key
 

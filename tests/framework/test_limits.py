@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.framework import limits
+from opgraph.framework import limits, memory
 from opgraph.framework.desc_writer import describe
 from opgraph.framework.dims import evaluate
 
@@ -120,8 +120,8 @@ def test_a_graph_file_past_the_limit_is_refused_unread(tmp_path, suffix):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(limits, "available_memory", lambda: 10 * MIB)
-    monkeypatch.setattr(limits, "SMALLEST_CHECKED", MIB)
+    monkeypatch.setattr(memory, "available_memory", lambda: 10 * MIB)
+    monkeypatch.setattr(memory, "SMALLEST_CHECKED", MIB)
 
 
 def outer(x):
@@ -198,7 +198,7 @@ def test_available_memory_respects_control_groups(tmp_path, membership, files, l
     for name, text in {"self/cgroup": membership, **machine, **files}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert limits.available_memory(tmp_path, tmp_path) == left
+    assert memory.available_memory(tmp_path, tmp_path) == left
 
 
 def calls_made_on_a_chain(links, path):

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 
 from opgraph.executor.cpu import plan, workspace
-from opgraph.framework.scope import ALIGNMENT
+from opgraph.framework.memory import ALIGNMENT
 
 _FENCE = 16 * mmap.PAGESIZE
 _protect = ctypes.CDLL(None).mprotect

@@ -12,7 +12,7 @@ import numpy as np
 import opgraph as og
 from opgraph.executor.cpu.host import host_machine
 from opgraph.executor.cpu.plan import NativePlan
-from opgraph.framework import dims, limits
+from opgraph.framework import dims, memory
 from opgraph.framework.dot import to_dot
 from opgraph.tools.feeds import read_feeds
 from opgraph.tools.model import load_model, outputs_of
@@ -28,7 +28,7 @@ def check_file(name, seed, folder):
     content = SAMPLES[name](random.Random(f"{name} {seed}"), path)
     path.unlink(missing_ok=True)  # The last one may still be mapped.
     path.write_bytes(content)
-    with mock.patch.object(limits, "available_memory", lambda: MOST_MEMORY):
+    with mock.patch.object(memory, "available_memory", lambda: MOST_MEMORY):
         try:
             program, feed = _read(path)
         except og.Error as error:

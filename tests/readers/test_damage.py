@@ -9,7 +9,7 @@ import pytest
 from onnx_texts import imported, model_of
 
 import opgraph as og
-from opgraph.framework import limits
+from opgraph.framework import memory
 from opgraph.framework.desc_writer import describe
 from opgraph.tools.arrays import read_arrays
 from readers.check import check_file
@@ -44,8 +44,8 @@ def test_many_carriage_returns_take_linear_time(tmp_path):
 
 def test_an_archive_that_unpacks_to_more_than_memory(tmp_path, monkeypatch):
     np.savez_compressed(path := tmp_path / "feed.npz", x=np.zeros(2**20))
-    monkeypatch.setattr(limits, "available_memory", lambda: 2**20)
-    monkeypatch.setattr(limits, "SMALLEST_CHECKED", 0)
+    monkeypatch.setattr(memory, "available_memory", lambda: 2**20)
+    monkeypatch.setattr(memory, "SMALLEST_CHECKED", 0)
     with pytest.raises(og.DeviceError, match=r"unpacking .*feed\.npz needs 8\.0 MiB"):
         read_arrays(path)
 

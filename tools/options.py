@@ -1,0 +1,57 @@
+"""The arguments and options that several subcommands have."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import click
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+PATH = click.Path(path_type=Path, readable=False)  # Our own errors say more than click's.
+
+
+def count_option(name: str, help: str, least: int = 1, **more: Any) -> Callable[[Any], Any]:
+    return click.option(name, type=click.IntRange(min=least), metavar="N", help=help, **more)
+
+
+threads_option = count_option("--threads", "Default: one for each core.")
+no_compile_option = click.option(
+    "--no-compile", is_flag=True, help="Run the reference kernels, op by op."
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+device_option = click.option(
+    "--device",
+    default="cpu",
+    metavar="DEVICE",
+    help="cpu, cuda, or cuda:N for GPU number N. Default: cpu.",
+)
+
+
+def model_parameters(command: Command) -> Command:
+    """Decorator: give a subcommand `model` and `plugins`, to pass on to `load_model`."""
+    argument = click.argument("model", type=PATH)
+    option = click.option(
+        "--plugin",
+        "plugins",
+        multiple=True,
+        metavar="MODULE",
+        help="Import a module, or a .py file, that registers ops of your own. May be repeated.",
+    )
+    return argument(option(command))
+
+
+def step_options(command: Command) -> Command:
+    """Decorator: give a subcommand `fetches` and `test`, to pass on to `step_of`."""
+    fetch = click.option(
+        "--fetch",
+        "fetches",
+        multiple=True,
+        metavar="NAME",
+        help="A variable that the step computes. May be repeated. Default: the losses that the "
+        "program minimizes, or else its outputs.",
+    )
+    test = click.option("--test", is_flag=True, help="Take the program in test mode.")
+    return fetch(test(command))
