@@ -5,10 +5,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Without -P, this folder would come first on Python's path, and `import proto` would find ours.
 RUN := $(BIN)/python -P
+PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models lint format bench bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models test-install lint format bench bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -42,6 +43,10 @@ test-peers: $(VENV)/.has-test $(VENV)/.has-peers  ## Compare with PyTorch
 
 test-models: $(VENV)/.has-test $(VENV)/.has-models  ## Check published models, which it downloads
 	$(RUN) -m pytest -q tests/models
+
+# It makes environments of its own. OPTIONS=--oldest takes the lowest versions that are allowed.
+test-install:  ## Install a wheel, an sdist and a git URL for each of PYTHONS, and run the main job
+	$(PYTHON) -P tests/install.py $(PYTHONS) $(OPTIONS)
 
 lint: $(VENV)/.has-lint  ## Check style, formatting and types
 	$(BIN)/ruff check .

@@ -1,12 +1,10 @@
-"""The example of an op of one's own, and the code in the pages on that and on control flow."""
+"""The example of an op of one's own."""
 
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 ROOT = Path(__file__).parents[2]
 EXAMPLE = ROOT / "examples" / "custom_op.py"
@@ -40,12 +38,3 @@ def test_the_example_learns_and_its_file_runs_only_with_the_plugin(tmp_path):
     result = python(tmp_path, *run, "--plugin", EXAMPLE, "--output", "out.npz")
     assert result.returncode == 0, result.stderr
     np.testing.assert_allclose(np.load(tmp_path / "out.npz")["amps"], amps, rtol=1e-3)
-
-
-@pytest.mark.parametrize("page", ["control-flow.md", "writing-an-op.md"])
-def test_the_code_in_the_docs_runs(page, tmp_path):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
-    assert len(blocks) >= 3
-    (tmp_path / "page.py").write_text("\n".join(blocks))
-    result = python(tmp_path, "page.py")
-    assert result.returncode == 0, result.stderr

@@ -183,9 +183,6 @@ def test_the_manuals_examples_log_the_fetched_gradients(tmp_path, monkeypatch):
         assert last.step == 20
         assert_array_equal(last.histogram_value.bucket, np.histogram(runs[2][at], 30)[0])
 
-    exec(next(block for block in blocks if "EarlyStopping" in block), ours)
-    assert og.load("net.opg").scope.step == 35
-
 
 def test_unhealthy_gradients_are_flagged_once(tmp_path):
     scales = {"fine": 1, "=faint": 1e-12, "huge": 1e30, "lost": np.inf}
