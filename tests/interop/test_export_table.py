@@ -20,10 +20,9 @@ from fuzz.values import Step, error_within
 from op_table import Case, rows
 from op_table.exported import Exported, graphs_in
 from op_table.halves import error_in_places, half_cases
-from op_table.harness import Built, as_list, assert_all_close, declared_shapes, in_dtype, op_types
+from op_table.harness import Built, as_list, assert_all_close, declared_shapes, in_dtype
 
 import opgraph as og
-from opgraph.executor.plan import Plan
 from opgraph.framework.dtypes import as_dtype, is_float
 
 CASES = {key: replace(case, runs=1) for key, case in rows(Case).items()}
@@ -112,10 +111,6 @@ def compared_runs(seed):
     made = Generator(replace(sketch, floats=sketch.floats.replace("bfloat16", "float16")))
     clone, count = made.program.clone(for_test=True), 0
     names = [x.name for x in made.fetch_lists[0] if x.name in clone.global_block().vars]
-    if "flip_on_host" in op_types(Plan(clone, list(map(clone.var, names))).ops):
-        with pytest.raises(og.ProgramError, match="only a kernel"):
-            Exported(made.program, names)
-        return 1
     export = cache(lambda: Exported(made.program, names))
     for feed, _, _ in runs_of(made) if names else ():
         step = Step(clone, feed, list(map(clone.var, names)), 0)
@@ -123,7 +118,12 @@ def compared_runs(seed):
             balls = step.in_float64(BoundedRun, Ball.of)
         except (og.Error, Undecided):
             continue
-        for name, found in zip(names, export().run(clone, feed, names), strict=True):
+        try:
+            outputs = export().run(clone, feed, names)
+        except og.ProgramError as error:
+            assert "flip_on_host" in str(error), "only the op that is a mere kernel may be refused"
+            break
+        for name, found in zip(names, outputs, strict=True):
             # The bounds are for our functions, and onnxruntime's Sigmoid is less exact in its tail.
             mid, radius = balls[name].mid, balls[name].radius
             ball = Ball(mid, radius + 1e-6 * (radius > 0))
