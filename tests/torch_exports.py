@@ -68,7 +68,7 @@ def assert_matches(program, module, inputs, tolerance=1e-4, compiled=True):
     seeds = [torch.randn(y.shape, generator=generator) for y in results]
     pairs = {name: (name, x, False) for name, x in inputs.items() if x.requires_grad}
     values = {x.name: program.scope[x] for x in program.parameters()}
-    for name, x in module.named_parameters():
+    for name, x in module.named_parameters(remove_duplicate=False):
         if np.array_equal(values.get(name), x.detach()):
             pairs[name] = name, x, False
         elif x.ndim == 2:
