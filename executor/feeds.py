@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ..framework import dims
 from ..framework.block import needed_ops
 from ..framework.dims import Dim, format_shape
@@ -14,6 +12,7 @@ from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import ArgumentError, FeedError, MissingFeedError, suggest
 from ..framework.memory import require_memory
 from ..framework.program import Program
+from ..framework.scope import given_array
 from ..framework.variable import Data, State, Variable
 
 
@@ -57,10 +56,7 @@ def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, A
 def _as_declared(x: Variable, value: Any) -> Array:
     if value is None or isinstance(value, Variable):
         raise FeedError(f"the input {x} must be fed an array, not {value}")
-    try:
-        array = np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise FeedError(f"the feed for {x} is no array: {error}") from None
+    array = given_array(value, "feed", x)
     if array.dtype != x.dtype or not array.flags.c_contiguous:
         require_memory(array.size * x.dtype.itemsize, f"a copy of the feed for {x}")
     converted = cast_without_loss(array, x.dtype)

@@ -234,9 +234,9 @@ def _scope_of(program: Program, scope: Scope | None) -> Scope:
     return program.scope if scope is None else scope
 
 
-def as_path(path: PathLike) -> Path:
+def as_path(path: PathLike, what: str = "a file") -> Path:
     if not isinstance(path, (str, os.PathLike)) or "\0" in str(path):
-        raise ArgumentError(f"expected the path of a file, not {path!r:.80}")
+        raise ArgumentError(f"expected the path of {what}, not {path!r:.80}")
     return Path(path)
 
 

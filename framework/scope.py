@@ -127,7 +127,7 @@ class Scope:
             if name in self._declared:
                 fitted[name] = _fit(self._declared[name], value)
             elif not self._declared:  # No program has used this scope. The first will check.
-                fitted[name] = _as_array(name, value).copy()
+                fitted[name] = given_array(value, "value", name).copy()
             else:
                 self.declare(self._sibling(name))
                 fitted[name] = _fit(self._declared[name], value)
@@ -199,15 +199,15 @@ def _aligned_copy(state: State, value: Array) -> Array:
     return array
 
 
-def _as_array(name: str, value: npt.ArrayLike) -> Array:
+def given_array(value: npt.ArrayLike, what: str, target: object) -> Array:
     try:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise FeedError(f"the value for {name} is no array: {error}") from None
+        raise FeedError(f"the {what} for {target} is no array: {error}") from None
 
 
 def _fit(state: State, value: npt.ArrayLike) -> Array:
-    array = _as_array(state.name, value)
+    array = given_array(value, "value", state.name)
     if array.shape != state.shape:
         raise FeedError(f"{state} cannot take a value of shape {format_shape(array.shape)}")
     converted = cast_without_loss(array, state.dtype)

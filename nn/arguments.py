@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from numbers import Real
 
 from ..framework.errors import ArgumentError
 from ..framework.shapes import as_int
+from ..ops.options import as_real, require_choice
 
 
 def count(value: object, what: str, least: int = 1) -> int:
@@ -27,18 +27,14 @@ def counts(value: object, length: int, what: str, least: int = 1) -> tuple[int, 
 
 
 def number(value: object, what: str, low: float = -math.inf, high: float = math.inf) -> float:
-    """A number from `low` to `high`."""
-    if isinstance(value, bool) or not isinstance(value, Real) or math.isnan(value):
+    """A number from `low` to `high`. A bool is taken for a flag in the wrong place."""
+    if isinstance(value, bool):
         raise ArgumentError(f"{what} must be a number, not {value!r}")
-    if not low <= float(value) <= high:
-        allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ArgumentError(f"{what} must be {allowed}, not {value}")
-    return float(value)
+    return as_real(value, what, low, high)
 
 
 def one_of(value: str, what: str, options: Sequence[str]) -> str:
-    if value not in options:
-        raise ArgumentError(f"{what} must be one of {', '.join(map(repr, options))}, not {value!r}")
+    require_choice(value, what, *options)
     return value
 
 

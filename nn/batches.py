@@ -15,6 +15,7 @@ from ..framework.errors import ArgumentError, Error, FeedError
 from ..framework.job import current_job
 from ..framework.program import Program
 from ..framework.random import mix
+from ..framework.scope import given_array
 from ..framework.variable import Variable
 from .arguments import count
 
@@ -147,10 +148,7 @@ def _by_input(program: Program, arrays: Mapping[Any, Any]) -> dict[Variable, Arr
     found: dict[Variable, Array] = {}
     inputs = checked_feeds(program, dict.fromkeys(arrays, False))  # Any dtype can hold that.
     for x, value in zip(inputs, arrays.values(), strict=True):
-        try:
-            found[x] = np.asarray(value)
-        except (ValueError, TypeError, RuntimeError) as error:
-            raise FeedError(f"the data for {x} is no array: {error}") from None
+        found[x] = given_array(value, "data", x)
         if found[x].ndim != x.ndim:
             raise FeedError(f"the input {x} cannot take data of the shape {list(found[x].shape)}")
     return found

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,7 +12,7 @@ from ..framework.atomic import check_writable
 from ..framework.calls import Checked
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, FileError, RunError
-from ..framework.files import PathLike, save
+from ..framework.files import PathLike, as_path, save
 from ..framework.job import current_job
 from .arguments import count, number, one_of
 
@@ -55,13 +54,6 @@ def _written(trainer: Trainer) -> dict[str, Array]:
     program, scope = trainer.program, trainer.program.scope
     held = [x for x in program.states() if x.name not in scope.released]
     return {x.name: scope.storage(x) for x in held if x in program.global_block().writes}
-
-
-def as_path(path: PathLike, what: str) -> Path:
-    try:
-        return Path(path)
-    except TypeError:
-        raise ArgumentError(f"{what} must be a path, not {path!r:.80}") from None
 
 
 class Checkpoint(Callback):

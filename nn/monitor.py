@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..framework.dtypes import Array
-from ..framework.files import PathLike
+from ..framework.files import PathLike, as_path
 from ..framework.job import current_job
 from ..framework.text import as_cell, printable
 from .arguments import count, number
-from .callbacks import Callback, as_path
+from .callbacks import Callback
 from .logs import CsvLog, EventLog
 
 if TYPE_CHECKING:
@@ -58,8 +58,8 @@ class GradientMonitor(Callback):
         exploding: float = 1e3,
         bins: int = 30,
     ) -> None:
-        self.logdir = None if logdir is None else as_path(logdir, "logdir")
-        self.csv = None if csv is None else as_path(csv, "csv")
+        self.logdir = None if logdir is None else as_path(logdir, "a folder for logdir")
+        self.csv = None if csv is None else as_path(csv, "a file for csv")
         self.every, self.bins = count(every, "every"), count(bins, "bins")
         self.vanishing = number(vanishing, "vanishing", 0)
         self.exploding = number(exploding, "exploding", 0)

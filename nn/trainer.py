@@ -15,7 +15,7 @@ from ..executor.ranks import ranks
 from ..framework import habits
 from ..framework.calls import Checked, checked
 from ..framework.errors import ArgumentError, Error, FeedError, FileError
-from ..framework.files import PathLike, load_state
+from ..framework.files import PathLike, as_path, load_state
 from ..framework.program import Program, require_program
 from ..framework.public import shows
 from ..framework.random import signed
@@ -23,7 +23,7 @@ from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from .arguments import count
 from .batches import Batches, check_feeds, rows_in, share_of
-from .callbacks import Callback, Checkpoint, as_path
+from .callbacks import Callback, Checkpoint
 from .parallel import ParallelProgram, batch_of, row_axes
 from .progress import progress_callback
 from .stepper import Feed, Gradients, Stepper, mean_of
@@ -250,7 +250,7 @@ class Trainer(metaclass=Checked):
     def _resume(self, resume: PathLike) -> None:
         from ..framework.archive import open_archive
 
-        if not (path := as_path(resume, "resume")).exists():
+        if not (path := as_path(resume, "a checkpoint to resume from")).exists():
             return
         with open_archive(path) as archive:
             step = archive.manifest.step if archive.manifest else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,10 +22,11 @@ Ints: TypeAlias = "int | Sequence[int]"
 
 def as_real(value: object, what: str, low: float = -np.inf, high: float = np.inf) -> float:
     """A Python number from `low` to `high`."""
-    if not isinstance(value, (int, float, np.integer, np.floating)):
+    if not isinstance(value, Real) or value != value:
         raise ArgumentError(f"{what} must be a number, not {value!r}")
-    if not low <= value <= high:
-        raise ArgumentError(f"{what} must be from {low} to {high}, not {value}")
+    if not low <= float(value) <= high:
+        allowed = f"at least {low}" if high == np.inf else f"from {low} to {high}"
+        raise ArgumentError(f"{what} must be {allowed}, not {value}")
     return float(value)
 
 

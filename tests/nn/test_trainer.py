@@ -191,6 +191,7 @@ def test_weights_that_a_finite_loss_spoilt_are_not_saved(tmp_path):
         (lambda t: t.fit({"x": [1], "z": [1]}), "'z' is not an input"),
         (lambda t: t.fit({"x": [1]}), "needs a feed for y"),
         (lambda t: t.fit({"x": [[1]], "y": [1]}), r"cannot take data of the shape \[1, 1\]"),
+        (lambda t: t.fit(DATA, resume="a\0.opg"), "the path of a checkpoint"),
         (lambda t: t.fit(DATA, 0), "batch_size must be at least 1"),
         (lambda t: t.fit(DATA, 11, drop_last=True), "fill no batch"),
         (lambda t: t.fit(DATA, epochs=1, steps=1), "not both"),
