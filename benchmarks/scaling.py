@@ -1,13 +1,14 @@
 """How much faster two single-threaded ranks train the transformer than one, beside PyTorch's DDP.
 
-One job on this host takes a step of each in turn, on the same global batch, so that a change in
-the machine's speed meets all alike. For a step of one rank, the other sleeps. Two ranks that
-each train a model of their own on half the batch show the most that the machine allows.
+One job on this host takes a step of each in shuffled turns, on the same global batch, so that a
+change in the machine's speed meets all alike. For a step of one rank, the other sleeps. Two
+ranks that each train a model of their own on half the batch show the most that the machine allows.
 """
 
 from __future__ import annotations
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -71,7 +72,7 @@ def measure(rank: int) -> dict[tuple[str, int], list[float]]:
     seconds = defaultdict(list)
     for index in range(WARM_UP + ROUNDS):
         batch, losses = WORKLOAD.batch(index), []
-        for (name, ranks), step in steps.items():
+        for (name, ranks), step in random.Random(index).sample(list(steps.items()), len(steps)):
             torch.distributed.barrier()
             if rank < ranks:
                 own, began = tuple(np.split(x, ranks)[rank] for x in batch), time.perf_counter()
@@ -100,6 +101,7 @@ def report(seconds: dict[tuple[str, int], list[float]]) -> None:
 def main() -> None:
     if og.distributed.get_world_size() == 1:
         mpiexec = [str(Path(sys.executable).with_name("mpiexec")), *LOOPBACK, "-n", str(RANKS)]
+        mpiexec += ["-bind-to", "core"]
         env = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
         with tempfile.TemporaryDirectory() as folder:
             sys.exit(subprocess.call([*mpiexec, sys.executable, "-P", __file__, folder], env=env))
