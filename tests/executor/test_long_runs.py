@@ -120,7 +120,7 @@ def test_an_interrupt_at_any_line_leaves_all_updates_or_none(program, exe):
             raise KeyboardInterrupt
         return interrupt
 
-    for lines in range(60):  # noqa: B007
+    for lines in range(150):  # noqa: B007
         sys.settrace(interrupt)
         try:
             exe.run(program)
@@ -129,7 +129,7 @@ def test_an_interrupt_at_any_line_leaves_all_updates_or_none(program, exe):
         finally:
             sys.settrace(tracer)
         assert program.scope[first] == program.scope[second] == program.scope.step
-    assert 10 < interrupted < 60
+    assert 10 < interrupted < 150
 
 
 @pytest.mark.parametrize(("size", "fewest", "most"), [(1, 2, 5), (2**21, 200, 201)])
