@@ -101,6 +101,8 @@ def _joined(ops: Sequence[OperatorWithKernel], xs: list[Variable], copies: int) 
         flat = concat([reshape(x, [count]) for x, count in zip(xs, counts, strict=True)])
         if isinstance(first, AllGather):
             first = first.with_attributes(length=copies * sum(counts))
+        else:
+            first = first.with_attributes(in_place=True)
         parts = split_axis(reshape(first(flat), [copies, sum(counts)]), 1, counts)
         return [reshape(x, op.outputs[0].shape) for x, op in zip(parts, ops, strict=True)]
 

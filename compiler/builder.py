@@ -26,6 +26,7 @@ from ..framework.dtypes import (
 from ..framework.lowering import Combiner, Indices
 from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import replaced
+from ..ops.collectives import AllReduce
 from . import expr
 from .expr import Expr, Number, Position, Read, apply, cast, narrowed, number, reads_of, widened
 from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
@@ -273,6 +274,11 @@ class StageBuilder:
         self.regions[-1].floor = len(self.regions) - 1  # What follows may need the new dim.
 
     def _call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:
+        if isinstance(op, AllReduce) and op.in_place:
+            (bucket,) = inputs
+            bucket.lay_out(Buffer(bucket.name, bucket.dtype, bucket.size))
+            self.regions[-1].items.append(KernelCall(op, [bucket], [bucket], None))
+            return [bucket]
         held = [x if x.buffer else self.copy(x) for x in inputs]
         key = self.copy(self.compute((), lambda _: self._key)) if op.random else None
         outputs = [self._empty(x.shape, x.dtype) for x in op.outputs]

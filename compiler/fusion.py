@@ -91,8 +91,8 @@ def effects(node: Node) -> Effects:
         case Sort():
             return [node.keys], [node.order]
         case HostCall():
-            outputs = [buffer for buffer, _ in node.outputs]
-            return [buffer for buffer in node.buffers() if buffer not in outputs], outputs
+            reads, writes = ([b for b, _ in side] for side in (node.inputs, node.outputs))
+            return [*reads, *filter(None, [node.key])], writes
     inner = [effects(child) for region in node.regions for child in region]
     written = [buffer for _, writes in inner for buffer in writes]
     return [node.condition, *(buffer for reads, _ in inner for buffer in reads)], written

@@ -69,7 +69,8 @@ class Mpi:
         return found.tolist()
 
     def all_reduce(self, x: Array, out: Array, counts: Sequence[int]) -> None:
-        self._complete(self._world.Iallreduce(x.reshape(-1), out.reshape(-1)))
+        source = self._mpi.IN_PLACE if np.may_share_memory(x, out) else x.reshape(-1)
+        self._complete(self._world.Iallreduce(source, out.reshape(-1)))
 
     def all_gather(self, x: Array, out: Array, counts: Sequence[int]) -> None:
         sizes = [count * x.itemsize for count in counts]

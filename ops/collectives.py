@@ -43,6 +43,7 @@ class AllReduce(Collective):
     """The sum of all ranks' inputs."""
 
     type = "all_reduce"
+    in_place = False  # Its input is a bucket: a `concat` that nothing else reads.
 
     def infer(self, x: Variable) -> TensorType:
         self.summed(x)
