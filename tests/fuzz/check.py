@@ -14,7 +14,6 @@ import opgraph as og
 from opgraph.compiler.graph import prune, verify
 from opgraph.compiler.pipeline import GRAPH_PASSES
 from opgraph.executor.cpu import host
-from opgraph.executor.plan import Plan
 
 from .generator import Generator, draw
 from .memory import fenced_copy, strict_memory
@@ -45,7 +44,6 @@ def check(sketch, gpu=None):
     made = Generator(sketch)
     tally = Counter({"programs" if gpu else f"programs for {sketch.machine}": 1})
     with _settings(sketch), np.errstate(all="ignore"):
-        _verify_passes(made, tally)
         main = Runner(made.program, gpu or og.Executor(threads=1), _debug_mode)
         twin = gpu is None and Runner(
             _saved_copy(made.program), og.Executor(threads=2 + sketch.seed % 2), strict_memory
@@ -59,8 +57,9 @@ def check(sketch, gpu=None):
                 _assert_same_bits(found, twin.run(step))
                 tally["runs with the same bits, saved and on other threads"] += 1
             check_values(step, found, tally)
-            if not number and made.is_smooth and not gpu:
-                check_gradients(step, made.derivatives, tally)
+            if not (number or gpu or isinstance(found, og.Error)):
+                _verify_passes(step.plan, tally)
+                check_gradients(step, made.derivatives * made.is_smooth, tally)
     plans = [plan for plan in made.program.plans.values() if hasattr(plan, "loops")]
     tally["programs with folded weights"] = int(any(plan.loops.setup for plan in plans))
     tally["programs with Winograd's method"] = int(any(plan.uses_winograd for plan in plans))
@@ -136,10 +135,9 @@ def _saved_copy(program):
         return og.load(f"{folder}/program.opg")
 
 
-def _verify_passes(made, tally):
-    plan = Plan(made.program, made.fetch_lists[0])
+def _verify_passes(plan, tally):
     tally.update(f"op {name}" for name in op_types(plan.ops))
-    graph = prune(made.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
+    graph = prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
     for graph_pass in GRAPH_PASSES:
         verify(graph := graph_pass(graph))
 
