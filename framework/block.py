@@ -129,7 +129,7 @@ class Block:
     def relabel(self, variable: Variable, name: str) -> None:
         """Rename in this block alone, numbering the name if it is taken."""
         del self.vars[variable.name]
-        variable.name = self.free_name(name)
+        variable._name = self.free_name(name)
         self.declare(variable)
 
     def add_input(self, name: str, type: TensorType) -> Variable:

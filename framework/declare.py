@@ -119,6 +119,10 @@ def _create(
 
 
 def _initializer_of(state: State, value: Initializer | npt.ArrayLike) -> Block | Array:
+    if isinstance(value, (str, type)):
+        raise ArgumentError(
+            f"an initializer is an object, as og.initializer.Normal() is, not {value!r}"
+        )
     if callable(value):
         build = value
     else:

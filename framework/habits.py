@@ -61,6 +61,7 @@ PROGRAM = {
 
 LAYER = {
     "to cuda cpu": _PLACE,
+    "half float double bfloat16": "give each layer a dtype=, or use og.amp(program)",
     "zero_grad clear_gradients": _STEP,
     "register_buffer": "assign og.create_global_var(shape, value) to an attribute",
     "register_parameter create_parameter": "assign og.create_parameter(shape) to an attribute",
@@ -89,7 +90,9 @@ PACKAGE = {
     "grad value_and_grad autograd": "use og.gradients(targets, inputs)",
     "jit compile": "og.Executor compiles every program",
     "optim": "use og.optimizer",
-    "static fluid functional": "what it would hold is in og itself, as og.Program and og.relu are",
+    "onnx": "use og.from_onnx and og.to_onnx",
+    "utils io": "og.Trainer(program).fit(data) cuts arrays into batches, or takes any iterable",
+    "static fluid functional linalg random": "look in og itself, as for og.Program and og.relu",
     "manual_seed seed": _SEED,
     "device cuda": _PLACE,
     "enable_static default_startup_program": "leave it out: initializers run at first use",
@@ -105,11 +108,20 @@ LAYERS = {
     "Parameter": "use og.create_parameter(shape, initializer=array)",
     "Layer": "use og.nn.Module",
     "init": "use og.initializer",
+    "utils": "every optimizer takes clip_grad_norm= and clip_grad_value=",
+    "DataParallel DistributedDataParallel": "run og.Trainer under mpiexec",
 }
 
 OPTIMIZERS = {
     "Momentum": "use SGD(lr, momentum=0.9)",
     "lr lr_scheduler": "the schedules are in og.optimizer itself, as og.optimizer.StepLR is",
+}
+
+DISTRIBUTED = {
+    "init_process_group init_parallel_env destroy_process_group": (
+        "leave it out, and start the script with mpiexec"
+    ),
+    "barrier": "every run of a collective waits for all ranks",
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +46,7 @@ class Variable:
     @checked
     def __init__(self, block: Block, name: str, type: TensorType) -> None:
         self.block = block
-        self.name = name
+        self._name = name  # Its block files it under that, so only the block changes it.
         self.type = type
         self.op: OperatorWithKernel | None = None
         self.stop_gradient = False
@@ -78,6 +79,11 @@ class Variable:
         """Rename the variable, here and in the program's clones, and return it."""
         self.block.rename(self, name)
         return self
+
+    if TYPE_CHECKING:
+        name: str
+    else:
+        name = property(operator.attrgetter("_name"), named)
 
     def __repr__(self) -> str:
         return f"{self.name} {self.type}"
@@ -178,4 +184,22 @@ class State(Variable):
 class Parameter(State):
     """State that training changes. Set `trainable` to False to freeze it."""
 
-    trainable: bool = True
+    _trainable = True
+
+    @property
+    def trainable(self) -> bool:
+        return self._trainable
+
+    @trainable.setter
+    def trainable(self, value: bool) -> None:
+        if not value:
+            self.check_freezable()
+        self._trainable = bool(value)
+
+    def check_freezable(self) -> None:
+        write = self.block.writes.get(self)
+        if write and self._trainable and f"{self.name}@GRAD" in self.block.vars:
+            raise ProgramError(
+                f"{self} already has its update (built at {write.location}); "
+                "freeze it before minimize"
+            )

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+import numpy as np
 import numpy.typing as npt
 
 from ..framework import habits
@@ -131,6 +132,11 @@ class Module(metaclass=_NamesWhenBuilt):
         return [parameter for _, parameter in self.named_parameters()]
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, np.ndarray) and isinstance(vars(self).get(name), State):
+            raise ArgumentError(
+                f"an array cannot replace the state {vars(self)[name]}; "
+                f"set its value with layer.load_state_dict({{{name!r}: array}}, strict=False)"
+            )
         released = self._replace(name, value)
         if self._any_held_elsewhere(released):
             gc.collect()  # What a file holds must not depend on when a cycle is collected.
@@ -274,13 +280,8 @@ class Module(metaclass=_NamesWhenBuilt):
     def requires_grad_(self, requires_grad: bool = True) -> Self:
         """Whether a later `minimize` trains the parameters of this layer and of all inside it."""
         parameters = self.parameters()
-        for parameter in parameters:
-            write = parameter.block.writes.get(parameter)
-            if write and parameter.trainable and not requires_grad:
-                raise ProgramError(
-                    f"{parameter} already has its update (built at {write.location}); "
-                    "freeze it before minimize"
-                )
+        for parameter in () if requires_grad else parameters:
+            parameter.check_freezable()
         for parameter in parameters:
             parameter.trainable = bool(requires_grad)
         return self

@@ -120,7 +120,7 @@ class ParallelProgram(JointProgram):
         own.block = self._block
         if x.name in self._shared:
             assert isinstance(own, State)
-            own.name, own.type, own.initializer = share_name(x.name), share_type(original), None
+            own._name, own.type, own.initializer = share_name(x.name), share_type(original), None
         elif isinstance(own, Data):
             if self.batch in x.shape[: None if isinstance(self.batch, Dim) else 1]:
                 placement = Rows(self.axes.setdefault(x.name, x.shape.index(self.batch)))

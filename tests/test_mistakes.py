@@ -76,3 +76,9 @@ def test_a_refused_attribute_is_absent_to_python_and_free_for_a_layer_of_ones_ow
     names["model"].cuda = True
     assert names["model"].cuda
     assert f"{names['x']:>21}" == "  x float32[batch, 4]"
+
+
+def test_setting_a_name_renames():
+    names = small_model()
+    names["logits"].name = "scores"
+    assert names["program"].var("scores") is names["logits"]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 from ...executor.feeds import as_fetch_list
 from ...framework.atomic import check_writable
 from ...framework.calls import checked
-from ...framework.errors import ArgumentError
-from ...framework.files import PathLike, as_path
+from ...framework.errors import ArgumentError, FileError
+from ...framework.files import GRAPH_SUFFIXES, PathLike, as_path
 from ...framework.program import Program, require_program
 from ...framework.variable import Variable
 from ..extra import require_onnx
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
 def to_onnx(program: Program, path: PathLike, fetch_list: Sequence[Variable | str]) -> None:
     """Write the ONNX model that computes `fetch_list` in test mode, with the present weights."""
     require_program(program, "to_onnx")
+    if (path := as_path(path)).suffix.lower() in (".opg", *GRAPH_SUFFIXES):
+        raise FileError(f"cannot write {path}: that suffix is og.save's; name an ONNX file .onnx")
     fetches = [program.var(x) for x in as_fetch_list(fetch_list)]
     if not fetches:
         raise ArgumentError("an ONNX model needs an output, but fetch_list is empty")
     clone = program.clone(for_test=True)
-    export(clone, as_path(path), [clone.var(x) for x in fetches])
+    export(clone, path, [clone.var(x) for x in fetches])
 
 
 def export(test_clone: Program, path: Path, fetches: Sequence[Variable]) -> Graph:

@@ -112,7 +112,7 @@ def test_a_failed_run_changes_nothing(program, exe):
         ({"shape": [-1]}, og.ShapeError, "fixed sizes"),
         ({"dtype": "int64"}, og.DTypeError, "must be a float"),
         ({"initializer": np.ones(3)}, og.ShapeError, r"an array of shape \[3\]"),
-        ({"initializer": "xavier"}, og.DTypeError, "cannot hold"),
+        ({"initializer": ["a", "b"]}, og.DTypeError, "cannot hold"),
         ({"initializer": [[1], [1, 2]]}, og.ArgumentError, "no array"),
         ({"initializer": lambda shape, dtype: og.ones([5])}, og.ShapeError, r"gives float32\[5\]"),
         ({"initializer": lambda shape, dtype: np.ones(shape)}, og.ArgumentError, "must build"),
