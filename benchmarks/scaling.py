@@ -87,14 +87,16 @@ def measure(rank: int) -> dict[tuple[str, int], list[float]]:
 
 
 def report(seconds: dict[tuple[str, int], list[float]]) -> None:
-    print(f"| | 1 rank, ms | {RANKS} ranks, ms | speed-up | its quartiles |\n|---|--:|--:|--:|---|")
+    print(f"| | 1 rank, ms | {RANKS} ranks, ms | speed-up | its quartiles | of the fastest steps |")
+    print("|---|--:|--:|--:|---|--:|")
     gains = {}
     for name in ("opgraph", SHARDED, SILENT, "PyTorch"):
         alone = name if name == "PyTorch" else "opgraph"
         one, many = np.array(seconds[alone, 1]), np.array(seconds[name, RANKS])
         low, gains[name], high = np.percentile(one / many, [25, 50, 75])
         times = f"{1e3 * np.median(one):.0f} | {1e3 * np.median(many):.0f}"
-        print(f"| {name} | {times} | {gains[name]:.2f} | {low:.2f} to {high:.2f} |")
+        spread = f"{low:.2f} to {high:.2f} | {one.min() / many.min():.2f}"
+        print(f"| {name} | {times} | {gains[name]:.2f} | {spread} |")
     print(f"\nopgraph must gain {MUST}: {'met' if gains['opgraph'] >= MUST else 'MISSED'}")
 
 
