@@ -109,9 +109,8 @@ def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:
     The one with fewer axes of its own is the weights, if either is: a convolution's windows then
     stay in place, and its result is channels-last. Otherwise the result keeps its declared order.
     """
-    own_x, own_y = (
-        [v for v in outer if v in p.variables - q.variables] for p, q in ((x, y), (y, x))
-    )
+    own_x = [var for var in outer if var in x.variables - y.variables]
+    own_y = [var for var in outer if var in y.variables - x.variables]
     if len(own_x) != len(own_y):
         return (x, y) if len(own_y) < len(own_x) else (y, x)
     return (x, y) if outer.index(own_y[-1]) > outer.index(own_x[-1]) else (y, x)
@@ -201,10 +200,8 @@ def _packed(
 
 def _in_parts(whole: Buffer, part: Var, origins: Origins) -> tuple[Buffer, list[Nest]]:
     """A buffer for the result of each part, and the nest that adds them up."""
-    parts, element = (
-        Buffer(f"{whole.name}.partial", whole.dtype, part.extent * whole.size),
-        Var(whole.size),
-    )
+    parts = Buffer(f"{whole.name}.partial", whole.dtype, part.extent * whole.size)
+    element = Var(whole.size)
     total = folded("add", [part], expr.read(parts, [flatten([part, element])]))
     return parts, [Nest((element,), Store(whole, element.index, total), origins)]
 

@@ -40,9 +40,7 @@ def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, A
         x = program.var(key) if isinstance(key, Variable) else program.global_block().vars.get(key)
         if not isinstance(x, Data):
             names = [known.name for known in program.inputs()]
-            hint = (
-                f"; set it with program.scope[{x.name!r}] = array" if isinstance(x, State) else ""
-            )
+            hint = isinstance(x, State) and f"; set it with program.scope[{x.name!r}] = array"
             raise FeedError(
                 f"{key!r} is not an input of the program, whose inputs are "
                 f"{', '.join(names) or 'none'}{hint or suggest(key, names)}"

@@ -70,9 +70,7 @@ class Assembly:
         self._instructions: list[list[int]] = []
         self._arguments: list[int] = []
         self._assemble(program.steps)
-        if (
-            counts_step
-        ):  # Counted natively, so that no interrupt can come between it and the update.
+        if counts_step:  # Natively, so that no interrupt can come between it and the update.
             self._add(Opcode.COUNT, self.slot(STEP))
         self.end = self._add(Opcode.STOP)
         self._argument_table = np.array(self._arguments, INT64)
@@ -118,12 +116,8 @@ class Assembly:
         for key in source.arguments:
             if isinstance(key, Strip) and key not in self.routines:
                 self.routines[key] = self._load(key.text(self._machine))
-        at = self._add(
-            Opcode.LAUNCH,
-            self._load(source.text),
-            self.slot(source.chunks),
-            8 * len(self._arguments),
-        )
+        code, chunks = self._load(source.text), self.slot(source.chunks)
+        at = self._add(Opcode.LAUNCH, code, chunks, 8 * len(self._arguments))
         self._arguments += map(self.slot, source.arguments)
         self.steps[at] = kernel
         self.buffers[at] = [key for key in source.arguments if isinstance(key, Buffer)]

@@ -118,11 +118,8 @@ class _ContractionEmitter:
         """Sets the batch and the part, and yields the rows, the columns and the inner steps."""
         e, f, k = self._e, self._f, self._k
         part, numbers = chunk, []
-        for count in (
-            self._number("across"),
-            self._number("down"),
-            e.size(dims.maximum(k.batch.extent, 1)),
-        ):
+        batches = dims.maximum(k.batch.extent, 1)
+        for count in (self._number("across"), self._number("down"), e.size(batches)):
             numbers.append(f.binary("urem", part, count))
             part = f.binary("udiv", part, count)
 
@@ -159,14 +156,11 @@ class _ContractionEmitter:
         # With one block, each strip is finished at once, so all of them use the same sums.
         row_stride = f.select(f.compare("sle", self._length(inner), depth), constant(0), breadth)
         # An empty sum still takes one turn, which writes its zeros.
-        with f.loop(
-            inner.start, f.intrinsic("smax", inner.stop, f.add(inner.start, 1)), depth
-        ) as start:
+        stop = f.intrinsic("smax", inner.stop, f.add(inner.start, 1))
+        with f.loop(inner.start, stop, depth) as start:
             block = self._range(start, depth, inner.stop)
-            adds, ends = (
-                f.compare("ne", start, inner.start),
-                f.compare("sge", block.stop, inner.stop),
-            )
+            adds = f.compare("ne", start, inner.start)
+            ends = f.compare("sge", block.stop, inner.stop)
             self._fill_offsets(block)
             b_block = self._b_at(columns.start, start)
             ahead = f.cell(f.select(ends, following, self._b_at(columns.start, block.stop)))

@@ -34,9 +34,8 @@ def narrow(f: Function, machine: Machine, x: Value, dtype: DType) -> Value:
     if dtype == FLOAT16 and machine.converts_float16:
         return f.convert("bitcast", f.convert("fptrunc", x, "half"), "i16")
     bits = f.convert("bitcast", x, "i32")
-    found, nan = (
-        (_to_float16(f, bits), 0x7E00) if dtype == FLOAT16 else (_rounded(f, bits, 16), 0x7FC0)
-    )
+    found = _to_float16(f, bits) if dtype == FLOAT16 else _rounded(f, bits, 16)
+    nan = 0x7E00 if dtype == FLOAT16 else 0x7FC0
     return f.convert("trunc", f.select(f.compare("ord", x, x), found, nan), "i16")
 
 

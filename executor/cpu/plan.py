@@ -193,24 +193,16 @@ class NativePlan(CompiledPlan):
         try:
             at = 0
             while at != assembly.end:
-                step, number, began = (
-                    assembly.steps.get(at),
-                    at,
-                    time.perf_counter() if observer else 0,
-                )
+                step, number = assembly.steps.get(at), at
+                began = time.perf_counter() if observer else 0
                 if isinstance(step, HostCall):
                     if guard:
                         guard.before_host_call(step)
                     self._call_host(step, workspace)
                     at += 1
                 else:
-                    at = drive(
-                        assembly.address,
-                        at,
-                        workspace.address,
-                        shared and pool.address,
-                        bool(observer),
-                    )
+                    workers = shared and pool.address
+                    at = drive(assembly.address, at, workspace.address, workers, bool(observer))
                 if at == FAILURE:
                     workspace.slots[FAILED] = 0
                     return False
@@ -244,11 +236,9 @@ class NativePlan(CompiledPlan):
     def _take_fetch(self, session: _Session, at: int) -> Array:
         buffer, x = self.loops.outputs[at], self.fetches[at]
         shape = dims.evaluate_shape(x.shape, session.workspace.sizes)
-        return (
-            session.workspace.detach(buffer).reshape(shape)
-            if all(shape)
-            else np.empty(shape, x.dtype)
-        )
+        if not all(shape):
+            return np.empty(shape, x.dtype)
+        return session.workspace.detach(buffer).reshape(shape)
 
 
 def _take_feeds(session: _Session, feed: Mapping[Any, Any]) -> bool:

@@ -49,9 +49,7 @@ def lay_out(
             numbers[key] = value(key)
         elif isinstance(key, tuple) and key not in numbers and key[0].symbols <= known.keys():
             tiling: Tiling = key[0]
-            numbers.update(
-                {(tiling, name): n for name, n in tiling.numbers(known, threads).items()}
-            )
+            numbers |= {(tiling, name): n for name, n in tiling.numbers(known, threads).items()}
     scratch_bytes = 0
     for buffers in assembly.buffers.values():
         used: Size = 0
@@ -111,10 +109,8 @@ class Workspace:
     def _fill(self, layout: Layout) -> None:
         if len(self._scratch) < layout.scratch_bytes * self._threads:
             self._scratch = allocate((layout.scratch_bytes * self._threads,), UINT8)
-            self.slots[SCRATCH], self.slots[SCRATCH_STRIDE] = (
-                self._scratch.ctypes.data,
-                layout.scratch_bytes,
-            )
+            self.slots[SCRATCH] = self._scratch.ctypes.data
+            self.slots[SCRATCH_STRIDE] = layout.scratch_bytes
         if (largest := max(map(abs, layout.numbers.values()), default=0)) >= 2**63:
             raise ShapeError(f"this run has a size of {largest:,}, and the limit is 2**63")
         self.slots[list(layout.numbers)] = list(layout.numbers.values())
