@@ -6,7 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 import numpy.typing as npt
@@ -21,6 +21,9 @@ from .memory import aligned_empty
 from .public import shows
 from .random import initializer_key, mix
 from .variable import State, Variable
+
+if TYPE_CHECKING:
+    from .program import Program
 
 
 @dataclass(slots=True)
@@ -49,6 +52,7 @@ class Scope:
         self.released: set[str] = set()  # the state that the ranks of a job keep in shares
         self.version = 0  # It grows whenever a value changes.
         self._changes: dict[frozenset[str], int] = {}  # the version of each group's last change
+        self._users: weakref.WeakSet[Program] = weakref.WeakSet()
 
     @property
     def step(self) -> int:
@@ -71,6 +75,7 @@ class Scope:
     def declare(self, state: State) -> None:
         """Tie a name to its type, and check a value that was set before that was known."""
         name = state.name
+        self._users.add(state.program)
         if name not in self._declared:
             if name in self._arrays:
                 given = _fit(state, self._arrays[name])
@@ -95,8 +100,12 @@ class Scope:
         if old in self._arrays:
             self._arrays[new] = self._arrays.pop(old)
             self._vacated[old] += 1
+            self._drop_plans(old)
         if old in self.replicas:
             self.replicas[new] = self.replicas.pop(old)
+
+    def __copy__(self) -> NoReturn:
+        raise ProgramError("a scope cannot be copied that way; dict(scope) copies its values")
 
     def __contains__(self, key: object) -> bool:
         name = key.name if isinstance(key, Variable) else key
@@ -162,9 +171,12 @@ class Scope:
         self.released.add(state.name)
         self.replicas.pop(state.name, None)
         if self._arrays.pop(state.name, None) is not None:
-            for program in state.program.family:
-                plans = program.plans.items()
-                program.plans = {k: x for k, x in plans if state.name not in x.state_names}
+            self._drop_plans(state.name)
+
+    def _drop_plans(self, name: str) -> None:
+        """Those that may have the address of the value that was under `name`, in any program."""
+        for program in {relative for user in self._users for relative in user.family}:
+            program.plans = {k: x for k, x in program.plans.items() if name not in x.state_names}
 
     def recall(self, states: Iterable[State], to_change: bool) -> None:
         """Bring back what devices have changed, before the host uses the arrays in place."""

@@ -94,6 +94,8 @@ class Model:
             self.named.update(inputs)
             graph.values.update((x.name, x) for x in inputs)
             outputs = graph.walk(proto)
+        for info, x in zip(proto.output, outputs, strict=True):
+            _check_output(info, x)
         self.block.outputs = list(dict.fromkeys(outputs))
         self.block.remove(set(self.block.ops).difference(needed_ops(self.block.ops, outputs)))
         for x in self.settings.used:
@@ -152,6 +154,13 @@ def declare_input(info: onnx.ValueInfoProto) -> Variable:
         return data(info.name, shape, dtype_of(tensor.elem_type))
     except Error as error:
         raise FileError(f"{what}: {error.message}") from error
+
+
+def _check_output(info: onnx.ValueInfoProto, x: Variable) -> None:
+    """Only its dtype. Exporters often declare the shape that they saw in one run."""
+    code = info.type.tensor_type.elem_type
+    if code and (declared := dtype_of(code)) != x.dtype:
+        raise DTypeError(f"it declares the output {info.name!r} as {declared}, but computes {x}")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Work on state that a program never updates runs once, until the scope changes that state."""
 
+import copy
 import threading
 
 import numpy as np
@@ -68,6 +69,34 @@ def test_another_programs_update_folds_it_again(model, exe):
     for _ in range(3):
         assert predict(evaluation) == expected(model.scope["w"])
         exe.run(model)
+
+
+def test_a_program_that_borrows_the_scope_lets_go_of_a_renamed_weight(model, exe):
+    other = og.Program()
+    with og.program_guard(other):
+        w = og.create_parameter([200, 40], name="w", initializer=1)
+        og.assign(w, w * 0.5)
+    exe.run(other, scope=model.scope)
+    kept = model.scope[model.var("w").named("v")]
+    predict(model)
+    exe.run(other, scope=model.scope)
+    assert (model.scope["w"] == 0.5).all() and (model.scope["v"] == kept).all()
+    assert predict(model) == expected(kept)
+
+
+def test_no_second_scope_shares_the_arrays(model):
+    with pytest.raises(og.Error, match=r"dict\(scope\) copies its values"):
+        copy.copy(model.scope)
+    dict(model.scope)["w"][:] = 0
+    assert model.scope["w"].any()
+
+
+def test_loading_state_folds_it_again(model, tmp_path):
+    og.save(model, tmp_path / "first.opg")
+    first, model.scope["w"] = model.scope["w"], weights()
+    predict(model)
+    og.load_state(model, tmp_path / "first.opg")
+    assert predict(model) == expected(first)
 
 
 def test_training_a_head_does_not_fold_the_frozen_weights_again(model, setups):

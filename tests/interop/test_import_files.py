@@ -120,6 +120,7 @@ def doubling(i):
         ("{ s = SequenceConstruct(x) y = Relu(s) }", "its input X must be a tensor"),
         ("{ y = SequenceLength(x) }", "must be a sequence"),
         ("{ y = SplitToSequence(x) }", "make no short, fixed list"),
+        ("{ y = Cast<to = 7>(x) }", "declares the output 'y' as float32, but computes y int64"),
         ("{ y = Cast<to = 99>(x) }", "99 is no element type"),
         ("{ y = Cast<to = 8>(x) }", "the type string is not supported"),
         ("<int64[1] i = {1}> { y = Add(x, i) }", "needs one type for x float32.* and i int64"),

@@ -171,7 +171,7 @@ def test_gradients_match_finite_differences(tmp_path, body):
 )
 def test_draws_have_their_distribution(tmp_path, body, mean, deviation):
     given = {"p": np.full((1, 8000), 0.2, np.float32), "logits": np.log([[1.0, 4.0]])}
-    program = imported(model_of(f"() => (float y) {{ {body} }}", **given), tmp_path / "m.onnx")
+    program = imported(model_of(f"() => (y) {{ {body} }}", **given), tmp_path / "m.onnx")
     (y,), (again,) = (REFERENCE.run(program, {}, ["y"]) for _ in range(2))
     np.testing.assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.05 * deviation)
     assert y.shape == (1, 8000)
@@ -185,3 +185,46 @@ def test_scatter_nd_checks_each_axis(exe, tmp_path, index):
     program = imported(model, tmp_path / "m.onnx")
     with pytest.raises(og.RunError, match="is out of range for axis"):
         exe.run(program, {"x": floats(2, 3), "at": index, "new": 1}, ["y"])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "node", "x"),
+    [
+        ("float", "Sign", np.float32([[[np.nan], [-2], [0]]])),
+        ("int64", "Sign", np.int64([[[3], [-2], [0]]])),
+        ("int64", "Shrink<lambd = 1.5, bias = 1.5>", np.int64([[[-3], [1], [4]]])),
+        ("float", "Shrink<lambd = -1.0, bias = 0.5>", np.float32([[[-3], [0], [4]]])),
+    ],
+)
+def test_nan_and_integers_in_elementwise_ops(agrees, dtype, node, x):
+    agrees(f"({dtype}[1, 3, 1] x) => ({dtype}[1, 3, 1] y) {{ y = {node}(x) }}", {"x": x})
+
+
+def test_instance_norm_takes_a_single_pixel(agrees):
+    feeds = *IMAGES, {"x": floats(2, 2, 1, 1)}
+    agrees(IMAGE + "{ y = InstanceNormalization(x, v, v) }", *feeds, v=np.float32([0.5, 2]))
+
+
+def test_a_fed_scale_of_1_leaves_its_axis_alone(agrees):
+    options = 'mode = "linear", coordinate_transformation_mode = "tf_half_pixel_for_nn"'
+    text = f"""(float[1, 2, 5, 7] x, float[4] s) => (float[a, b, c, d] y) {{
+        y = Resize<{options}>(x, r, s)
+    }}"""
+    agrees(text, IMAGES[0] | {"s": scales(2, 3)}, opset=11, r=np.float32([]))
+
+
+@pytest.mark.parametrize("side", ["SAME_UPPER", "SAME_LOWER"])
+@pytest.mark.parametrize(
+    ("node", "expected"),
+    [
+        ("MaxPool<{}>(x)", [1]),
+        ("AveragePool<{}>(x)", [1]),
+        ("Conv<{}>(x, w)", [1]),
+        ("ConvTranspose<{}>(x, w)", [1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0, 4, 0, 0, 0]),
+    ],
+)
+def test_same_padding_is_never_negative_at_the_front(tmp_path, node, expected, side):
+    node = node.format(f'kernel_shape = [1], strides = [4], auto_pad = "{side}"')
+    text = f"(float[1, 1, n] x) => (float[1, 1, m] y) {{ y = {node} }}"
+    program = imported(model_of(text, w=np.float32([[[1]]])), tmp_path / "m.onnx")
+    assert REFERENCE.run(program, {"x": [[[1, 2, 3, 4]]]}, ["y"])[0].tolist() == [[expected]]

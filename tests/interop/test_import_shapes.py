@@ -111,6 +111,22 @@ def test_a_named_dim_that_is_1_broadcasts(exe, path):
         exe.run(program, {"x": floats(2, 2, 2), "z": floats(3, 2, 2)}, ["y"])
 
 
+def test_a_squeeze_without_axes_refuses_a_named_dim_that_is_1(exe, path):
+    model = model_of("""(float[n, 1, 3] x) => (float[n, 3] y) {
+        rows = Squeeze(x)
+        y = Softmax<axis = 0>(rows)
+    }""")
+    program = imported(model, path)
+    assert_agrees(exe, program, model, {"x": floats(2, 1, 3)})
+    with pytest.raises(og.Error, match="n is 1, so a Squeeze without axes would drop it"):
+        exe.run(program, {"x": floats(1, 1, 3)}, ["y"])
+
+
+def test_an_output_has_the_shape_that_its_ops_give(path):
+    program = imported(model_of("(float[n, 3] x) => (float[1, 3] y) { y = Relu(x) }"), path)
+    assert program.var("y").shape == ("n", 3)
+
+
 def test_a_slice_as_long_as_a_dim_needs_no_stretching(path):
     model = model_of("""(float[n] x) => (float[n] y) {
         n = Shape(x)

@@ -16,12 +16,13 @@ _UNARY = {
     **{
         name.capitalize(): getattr(ops, name)
         for names in (
-            "abs neg sign reciprocal sqrt exp floor ceil round erf relu sigmoid",
+            "abs neg reciprocal sqrt exp floor ceil round erf relu sigmoid",
             "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
         )
         for name in names.split()
     },
     "IsNaN": ops.isnan,
+    "Sign": lambda x: ops.where(ops.isnan(x), x, ops.sign(x)) if is_float(x.dtype) else ops.sign(x),
     "Not": ops.logical_not,
     "BitwiseNot": ops.bitwise_not,
     "HardSwish": ops.hardswish,
@@ -148,6 +149,15 @@ def selu(node: Node, x: Variable) -> Variable:
 @converter("HardSigmoid")
 def hard_sigmoid(node: Node, x: Variable) -> Variable:
     return ops.clip(x * node["alpha"] + node["beta"], 0, 1)
+
+
+@converter("Shrink")
+def shrink(node: Node, x: Variable) -> Variable:
+    """Its function would round the attributes for integers, where only the result should be."""
+    real = x if is_float(x.dtype) else ops.cast(x, FLOAT64)
+    limit, bias = node["lambd"], node["bias"]
+    above = ops.where(real > limit, real - bias, 0)
+    return ops.cast(ops.where(real < -limit, real + bias, above), x.dtype)
 
 
 @converter("Gelu")

@@ -12,6 +12,8 @@ from .windows import Pooling
 
 @converter("InstanceNormalization")
 def instance_norm(node: Node, x: Variable, weight: Variable, bias: Variable) -> Variable:
+    if isinstance(channels := weight.shape[0], int):  # Unlike PyTorch's, it takes a single pixel.
+        return ops.group_norm(x, channels, weight, bias, node["epsilon"])
     return ops.instance_norm(x, weight=weight, bias=bias, eps=node["epsilon"])
 
 

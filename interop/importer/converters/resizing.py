@@ -92,8 +92,10 @@ def _sources(transform: str, s: Stretch, box: Variable | None, dtype: DType) -> 
         return ops.lerp(start, end, shares) * last
     if transform == "align_corners":
         return numbers * last / gaps
-    if transform not in _CENTERED:
-        return (numbers if transform == "asymmetric" else numbers + 0.5) * s.down / up
+    if transform == "asymmetric":
+        return numbers * s.down / up
+    if transform == "tf_half_pixel_for_nn":  # It would shift even an axis that is left alone.
+        return ops.where(up == s.down, numbers, (numbers + 0.5) * s.down / up)
     sources = (numbers + 0.5) * s.down / up - 0.5
     if transform == "half_pixel_symmetric":
         return sources + (s.length - ops.cast(s.count * s.down, dtype) / up) / 2

@@ -22,6 +22,10 @@ _LITERALS = {
     "value_int": INT64,
     "value_ints": INT64,
 }
+_RANK_VARIES = (
+    "{} is 1, so a Squeeze without axes would drop it, but a program's ranks are fixed; "
+    "export the model with an axis for its squeeze, or with a fixed size there"
+)
 
 
 @converter("Constant")
@@ -103,6 +107,9 @@ def flatten(node: Node, x: Variable) -> Variable:
 @converter("Squeeze")
 def squeeze(node: Node, x: Variable, axes: Variable | None = None) -> Variable:
     if (given := node.ints(axes, "axes")) is None:
+        for size in x.shape:
+            if isinstance(size, dims.Dim) and not dims.is_at_most(2, size):
+                x = check(x, ops.constant(size) != 1, _RANK_VARIES.format(size))
         return ops.squeeze(x)
     dropped = as_axes(given, x.ndim)
     return ops.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
