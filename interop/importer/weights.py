@@ -52,6 +52,8 @@ class Roles:
         self.candidates = _reaching_outputs(graph)
         self.copies = _equal_weights(model)
         self.declared = _declared_by_pytorch(model)
+        if not _is_traced(model):  # A parameter is trained even as an exponent or a bound.
+            self.candidates.update(name for name, trained in self.declared.items() if trained)
         # An exporter that has initializers keeps masks and tables in its `Constant` nodes.
         has_initializers = any(x.data_type in _FLOATS and x.dims for x in graph.initializer)
         if (is_pytorch := model.producer_name == "pytorch") or has_initializers:

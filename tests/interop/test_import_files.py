@@ -61,6 +61,17 @@ def test_only_weights_are_parameters(path):
     assert names(program.states()) == ["scale", "bias", "mean", "variance", "stored"]
 
 
+@pytest.mark.parametrize(("kind", "trained"), [("PARAMETER", ["p"]), ("BUFFER", [])])
+def test_an_exponent_that_pytorch_calls_a_parameter_is_one(path, kind, trained):
+    model = model_of("(float[n] x) => (float[n] y) { y = Pow(x, p) }", p=np.float32([3]))
+    model.graph.metadata_props.add(
+        key="pkg.torch.export.ExportedProgram.graph_signature", value="p"
+    )
+    notes = model.graph.value_info.add(name="p").metadata_props
+    notes.add(key="pkg.torch.export.graph_signature.InputSpec.kind", value=kind)
+    assert [x.name for x in imported(model, path).parameters()] == trained
+
+
 def test_a_size_from_data_freezes_no_weight(path):
     model = model_of("""(float[1] x) => (float[k] y) {
         a = Mul(x, w)
