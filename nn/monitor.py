@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 COLUMNS = ("step", "parameter", "mean_abs", "norm", "flag", "min", "max", "histogram")
+MOST_RECORDS = 20_000  # in memory, so that a long fit does not fill it. The logs hold all.
 
 
 class GradientWarning(UserWarning):
@@ -42,7 +43,7 @@ class GradientRecord:
 
 
 class GradientMonitor(Callback):
-    """Adds a record of each gradient to `records`, every `every` steps.
+    """Adds a record of each gradient to `records`, every `every` steps. It keeps the last 20,000.
 
     It writes them as TensorBoard events under `logdir`, with the losses and metrics, and as rows
     of the file `csv`. A gradient whose mean absolute value is below `vanishing`, whose norm is
@@ -77,6 +78,7 @@ class GradientMonitor(Callback):
     def on_after_backward(self, trainer: Trainer, grads: dict[str, Array]) -> None:
         records = [self._record(trainer.step, name, x) for name, x in grads.items()]
         self.records += records
+        del self.records[:-MOST_RECORDS]
         if self._table:
             self._table.write([_row(record) for record in records])
         if self._events:

@@ -205,8 +205,9 @@ class Trainer(metaclass=Checked):
         if isinstance(data, Mapping):
             return Batches(self.program, data, batch_size, drop_last)
         check_feeds(data, "the data", repeated=epochs is not None and epochs > 1)
-        if batch_size is not None:
-            raise ArgumentError("batch_size cuts arrays; each feed of an iterable is one batch")
+        if batch_size is not None or drop_last:
+            option = "drop_last" if batch_size is None else "batch_size"
+            raise ArgumentError(f"{option} cuts arrays; each feed of an iterable is one batch")
         return data
 
     def _held_out(self, validation: Data, batch_size: int | None) -> Batches | Iterable[Feed]:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import json
-import math
 import os
 import signal
 import sys
@@ -30,6 +28,7 @@ from ..nn.callbacks import Callback, Checkpoint
 from ..nn.monitor import GradientMonitor
 from ..nn.progress import format_metrics
 from ..nn.trainer import Trainer
+from . import results
 from .feeds import feed_option, read_feeds
 from .model import load_model
 from .options import (
@@ -253,9 +252,6 @@ def _report(trainer: Trainer, output: Path, start: int, as_json: bool) -> None:
         if trainer.history:
             say(format_metrics(trainer.history[-1]))
         return
-    history = [
-        {name: value if math.isfinite(value) else None for name, value in epoch.items()}
-        for epoch in trainer.history
-    ]
     result = {"output": str(output), "first_step": start, "step": trainer.step}
-    say(json.dumps(result | {"finished": trainer.step == trainer.last_step, "history": history}))
+    finished = trainer.step == trainer.last_step
+    say(results.as_json(result | {"finished": finished, "history": trainer.history}))

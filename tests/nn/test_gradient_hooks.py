@@ -220,3 +220,10 @@ def test_a_log_that_cannot_be_written_is_refused(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     with pytest.raises(og.FileError, match=r"pip install \"\.\[tensorboard\]\""):
         og.Trainer(net(), [og.GradientMonitor(tmp_path)]).fit(FEED)
+
+
+def test_the_monitor_keeps_only_its_last_records(monkeypatch):
+    monkeypatch.setattr("opgraph.nn.monitor.MOST_RECORDS", 4)
+    monitor = og.GradientMonitor(vanishing=0)
+    og.Trainer(net(), callbacks=[monitor], executor=REFERENCE).fit(FEED, steps=3)
+    assert [record.step for record in monitor.records] == [1, 2, 2, 2]

@@ -194,6 +194,7 @@ def test_weights_that_a_finite_loss_spoilt_are_not_saved(tmp_path):
         (lambda t: t.fit(DATA, resume="a\0.opg"), "the path of a checkpoint"),
         (lambda t: t.fit(DATA, 0), "batch_size must be at least 1"),
         (lambda t: t.fit(DATA, 11, drop_last=True), "fill no batch"),
+        (lambda t: t.fit([DATA], drop_last=True), "drop_last cuts arrays"),
         (lambda t: t.fit(DATA, epochs=1, steps=1), "not both"),
         (lambda t: t.fit(DATA, epoch=1), "epoch"),
         (lambda t: t.fit(DATA, validation={"x": [1]}), "validation data, this run needs a feed"),
