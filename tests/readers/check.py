@@ -14,6 +14,7 @@ from opgraph.executor.cpu.host import host_machine
 from opgraph.executor.cpu.plan import NativePlan
 from opgraph.framework import dims, memory
 from opgraph.framework.dot import to_dot
+from opgraph.framework.dtypes import is_float
 from opgraph.tools.feeds import read_feeds
 from opgraph.tools.model import load_model, outputs_of
 
@@ -51,8 +52,11 @@ def _use(program, feed):
         to_dot(program, all_ops=True)
         again = og.Program.parse_from_string(program.serialize_to_string())
         assert len(str(again).splitlines()) >= len(program.global_block().ops)
-        with contextlib.suppress(og.Error):
+        with contextlib.suppress(og.Error), og.program_guard(program):
             program.clone(for_test=True)
+            if not program.global_block().requests:
+                sides = outputs_of(program), program.inputs()
+                og.gradients(*([x for x in side if is_float(x.dtype)] for side in sides))
     ops = list(_all_ops(program.global_block()))
     if feed is None and (feed := _small_feed(program, ops)) is None:
         with contextlib.suppress(og.Error):
