@@ -1,4 +1,4 @@
 """Feeds our readers good files with seeded damage. Each must load, or be refused by name.
 
-`PYTHONPATH=tests python -P -m readers START STOP [READER ...]` tries a range of seeds.
+From `tests/`, `python -m readers START STOP [READER ...]` tries a range of seeds.
 """
