@@ -104,7 +104,7 @@ def try_out(folder, python, url, oldest):
             run(folder, programs / "opgraph", *shlex.split(command))
         run(folder, programs / "python", "-c", script)
 
-    install(f"opgraph @ {url}", *(lowest(project["dependencies"]) if oldest else []))
+    install(url, *(lowest(project["dependencies"]) if oldest else []))
     job([], re.search(r"```python\n(.*?)```", README, re.DOTALL)[1] + AFTER_THE_README)
     job([*re.findall(r"^opgraph (.*)", README, re.MULTILINE), *COMMANDS], AFTER_TRAINING)
     extra = project["optional-dependencies"]["onnx"]
