@@ -33,6 +33,10 @@ def as_fetch_list(given: Any) -> list[Variable | str]:
     return [] if given is None else list(given)
 
 
+def is_on_gpu(value: object) -> bool:
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, Array]:
     """Each fed input with its array, in the declared dtype."""
     arrays: dict[Variable, Array] = {}

@@ -15,6 +15,7 @@ from ..framework.errors import DeviceError
 from ..framework.job import JOINED, Job
 
 INSTALL = 'run pip install ".[mpi]" in the folder of opgraph\'s source'
+OPT_OUT = "set OPGRAPH_MPI=0 for a process that has nothing to do with the others"
 SPIN_SECONDS = 2e-3  # for which a rank keeps its core while it waits for the others
 
 
@@ -28,15 +29,14 @@ class Mpi:
         except (ImportError, RuntimeError) as error:  # The second: it found no MPI library.
             raise DeviceError(
                 f"{started}, but it cannot reach the others without mpi4py "
-                f"({str(error).strip().splitlines()[0]}); {INSTALL}, or set OPGRAPH_MPI=0 for "
-                "processes that have nothing to do with each other"
+                f"({str(error).strip().splitlines()[0]}); {INSTALL}, or {OPT_OUT}"
             ) from None
         if not self._mpi.Is_initialized():
             self._mpi.Init_thread()
         if (size := self._mpi.COMM_WORLD.Get_size()) != job.size:
             raise DeviceError(
                 f"{started}, but MPI counts {size}; start the job with the mpiexec of the MPI "
-                f"that mpi4py uses ({self._mpi.get_vendor()[0]})"
+                f"that mpi4py uses ({self._mpi.get_vendor()[0]}), or {OPT_OUT}"
             )
         os.environ[JOINED] = str(os.getpid())
         self._size = job.size

@@ -14,7 +14,7 @@ from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, RunError
 from ..framework.interpreter import Run
 from ..framework.operator import OperatorWithKernel
-from ..framework.program import Program
+from ..framework.program import Program, require_original
 from ..framework.scope import Scope
 from ..framework.variable import Variable
 from .feeds import as_feed, as_fetch_list
@@ -69,6 +69,7 @@ def check_numerics(
     """
     if not isinstance(program, Program) or not isinstance(scope, Scope | None):
         raise ArgumentError("check_numerics takes the arguments of Executor.run")
+    require_original(program, "check_numerics")
     scope = program.scope if scope is None else scope
     plan = Plan(program, [program.var(x) for x in as_fetch_list(fetch_list)])
     values, sizes = plan.check(as_feed(feed))

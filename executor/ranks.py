@@ -32,9 +32,10 @@ from .mpi import Mpi
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-NUMBERS = 3  # that a rank may bring to a meeting
+NUMBERS = 5  # that a rank may bring to a meeting
 FAILED, UNEXPLAINED, LEFT = -1, -2, -3  # in place of the checksum of what a rank is about to do
 GRACE_SECONDS = 5.0  # for the others to hear of a crash, before the job is ended for them
+_SAME_CALLS = "; every rank must make the same runs, fits and evaluations"
 
 
 class Unexplained(Exception):
@@ -141,7 +142,7 @@ class Ranks:
         if crash := getattr(sys, "last_value", None):
             mpi.deadline = time.monotonic() + GRACE_SECONDS
         try:
-            self._meet(LEFT, f" with {_text(crash)}" if crash else "")
+            self._meet(LEFT, f" with {_text(crash)}" if crash else _SAME_CALLS)
         except (TimeoutError, KeyboardInterrupt):
             self._abort(mpi, "has failed")
         except RunError:  # It has heard of its own departure.

@@ -184,6 +184,12 @@ def require_program(given: object, function: str) -> None:
     raise ArgumentError(f"{function} takes a Program, not {type(given).__name__}; {remedy}")
 
 
+def require_original(given: Program, function: str) -> None:
+    require_program(given, function)
+    if given.is_part:
+        raise ProgramError(f"the program is data-parallel already; give {function} the original")
+
+
 def describe(given: object) -> str:
     """What was given in a variable's place, and how to get a variable from it."""
     if hasattr(given, "named_parameters") or isinstance(given, Program):

@@ -50,6 +50,7 @@ class Scope:
         self.replicas: dict[str, Replica] = {}  # A device's plans make them.
         self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
         self.released: set[str] = set()  # the state that the ranks of a job keep in shares
+        self.unshared: set[str] = set()  # what was set here since the ranks last agreed on it
         self.version = 0  # It grows whenever a value changes.
         self._changes: dict[frozenset[str], int] = {}  # the version of each group's last change
         self._users: weakref.WeakSet[Program] = weakref.WeakSet()
@@ -191,6 +192,7 @@ class Scope:
         else:
             self._arrays[state.name] = _aligned_copy(state, value)
         self.released.discard(state.name)
+        self.unshared.add(state.name)
         self.note_change(frozenset([state.name]))
         if replica := self.replicas.get(state.name):
             replica.ahead, replica.behind = False, True

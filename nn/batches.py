@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..executor.feeds import checked_feeds
+from ..executor.feeds import checked_feeds, is_on_gpu
 from ..executor.plan import Plan
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import ArgumentError, Error, FeedError
@@ -44,7 +44,7 @@ def share_of(feed: Mapping[Any, Any], axes: Mapping[str, int]) -> Mapping[Any, A
         for key, value in feed.items():
             axis = axes.get(key.name if isinstance(key, Variable) else key)
             if axis is not None and axis < np.ndim(value):
-                array = value if hasattr(value, "shape") else np.asarray(value)
+                array = value if is_on_gpu(value) else np.asarray(value)
                 share[key] = array[(slice(None),) * axis + (_own(array.shape[axis]),)]
     return share
 

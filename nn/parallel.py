@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import hashlib
+import warnings
 import weakref
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler.graph import decompose, equal_dims, prune, with_sizes
-from ..executor.feeds import checked_feeds
+from ..executor.feeds import checked_feeds, is_on_gpu
 from ..executor.joint import JointPlan, JointProgram
 from ..executor.ranks import ranks
 from ..framework.block import Block, needed_ops
@@ -24,12 +25,20 @@ from ..framework.dtypes import UINT8
 from ..framework.errors import ArgumentError, FeedError, ProgramError, suggest
 from ..framework.files import optimizer_state
 from ..framework.operator import communicates
-from ..framework.program import Program, require_program
+from ..framework.program import Program, require_original
 from ..framework.scope import Scope
 from ..framework.shapes import TensorType
 from ..framework.variable import Data, State, Variable
 from .placement import WHOLE, Batch, Placement, Rows
-from .shares import collect, hand_out, share_name, share_type, shareable, with_shares
+from .shares import (
+    collect,
+    hand_out,
+    set_on_any_rank,
+    share_name,
+    share_type,
+    shareable,
+    with_shares,
+)
 from .spreading import Spreader
 
 SIZES = "@sizes"  # An input without elements, whose shape tells a run what its feeds cannot.
@@ -45,9 +54,7 @@ def data_parallel(
     `batch_dim`: by default "batch", or else the first dim of the inputs. With `shard_optimizer`,
     each rank keeps and updates only its share of the optimizer's state.
     """
-    require_program(program, "data_parallel")
-    if program.is_part:
-        raise ProgramError("the program is data-parallel already; give data_parallel the original")
+    require_original(program, "data_parallel")
     return ParallelProgram(program, batch_of(program, batch_dim), bool(shard_optimizer))
 
 
@@ -68,6 +75,31 @@ def batch_of(program: Program, name: str | None = None) -> Size:
 def row_axes(program: Program) -> Mapping[str, int]:
     """Where the rows lie, in each input of which a rank takes only its own."""
     return program.axes if isinstance(program, ParallelProgram) else {}
+
+
+def review_batch(program: Program, feed: Mapping[Any, Any], what: str) -> None:
+    """Warn unless the ranks have the same whole batch, and will divide all of its rows."""
+    if not isinstance(program, ParallelProgram):
+        return
+    fed = checked_feeds(program.source, {k: x for k, x in feed.items() if not is_on_gpu(x)})
+    checksums = ranks().meet(what, sum(zlib.crc32(x.tobytes()) for x in fed.values()))
+    if ranks().rank:
+        return
+    if any(found != checksums[0] for found in checksums):
+        warnings.warn(
+            "the ranks were given different data, and each takes only its rows of its own; give "
+            "all of it to every rank, and shuffle or split it with the same seed on each",
+            stacklevel=1,
+        )
+    named = {x: a.shape[:1] for x, a in fed.items() if x.ndim and isinstance(x.shape[0], Dim)}
+    rows = {length for x, length in named.items() if x.name in program.axes}
+    for x, length in named.items():
+        if length in rows and x.name not in program.axes:
+            warnings.warn(
+                f"the ranks divide the dim {program.batch}, so each computes on all of {x}; "
+                "if that has the batch's rows too, declare the inputs with one name for them",
+                stacklevel=1,
+            )
 
 
 class ParallelProgram(JointProgram):
@@ -97,6 +129,7 @@ class ParallelProgram(JointProgram):
         graph = with_shares(graph, set(shared)) if shared else graph
         read = {x for op in block.ops for x in op.inputs}
         self._read = [x for x in source.states() if x in read]
+        self._read_names = {x.name for x in self._read}
         self._spreader = Spreader(rows := Batch(batch, symbol("@own_rows"), symbol("@first_row")))
         self.axes: dict[str, int] = {}  # of the rows, in each input that has some
         with building_with(block=self._block, name_scope=""):
@@ -187,27 +220,39 @@ class ParallelProgram(JointProgram):
             self.hand_out_state(scope)
         feed = {key.name if isinstance(key, Variable) else key: x for key, x in feed.items()}
         count, described = self._describe(feed)
-        has_whole = not self._shared <= scope.released
         fetches = ", ".join(x.name for x in plan.plan.fetches) or "nothing"
         what = f"a run of {self._name} that fetches {fetches} by {plan.description}, on {described}"
-        table = self._ranks.meet(what, count or 0, self.runs, has_whole)
-        counts, (_, self.runs, has_whole) = [row[0] for row in table], table[0]
-        if has_whole:
-            self._hand_out(scope, [x for x in self._read if x.name in self._shared])
+        counts = self._meet_in_one_state(what, count or 0, scope)
         if count is None:
             return feed
         if isinstance(self.batch, int) and sum(counts) != self.batch:
-            raise FeedError(f"the inputs take {self.batch} rows in all, but were fed {counts}")
+            raise FeedError(
+                f"the inputs take {self.batch} rows in all, but were fed {list(counts)}"
+            )
         start, totals = sum(counts[: self._ranks.rank]), [sum(counts)] * (1 + len(self._aliases))
         return {**feed, SIZES: np.empty((0, start, count, *totals), UINT8)}
+
+    def _meet_in_one_state(self, what: str, count: int, scope: Scope) -> Sequence[int]:
+        """Every rank's count. Where a script has changed the state on any rank, rank 0's holds."""
+        has_whole = not self._shared <= scope.released
+        has_set = not scope.unshared.isdisjoint(self._read_names)
+        table = self._ranks.meet(what, count, self.runs, scope.step, has_set, has_whole)
+        counts, (self.runs, *_), steps, have_set, have_whole = zip(*table, strict=True)
+        if len(set(steps)) > 1:
+            self.hand_out_state(scope)
+            return counts
+        if any(have_set):
+            self._hand_out(scope, set_on_any_rank(scope, self._read))
+        if have_whole[0]:
+            self._hand_out(scope, [x for x in self._read if x.name in self._shared])
+        return counts
 
     def _describe(self, feed: Mapping[Any, Any]) -> tuple[int | None, str]:
         """The number of rows, and all else of the feeds, which must be the same on every rank."""
         count, parts = None, []
         for name, value in feed.items():
             axis, note = self.axes.get(name), ""
-            on_gpu = hasattr(value, "__cuda_array_interface__")
-            if not on_gpu and (axis is None or not isinstance(value, np.ndarray)):
+            if not is_on_gpu(value) and (axis is None or not isinstance(value, np.ndarray)):
                 (value,) = checked_feeds(self.source, {name: value}).values()
                 note = f" (checksum {zlib.crc32(value.tobytes()):08x})" if axis is None else ""
             shape = list(value.shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -12,12 +13,13 @@ from ..executor.ranks import ranks
 from ..framework.block import Block, OpIds, needed_ops
 from ..framework.context import building_with
 from ..framework.dims import evaluate, evaluate_shape, product
+from ..framework.dtypes import INT32
 from ..framework.job import current_job
 from ..framework.operator import OperatorWithKernel
 from ..framework.scope import Scope
 from ..framework.shapes import TensorType
 from ..framework.variable import State, Variable
-from ..ops.collectives import AllGather
+from ..ops.collectives import AllGather, AllReduce
 from ..ops.creation import Cast
 from ..ops.elementwise import ElementwiseOp
 from ..ops.views import pad_axis, slice_axis
@@ -110,6 +112,13 @@ def hand_out(scope: Scope, states: Sequence[State], shared: Collection[str]) -> 
             scope.release(state)
         elif job.rank:
             scope[state.name] = value
+    scope.unshared.difference_update(x.name for x in states)
+
+
+def set_on_any_rank(scope: Scope, states: Sequence[State]) -> list[State]:
+    own = np.array([x.name in scope.unshared for x in states], INT32)
+    ranks().exchange(AllReduce(), own, counts := np.empty_like(own))
+    return list(itertools.compress(states, counts))
 
 
 def collect(scope: Scope, states: Sequence[State]) -> None:
@@ -122,3 +131,4 @@ def collect(scope: Scope, states: Sequence[State]) -> None:
             job.exchange(AllGather(length=flat.size), share, flat)
             if not job.rank:
                 scope[state.name] = flat[: _count(state)].reshape(evaluate_shape(state.shape, {}))
+                scope.unshared.discard(state.name)

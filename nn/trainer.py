@@ -24,7 +24,7 @@ from ..framework.variable import Variable
 from .arguments import count
 from .batches import Batches, check_feeds, rows_in, share_of
 from .callbacks import Callback, Checkpoint
-from .parallel import ParallelProgram, batch_of, row_axes
+from .parallel import ParallelProgram, batch_of, review_batch, row_axes
 from .progress import progress_callback
 from .stepper import Feed, Gradients, Stepper, mean_of
 
@@ -237,11 +237,10 @@ class Trainer(metaclass=Checked):
         _, test, fetches = self._test_mode()
         test.runs = 0  # What it draws is then alike in every epoch.
         means, names = _Means(list(fetches)), list(fetches.values())
-        axes = row_axes(test)
         if isinstance(source, Batches):
-            feeds = source.epoch(axes=axes)
+            feeds = source.epoch(axes=_reviewed_axes(test, source))
         else:
-            feeds = (share_of(as_feed(feed), axes) for feed in source)
+            feeds = _shares(test, source)
         for feed in feeds:
             means.add([mean_of(x) for x in self.executor.run(test, feed, names)], rows_in(feed))
         if not means.rows:
@@ -268,9 +267,10 @@ class Trainer(metaclass=Checked):
     def _array_epochs(
         self, batches: Batches, seed: int | None, origin: int
     ) -> Iterator[Iterator[Feed]]:
+        axes = _reviewed_axes(self._stepper.guarded, batches)
         while True:
             self.epoch, skip = divmod(self.step - origin, batches.count)
-            yield batches.epoch(seed, self.step - skip, skip, row_axes(self._stepper.guarded))
+            yield batches.epoch(seed, self.step - skip, skip, axes)
 
     def _feed_epochs(
         self, feeds: Iterable[Feed], skip: int, epochs: int | None
@@ -284,11 +284,11 @@ class Trainer(metaclass=Checked):
                 if skip:
                     skip -= 1
                 else:
-                    yield share_of(as_feed(feed), row_axes(self._stepper.guarded))
+                    yield feed
 
         for epoch in itertools.count() if epochs is None else range(epochs):
             self.epoch, seen = epoch, 0
-            yield remaining()
+            yield _shares(self._stepper.guarded, remaining())
             if not seen:
                 raise FeedError(f"the data has no feeds left at step {self.step:,}")
 
@@ -356,6 +356,19 @@ class Trainer(metaclass=Checked):
         except Error as error:
             error.message = f"at step {self.step:,}, {error.message}"
             raise
+
+
+def _reviewed_axes(program: Program, batches: Batches) -> Mapping[str, int]:
+    if axes := row_axes(program):
+        review_batch(program, next(batches.epoch()), f"a pass over {batches}")
+    return axes
+
+
+def _shares(program: Program, feeds: Iterable[Feed]) -> Iterator[Feed]:
+    for at, feed in enumerate(map(as_feed, feeds)):
+        if not at:
+            review_batch(program, feed, "a pass over feeds")
+        yield share_of(feed, row_axes(program))
 
 
 def _watches(callback: Callback) -> bool:

@@ -11,7 +11,7 @@ from ...framework.atomic import check_writable
 from ...framework.calls import checked
 from ...framework.errors import ArgumentError, FileError
 from ...framework.files import GRAPH_SUFFIXES, PathLike, as_path
-from ...framework.program import Program, require_program
+from ...framework.program import Program, require_original
 from ...framework.variable import Variable
 from ..extra import require_onnx
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 @checked
 def to_onnx(program: Program, path: PathLike, fetch_list: Sequence[Variable | str]) -> None:
     """Write the ONNX model that computes `fetch_list` in test mode, with the present weights."""
-    require_program(program, "to_onnx")
+    require_original(program, "to_onnx")
     if (path := as_path(path)).suffix.lower() in (".opg", *GRAPH_SUFFIXES):
         raise FileError(f"cannot write {path}: that suffix is og.save's; name an ONNX file .onnx")
     fetches = [program.var(x) for x in as_fetch_list(fetch_list)]

@@ -47,4 +47,5 @@ def run_checks(ranks, module, *names, cwd=None):
     done = mpiexec(ranks, "-c", code, cwd=cwd)
     assert done.returncode == 0, done.stdout + done.stderr
     assert [f"passed {name}" for name in names] == done.stdout.splitlines()
+    assert "the ranks" not in done.stderr  # No check is warned of its data unawares.
     return done

@@ -1,7 +1,8 @@
 """Checks that every rank of a job runs. Each rank works out one process's result by itself."""
 
+import itertools
 import os
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -150,6 +151,58 @@ def ranks_that_differ_are_told():
         PLAIN.run(parallel, {x: [1], scale: RANK}, [total])
     with told(r"all_reduce of float32\[1\].*all_reduce of float32\[2\]"):
         BOTH[1].run(program, {x: np.ones(1 + RANK)}, [summed])
+
+
+def data_that_is_not_divided_as_it_seems_is_reported():
+    def warns(words):
+        return nullcontext() if RANK else pytest.warns(UserWarning, match=words)
+
+    data = next(models.feeds("gradient_penalty"))
+    own = {name: np.roll(x, RANK, 0) for name, x in data.items()}  # as unseeded shuffling does
+    trainer = og.Trainer(models.built("gradient_penalty")[0], executor=PLAIN, progress=False)
+    for call, given in itertools.product((trainer.fit, trainer.evaluate), (own, [own])):
+        with warns("the ranks were given different data"):
+            call(given)
+    with pytest.raises(og.ProgramError, match=r"(?s)over 7 rows.*over 6 rows"):
+        trainer.evaluate({name: x[RANK:] for name, x in data.items()})
+    with og.program_guard(og.Program()) as program:
+        x, y = og.data("x", ["batch_size", "time"]), og.data("y", ["batch", "words"])
+        scale = og.create_parameter([])
+        og.optimizer.SGD(0.1).minimize(og.mse_loss(og.flatten(x) * scale, og.flatten(y)))
+    with warns(r"divide the dim batch, so each computes on all of x float32\[batch_size, time\]"):
+        og.Trainer(program, executor=PLAIN, progress=False).fit({x: data["x"], y: data["x"]})
+
+
+def state_that_a_script_changes_follows_rank_0():
+    for shards in (False, True):
+        (one, _), (source, _) = models.built("fixed_batch"), models.built("fixed_batch")
+        parallel = og.distributed.data_parallel(source, shard_optimizer=shards)
+        feed, (first, second, *_) = next(models.feeds("fixed_batch")), source.parameters()
+
+        def step(one=one, parallel=parallel, feed=feed):
+            PLAIN.run(one, feed)
+            PLAIN.run(parallel, share_of(feed, parallel.axes))
+
+        step()
+        one.scope[first.name] *= 2
+        source.scope[second if RANK else first] *= 2
+        step()
+        parallel.collect_state(source.scope)
+        for program in [one] if RANK else [one, source]:  # Rank 0 takes a step by itself.
+            PLAIN.run(program, feed)
+        step()
+        parallel.collect_state(source.scope)
+        assert_same_state(source, one)
+
+
+def ranks_that_take_different_branches_are_told():
+    with og.program_guard(og.Program()) as program:
+        x, kept = og.data("x", []), og.create_global_var([], 0)
+        og.assign(kept, og.cond(x > 0, lambda: og.all_reduce(x), lambda: x - 1))
+    for executor in BOTH:
+        with pytest.raises(og.ProgramError, match="rank 1 is at all_reduce"):
+            executor.run(program, {x: RANK})
+        assert program.scope[kept] == 0
 
 
 def buckets_leave_during_the_backward_pass():

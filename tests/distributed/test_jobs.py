@@ -37,6 +37,9 @@ def test_two_ranks(tmp_path):
         "a_failure_after_the_last_collective_too",
         "a_rank_that_catches_an_error_hears_of_one_that_does_not",
         "ranks_that_differ_are_told",
+        "ranks_that_take_different_branches_are_told",
+        "data_that_is_not_divided_as_it_seems_is_reported",
+        "state_that_a_script_changes_follows_rank_0",
         "buckets_leave_during_the_backward_pass",
         "a_trainer_gives_one_process_s_fit",
         "ranks_divide_the_cores",
@@ -126,7 +129,7 @@ def test_the_command_reports_another_rank_s_mistake_once(tmp_path, train):
 @pytest.mark.parametrize(
     ("first", "second", "words"),
     [
-        ("run()", "raise SystemExit", "rank 1 has left the job"),
+        ("run()", "raise SystemExit", "rank 1 has left the job; every rank must"),
         ("time.sleep(999)", "1 / 0", "rank 1 has failed, so the job ends"),
     ],
 )

@@ -14,7 +14,7 @@ from opgraph.executor.compiled import CompiledPlan, optimized_graph
 from opgraph.executor.plan import Plan
 from opgraph.framework.dims import evaluate, product, symbols_of
 from opgraph.framework.job import Job, current_job
-from opgraph.nn.batches import Batches
+from opgraph.nn.batches import Batches, share_of
 from opgraph.tools.main import main
 
 SLURM = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=2"
@@ -68,6 +68,22 @@ def test_a_rank_reads_only_its_rows(launched):
     shares = list(batches.epoch(axes={"x": 0, "y": 0}))
     assert [(share["y"].tolist(), share.rows) for share in shares] == [([3, 4], 7), ([8], 2)]
     assert all((share["x"] == 1).all() for share in shares)
+
+
+def test_a_table_is_divided_by_its_rows(launched):
+    class Table:
+        """As a data frame, it has a shape, and its items are columns."""
+
+        shape = (6, 2)
+
+        def __array__(self, dtype=None, copy=None):
+            return np.arange(12).reshape(self.shape)
+
+        def __getitem__(self, column):
+            raise KeyError(column)
+
+    launched(MPICH)
+    assert share_of({"x": Table()}, {"x": 0})["x"].tolist() == [[4, 5], [6, 7]]
 
 
 def collectives(name):
@@ -137,7 +153,7 @@ def test_the_batch_may_be_any_named_dim():
         og.distributed.data_parallel(program, batch_dim="row")
 
 
-def test_what_cannot_be_made_parallel_is_refused():
+def test_what_cannot_be_made_parallel_is_refused(tmp_path):
     with og.program_guard(og.Program()) as program:
         with pytest.raises(og.ProgramError, match="no input with rows"):
             og.distributed.data_parallel(program)
@@ -145,6 +161,10 @@ def test_what_cannot_be_made_parallel_is_refused():
         parallel = og.distributed.data_parallel(program)
         with pytest.raises(og.ProgramError, match="data-parallel already"):
             og.distributed.data_parallel(parallel)
+        with pytest.raises(og.ProgramError, match="give to_onnx the original"):
+            og.to_onnx(parallel, tmp_path / "model.onnx", [x])
+        with pytest.raises(og.ProgramError, match="give check_numerics the original"):
+            og.check_numerics(parallel, {x: [1]}, [x])
         with pytest.raises(og.ProgramError, match="apply data_parallel last"):
             og.amp(parallel)
         with pytest.raises(og.ProgramError, match="built after data_parallel"):
