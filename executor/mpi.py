@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib
 import os
+import select
+import sys
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +26,11 @@ class Mpi:
 
     def __init__(self, job: Job) -> None:
         started = f"this process is rank {job.rank} of {job.size} that a launcher has started"
+        if "mpi4py.MPI" not in sys.modules and _launcher_has_hung_up():
+            raise DeviceError(
+                f"{started}, but its link to the launcher is closed. That serves only the first "
+                "process of a rank that imports opgraph; set OPGRAPH_MPI=0 for the earlier ones"
+            )
         try:
             self._mpi: Any = importlib.import_module("mpi4py.MPI")
         except (ImportError, RuntimeError) as error:  # The second: it found no MPI library.
@@ -83,6 +90,15 @@ class Mpi:
         if self._world.Get_rank() == src:
             out[...] = x
         self._complete(self._world.Ibcast(_bytes(out), src))
+
+
+def _launcher_has_hung_up() -> bool:
+    """Starting MPI would then abort the process, as in a rank's script of several commands."""
+    if not (descriptor := os.environ.get("PMI_FD", "")).isdecimal():
+        return False
+    link = select.poll()
+    link.register(int(descriptor), select.POLLHUP)
+    return bool(link.poll(0))
 
 
 def _bytes(array: Array) -> Array:

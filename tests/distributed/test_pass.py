@@ -1,5 +1,6 @@
 """What can be seen of a job from one process: its environment, and the program of a rank."""
 
+import socket
 import sys
 from collections import Counter
 
@@ -57,6 +58,14 @@ def test_without_mpi4py_a_job_says_so(launched, monkeypatch):
     with pytest.raises(
         og.DeviceError, match=r'rank 1 of 3.*without mpi4py.*pip install ".\[mpi\]"'
     ):
+        og.Trainer(models.built("batch_norm")[0])
+
+
+def test_a_rank_s_second_command_is_told_why_it_cannot_join(launched):
+    own, launcher = socket.socketpair()
+    launcher.close()
+    with own, pytest.raises(og.DeviceError, match="OPGRAPH_MPI=0 for the earlier ones"):
+        launched(f"{MPICH} PMI_FD={own.fileno()}")
         og.Trainer(models.built("batch_norm")[0])
 
 
