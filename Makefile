@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models test-install lint format bench bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models test-install lint format bench bench-inference bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -60,6 +60,9 @@ format: $(VENV)/.has-lint  ## Format the code
 # These variables would hold NumPy's BLAS to other kernels than it picks for this processor.
 bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX; DEVICE=cuda for a GPU
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/run.py --device $(DEVICE)
+
+bench-inference: $(VENV)/.has-bench $(VENV)/.has-models  ## Time ONNX models beside onnxruntime
+	$(RUN) benchmarks/inference.py
 
 bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside DistributedDataParallel
 	$(RUN) benchmarks/scaling.py
