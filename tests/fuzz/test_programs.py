@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 
 import pytest
-from op_table.harness import op_types
+from op_table.harness import Built, in_dtype, op_types
 
 from fuzz.campaign import Worker
 from fuzz.generator import Generator
@@ -56,9 +56,10 @@ def test_each_registered_op_is_reached_and_has_a_rule_for_its_rounding():
     missing = {
         name for name, op in registered_ops().items() if op.__module__.startswith("opgraph.")
     }
-    for seed in range(20):
-        for name in ROWS:
-            if missing:
+    for name, case in ROWS.items():
+        own = op_types(Built(case, in_dtype(case.inputs, "float32")).program.global_block().ops)
+        for seed in range(8):
+            if not missing.isdisjoint([*own, *case.covers]):
                 visit(ops := live_ops(name, seed, ("gradients",) * (seed % 2)))
                 missing -= op_types(ops)
     assert sorted(missing) == []
