@@ -192,7 +192,14 @@ def _can_share(earlier: Nest, later: Nest) -> bool:
 
 def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -> list[Sweep]:
     """Keep buffers that no other kernel uses out of memory: drop them, or hold one row of them."""
-    loaded = {read.source for sweep in sweeps for store in sweep.stores for read in store.reads}
+    loaded: set[Buffer] = set()
+
+    def is_live(store: Store) -> bool:
+        return store.buffer in loaded or store.can_fail or not is_private(store.buffer)
+
+    for sweep in reversed(sweeps):  # What only dead stores read is dead too.
+        for store in filter(is_live, reversed(sweep.stores)):
+            loaded.update(read.source for read in store.reads)
     scratch: dict[Buffer, Buffer] = {}
     for buffer in loaded:
         share = exact_quotient(buffer.size, row.extent)
@@ -212,10 +219,9 @@ def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -
     rewrite, result = Rewriter({}, on_read if scratch else None), []
     for sweep in sweeps:
         stores = []
-        for store in sweep.rewritten(rewrite).stores:
-            if store.buffer in loaded or store.can_fail or not is_private(store.buffer):
-                buffer, index = moved(store.buffer, store.index)
-                stores.append(replace(store, buffer=buffer, index=index))
+        for store in filter(is_live, sweep.rewritten(rewrite).stores):
+            buffer, index = moved(store.buffer, store.index)
+            stores.append(replace(store, buffer=buffer, index=index))
         result += [replace(sweep, stores=tuple(stores))] if stores else []
     return result
 

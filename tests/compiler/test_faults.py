@@ -105,3 +105,11 @@ def test_a_product_whose_only_reader_sees_padding_alone(fed, agree):
     x = fed(array=np.ones((12, 12), np.float32))
     (found,) = agree(og.pad(x @ x, [0, 3], value=5)[:, 12:])
     assert found.tolist() == [[5] * 3] * 12
+
+
+def test_a_value_whose_only_reader_is_dead_is_dropped(program, fed, feed, monkeypatch):
+    """Left behind in one element of scratch, it would be stored for a whole vector of rows."""
+    monkeypatch.setenv("OPGRAPH_DEBUG_MEMORY", "1")
+    column = og.mean(fed(400, 3, 500), [0, 2], keepdims=True)
+    (found,) = og.Executor().run(program, feed, [og.pad(column, [5, -1, 0, 5, -1, 1])])
+    np.testing.assert_array_equal(found, np.zeros((1, 8, 5)))
