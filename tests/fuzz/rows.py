@@ -1,5 +1,7 @@
 """Steps made of the op table's rows. Each registered op has one, so all of them are reached."""
 
+import math
+
 from op_table import Case, rows
 from op_table.harness import as_list, in_dtype
 
@@ -25,10 +27,16 @@ def use_row(g, case):
 
 
 def _on_new_inputs(g, case, samples):
+    # Thousands of trips take the checks minutes. A product's gradient is a loop too.
+    longest = 400 if "scan" in case.name or "prod" in case.name else math.inf
     try:
-        return case.build(*_fitted(g, samples))
+        inputs = _fitted(g, samples)
+        if any(g.count([size]) > longest for x in inputs for size in x.shape):
+            raise Unfit
+        return case.build(*inputs)
     except Exception:  # A row is written for its own shapes, and may break on others in any way.
         length = g.size() if case.named and g.chance(0.5) else None
+        length = length if length and g.count([length]) <= longest else None
         shapes = [
             (length, *x.shape[1:]) if length and at in case.named and x.size else x.shape
             for at, x in enumerate(samples)
