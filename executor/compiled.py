@@ -46,7 +46,8 @@ def compiling() -> Iterator[None]:
 
 def optimized_graph(plan: Plan, winograd: bool = False) -> Block:
     graph = prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
-    if winograd:
+    # One rank could not run again without Winograd while the others go on.
+    if winograd and not plan.communicates:
         states = graph.inputs[len(plan.inputs) :]
         graph = use_winograd(graph, (x for x in states if x.name not in plan.written))
     return optimize(graph)
@@ -78,8 +79,7 @@ class CompiledPlan(Plan):
     ) -> None:
         super().__init__(program, fetches)
         with compiling():
-            # One rank could not run again without Winograd while the others go on.
-            graph = optimized_graph(self, winograd and not self.communicates)
+            graph = optimized_graph(self, winograd)
             self.loops = loop_program(self, graph, target)
         self.uses_winograd = any(isinstance(op, Winograd) for op in graph.ops)
         self._buffers: dict[Variable, Buffer] = dict(
