@@ -28,7 +28,6 @@ from ..nn.callbacks import Callback, Checkpoint
 from ..nn.monitor import GradientMonitor
 from ..nn.progress import format_metrics
 from ..nn.trainer import Trainer
-from . import results
 from .feeds import feed_option, read_feeds
 from .model import load_model
 from .options import (
@@ -39,7 +38,7 @@ from .options import (
     model_parameters,
     no_compile_option,
 )
-from .terminal import counted, note, say
+from .terminal import counted, note, say, say_json
 
 OPTIMIZERS = {
     "adam": optimizer.Adam,
@@ -254,4 +253,4 @@ def _report(trainer: Trainer, output: Path, start: int, as_json: bool) -> None:
         return
     result = {"output": str(output), "first_step": start, "step": trainer.step}
     finished = trainer.step == trainer.last_step
-    say(results.as_json(result | {"finished": finished, "history": trainer.history}))
+    say_json(result | {"finished": finished, "history": trainer.history})
