@@ -5,18 +5,10 @@ from unittest import mock
 import numpy as np
 import pytest
 from fuzz.memory import strict_memory
+from lookups import LOOKUPS
 
 import opgraph as og
 from opgraph.executor.cpu import jit
-
-LOOKUPS = {
-    "plain": og.embedding,
-    "in a branch": lambda ids, w: og.cond(
-        og.sum(w) < 1e9, lambda: og.embedding(ids, w), lambda: og.zeros([3, 4])
-    ),
-    "in a loop": lambda ids, w: og.scan(lambda h, i: (h + w[i], None), og.zeros([4]), ids)[0],
-    "scatter": lambda ids, w: og.index_add(w, 0, ids, og.ones([3, 4])),
-}
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)

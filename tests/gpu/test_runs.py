@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from lookups import LOOKUPS
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opgraph as og
@@ -66,16 +67,6 @@ def test_a_file_resumes_on_the_other_device(program, exe, tmp_path):
         og.save(resumed, tmp_path / "model.opg")
         resumed = og.load(tmp_path / "model.opg")
     assert_allclose(found, expected, 1e-4)
-
-
-LOOKUPS = {
-    "plain": og.embedding,
-    "in a branch": lambda ids, w: og.cond(
-        og.sum(w) < 1e9, lambda: og.embedding(ids, w), lambda: og.zeros([3, 4])
-    ),
-    "in a loop": lambda ids, w: og.scan(lambda h, i: (h + w[i], None), og.zeros([4]), ids)[0],
-    "scatter": lambda ids, w: og.index_add(w, 0, ids, og.ones([3, 4])),
-}
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
