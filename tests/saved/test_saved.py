@@ -8,6 +8,7 @@ import ml_dtypes  # noqa: F401  It gives NumPy the name "bfloat16".
 import numpy as np
 import pytest
 from op_table.harness import op_types
+from saved.write_recipes import next_values
 
 import opgraph as og
 from opgraph.framework import archive, desc_writer
@@ -15,6 +16,7 @@ from opgraph.framework.registry import registered_ops
 from opgraph.proto.framework_pb2 import ProgramDesc
 
 FOLDERS = sorted(path.parent for path in Path(__file__).parent.glob("*/model.opg"))
+RECIPES = sorted(Path(__file__).parent.glob("*/recipes/*.opg"))
 ADVICE = "add a folder with `python -P tests/saved/write.py NAME`"
 
 
@@ -54,6 +56,12 @@ class TestRelease:
         assert_gives(folder, "fresh", program, scope=og.Scope())
         og.load_state(program, folder / "model.opg")
         assert_gives(folder, "step4", program)
+
+
+@pytest.mark.parametrize("path", RECIPES, ids=lambda path: f"{path.parts[-3]}-{path.stem}")
+def test_a_saved_recipe_goes_on_as_it_did(path, exe):
+    expected = np.load(path.with_name("values.npz"))[path.stem]
+    np.testing.assert_allclose(next_values(og.load(path), exe), expected, 2e-5, 2e-5)
 
 
 def test_each_format_version_and_each_op_has_a_file():
