@@ -230,7 +230,7 @@ class Graph:
         opset = self.opsets.get(domain, 0)
         if (schema := schemas.schema_of(domain, op_type, opset)) is not None:
             inputs = schemas.checked_inputs(schema, node, inputs)
-            if not domain and (convert := find_converter(op_type, opset)):
+            if convert := find_converter(domain, op_type, opset):
                 result = convert(Node(self, node, schema), *inputs)
                 return [result] if isinstance(result, Variable) else result
         tensors = [x for x in inputs if not isinstance(x, tuple)]

@@ -52,8 +52,12 @@ def converter(*op_types: str, since: int = 1) -> Callable[[C], C]:
     return add
 
 
-def find_converter(op_type: str, opset: int) -> Converter | None:
-    versions = CONVERTERS.get(op_type, {})
+def qualified(domain: str, op_type: str) -> str:
+    return f"{domain}.{op_type}" if domain else op_type
+
+
+def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
+    versions = CONVERTERS.get(qualified(domain, op_type), {})
     return versions.get(max((since for since in versions if since <= opset), default=0))
 
 
@@ -65,7 +69,7 @@ class Node:
         self.proto = proto
         self.schema = schema
         self.op_type: str = proto.op_type
-        self.opset: int = graph.opsets[schema.domain]
+        self.opset: int = graph.opsets.get(schema.domain, 0)
         self._attributes = {attribute.name: attribute for attribute in proto.attribute}
 
     def wants(self, output: int) -> bool:

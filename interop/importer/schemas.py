@@ -14,11 +14,16 @@ from onnx.defs import OpSchema
 from ...framework.dims import Dim
 from ...framework.errors import ArgumentError, DTypeError, FileError
 from ...framework.variable import Variable
-from .node import Value, find_converter
+from .contributed import SCHEMAS
+from .node import Value, find_converter, qualified
 
 OLDEST_OPSET, NEWEST_OPSET, NEWEST_IR = 9, 29, 14
 MAX_DEPTH = 24  # of subgraphs and function calls
 MAX_EXPANSION = 50_000  # nodes that function calls may add to a model
+_NCHWC = (
+    ". onnxruntime laid those of com.microsoft.nchwc out for one processor. Import the original "
+    "model, or optimize it with ORT_ENABLE_EXTENDED in place of ORT_ENABLE_ALL"
+)
 
 FunctionKey: TypeAlias = tuple[str, str, str]
 
@@ -48,7 +53,7 @@ def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
             later = onnx.defs.get_schema(op_type, OLDEST_OPSET, domain)
             return schema if later.since_version == schema.since_version else None
     except (onnx.defs.SchemaError, TypeError):
-        return None
+        return SCHEMAS.get(qualified(domain, op_type))
     return schema
 
 
@@ -72,7 +77,8 @@ class Survey:
                 name + (f" ({count} nodes)" if count > 1 else "")
                 for name, count in sorted(self.missing.items())
             )
-            raise FileError(f"it has ops that are not supported: {', '.join(names)}")
+            remedy = _NCHWC * any(name.startswith("com.microsoft.nchwc.") for name in self.missing)
+            raise FileError(f"it has ops that are not supported: {', '.join(names)}{remedy}")
         if size > self._written + MAX_EXPANSION:
             raise FileError(f"its functions expand to {size} nodes, which is too many")
 
@@ -100,9 +106,9 @@ def _unsupported(domain: str, op_type: str, opset: int) -> str | None:
     schema = schema_of(domain, op_type, opset)
     if schema is None:
         return f"{domain}.{op_type}" if domain else f"{op_type} of opset {opset}"
-    if (not domain and find_converter(op_type, opset)) or has_function(schema):
+    if find_converter(domain, op_type, opset) or has_function(schema):
         return None
-    return f"{domain}.{op_type}" if domain else op_type
+    return qualified(domain, op_type)
 
 
 def has_function(schema: Any) -> bool:

@@ -24,6 +24,8 @@ _SETTINGS: dict[str, Sequence[int]] = {
     **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Dropout", "Pow", "CastLike"], _ALL[1:]),
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _ALL[1:]),
     "BatchNormalization": (3, 4),
+    "RotaryEmbedding": _ALL[1:],
+    "GroupQueryAttention": (7, 8),
 }
 # The inputs of layers that hold weights, wherever in the file those are kept.
 _LAYERS: dict[str, Sequence[int]] = {
@@ -31,7 +33,13 @@ _LAYERS: dict[str, Sequence[int]] = {
     **dict.fromkeys(["LayerNormalization", "InstanceNormalization", "RMSNormalization"], (1, 2)),
     **dict.fromkeys(["LSTM", "GRU", "RNN"], (1, 2, 3)),
     "GroupNormalization": (1, 2),
-    "MatMul": (1,),
+    **dict.fromkeys(["MatMul", "FusedMatMul", "SimplifiedLayerNormalization"], (1,)),
+    **dict.fromkeys(["FusedConv", "NhwcConv", "FusedGemm", "GemmFastGelu", "Attention"], (1, 2)),
+    **dict.fromkeys(["FastGelu", "BiasGelu", "BiasSplitGelu", "BiasAdd"], (1,)),
+    **dict.fromkeys(["SkipLayerNormalization", "SkipSimplifiedLayerNormalization"], (2, 3, 4)),
+    **dict.fromkeys(["GroupNorm", "SkipGroupNorm"], (1, 2, 4)),
+    "EmbedLayerNormalization": (2, 3, 4, 5, 6),
+    "MultiHeadAttention": (3,),
 }
 
 
