@@ -43,8 +43,11 @@ class DiskCache:
             return
         draft = self._folder / f"{key}.{os.getpid()}.{threading.get_ident()}.kernel"
         with contextlib.suppress(OSError):
-            draft.write_bytes(_checksum(key, code) + code)
-            draft.replace(self._folder / f"{key}.kernel")
+            try:
+                draft.write_bytes(_checksum(key, code) + code)
+                draft.replace(self._folder / f"{key}.kernel")
+            finally:
+                draft.unlink(missing_ok=True)
             if self._writes % _TRIM_EVERY == 0:
                 self._trim()
         self._writes += 1

@@ -11,10 +11,15 @@ from dataclasses import dataclass
 import llvmlite
 import llvmlite.binding as llvm
 
+from ...framework.errors import DeviceError
 from ..cache import DiskCache, cache_folder
 from .host import Machine
 
 _PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
+# Small code reaches its constants by 32-bit offsets. JITLink maps an object in one piece, and calls
+# libm through stubs. llvmlite's default linker maps each section apart, and aborts the process when
+# a large array lies between two of them.
+_CODE_MODEL, _USE_JIT_LINK = ("pic", "small"), True
 _LIBRARIES_PER_ENGINE = 64  # An engine keeps 8 KiB for each library that it ever had.
 _library_numbers = itertools.count()
 _disk_cache = functools.cache(DiskCache)
@@ -35,14 +40,14 @@ def target_machine(machine: Machine) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, 2, "pic", "small")
+    return target.create_target_machine(machine.cpu, machine.features, 2, *_CODE_MODEL)
 
 
 @functools.lru_cache(maxsize=1)
 def _engine(generation: int) -> llvm.LLJIT:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    return llvm.create_lljit_compiler()
+    return llvm.create_lljit_compiler(use_jit_link=_USE_JIT_LINK)
 
 
 @functools.cache  # llvmlite never frees one.
@@ -76,8 +81,8 @@ def assembly(text: str, machine: Machine) -> str:
 
 
 def cache_key(text: str, machine: Machine) -> str:
-    parts = (text, machine, llvmlite.__version__, llvm.llvm_version_info, _PIPELINE)
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
+    tools = (llvmlite.__version__, llvm.llvm_version_info, _PIPELINE, _CODE_MODEL, _USE_JIT_LINK)
+    return hashlib.sha256(repr((text, machine, tools)).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=512)
@@ -91,7 +96,14 @@ def load(text: str, machine: Machine, exports: tuple[str, ...] = ("kernel",)) ->
         builder.export_symbol(name)
     generation, number = divmod(next(_library_numbers), _LIBRARIES_PER_ENGINE)
     engine = _engine(generation)
-    library = Library(tracker := builder.link(engine, f"library{number}"))
+    try:
+        tracker = builder.link(engine, f"library{number}")
+    except RuntimeError as error:
+        raise DeviceError(
+            f"cannot load a compiled kernel: {error}; the process may have no address space left, "
+            "or be forbidden to map code. Executor(compile=False) needs no kernels"
+        ) from None
+    library = Library(tracker)
     # The engine must outlive the code, and the collector would end the two in any order.
     weakref.finalize(library, lambda _: tracker.close(), engine).atexit = False
     return library

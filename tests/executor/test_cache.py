@@ -1,13 +1,17 @@
 """The kernel cache on disk."""
 
+import contextlib
 import dataclasses
+import errno
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from opgraph.executor.cache import DiskCache
+from opgraph.executor.cpu import jit
 from opgraph.executor.cpu.host import host_machine
 from opgraph.executor.cpu.jit import cache_key
 
@@ -64,12 +68,13 @@ def test_an_entry_under_another_key_is_a_miss(tmp_path):
     assert cache.get("other") is None
 
 
-def test_another_source_compiler_or_pipeline_has_other_keys(monkeypatch):
+def test_another_source_compiler_code_model_or_linker_has_other_keys(monkeypatch):
     keys = {cache_key("text", host_machine()), cache_key("other", host_machine())}
-    for name in ("llvmlite.__version__", "opgraph.executor.cpu.jit._PIPELINE"):
+    ours = [f"{jit.__name__}.{name}" for name in ("_PIPELINE", "_CODE_MODEL", "_USE_JIT_LINK")]
+    for name in ("llvmlite.__version__", *ours):
         monkeypatch.setattr(name, "other")
         keys.add(cache_key("text", host_machine()))
-    assert len(keys) == 4
+    assert len(keys) == 6
 
 
 @pytest.mark.parametrize("change", [{"cpu": "other"}, {"features": "-fma"}, {"triple": "other"}])
@@ -98,6 +103,19 @@ def test_a_folder_that_vanishes_does_no_harm(tmp_path):
     (tmp_path / "cache").rmdir()
     cache.put("key", b"code")
     assert cache.get("key") is None
+
+
+@pytest.mark.parametrize("step", ["write_bytes", "replace"])
+@pytest.mark.parametrize("failure", [OSError(errno.ENOSPC, "full"), KeyboardInterrupt()])
+def test_a_failed_write_leaves_nothing(tmp_path, monkeypatch, step, failure):
+    def fail(draft, _):
+        draft.touch()
+        raise failure
+
+    monkeypatch.setattr(Path, step, fail)
+    with contextlib.suppress(KeyboardInterrupt):
+        DiskCache(tmp_path).put("key", b"code")
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_the_entries_that_were_used_longest_ago_go_first(tmp_path):

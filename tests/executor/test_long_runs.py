@@ -93,8 +93,8 @@ def test_a_dropped_program_frees_its_state_and_its_code(exe, monkeypatch):
 def test_an_engine_goes_with_the_last_of_its_code(monkeypatch):
     engines, create = [], jit.llvm.create_lljit_compiler
 
-    def create_and_note():
-        engines.append(weakref.ref(engine := create()))
+    def create_and_note(**options):
+        engines.append(weakref.ref(engine := create(**options)))
         return engine
 
     monkeypatch.setattr(jit.llvm, "create_lljit_compiler", create_and_note)
