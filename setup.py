@@ -9,6 +9,7 @@ from setuptools.command.build_py import build_py
 FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "nn", "interop", "tools"]
 FOLDERS += ["executor.cpu", "executor.cuda"]
 FOLDERS += ["interop.exporter", "interop.importer", "interop.importer.converters"]
+FOLDERS += ["interop.importer.converters.microsoft"]
 
 
 class BuildPackage(build_py):

@@ -6,6 +6,7 @@ from . import (
     elementwise,
     layers,
     matrices,
+    microsoft,
     norms,
     quantization,
     recurrent,

@@ -57,7 +57,7 @@ def batch_norm(node: Node, x: Variable, *vectors: Variable) -> Sequence[Variable
     return [y, *(old * kept + ops.cast(new, old.dtype) * (1 - kept) for old, new in pairs)]
 
 
-@converter("LayerNormalization")
+@converter("LayerNormalization", since=17)
 def layer_norm(
     node: Node, x: Variable, weight: Variable, bias: Variable | None
 ) -> Sequence[Variable]:

@@ -20,7 +20,7 @@ Carry = tuple[Variable, ...]
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
 
 # Each activation, with the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Variable], tuple[float, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Variable], tuple[float, ...]]] = {
     "relu": (ops.relu, ()),
     "tanh": (ops.tanh, ()),
     "sigmoid": (ops.sigmoid, ()),
@@ -87,11 +87,11 @@ _KINDS: dict[str, tuple[Callable[..., Carry], int, list[str]]] = {
 def _activations(node: Node, directions: int) -> Iterator[Activation]:
     defaults = _KINDS[node.op_type][2] * directions
     names = node.get("activations") or defaults
-    if len(names) < len(defaults) or not all(name.lower() in _ACTIVATIONS for name in names):
+    if len(names) < len(defaults) or not all(name.lower() in ACTIVATIONS for name in names):
         raise ArgumentError(f"it needs {len(defaults)} activations that ONNX has, not {names}")
     given = [iter(node.get(f"activation_{name}", [])) for name in ("alpha", "beta")]
     for name in names:
-        function, usual = _ACTIVATIONS[name.lower()]
+        function, usual = ACTIVATIONS[name.lower()]
         options = list(map(next, given, usual))
         yield lambda x, function=function, options=options: function(x, *options)
 
