@@ -56,7 +56,7 @@ _habits.explain_module(optimizer, "og.optimizer", _habits.OPTIMIZERS)
 _habits.explain_module(initializer, "og.initializer", {})
 _habits.explain_module(distributed, "og.distributed", _habits.DISTRIBUTED)
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # All that is imported above, without the folders that it comes from.
 __all__ = ["distributed", "initializer", "nn", "optimizer"]

@@ -8,6 +8,7 @@ import operator
 
 from .. import ops
 from ..framework.block import Block, needed_ops
+from ..framework.clone import stays_in_test
 from ..framework.context import Role, building_with, current_block
 from ..framework.declare import create_global_var
 from ..framework.dtypes import FLOAT32, INT64, DType, is_float
@@ -50,7 +51,7 @@ def skip_overflows(block: Block) -> None:
     scale, interval, good = (block.vars[name] for name in (SCALE, INTERVAL, GOOD_STEPS))
     if not (gradients := _applied_gradients(block)):
         return
-    writes = list(block.writes.values())
+    writes = [op for state, op in block.writes.items() if not stays_in_test(state)]
     block.remove(writes)
     if FINITE in block.vars:  # of an earlier `minimize`
         block.relabel(block.vars[FINITE], block.unique_name(FINITE))

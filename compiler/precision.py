@@ -32,9 +32,9 @@ from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program, require_program
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
-from ..ops.arithmetic import Add
 from ..ops.control import ControlFlowOp
-from ..ops.creation import Identity, cast, identity
+from ..ops.creation import Cast, Identity, cast, identity
+from ..ops.elementwise import ElementwiseOp
 from ..ops.indexed import Scatter
 from ..ops.scaling import ScaleGradient
 from .loss_scale import HIGHEST, LOWEST, SCALE, declare_scale, skip_overflows
@@ -169,7 +169,11 @@ def _match_inner_values(gradients: Sequence[Variable], values: Values) -> None:
     while pending:
         x = pending.pop()
         old, new = x.op, values[x].op
-        if isinstance(old, (Identity, Add, Scatter)) and new and new.type == old.type:
+        if (
+            isinstance(old, (Identity, ElementwiseOp, Cast, Scatter))
+            and new
+            and new.type == old.type
+        ):
             for before, after in zip(old.inputs, new.inputs, strict=True):
                 if before not in values and before.type == after.type:
                     values[before] = after

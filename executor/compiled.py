@@ -75,9 +75,14 @@ def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWi
 
 class CompiledPlan(Plan):
     def __init__(
-        self, program: Program, fetches: Sequence[Variable], target: Target, winograd: bool = False
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        fed: frozenset[str],
+        target: Target,
+        winograd: bool = False,
     ) -> None:
-        super().__init__(program, fetches)
+        super().__init__(program, fetches, fed)
         with compiling():
             graph = optimized_graph(self, winograd)
             self.loops = loop_program(self, graph, target)

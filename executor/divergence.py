@@ -20,7 +20,7 @@ from ..framework.scope import Scope
 from ..framework.text import format_op, printable
 from ..framework.variable import State, Variable
 from .executor import Executor
-from .feeds import as_feed, as_fetch_list
+from .feeds import as_feed, as_fetch_list, fed_state
 from .plan import Plan
 
 _CAUSES = {
@@ -77,7 +77,11 @@ def compare_executors(
         raise ArgumentError("after the executors come the arguments of Executor.run")
     if not (rtol >= 0 and atol >= 0):
         raise ArgumentError(f"rtol and atol must be at least 0, not {rtol} and {atol}")
-    plan = Plan(program, [program.var(x) for x in as_fetch_list(fetch_list)])
+    plan = Plan(
+        program,
+        [program.var(x) for x in as_fetch_list(fetch_list)],
+        fed_state(program, as_feed(feed)),
+    )
     trial = _Trial(plan, as_feed(feed), program.scope if scope is None else scope, rtol, atol)
     results = [trial.run(executor, plan.fetches) for executor in (first, second)]
     if (final := trial.first_difference(*results)) is None:

@@ -14,7 +14,7 @@ from ..framework.public import shows
 from ..framework.scope import Scope
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
-from .feeds import as_feed, as_fetch_list
+from .feeds import as_feed, as_fetch_list, fed_names
 from .joint import JointPlan, JointProgram
 from .plan import Plan
 
@@ -73,41 +73,51 @@ class Executor:
             feed = as_feed(feed)
         if not isinstance(fetch_list, (list, tuple)):
             fetch_list = as_fetch_list(fetch_list)
-        try:
-            plan = program.plans[(self._settings, *fetch_list)]
-        except (KeyError, TypeError, AttributeError):  # Making the plan says what is wrong.
-            plan = None
-        if plan is None or plan.revision != program.global_block().revision:
-            plan = self._plan(program, fetch_list)
+        plan = self._plan(program, fetch_list)
+        if plan.feedable and (fed := plan.feedable & fed_names(feed)):
+            plan = self._plan(program, fetch_list, fed)
+        if plan.defaults:
+            feed = plan.with_defaults(feed)
         if scope is None:
             scope = program.scope
         elif not isinstance(scope, Scope):
             raise ArgumentError(f"scope must be a Scope, not {type(scope).__name__}")
         return plan.run(feed, scope)
 
-    def _plan(self, program: Program, fetch_list: Sequence[Variable | str]) -> Plan | JointPlan:
-        """Make a plan, and keep it with the program."""
+    def _plan(
+        self,
+        program: Program,
+        fetch_list: Sequence[Variable | str],
+        fed: frozenset[str] = frozenset(),
+    ) -> Plan | JointPlan:
+        """The plan that is kept with the program, or else a new one."""
+        key = (self._settings, fed, *fetch_list)
+        try:
+            if (plan := program.plans[key]).revision == program.global_block().revision:
+                return plan
+        except (KeyError, TypeError, AttributeError):  # Making the plan says what is wrong.
+            pass
         require_program(program, "run")
         fetches = [program.var(x) for x in fetch_list]
-        plan = self._new_plan(program, fetches)
+        plan = self._new_plan(program, fetches, fed)
         if plan.communicates or isinstance(program, JointProgram):
             plan = JointPlan(plan)
         current = [item for item in program.plans.items() if item[1].revision == plan.revision]
-        program.plans = dict([*current[1 - MOST_PLANS :], ((self._settings, *fetch_list), plan)])
+        program.plans = dict([*current[1 - MOST_PLANS :], (key, plan)])
         return plan
 
-    def _new_plan(self, program: Program, fetches: Sequence[Variable]) -> Plan:
+    def _new_plan(self, program: Program, fetches: Sequence[Variable], fed: frozenset[str]) -> Plan:
         if self._driver and self.compile:
             from .cuda.plan import CUDAPlan
 
-            return CUDAPlan(program, fetches, self._driver, self.tf32, self.return_numpy)
+            return CUDAPlan(program, fetches, self._driver, self.tf32, self.return_numpy, fed)
         if self._driver:
             from .cuda.reference import CuPyPlan
 
-            return CuPyPlan(program, fetches, self._driver, self.return_numpy)
+            return CuPyPlan(program, fetches, self._driver, self.return_numpy, fed)
         if self.compile:
             from .cpu.host import host_machine, own_cores
             from .cpu.plan import NativePlan
 
-            return NativePlan(program, fetches, host_machine(), self.threads or own_cores())
-        return Plan(program, fetches)
+            return NativePlan(program, fetches, host_machine(), self.threads or own_cores(), fed)
+        return Plan(program, fetches, fed)

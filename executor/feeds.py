@@ -33,6 +33,15 @@ def as_fetch_list(given: Any) -> list[Variable | str]:
     return [] if given is None else list(given)
 
 
+def fed_names(feed: Mapping[Any, Any]) -> set[str]:
+    return {key.name if isinstance(key, Variable) else key for key in feed}
+
+
+def fed_state(program: Program, feed: Mapping[Any, Any]) -> frozenset[str]:
+    """The names of the state for which the feed stands in."""
+    return frozenset(x.name for x in program.states() if x.feedable) & fed_names(feed)
+
+
 def is_on_gpu(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
@@ -42,7 +51,7 @@ def checked_feeds(program: Program, feed: Mapping[Any, Any]) -> dict[Variable, A
     arrays: dict[Variable, Array] = {}
     for key, value in feed.items():
         x = program.var(key) if isinstance(key, Variable) else program.global_block().vars.get(key)
-        if not isinstance(x, Data):
+        if x is None or not (isinstance(x, Data) or (isinstance(x, State) and x.feedable)):
             names = [known.name for known in program.inputs()]
             hint = isinstance(x, State) and f"; set it with program.scope[{x.name!r}] = array"
             raise FeedError(

@@ -33,7 +33,8 @@ def _collectives(ops: Iterable[OperatorWithKernel]) -> Iterator[OperatorWithKern
 class JointPlan:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.revision, self.state_names = plan, plan.revision, plan.state_names
-        self._ranks = ranks()
+        self.feedable, self.defaults = plan.feedable, plan.defaults
+        self.with_defaults, self._ranks = plan.with_defaults, ranks()
         listed = [
             (op.type, op.attributes, op.outputs[0] if op.alike else op.outputs[0].type)
             for op in _collectives(plan.ops)

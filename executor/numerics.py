@@ -17,7 +17,7 @@ from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program, require_original
 from ..framework.scope import Scope
 from ..framework.variable import Variable
-from .feeds import as_feed, as_fetch_list
+from .feeds import as_feed, as_fetch_list, fed_state
 from .plan import Plan
 
 _FAULTS = {"a NaN": np.isnan, "an infinity": np.isinf}
@@ -71,7 +71,11 @@ def check_numerics(
         raise ArgumentError("check_numerics takes the arguments of Executor.run")
     require_original(program, "check_numerics")
     scope = program.scope if scope is None else scope
-    plan = Plan(program, [program.var(x) for x in as_fetch_list(fetch_list)])
+    plan = Plan(
+        program,
+        [program.var(x) for x in as_fetch_list(fetch_list)],
+        fed_state(program, as_feed(feed)),
+    )
     values, sizes = plan.check(as_feed(feed))
     values.update((state, scope.storage(state)) for state in plan.states)
     run = _Watched(plan.key(scope), sizes)

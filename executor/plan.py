@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..framework.block import free_symbols, needed_ops
-from ..framework.dims import evaluate, symbol
+from ..framework.dims import evaluate, symbol, symbols_of
 from ..framework.dtypes import Array
-from ..framework.errors import RunError
+from ..framework.errors import FeedError, RunError
 from ..framework.interpreter import Run, check_requirements
 from ..framework.memory import require_memory
 from ..framework.operator import communicates
@@ -19,29 +19,46 @@ from ..framework.program import Program
 from ..framework.random import run_key
 from ..framework.scope import Scope
 from ..framework.variable import Data, State, Variable
-from .feeds import bind_dims, checked_feeds, require_feeds
+from .feeds import bind_dims, checked_feeds, fed_names, require_feeds
 from .ranks import ranks
 
 
 class Plan:
-    def __init__(self, program: Program, fetches: Sequence[Variable]) -> None:
-        self.program = program
-        self.fetches = list(fetches)
+    """`fed` names the state for which a feed stands in. To the plan, that is one more input."""
+
+    def __init__(
+        self, program: Program, fetches: Sequence[Variable], fed: frozenset[str] = frozenset()
+    ) -> None:
+        self.program, self.fetches, self.fed = program, list(fetches), fed
         self.ops = needed_ops(program.global_block().ops, fetches)
         read = dict.fromkeys([*(x for op in self.ops for x in op.inputs), *fetches])
-        self.inputs = [x for x in read if isinstance(x, Data)]
-        self.states = [x for x in read if isinstance(x, State)]
+        self.inputs = [x for x in read if isinstance(x, Data) or x.name in fed]
+        self.states = [x for x in read if isinstance(x, State) and x.name not in fed]
         self.state_names = frozenset(x.name for x in self.states)
         self.written = frozenset(op.inputs[0].name for op in self.ops if op.writes_state)
+        for name in sorted(fed & self.written):
+            raise FeedError(f"{name} cannot be fed to a run that updates it; run a test clone")
         self.updates = bool(self.written)
+        # Filling a cache is no step of training, and must not shift that training's draws.
+        self.is_step = any(x.name in self.written and not x.update_in_test for x in self.states)
         self.communicates = any(map(communicates, self.ops))
         self.revision = program.global_block().revision
         self._symbols = free_symbols(self.ops)
         self._conditional = [op for op in self.ops if op.requirements]
+        self.feedable = frozenset(x.name for x in program.states() if x.feedable)
+        self.defaults = {
+            x.name: x.default
+            for x in program.inputs()
+            if x.default is not None and (x in read or self._symbols & symbols_of(x.shape))
+        }
+
+    def with_defaults(self, feed: Mapping[Any, Any]) -> dict[Any, Any]:
+        given = fed_names(feed)
+        return {**feed, **{name: x for name, x in self.defaults.items() if name not in given}}
 
     def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
         """The feeds as declared, and the sizes that they give the named dims."""
-        arrays = checked_feeds(self.program, feed)
+        arrays = checked_feeds(self.program, self.with_defaults(feed))
         require_feeds(self.inputs, arrays, self.fetches)
         sizes = bind_dims(arrays)
         for name in self._symbols - sizes.keys():
@@ -50,7 +67,7 @@ class Plan:
         return arrays, sizes
 
     def key(self, scope: Scope) -> int:
-        return run_key(self.program.seed, scope.step if self.updates else self.program.runs)
+        return run_key(self.program.seed, scope.step if self.is_step else self.program.runs)
 
     def interpret(self, feed: Mapping[Any, Any], scope: Scope) -> tuple[list[Array], Run]:
         """The fetches, and the run with the writes that it has not applied."""
@@ -80,19 +97,19 @@ class Plan:
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         results, run = self.interpret(feed, scope)
         scope.recall(self.states, self.updates)
-        if not self.updates:
+        if not self.is_step:
             self.count_run(scope)
-            return results
         targets = [*map(scope.storage, run.writes), scope.step_storage]  # pyright: ignore[reportArgumentType]
-        values = [*run.writes.values(), scope.step + 1]
+        values = [*run.writes.values(), scope.step + self.is_step]
         try:  # No line of Python runs between the writes, so no interrupt can come there.
             list(map(np.ndarray.__setitem__, targets, itertools.repeat(...), values))
         finally:
-            scope.note_change(self.written)
+            if self.updates:
+                scope.note_change(self.written)
         return results
 
     def count_run(self, scope: Scope) -> None:
-        if self.updates:
+        if self.is_step:
             scope.step += 1
         else:
             self.program.runs += 1

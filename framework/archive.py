@@ -26,6 +26,7 @@ from .memory import require_memory
 
 FORMAT_VERSION = 1
 GRAPH_TENSOR = "__program__"
+OF_CLONES = "__clones__/"  # before the names of state that only a clone of the program has
 METADATA_KEY = "opgraph"
 
 
@@ -74,12 +75,18 @@ def _checksum(array: Array) -> int:
 
 
 def write_archive(
-    path: Path, graph: bytes, state: Mapping[str, Array], step: int, optimizer_state: Iterable[str]
+    path: Path,
+    graph: bytes,
+    state: Mapping[str, Array],
+    step: int,
+    optimizer_state: Iterable[str],
+    of_clones: Mapping[str, Array],
 ) -> None:
-    for name in (GRAPH_TENSOR, "__metadata__"):
-        if name in state:
+    for name in state:
+        if name in (GRAPH_TENSOR, "__metadata__") or name.startswith(OF_CLONES):
             raise FileError(f"cannot write {path}: the format reserves {name!r}; rename that state")
     tensors = {name: _as_stored(array) for name, array in state.items()}
+    tensors |= {OF_CLONES + name: _as_stored(array) for name, array in of_clones.items()}
     tensors[GRAPH_TENSOR] = np.frombuffer(graph, np.uint8)
     checksums = {name: _checksum(array) for name, array in tensors.items()}
     manifest = Manifest(step, checksums, sorted(optimizer_state))
@@ -104,7 +111,9 @@ class Archive:
                 f"cannot load {path}: it is damaged: its tensors and its metadata "
                 f"disagree on {min(odd)!r}"
             )
-        self.names = sorted(names - {GRAPH_TENSOR})
+        clones = {name for name in names if self.manifest and name.startswith(OF_CLONES)}
+        self.names = sorted(names - {GRAPH_TENSOR} - clones)
+        self.of_clones = {name.removeprefix(OF_CLONES): name for name in sorted(clones)}
 
     def graph(self) -> bytes:
         if self.manifest is None or GRAPH_TENSOR not in self.manifest.checksums:

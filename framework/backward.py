@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .block import Block, GradientRequest, needed_ops
-from .context import Role, building, building_with, builds_ops, current_block, user_location
+from .context import Role, building, building_with, builds_ops, current_block, warn_at_user_line
 from .dims import product
 from .dtypes import is_float
 from .errors import ArgumentError, Error, GradientError, NoGradientWarning
@@ -73,13 +72,10 @@ def append_backward(
             parameters.append(x)
     found = list(zip(parameters, derive([loss], [None], parameters, stopped), strict=True))
     if missing := [parameter.name for parameter, gradient in found if gradient is None]:
-        where = user_location()
-        warnings.warn_explicit(
+        warn_at_user_line(
             f"{loss.name} gives no gradient to the trainable {', '.join(missing)}: "
             "it does not depend on them, or only through stop_gradient or integers",
             NoGradientWarning,
-            where.file if where else "",
-            where.line if where else 0,
         )
     return [(parameter, gradient) for parameter, gradient in found if gradient is not None]
 

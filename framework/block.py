@@ -108,6 +108,7 @@ class Block:
     def rename(self, variable: Variable, name: str) -> None:
         if name == variable.name:
             return
+        self.resolve(variable)
         old, blocks, is_state = variable.name, [self], isinstance(variable, State)
         if self is self.program.global_block():
             relatives = (program.global_block() for program in self.program.family)
@@ -120,6 +121,20 @@ class Block:
                 block.relabel(found, name)
         if is_state:
             self.program.scope.rename(old, name)
+
+    def reads(self, variable: Variable) -> bool:
+        """Whether an op reads it, or will: one whose blocks are being built."""
+        block = current_block()
+        while block.parent is not None and variable not in block.captures:
+            block = block.parent
+        return variable in block.captures or any(
+            x is variable for op in self.ops for x in op.inputs
+        )
+
+    def set_aside(self, state: State) -> None:
+        """Take out state that no op reads. `resolve` brings it back."""
+        del self.vars[state.name]
+        state.is_set_aside = True
 
     def counterpart(self, variable: Variable) -> Variable | None:
         """`variable` itself or its copy in this block, but not another that only has its name."""
@@ -141,6 +156,9 @@ class Block:
     def resolve(self, variable: Variable) -> Variable:
         """The variable of this block that stands for `variable`."""
         if variable.block is self:
+            if variable.is_set_aside:
+                variable.is_set_aside = False
+                self.declare(variable)
             return variable
         if self.parent is not None:
             outer = self.parent.resolve(variable)
@@ -184,7 +202,8 @@ class Block:
         if state in self.writes:
             raise ProgramError(
                 f"{state} is assigned twice: at {self.writes[state].location} and at "
-                f"{op.location}; compute one new value and assign that",
+                f"{op.location}; compute one new value and assign that, or go on from the "
+                "first with og.next_value(state)",
                 op.location,
             )
         self.writes[state] = op
@@ -252,7 +271,7 @@ def free_symbols(ops: Iterable[OperatorWithKernel]) -> set[str]:
 
 
 def dependents(
-    ops: Iterable[OperatorWithKernel], sources: Iterable[Variable], symbols: Iterable[str]
+    ops: Iterable[OperatorWithKernel], sources: Iterable[Variable], symbols: Iterable[str] = ()
 ) -> set[Variable]:
     """`sources`, and what `ops` make of them or of the named dims `symbols`."""
     found, sizes = set(sources), set(symbols)

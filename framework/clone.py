@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
 from .backward import derive
-from .block import Block, GradientRequest, needed_ops
+from .block import Block, GradientRequest, dependents, needed_ops
 from .composite import CompositeOp
 from .context import Role, building_with, current_block
 from .errors import ProgramError
 from .operator import OperatorWithKernel
 from .program import Objective, Program
 from .registry import op_function_named
-from .variable import Variable
+from .variable import State, Variable
 
 Values: TypeAlias = dict[Variable, Variable]  # a source's variables, and those of its copy
 
@@ -28,6 +28,34 @@ def clone_program(program: Program, for_test: bool) -> Program:
         copy_objectives(program, clone, values)
     join_family(program, clone)
     return clone
+
+
+def keep_one_objective(program: Program, loss: Variable) -> None:
+    """Remove the updates that do not belong to a step on `loss`.
+
+    Those are the other optimizers' updates, what is computed from their results, and any other
+    assign that needs an input which this loss does not.
+    """
+    block = program.global_block()
+    own = [objective for objective in program.objectives if objective.loss is loss]
+    if not own:
+        losses = ", ".join(objective.loss.name for objective in program.objectives) or "nothing"
+        raise ProgramError(f"no optimizer minimizes {loss}; the program minimizes {losses}")
+    readers = [op for op in block.ops if not op.writes_state]
+
+    def read_for(states: Iterable[Variable]) -> set[Variable]:
+        values = [block.writes[x].inputs[1] for x in states if x in block.writes]
+        return {x for op in needed_ops(readers, values) for x in op.inputs}
+
+    trained = {x for objective in own for x, _ in objective.gradients}
+    others = {x for objective in program.objectives for x, _ in objective.gradients} - trained
+    needed = read_for(trained)
+    foreign = {x for x in read_for(others) - needed if isinstance(x, State)}
+    spare = [x for x in program.inputs() if x not in needed]
+    lost = dependents(readers, [*spare, *(block.writes[x].inputs[1] for x in others)])
+    dropped = others | foreign
+    block.remove([op for x, op in block.writes.items() if x in dropped or op.inputs[1] in lost])
+    program.objectives = own
 
 
 def join_family(program: Program, clone: Program) -> None:
@@ -43,7 +71,7 @@ def empty_clone(program: Program) -> tuple[Program, Values]:
     """A program with the same inputs and state, but no ops. It is yet to join the family."""
     if program.is_part:
         raise ProgramError("the program is data-parallel; apply data_parallel last of all passes")
-    clone = Program(program.seed)
+    clone = Program(program.seed, program.default_dtype)
     source, target = program.global_block(), clone.global_block()
     clone.scope, clone.family, target.counters = program.scope, program.family, source.counters
     target.ids = replace(source.ids)
@@ -88,9 +116,10 @@ def _copy_for_test(source: Block, values: Values, named: bool = True) -> None:
     """Copy the forward ops in test mode, deriving each gradient again where it stood."""
     pending = {request.results[0]: request for request in source.requests}
     derived = {x for request in source.requests for x in request.results}
-    roots = [x for op in source.ops if op.role is Role.FORWARD for x in op.outputs]
-    readers = [op for op in source.ops if not op.writes_state]
-    needed = set(needed_ops(readers, [*roots, *source.outputs, *derived]))
+    late = dependents(source.ops, [x for op in source.ops if _reads_update(op) for x in op.outputs])
+    roots = [x for op in source.ops if op.role is Role.FORWARD for x in op.outputs if x not in late]
+    kept = [op for op in source.ops if not op.writes_state or stays_in_test(op.inputs[0])]
+    needed = set(needed_ops(kept, [*roots, *source.outputs, *derived]))
     internal = inner_ops(source)
     for op in source.ops:
         if op.outputs and op.outputs[0] in pending:
@@ -104,6 +133,15 @@ def _copy_for_test(source: Block, values: Values, named: bool = True) -> None:
                 )
             outputs = _in_test_mode(op, [values[x] for x in op.inputs], named)
             values.update(zip(op.outputs, outputs, strict=True))
+
+
+def stays_in_test(x: Variable) -> bool:
+    """Whether it is state whose `assign` a test clone keeps."""
+    return isinstance(x, State) and x.update_in_test
+
+
+def _reads_update(op: OperatorWithKernel) -> bool:
+    return op.reads_update or any(_reads_update(x) for block in op.blocks() for x in block.ops)
 
 
 def inner_ops(block: Block) -> set[OperatorWithKernel]:

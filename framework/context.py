@@ -8,11 +8,13 @@ import functools
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from .calls import call, checked
+from .dtypes import DType, DTypeLike, as_dtype
 from .errors import ArgumentError, Error, Location
 from .registry import register_function
 from .variable import Variable
@@ -48,6 +50,7 @@ class _Building(threading.local):
     role: Role = Role.FORWARD
     name_scope: str = ""
     location: Location | None = None  # where set, it stands in for the user's line
+    float_dtype: DType | None = None  # where set, it stands in for the program's default dtype
 
 
 building = _Building()
@@ -81,6 +84,25 @@ def default_main_program() -> Program:
     return current_block().program
 
 
+def dtype_or_default(dtype: DTypeLike | None = None) -> DType:
+    """The dtype that was asked for, or else that of a float that has no other to follow."""
+    if dtype is None:
+        dtype = building.float_dtype
+    return default_main_program().default_dtype if dtype is None else as_dtype(dtype)
+
+
+@contextmanager
+def without_op_ids() -> Iterator[None]:
+    """Build ops that draw nothing, and leave the ids of later ops, and so their draws, alone.
+
+    A saved gradient holds the ids of the random ops inside a composite, so those may never shift.
+    """
+    ids = current_block().ids
+    count = ids.count
+    yield
+    ids.count = count
+
+
 @contextmanager
 @checked
 def program_guard(program: Program) -> Iterator[Program]:
@@ -108,6 +130,11 @@ def user_location() -> Location | None:
     while frame and frame.f_code.co_filename.startswith(_OUR_FILES):
         frame = frame.f_back
     return frame and Location(os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+
+
+def warn_at_user_line(message: str, category: type[Warning] = UserWarning) -> None:
+    where = user_location() or Location("", 0)
+    warnings.warn_explicit(message, category, where.file, where.line)
 
 
 def variables_in(values: Iterable[object]) -> Iterator[Variable]:

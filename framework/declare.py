@@ -16,12 +16,15 @@ from .context import (
     builds_ops,
     current_block,
     default_main_program,
+    dtype_or_default,
     user_location,
+    variables_in,
 )
 from .dims import Dim, Shape, format_shape, symbol
-from .dtypes import Array, DType, DTypeLike, as_dtype, cast_without_loss, computing_dtype, is_float
+from .dtypes import Array, DType, DTypeLike, cast_without_loss, computing_dtype, is_float
 from .errors import ArgumentError, DTypeError, ProgramError, ShapeError
 from .registry import op_function_named
+from .scope import given_array
 from .shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size
 from .variable import Data, Parameter, State, Variable
 
@@ -31,8 +34,17 @@ S = TypeVar("S", bound=State)
 
 
 @builds_ops
-def data(name: str, shape: Sequence[SizeLike | None], dtype: DTypeLike = "float32") -> Variable:
-    """An input. A dim is a number, a name, or None or -1 for a name of its own."""
+def data(
+    name: str,
+    shape: Sequence[SizeLike | None],
+    dtype: DTypeLike | None = None,
+    *,
+    default: npt.ArrayLike | None = None,
+) -> Variable:
+    """An input. A dim is a number, a name, or None or -1 for a name of its own.
+
+    With a `default`, a run need not feed it.
+    """
     block = default_main_program().global_block()
     if isinstance(shape, str) or not isinstance(shape, Sequence):
         given = "an array, which a run is fed" if isinstance(shape, np.ndarray) else repr(shape)
@@ -40,22 +52,37 @@ def data(name: str, shape: Sequence[SizeLike | None], dtype: DTypeLike = "float3
             f"the shape of {name!r} is a list of dims, not {given}; "
             'write og.data("x", ["batch", 64], "float32")'
         )
+    for x in variables_in(shape):
+        raise ShapeError(f"the shape of {name!r} cannot depend on {x}; give that dim a name")
     sizes = tuple(
         symbol(f"{name}.{axis}") if size is None or size == -1 else as_size(size)
         for axis, size in enumerate(shape)
     )
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ShapeError(f"the shape {format_shape(shape)} of {name!r} has a negative size")
-    variable = Data(block, name, TensorType(sizes, as_dtype(dtype)))
+    variable = Data(block, name, TensorType(sizes, dtype_or_default(dtype)))
     variable.declared_at = user_location()
+    if default is not None:
+        variable.default = checked_default(variable, given_array(default, "default", variable))
     block.declare(variable)
     return variable
+
+
+def checked_default(x: Data, given: Array) -> Array:
+    """A read-only copy of an input's default, in the input's dtype."""
+    pairs = zip(x.shape, given.shape, strict=False)
+    if given.ndim != x.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+        raise ShapeError(f"{x} cannot have a default of shape {format_shape(given.shape)}")
+    if (array := cast_without_loss(np.array(given, order="C"), x.dtype)) is None:
+        raise DTypeError(f"{x} cannot hold its default, of {given.dtype}, without changing it")
+    array.flags.writeable = False
+    return array
 
 
 @builds_ops
 def create_parameter(
     shape: ShapeLike,
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     name: str | None = None,
     initializer: Initializer | npt.ArrayLike | None = None,
 ) -> Parameter:
@@ -65,7 +92,7 @@ def create_parameter(
     """
     if isinstance(shape, np.ndarray) and is_float(shape.dtype):
         raise ShapeError("to start from an array, write create_parameter(a.shape, initializer=a)")
-    if not is_float(as_dtype(dtype)):
+    if not is_float(dtype_or_default(dtype)):
         raise DTypeError(f"a parameter must be a float, not {dtype}; use create_global_var")
     value = _default_initializer if initializer is None else initializer
     return _create(Parameter, "parameter", shape, dtype, name, value)
@@ -75,11 +102,18 @@ def create_parameter(
 def create_global_var(
     shape: ShapeLike,
     value: Initializer | npt.ArrayLike,
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     name: str | None = None,
+    *,
+    update_in_test: bool = False,
 ) -> State:
-    """State that is not trained, such as a counter. It starts as `value`."""
-    return _create(State, "state", shape, dtype, name, value)
+    """State that is not trained, such as a counter. It starts as `value`.
+
+    A test clone drops its `assign`, unless it is made with `update_in_test`, as a cache should be.
+    """
+    state = _create(State, "state", shape, dtype, name, value)
+    state.update_in_test = bool(update_in_test)
+    return state
 
 
 def _default_initializer(shape: Shape, dtype: DType) -> Variable:
@@ -94,7 +128,7 @@ def _create(
     cls: type[S],
     prefix: str,
     shape: ShapeLike,
-    dtype: DTypeLike,
+    dtype: DTypeLike | None,
     name: str | None,
     value: Initializer | npt.ArrayLike,
 ) -> S:
@@ -104,7 +138,7 @@ def _create(
     block = program.global_block()
     if outermost is not block:
         raise ProgramError("state cannot be created inside an op; create it first and pass it in")
-    type = TensorType(as_shape(shape), as_dtype(dtype))
+    type = TensorType(as_shape(shape), dtype_or_default(dtype))
     if any(isinstance(size, Dim) or size < 0 for size in type.shape):
         raise ShapeError(f"state needs fixed sizes, not {format_shape(type.shape)}")
     name = block.unique_name(building.name_scope + prefix) if name is None else name

@@ -18,6 +18,7 @@ from . import dims
 from .attributes import check_attributes
 from .block import Block, GradientRequest
 from .context import Role, building_with
+from .declare import checked_default
 from .desc_writer import FORMAT_VERSION, KINDS
 from .dims import Size, format_shape
 from .dtypes import BOOL, Array, as_dtype, is_float
@@ -27,7 +28,7 @@ from .operator import OperatorWithKernel
 from .program import Objective, Program
 from .registry import op_class
 from .shapes import TensorType, as_size
-from .variable import Parameter, State, Variable
+from .variable import Data, Parameter, State, Variable
 
 _CLASSES = {kind: cls for cls, kind in KINDS.items()}
 _FUNCTIONS = {"sum": operator.add, "product": operator.mul, **dims.CALLS}
@@ -77,7 +78,8 @@ class _Reader:
 
     def __init__(self, desc: pb.ProgramDesc) -> None:
         self.desc = desc
-        self.program = Program(desc.seed)
+        with _reading("its default dtype"):
+            self.program = Program(desc.seed, desc.default_dtype or "float32")
         self.expressions: list[Size] = []
         self.blocks: dict[int, Block] = {}
         self.unfinished: set[int] = set()
@@ -129,6 +131,8 @@ class _Reader:
                 block.declare(x)
                 if isinstance(x, State):
                     self.set_up_state(x, var)
+                elif isinstance(x, Data) and var.HasField("default"):
+                    x.default = checked_default(x, _array(var.default))
         block.inputs = [_find(block, name) for name in desc.inputs]
 
     def set_up_state(self, state: State, var: pb.VarDesc) -> None:
@@ -138,6 +142,8 @@ class _Reader:
             if not is_float(state.dtype):
                 raise FileError(f"a parameter must be a float, not {state.dtype}")
             state.trainable = not var.frozen
+        state.feedable, state.update_in_test = var.feedable, var.update_in_test
+        state.aliases = tuple(var.aliases)
         if var.HasField("initializer"):
             block = state.initializer = self.block(var.initializer)
             if block.inputs or [x.type for x in block.outputs] != [state.type]:

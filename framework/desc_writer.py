@@ -10,13 +10,13 @@ from ..proto import framework_pb2 as pb
 from .attributes import check_attributes
 from .block import Block, GradientRequest
 from .dims import Dim, Factor, Monomial, Size
-from .dtypes import is_supported
+from .dtypes import Array, is_supported
 from .errors import ArgumentError, Error, Location
 from .operator import OperatorWithKernel
 from .program import Program
 from .variable import Data, Parameter, State, Variable
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_TUPLE_DEPTH = 32  # each level is two messages, and parsers stop at 100
 
 KINDS: dict[type[Variable], pb.VarDesc.Kind.ValueType] = {
@@ -31,7 +31,7 @@ def describe(program: Program) -> pb.ProgramDesc:
     writer = _Writer()
     desc, block = writer.desc, program.global_block()
     desc.format_version, desc.seed = FORMAT_VERSION, program.seed
-    desc.op_ids_taken = block.ids.count
+    desc.op_ids_taken, desc.default_dtype = block.ids.count, program.default_dtype.name
     writer.block(block)
     for objective in program.objectives:
         desc.objectives.add(
@@ -45,6 +45,11 @@ def describe(program: Program) -> pb.ProgramDesc:
 def _note_location(desc: pb.OpDesc | pb.VarDesc, location: Location | None) -> None:
     if location:
         desc.file, desc.line = location.file.encode(errors="replace").decode(), location.line
+
+
+def _array(array: Array) -> pb.ArrayDesc:
+    data = array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
+    return pb.ArrayDesc(dtype=array.dtype.name, shape=array.shape, data=data)
 
 
 def _names(variables: Iterable[Variable | None]) -> list[str]:
@@ -82,6 +87,11 @@ class _Writer:
             frozen=isinstance(x, Parameter) and not x.trainable,
             initializer=self.block(initializer) if isinstance(initializer, Block) else None,
         )
+        if isinstance(x, State):
+            desc.feedable, desc.update_in_test = x.feedable, bool(x.update_in_test)
+            desc.aliases.extend(x.aliases)
+        elif isinstance(x, Data) and x.default is not None:
+            desc.default.CopyFrom(_array(x.default))
         _note_location(desc, x.declared_at)
         return desc
 
@@ -130,9 +140,7 @@ class _Writer:
                 items = [self.value(item, what, depth + 1) for item in value]
                 return pb.ValueDesc(tuple=pb.ValueDesc.Items(items=items))
             case np.ndarray() if is_supported(value.dtype.newbyteorder("=")):
-                data = value.astype(value.dtype.newbyteorder("<"), copy=False).tobytes()
-                array = pb.ArrayDesc(dtype=value.dtype.name, shape=value.shape, data=data)
-                return pb.ValueDesc(array=array)
+                return pb.ValueDesc(array=_array(value))
             case Block():
                 return pb.ValueDesc(block=self.block(value))
         raise ArgumentError(

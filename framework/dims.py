@@ -110,15 +110,23 @@ class Dim:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return floor_divide(self, other) if isinstance(other, _SIZES) else NotImplemented
+        if not isinstance(other, _SIZES):
+            return self._as_value("floor_divide", self, other)
+        return floor_divide(self, other)
 
     def __rfloordiv__(self, other: int) -> Size:
-        return floor_divide(other, self) if isinstance(other, _SIZES) else NotImplemented
+        if not isinstance(other, _SIZES):
+            return self._as_value("floor_divide", other, self)
+        return floor_divide(other, self)
 
     def __mod__(self, other: Size) -> Size:
-        return self - self // other * other if isinstance(other, _SIZES) else NotImplemented
+        if not isinstance(other, _SIZES):
+            return self._as_value("remainder", self, other)
+        return self - self // other * other
 
     def __rmod__(self, other: int) -> Size:
+        if not isinstance(other, _SIZES):
+            return self._as_value("remainder", other, self)
         return other - other // self * self
 
     def __truediv__(self, other: Any) -> Any:
@@ -128,7 +136,11 @@ class Dim:
         return op_function_named("divide")(other, self)
 
     def __pow__(self, other: Any) -> Any:
-        return op_function_named("pow")(self, other)
+        is_reciprocal = isinstance(other, (int, np.integer)) and other < 0  # a float in Python
+        return op_function_named("pow")(self, float(other) if is_reciprocal else other)
+
+    def __rpow__(self, other: Any) -> Any:
+        return op_function_named("pow")(other, self)
 
     def _unknown(self, *_: object) -> Any:
         raise ShapeError(
@@ -146,7 +158,7 @@ class Dim:
     @staticmethod
     def _as_value(function: str, left: Any, right: Any) -> Any:
         """With a float or an array the result is no size, so the dim becomes a value."""
-        if isinstance(right, (float, np.floating, np.ndarray)):
+        if any(isinstance(side, (float, np.floating, np.ndarray)) for side in (left, right)):
             return op_function_named(function)(left, right)
         return NotImplemented
 
@@ -298,6 +310,26 @@ def is_at_most(low: Size, high: Size) -> bool:
     if not isinstance(gap, Dim):
         return gap >= 0
     return all(c > 0 and all(map(_is_not_negative, monomial)) for monomial, c in gap.terms)
+
+
+@_remembered
+def is_at_most_one(size: Size) -> bool:
+    """Whether `size <= 1` is certain, as it is for the length of `x[:1]` or `x[-1:]`."""
+    return _is_never_negative(1 - size, depth=6)
+
+
+def _is_never_negative(size: Size, depth: int) -> bool:
+    """`is_at_most(0, size)`, trying harder: a `min` or `max` is replaced by each of its sides."""
+    if is_at_most(0, size):
+        return True
+    for monomial, coefficient in _terms(size) if depth else ():
+        match monomial:
+            case (Call(function="min" | "max") as call,):
+                rest = size - from_terms({monomial: coefficient})
+                cases = (rest + coefficient * side for side in (call.left, call.right))
+                either = (call.function == "max") == (coefficient > 0)
+                return (any if either else all)(_is_never_negative(x, depth - 1) for x in cases)
+    return False
 
 
 def _is_not_negative(factor: Factor) -> bool:

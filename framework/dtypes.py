@@ -101,11 +101,6 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
-def dtype_of_number(number: Number) -> DType:
-    """The dtype that a Python number has when nothing else decides it."""
-    return BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT32
-
-
 def promote(first: DType, second: DType) -> DType:
     """The dtype that holds both. Unlike in NumPy, an integer never widens a float."""
     if first == second or _category(first) != _category(second):

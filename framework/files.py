@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+import numpy as np
+
 from . import limits
 from .atomic import replacing
 from .calls import checked
@@ -63,7 +65,10 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     if suffix == ".opg":
         require_memory(scope.bytes_to_initialize(program.states()), "the program's state")
         state = {x.name: scope.storage(x) for x in program.states()}
-        write_archive(path, to_bytes(program), state, scope.step, optimizer_state(program))
+        others = scope.held_for_clones(program) if _trains(program) else []
+        of_clones = {x.name: scope.storage(x) for x in others}
+        graph = to_bytes(program)
+        write_archive(path, graph, state, scope.step, optimizer_state(program), of_clones)
     elif suffix in GRAPH_SUFFIXES:
         content = to_bytes(program) if suffix == ".pb" else within_limit(to_text(program).encode())
         with replacing(path) as temporary:
@@ -103,7 +108,8 @@ def load_state(
 
     It sets all that matches or, after an error, nothing. With `strict`, a name on one side only is
     an error, except an optimizer's state where the program trains nothing, or the file is not
-    opgraph's. A `.opg` file that holds all of the program's state sets the step too.
+    opgraph's. A `.opg` file that holds all of the program's state sets the step too. A tied weight
+    may be there under any of its names.
     """
     from .archive import open_archive
 
@@ -117,22 +123,39 @@ def load_state(
         raise FileError(f"cannot load state from {path}: it holds a graph alone; save to .opg")
     states = {x.name: x for x in program.states()}
     with open_archive(path) as archive:
-        unmatched = _unmatched(program, archive)
+        targets = {alias: x for x in states.values() for alias in x.aliases} | states
+        unmatched = _unmatched(program, archive, targets)
         if strict and any(unmatched):
             raise FileError(
                 f"{path} does not fit the program{_listed(unmatched)}\n"
                 "  pass strict=False to load the names that match"
             )
-        values = {name: archive.read(name) for name in archive.names if name in states}
+        values = {name: archive.read(name) for name in archive.names if name in targets}
+        for clone in program.family if _trains(program) else ():
+            for x in (x for x in clone.states() if x.name in archive.of_clones):
+                targets[x.name], values[x.name] = x, archive.read(archive.of_clones[x.name])
     try:
-        for state in states.values():
+        for state in targets.values():
             scope.declare(state)
-        scope.update(values)
+        scope.update(_by_own_names(values, targets))
     except FeedError as error:
         raise FileError(f"{path} does not fit the program: {error.message}") from None
     if archive.manifest and not unmatched.missing:
         scope.step = archive.manifest.step
     return unmatched
+
+
+def _by_own_names(values: Mapping[str, Array], targets: Mapping[str, State]) -> dict[str, Array]:
+    """`values` by the own names of their `targets`. The names of a tied weight must agree."""
+    first: dict[str, str] = {}
+    for name, value in values.items():
+        other = first.setdefault(targets[name].name, name)
+        if other != name and not np.array_equal(values[other], value, equal_nan=True):
+            raise FeedError(
+                f"{other} and {name} are one tied weight here, but differ in the file; "
+                "do not tie them"
+            )
+    return {own: values[name] for own, name in first.items()}
 
 
 def is_onnx(path: Path) -> bool:
@@ -209,16 +232,22 @@ def optimizer_state(program: Program) -> set[str]:
     """The names of the state that no prediction depends on."""
     ops = program.global_block().ops
     read = {x for op in ops if op.role is Role.FORWARD for x in op.inputs}
-    return {x.name for x in program.states() if not isinstance(x, Parameter) and x not in read}
+    unread = (x for x in program.states() if not isinstance(x, Parameter) and x not in read)
+    return {x.name for x in unread if not x.update_in_test}
 
 
-def _unmatched(program: Program, archive: Archive) -> Unmatched:
+def _trains(program: Program) -> bool:
+    return any(isinstance(x, Parameter) for x in program.global_block().writes)
+
+
+def _unmatched(program: Program, archive: Archive, targets: Mapping[str, State]) -> Unmatched:
     """An optimizer's state is compared only where both sides can have an optimizer."""
-    names, held = {x.name for x in program.states()}, set(archive.names)
+    names = {x.name for x in program.states()}
+    held = {targets[name].name if name in targets else name for name in archive.names}
     missing, extra = names - held, held - names
     if archive.manifest is None:
         missing -= optimizer_state(program)
-    elif not any(isinstance(x, Parameter) for x in program.global_block().writes):
+    elif not _trains(program):
         extra -= set(archive.manifest.optimizer_state)
     return Unmatched(sorted(missing), sorted(extra))
 

@@ -54,6 +54,7 @@ class OperatorWithKernel:
     type: ClassVar[str]
     random: ClassVar[bool] = False  # draws numbers, so it is never folded, nor merged with another
     writes_state: ClassVar[bool] = False  # its first input is state, and it has no output
+    reads_update: ClassVar[bool] = False  # gives a state's next value, which test mode lacks
     can_fail: ClassVar[bool] = False  # some values of its inputs are an error
     only_moves: ClassVar[bool] = False  # copies or picks floats, and does no arithmetic on them
     is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands

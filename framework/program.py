@@ -11,7 +11,8 @@ from . import habits
 from .block import Block, OpIds
 from .calls import checked
 from .context import global_program
-from .errors import ArgumentError, FileError, NotFoundError, ProgramError, suggest
+from .dtypes import DType, DTypeLike, as_dtype, is_float
+from .errors import ArgumentError, DTypeError, FileError, NotFoundError, ProgramError, suggest
 from .job import current_job
 from .public import shows
 from .scope import Scope
@@ -33,26 +34,38 @@ class Objective:
 
 
 @shows(
-    *("seed", "scope", "global_block", "var", "inputs", "states", "parameters", "clone"),
-    *("serialize_to_string", "parse_from_string", "to_networkx"),
+    *("seed", "default_dtype", "scope", "global_block", "var", "inputs", "states", "parameters"),
+    *("clone", "serialize_to_string", "parse_from_string", "to_networkx"),
 )
 @habits.explains("a program", habits.PROGRAM)
 class Program:
-    """A static graph of ops. `seed` decides its initial weights and its random draws."""
+    """A static graph of ops. `seed` decides its initial weights and its random draws.
+
+    `default_dtype` is the dtype of every float that has no other to follow: of inputs, layers and
+    `og.zeros` that are given none, of Python's floats among themselves, of a quotient of integers.
+    """
 
     is_part = False  # It is what one rank runs of another program.
 
     @checked
-    def __init__(self, seed: int = 0) -> None:
+    def __init__(self, seed: int = 0, default_dtype: DTypeLike = "float32") -> None:
         self.seed = as_int(seed, "the seed")
         if not -(2**63) <= self.seed < 2**63:
             raise ArgumentError(f"the seed {seed} does not fit in 64 bits")
+        self._default_dtype = as_dtype(default_dtype)
+        if not is_float(self._default_dtype):
+            raise DTypeError(f"default_dtype must be a float, not {self._default_dtype}")
         self.scope = Scope()
         self.objectives: list[Objective] = []
         self.family: weakref.WeakSet[Program] = weakref.WeakSet([self])  # itself and its clones
         self.runs = 0  # the counter of random draws, if the program has no updates
         self.plans: dict[Any, Any] = {}  # executors keep these here, to be freed with the program
         self._block = Block(self, OpIds())
+
+    @property
+    def default_dtype(self) -> DType:
+        """It is fixed, since a composite in a loaded file must decompose as it did when built."""
+        return self._default_dtype
 
     def global_block(self) -> Block:
         return self._block
@@ -79,7 +92,7 @@ class Program:
             raise ProgramError(f"{x} exists only inside its own block; return it from there")
         if x.program not in self.family:
             raise ProgramError(f"{x} belongs to another program; {self._way_in(x)}")
-        if (found := self._block.counterpart(x)) is None:
+        if (found := self._block.counterpart(x.block.resolve(x))) is None:
             raise NotFoundError(
                 f"{x} is not in this program: a clone has only what was built before it was made, "
                 "and a test clone has no updates; clone again, or build it in this program"
@@ -106,15 +119,21 @@ class Program:
         return [x for x in self._block.sources() if isinstance(x, Parameter)]
 
     @checked
-    def clone(self, for_test: bool = False) -> Program:
+    def clone(self, for_test: bool = False, *, minimizing: Variable | str | None = None) -> Program:
         """A copy that shares this program's state.
 
-        With `for_test` it has no updates, its ops are in test mode, and its gradients are those
-        of the test-mode ops.
+        With `for_test` its ops are in test mode, its gradients are those of the test-mode ops, and
+        it updates only state that is marked `update_in_test`. With `minimizing`, one of several
+        losses, it takes a step on that loss alone, so that optimizers can take turns.
         """
-        from .clone import clone_program
+        from .clone import clone_program, keep_one_objective
 
-        return clone_program(self, for_test)
+        if for_test and minimizing is not None:
+            raise ArgumentError("a test clone minimizes nothing; give for_test or minimizing")
+        clone = clone_program(self, for_test)
+        if minimizing is not None:
+            keep_one_objective(clone, clone.var(minimizing))
+        return clone
 
     def to_save(self, scope: Scope) -> Program | None:
         """What `save` writes. None on a rank that leaves that to rank 0, which has the state."""

@@ -86,15 +86,6 @@ class Scope:
         elif self._declared[name].type != state.type:
             raise FeedError(f"the scope holds {self._declared[name]}, but the program has {state}")
 
-    def forget_unless_used(self, name: str) -> None:
-        """Drop state and its value, if nothing but this scope refers to its variable."""
-        reference = weakref.ref(self._declared.pop(name))
-        if (state := reference()) is None:
-            self._arrays.pop(name, None)
-            self.replicas.pop(name, None)
-        else:
-            self._declared[name] = state
-
     def rename(self, old: str, new: str) -> None:
         if old in self._declared:
             self._declared[new] = self._declared.pop(old)
@@ -113,7 +104,8 @@ class Scope:
         return name in self._declared or name in self._arrays
 
     def __iter__(self) -> Iterator[str]:
-        return iter({**self._declared, **self._arrays})
+        aside = {name for name, x in self._declared.items() if x.is_set_aside}
+        return iter([name for name in {**self._declared, **self._arrays} if name not in aside])
 
     def keys(self) -> list[str]:
         return list(self)
@@ -163,6 +155,15 @@ class Scope:
             replica.ahead = False
             self.note_change(frozenset([state.name]))
         return self._arrays[state.name]
+
+    def held_for_clones(self, program: Program) -> list[State]:
+        """The state with a value here that only a clone of `program` has: another optimizer's."""
+        return [
+            x
+            for name, x in self._declared.items()
+            if x.program.family is program.family and not (x.program.is_part or x.is_set_aside)
+            if name not in program.global_block().vars and name in self._arrays
+        ]
 
     def bytes_to_initialize(self, states: Iterable[State]) -> int:
         return sum(x.type.count_bytes({}) for x in states if x.name not in self._arrays)

@@ -14,6 +14,7 @@ from .dims import Dim, Shape, Size
 from .dtypes import DType
 from .errors import ArgumentError, ShapeError
 from .public import shows
+from .registry import op_function_named
 
 SizeLike: TypeAlias = "Size | str"
 ShapeLike: TypeAlias = "SizeLike | Sequence[SizeLike]"
@@ -75,6 +76,8 @@ def as_size(size: object) -> Size:
         if size.startswith(COMPILERS_DIMS):
             raise ShapeError(f"a dim cannot be named {size!r}, which the compiler keeps for itself")
         return dims.symbol(size)
+    if isinstance(getattr(size, "type", None), TensorType):  # a variable
+        return op_function_named("size_from")(size)
     if isinstance(size, bool) or not isinstance(size, (int, np.integer)):
         raise ShapeError(f"a size is an integer or the name of a dim, not {size!r}")
     return int(size)

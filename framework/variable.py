@@ -42,6 +42,8 @@ class Variable:
     """A tensor in a program: the output of one op, or an input. It has no value until a run."""
 
     __array_ufunc__ = None
+    is_set_aside = False  # It is state that has left its program until it is used again.
+    exact: Variable | None = None  # If it is weakly typed, as `1 / dim` is: its unrounded value.
 
     @checked
     def __init__(self, block: Block, name: str, type: TensorType) -> None:
@@ -171,9 +173,19 @@ def _is_no_operand(value: object) -> bool:
 class Data(Variable):
     """An input that a run is fed."""
 
+    default: Array | None = None  # its value in a run that does not feed it
 
+
+@shows("update_in_test")
 class State(Variable):
-    """A value that lives in a scope from run to run, and changes only by `assign`."""
+    """A value that lives in a scope from run to run, and changes only by `assign`.
+
+    Set `update_in_test` for a test clone to keep that `assign`, as a decoder's cache needs.
+    """
+
+    update_in_test = False
+    feedable = False  # A feed of its name stands in for its value, in that run alone.
+    aliases: tuple[str, ...] = ()  # the other names of a tied weight, which a file may use
 
     # A block without inputs that computes the first value, that value itself, or a function that
     # reads it from a file. It is None where the value was an array and the file holds no state.

@@ -37,7 +37,7 @@ class MultiHeadAttention(Module):
         vdim: int | None = None,
         batch_first: bool = False,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.embed_dim = width = count(embed_dim, "embed_dim")
         self.num_heads = count(num_heads, "num_heads")

@@ -44,7 +44,7 @@ class _Windowed(Module):
         self,
         channels: tuple[int, int],
         bias: bool,
-        dtype: DTypeLike,
+        dtype: DTypeLike | None,
         initializers: tuple[FirstValue, FirstValue],
     ) -> None:
         shape = (channels[0], channels[1] // self.groups, *self.kernel_size)
@@ -68,7 +68,7 @@ class _Conv(_Windowed):
         bias: bool = True,
         padding_mode: str = "zeros",
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         weight_initializer: FirstValue = None,
         bias_initializer: FirstValue = None,
     ) -> None:
@@ -132,7 +132,7 @@ class ConvTranspose2d(_Windowed):
         bias: bool = True,
         dilation: Sizes = 1,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         weight_initializer: FirstValue = None,
         bias_initializer: FirstValue = None,
     ) -> None:

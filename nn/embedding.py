@@ -29,7 +29,7 @@ class _Table(Module):
         num_embeddings: int,
         embedding_dim: int,
         padding_idx: int | None,
-        dtype: DTypeLike,
+        dtype: DTypeLike | None,
         weight_initializer: FirstValue,
     ) -> None:
         self.num_embeddings = rows = count(num_embeddings, "num_embeddings")
@@ -75,7 +75,7 @@ class Embedding(_Table):
         *,
         scale_grad_by_freq: bool = False,
         sparse: bool = False,  # Taken for PyTorch's sake: the optimizers find sparsity themselves.
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         weight_initializer: FirstValue = None,
     ) -> None:
         self.scale_grad_by_freq = bool(scale_grad_by_freq)
@@ -98,7 +98,7 @@ class EmbeddingBag(_Table):
         include_last_offset: bool = False,
         padding_idx: int | None = None,
         sparse: bool = False,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         weight_initializer: FirstValue = None,
     ) -> None:
         self.mode = one_of(mode, "mode", ("sum", "mean", "max"))

@@ -22,7 +22,7 @@ FirstValue: TypeAlias = "Initializer | npt.ArrayLike | None"
 
 
 def scaled_parameter(
-    shape: Sequence[int], fan_in: int, dtype: DTypeLike, initializer: FirstValue = None
+    shape: Sequence[int], fan_in: int, dtype: DTypeLike | None, initializer: FirstValue = None
 ) -> Parameter:
     """A parameter that by default is uniform within `1 / sqrt(fan_in)` of 0."""
     bound = 1 / math.sqrt(fan_in)
@@ -39,7 +39,7 @@ class Linear(Module):
         out_features: int,
         bias: bool = True,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
         weight_initializer: FirstValue = None,
         bias_initializer: FirstValue = None,
     ) -> None:

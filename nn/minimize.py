@@ -12,7 +12,14 @@ from ..compiler.loss_scale import skip_overflows
 from ..framework import habits
 from ..framework.backward import append_backward
 from ..framework.calls import Checked
-from ..framework.context import Role, building, building_with, builds_ops, current_block
+from ..framework.context import (
+    Role,
+    building,
+    building_with,
+    builds_ops,
+    current_block,
+    warn_at_user_line,
+)
 from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, DType, computing_dtype
 from ..framework.errors import ArgumentError, GradientError, ProgramError, ShapeError
@@ -21,7 +28,7 @@ from ..framework.public import shows
 from ..framework.variable import Parameter, Variable
 from .arguments import count, number
 from .naming import unused_prefix
-from .sparse import SparseGradient, as_sparse
+from .sparse import SparseGradient, as_sparse, tables_in
 from .update import Step, Update, widened
 
 Schedule: TypeAlias = Callable[[Variable], "Variable | float"]
@@ -65,6 +72,7 @@ class Optimizer(metaclass=_RateFirst):
     """
 
     decoupled_decay: ClassVar[bool] = False
+    lazy_mode = False
 
     if TYPE_CHECKING:  # It has a signature of each optimizer's own.
         rule: ClassVar[Callable[..., Variable]]
@@ -154,6 +162,8 @@ class Optimizer(metaclass=_RateFirst):
             may_skip = step.is_due is None and self.skips_untouched_rows(decays[parameter])
             sparse = as_sparse(gradient) if may_skip else None
             gradients[parameter] = sparse or step.accumulated(parameter, gradient)
+        if self.lazy_mode:
+            _warn_of_dense_tables([x for x, g in gradients.items() if isinstance(g, Variable)])
         scalars = self.scalars(step, lr)
         factor = self._norm_factor(step, gradients.values())
 
@@ -187,7 +197,7 @@ class Optimizer(metaclass=_RateFirst):
             return number(lr, "the learning rate", 0)
         if product(lr.shape) != 1:
             raise ShapeError(f"the learning rate must be one number, not {lr}")
-        return ops.identity(ops.cast(ops.reshape(lr, []), FLOAT64)).named(f"{step.prefix}lr")
+        return ops.identity(ops.reshape(ops.cast(lr, FLOAT64), [])).named(f"{step.prefix}lr")
 
     def _norm_factor(self, step: Step, gradients: Iterable[Gradient]) -> Variable | None:
         """What brings the global norm down to its limit."""
@@ -210,6 +220,15 @@ class Optimizer(metaclass=_RateFirst):
         if scale is not None:
             gradient = gradient * scale
         return -gradient if self.maximize else gradient
+
+
+def _warn_of_dense_tables(parameters: Sequence[Parameter]) -> None:
+    tables = tables_in(current_block())
+    if names := [x.name for x in parameters if x in tables]:
+        warn_at_user_line(
+            f"lazy_mode does not apply to {', '.join(names)}, so every row moves in every step: "
+            "a table's gradient is sparse only if it is just scaled and looked up, outside a branch"
+        )
 
 
 def _limit(value: float | None, what: str) -> float | None:

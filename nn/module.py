@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 import re
-import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -63,6 +61,21 @@ class _Place:
         self.prefix = ""
         self.owner: Module | None = None
         self.given: set[str] = set()
+        self.aliases: list[tuple[State, str]] = []  # its further paths to state that is shared
+        self.is_set_aside = False  # It was replaced before it was ever called.
+
+    def release(self, state: State) -> None:
+        self.given.discard(state.name)
+        state.named(state.block.unique_name("state"))
+        if not state.block.reads(state):
+            state.block.set_aside(state)
+
+    def set_aliases(self, aliases: list[tuple[State, str]]) -> None:
+        for state, name in self.aliases:
+            state.aliases = tuple(alias for alias in state.aliases if alias != name)
+        for state, name in aliases:
+            state.aliases += (name,)
+        self.aliases = aliases
 
     def may_name(self, state: State) -> bool:
         """A name that the user or another layer gave is left alone."""
@@ -84,6 +97,8 @@ class Module(metaclass=_NamesWhenBuilt):
         raise ProgramError(f"{type(self).__name__} has no forward method; define one")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._place.is_set_aside:
+            self._rename(bare=False)
         operands, prefix = (*args, *kwargs.values()), self._place.prefix
         try:
             with program_of(operands), building_with(name_scope=prefix or building.name_scope):
@@ -137,37 +152,35 @@ class Module(metaclass=_NamesWhenBuilt):
                 f"an array cannot replace the state {vars(self)[name]}; "
                 f"set its value with layer.load_state_dict({{{name!r}: array}}, strict=False)"
             )
-        released = self._replace(name, value)
-        if self._any_held_elsewhere(released):
-            gc.collect()  # What a file holds must not depend on when a cycle is collected.
-        for reference in released:
-            _settle(reference)
-        if "_place" in vars(self) and (released or any(_members_in([(name, value)]))):
-            self._rename()
-
-    def _any_held_elsewhere(self, released: list[weakref.ref[Any]]) -> bool:
-        """Whether something replaced lives on, and not because its replacement wraps it."""
-        alive = {member for reference in released if (member := reference()) is not None}
-        return bool(alive) and not alive.issubset(x for _, x in self._walk("", set()))
-
-    def _replace(self, name: str, value: Any) -> list[weakref.ref[Any]]:
-        """Set an attribute, free the names of what it held, and give weak references to that."""
         before = dict.fromkeys(x for _, x in _members_in([(name, vars(self).get(name))]))
         super().__setattr__(name, value)
         kept = {member for _, member in self._members()} if before else set()
-        place, released = vars(self).get("_place") or _Place(""), []
-        for member in (x for x in before if x not in kept):
-            if isinstance(member, State):
-                if place.may_name(member):
-                    place.given.discard(member.name)
-                    released.append(member.named(member.block.unique_name("state")))
-            elif "_place" in vars(member) and member._place.owner in (None, self):
-                member._place.owner = None
-                member._rename(bare=False)
-                for inner, (_, inner_place) in member._paths("", {}).items():
-                    inner_place.owner = None  # Without these cycles, what is unused goes at once.
-                    released.append(inner)
-        return [weakref.ref(member) for member in released]
+        replaced = [x for x in before if x not in kept]
+        for member in replaced:
+            self._let_go(member)
+        if "_place" in vars(self) and (replaced or any(_members_in([(name, value)]))):
+            self._rename()
+
+    def _let_go(self, member: Module | State) -> None:
+        """Free the names of what an attribute held. What no op reads leaves the program too.
+
+        A tied weight or an old head would otherwise be initialized, saved, and missed when loading.
+        It comes back if it is used again.
+        """
+        place = vars(self).get("_place") or _Place("")
+        if isinstance(member, State):
+            if place.may_name(member):
+                place.release(member)
+        elif "_place" in vars(member) and member._place.owner in (None, self):
+            member._place.owner = None
+            member._rename(bare=False)
+            paths = member._paths("", {})
+            states = {x: at for x, (_, at) in paths.items() if isinstance(x, State)}
+            was_called = any(x.block.reads(x) for x in states)
+            for state, at in () if was_called else states.items():
+                at.release(state)
+            for _, at in paths.values():  # Another layer may take any part of it.
+                at.owner, at.is_set_aside = None, not was_called
 
     # Names
 
@@ -214,7 +227,8 @@ class Module(metaclass=_NamesWhenBuilt):
         moving: list[tuple[State, str, _Place]] = []
         for member, (path, place) in paths.items():
             if isinstance(member, Module):
-                place.prefix = prefix + path
+                place.prefix, place.is_set_aside = prefix + path, False
+                place.set_aliases([])
             elif member.name != prefix + path:
                 moving.append((member, prefix + path, place))
         for state, name, place in moving:  # In two steps, since one may take another's old name.
@@ -222,6 +236,8 @@ class Module(metaclass=_NamesWhenBuilt):
             state.named(f"{name}@MOVING")
         for state, name, place in moving:
             place.given.add(state.named(name).name)
+        every_path = ((state, prefix + path) for path, state in root._all_paths("", ()))
+        root._place.set_aliases([(state, name) for state, name in every_path if name != state.name])
 
     def _root_prefix(self, paths: _Paths, bare: bool) -> str:
         """None for a model whose paths are free; single layers and later models are numbered."""
@@ -342,19 +358,3 @@ def _is_free(prefix: str, paths: _Paths) -> bool:
         prefix + path not in own and is_taken(state.program, prefix + path)
         for state, path in states.items()
     )
-
-
-def _settle(reference: weakref.ref[Any]) -> None:
-    """Keep what was replaced only if an op, another layer or the user's code still holds it.
-
-    A tied weight or an old head would otherwise be initialized, saved, and missed when loading.
-    """
-    member = reference()
-    if isinstance(member, Module):
-        member._rename(bare=False)
-    elif member is not None and len(member.program.family) == 1:
-        block, name = member.block, member.name
-        del block.vars[name], member
-        block.program.scope.forget_unless_used(name)
-        if (member := reference()) is not None:
-            block.declare(member)

@@ -18,7 +18,9 @@ from .module import Module
 __all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
 
 
-def _filled(wanted: bool, shape: Sequence[int], value: float, dtype: DTypeLike) -> Parameter | None:
+def _filled(
+    wanted: bool, shape: Sequence[int], value: float, dtype: DTypeLike | None
+) -> Parameter | None:
     return create_parameter(shape, dtype, initializer=value) if wanted else None
 
 
@@ -39,7 +41,7 @@ class _BatchNorm(Module):
         track_running_stats: bool = True,
         *,
         bias: bool = True,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.num_features = count(num_features, "num_features")
         self.eps = number(eps, "eps", 0)
@@ -90,7 +92,7 @@ class LayerNorm(Module):
         elementwise_affine: bool = True,
         bias: bool = True,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.normalized_shape = _trailing_shape(normalized_shape)
         self.eps = number(eps, "eps", 0)
@@ -110,7 +112,7 @@ class RMSNorm(Module):
         eps: float | None = None,
         elementwise_affine: bool = True,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.normalized_shape = _trailing_shape(normalized_shape)
         self.eps = None if eps is None else number(eps, "eps", 0)
@@ -131,7 +133,7 @@ class GroupNorm(Module):
         affine: bool = True,
         *,
         bias: bool = True,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.num_groups = count(num_groups, "num_groups")
         self.num_channels = count(num_channels, "num_channels")

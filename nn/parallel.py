@@ -108,7 +108,7 @@ class ParallelProgram(JointProgram):
     is_part = True
 
     def __init__(self, source: Program, batch: Size, shards: bool) -> None:
-        super().__init__(source.seed)
+        super().__init__(source.seed, source.default_dtype)
         self.source, self.batch, self.shards, self.scope = source, batch, shards, source.scope
         self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
         self.family = source.family
@@ -182,8 +182,9 @@ class ParallelProgram(JointProgram):
     def states(self) -> list[State]:
         return self.source.states()
 
-    def clone(self, for_test: bool = False) -> Program:
-        return ParallelProgram(self.source.clone(for_test), self.batch, self.shards)
+    def clone(self, for_test: bool = False, *, minimizing: Variable | str | None = None) -> Program:
+        source = self.source.clone(for_test, minimizing=minimizing)
+        return ParallelProgram(source, self.batch, self.shards)
 
     def serialize_to_string(self) -> bytes:
         return self.source.serialize_to_string()

@@ -54,7 +54,7 @@ class _Recurrence(Module):
     def _step(self, projected: Variable, carry: Carry, w: _Weights) -> Carry:
         raise NotImplementedError
 
-    def _create(self, suffix: str, inputs: int, bias: bool, dtype: DTypeLike) -> None:
+    def _create(self, suffix: str, inputs: int, bias: bool, dtype: DTypeLike | None) -> None:
         rows = self._gates * self.hidden_size
         shapes = {"weight_ih": [rows, inputs], "weight_hh": [rows, self._widths()[0]]}
         if bias:
@@ -121,7 +121,12 @@ class _Gated(_Recurrence):
 
 class _Cell(_Recurrence):
     def __init__(
-        self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: DTypeLike = "float32"
+        self,
+        input_size: int,
+        hidden_size: int,
+        bias: bool = True,
+        *,
+        dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(input_size, hidden_size)
         self._create("", self.input_size, bias, dtype)
@@ -152,7 +157,7 @@ class _Stack(_Recurrence):
         bidirectional: bool = False,
         proj_size: int = 0,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         if proj_size and not isinstance(self, _LongShortTerm):
             raise ArgumentError("only an LSTM takes proj_size")
@@ -229,7 +234,7 @@ class RNN(_Stack):
         dropout: float = 0.0,
         bidirectional: bool = False,
         *,
-        dtype: DTypeLike = "float32",
+        dtype: DTypeLike | None = None,
     ) -> None:
         self.nonlinearity = one_of(nonlinearity, "nonlinearity", ("tanh", "relu"))
         options = num_layers, bias, batch_first, dropout, bidirectional

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeAlias
 
 from .. import ops
+from ..framework.block import Block
+from ..framework.context import Role
 from ..framework.dims import product
 from ..framework.dtypes import INT64
+from ..framework.operator import OperatorWithKernel
 from ..framework.variable import Variable
-from ..ops.arithmetic import Add
-from ..ops.creation import Full, Identity, iota
-from ..ops.indexed import Scatter
+from ..ops.arithmetic import Add, Divide, Multiply, Negative
+from ..ops.creation import Cast, Full, Identity, iota
+from ..ops.indexed import Gather, Scatter
+
+_Scalings: TypeAlias = tuple[OperatorWithKernel, ...]  # each scales its first input
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,27 +60,64 @@ def _marked(x: Variable, name: str) -> Variable:
 
 def as_sparse(gradient: Variable) -> SparseGradient | None:
     """The ids and rows of a gradient that only adds whole rows to zeros, or else None."""
+    terms = _scattered_terms(gradient)
+    if not terms:
+        return None
     ids: list[Variable] = []
     rows: list[Variable] = []
-    pending, scatters = [gradient], []
-    while pending:
-        term = pending.pop()
-        op = term.op
-        if term.type != gradient.type:
-            return None
-        if isinstance(op, (Identity, Add)):
-            pending.extend(reversed(op.inputs))
-        elif isinstance(op, Scatter) and op.whole and op.axis == 0 and op.mode == "add":
-            pending.append(op.inputs[0])
-            scatters.append(op)
-        elif not (isinstance(op, Full) and op.value == 0):
-            return None
-    for op in scatters:
-        _, index, updates = op.inputs
+    for scatter, later in terms:
+        _, index, updates = scatter.inputs
         ids.append(ops.reshape(index, [product(index.shape)]))
         rows.append(ops.reshape(updates, [product(index.shape), *gradient.shape[1:]]))
-    if not scatters:
-        return None
+        for op in later:
+            rows[-1] = op(rows[-1], *(_rows_of(x, ids[-1], gradient) for x in op.inputs[1:]))
     all_ids, all_rows = (ops.concat(x) if len(x) > 1 else ops.identity(x[0]) for x in (ids, rows))
     name = gradient.name
     return SparseGradient(name, _marked(all_ids, f"{name}.ids"), _marked(all_rows, f"{name}.rows"))
+
+
+def _scattered_terms(gradient: Variable) -> list[tuple[Scatter, _Scalings]] | None:
+    """The scatters whose sum is `gradient`, each with the ops that then scale it."""
+    terms: list[tuple[Scatter, _Scalings]] = []
+    pending: list[tuple[Variable, _Scalings]] = [(gradient, ())]
+    while pending:
+        term, later = pending.pop()
+        op = term.op
+        if term.shape != gradient.shape:
+            return None
+        if isinstance(op, (Identity, Add)):
+            pending.extend((x, later) for x in reversed(op.inputs))
+        elif isinstance(op, Scatter) and op.whole and op.axis == 0 and op.mode == "add":
+            pending.append((op.inputs[0], later))
+            terms.append((op, later))
+        elif isinstance(op, (Multiply, Divide, Negative, Cast)):  # A row of zeros stays one.
+            pending.append((op.inputs[0], (op, *later)))
+        elif not (isinstance(op, Full) and op.value == 0):
+            return None
+    return terms
+
+
+def _rows_of(factor: Variable, ids: Variable, table: Variable) -> Variable:
+    """What a factor that broadcasts to the table's shape is at the rows `ids`."""
+    has_rows = factor.ndim == table.ndim and factor.shape[0] != 1
+    return ops.index_select(factor, 0, ids) if has_rows else factor
+
+
+def tables_in(block: Block) -> set[Variable]:
+    """The state that is looked up by ids, itself or after ops that read no input."""
+    found: set[Variable] = set()
+
+    def visit(ops: Iterable[OperatorWithKernel], made_of: dict[Variable, set[Variable]]) -> None:
+        for op in ops:
+            if isinstance(op, Gather) and op.whole and op.axis == 0:
+                found.update(made_of.get(op.inputs[0], ()))
+            for inner in op.blocks():  # A block's last inputs are its op's last inputs.
+                pairs = zip(reversed(inner.inputs), reversed(op.inputs), strict=False)
+                visit(inner.ops, {x: made_of[outer] for x, outer in pairs if outer in made_of})
+            if all(x in made_of for x in op.inputs):
+                sources = set().union(*(made_of[x] for x in op.inputs))
+                made_of.update(dict.fromkeys(op.outputs, sources))
+
+    forward = (op for op in block.ops if op.role is Role.FORWARD)
+    visit(forward, {x: {x} for x in block.program.states()})
+    return found

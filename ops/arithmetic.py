@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..framework.context import op_function
 from ..framework.dtypes import FLOAT32, Array, ArrayModule, Number, is_float, is_half
 from ..framework.errors import ArgumentError, DTypeError
 from ..framework.operator import Gradients
@@ -12,6 +11,7 @@ from .creation import cast
 from .elementwise import BinaryOp, UnaryOp, where
 from .operands import Operand, as_variable, common_dtype, promoted
 from .rounding import TruncDivide, floor_divide
+from .weak import math_function
 
 __all__ = ["add", "divide", "maximum", "minimum", "multiply", "negative", "subtract"]
 
@@ -58,7 +58,7 @@ class Multiply(BinaryOp):
 
 @register
 class Divide(BinaryOp):
-    """The true quotient. Integers give float32."""
+    """The true quotient. Integers give the default dtype."""
 
     type = "divide"
     kinds = "f"
@@ -125,27 +125,27 @@ def _combined(
     return op(x, y if isinstance(alpha, (int, float)) and alpha == 1 else y * alpha)
 
 
-@op_function
+@math_function
 def add(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
     """`x + alpha * y`."""
     return _combined(Add(), x, y, alpha)
 
 
-@op_function
+@math_function
 def subtract(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
     """`x - alpha * y`."""
     return _combined(Subtract(), x, y, alpha)
 
 
-@op_function
+@math_function
 def multiply(x: Operand, y: Operand) -> Variable:
     """The product."""
     return _combined(Multiply(), x, y)
 
 
-@op_function
+@math_function
 def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Variable:
-    """The true quotient, for which integers give float32, or one rounded by "floor" or "trunc"."""
+    """The true quotient, a float for integers too, or one rounded by "floor" or "trunc"."""
     if rounding_mode is None:
         return _combined(Divide(), x, y, floating=True)
     if rounding_mode not in ("floor", "trunc"):
@@ -153,19 +153,19 @@ def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Varia
     return floor_divide(x, y) if rounding_mode == "floor" else TruncDivide()(*promoted(x, y))
 
 
-@op_function
+@math_function
 def negative(x: Operand) -> Variable:
     """The value with the other sign."""
     return Negative()(as_variable(x))
 
 
-@op_function
+@math_function
 def maximum(x: Operand, y: Operand) -> Variable:
     """The larger of two values. NaN wins; at a tie each side gets half the gradient."""
     return Maximum()(*promoted(x, y))
 
 
-@op_function
+@math_function
 def minimum(x: Operand, y: Operand) -> Variable:
     """The smaller of two values. NaN wins; at a tie each side gets half the gradient."""
     return Minimum()(*promoted(x, y))

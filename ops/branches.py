@@ -24,7 +24,6 @@ from .control import (
     bound_in,
     drop_unused,
     inside,
-    is_number,
     set_outputs,
     share_captures,
     trace_nest,
@@ -33,6 +32,7 @@ from .creation import as_array
 from .nests import layout, leaves, nested_like
 from .operands import common_dtype
 from .state import Assign, assign, chain_assign, pending_value
+from .weak import is_number
 
 __all__ = ["cond"]
 
@@ -141,7 +141,7 @@ def _choose(predicate: Variable, if_true: Block, if_false: Block) -> tuple[Varia
 def _common_type(one: Any, other: Any) -> TensorType:
     """The type that numbers and arrays take as one result of the two branches."""
     for x in (one, other):
-        if isinstance(x, Variable):
+        if isinstance(x, Variable) and not is_number(x):
             return x.type
     shapes = [as_array(x).shape for x in (one, other) if not is_number(x)]
     return TensorType(shapes[0] if shapes else (), common_dtype(one, other))

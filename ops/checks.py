@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..framework import dims
-from ..framework.context import current_block
+from ..framework.context import current_block, op_function
 from ..framework.dims import Dim, Shape, Size
-from ..framework.dtypes import INT64, Array, ArrayModule
+from ..framework.dtypes import INT64, Array, ArrayModule, is_integer
 from ..framework.errors import RunError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Value
@@ -15,8 +15,10 @@ from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_size
 from ..framework.variable import Variable
+from .creation import cast
 from .elementwise import broadcast_read
 from .operands import require_dtype
+from .views import in_shape
 
 
 @register
@@ -91,3 +93,16 @@ def bind_dim(size: Variable, prefix: str) -> Dim:
     name = f"{prefix}.{current_block().ids.take() % 10**9}"
     BindDim(name=name)(size)
     return dims.symbol(name)
+
+
+def one_integer(x: Variable, what: str) -> Variable:
+    """`x` as a 0-d int64."""
+    if not is_integer(x.dtype) or any(size != 1 for size in x.shape):
+        raise ShapeError(f"{what} is one integer, not {x}")
+    return in_shape(cast(x, INT64), ())
+
+
+@op_function
+def size_from(x: Variable) -> Dim:
+    """What a variable means where an op takes a size: a dim that the run binds to its value."""
+    return bind_dim(one_integer(x, "a size"), "size")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from ..framework.context import op_function
 from ..framework.dtypes import INT64, Array, ArrayModule, is_integer
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .creation import cast
 from .elementwise import BinaryOp
 from .operands import Operand, promoted
+from .weak import math_function
 
 __all__ = ["equal", "greater", "greater_equal", "less", "less_equal", "not_equal"]
 
@@ -90,37 +90,37 @@ def _comparable(x: Operand, y: Operand) -> list[Variable]:
     return promoted(widened(x, y), widened(y, x))
 
 
-@op_function
+@math_function
 def equal(x: Operand, y: Operand) -> Variable:
     """Whether `x == y`."""
     return Equal()(*_comparable(x, y))
 
 
-@op_function
+@math_function
 def not_equal(x: Operand, y: Operand) -> Variable:
     """Whether `x != y`."""
     return NotEqual()(*_comparable(x, y))
 
 
-@op_function
+@math_function
 def less(x: Operand, y: Operand) -> Variable:
     """Whether `x < y`."""
     return Less()(*_comparable(x, y))
 
 
-@op_function
+@math_function
 def less_equal(x: Operand, y: Operand) -> Variable:
     """Whether `x <= y`."""
     return LessEqual()(*_comparable(x, y))
 
 
-@op_function
+@math_function
 def greater(x: Operand, y: Operand) -> Variable:
     """Whether `x > y`."""
     return Greater()(*_comparable(x, y))
 
 
-@op_function
+@math_function
 def greater_equal(x: Operand, y: Operand) -> Variable:
     """Whether `x >= y`."""
     return GreaterEqual()(*_comparable(x, y))

@@ -17,7 +17,7 @@ from ..framework.shapes import TensorType
 from ..framework.variable import Variable
 from .creation import cast
 from .operands import Operand, promoted, require_dtype
-from .views import reshape
+from .views import reshape, stretched
 
 __all__ = ["matmul"]
 
@@ -132,4 +132,4 @@ def batched_contract(
 @op_function
 def matmul(x: Operand, y: Operand) -> Variable:
     """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
-    return Matmul()(*promoted(x, y))
+    return Matmul()(*stretched(promoted(x, y), own_axes=2))

@@ -13,16 +13,17 @@ from ..framework.block import Block, needed_ops, trace
 from ..framework.calls import has_started
 from ..framework.context import building_with
 from ..framework.dims import Dim, symbols_of
-from ..framework.dtypes import BOOL, cast_without_loss
+from ..framework.dtypes import BOOL, cast_without_loss, is_float
 from ..framework.errors import ArgumentError, CallError, DTypeError, ProgramError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.operator import OperatorWithKernel
 from ..framework.shapes import TensorType
 from ..framework.variable import Variable
-from .creation import as_array, constant, full
+from .creation import as_array, cast, constant, full
 from .nests import leaves
 from .operands import as_variable
-from .views import reshape
+from .views import expand, reshape
+from .weak import is_number
 
 PREDICATE = TensorType((), BOOL)
 
@@ -119,10 +120,6 @@ def trace_nest(
     return block, returned[0]
 
 
-def is_number(value: object) -> bool:
-    return isinstance(value, (bool, int, float, np.number, np.bool_, Dim))
-
-
 def set_outputs(block: Block, values: Sequence[Any], types: Sequence[TensorType | None]) -> None:
     """Make `values` the outputs. A number or an array takes its one of `types`, if it can."""
     with building_with(block=block):
@@ -132,8 +129,11 @@ def set_outputs(block: Block, values: Sequence[Any], types: Sequence[TensorType 
 
 
 def as_type(value: Any, type: TensorType | None) -> Variable:
-    if isinstance(value, Variable) or type is None:
+    if type is None:
         return as_variable(value)
+    if isinstance(value, Variable):
+        follows = is_number(value) and is_float(type.dtype)
+        return expand(cast(value, type.dtype), type.shape) if follows else value
     if isinstance(value, Dim):
         return full(type.shape, value, None if type.dtype == BOOL else type.dtype)
     array = cast_without_loss(np.asarray(value), type.dtype)

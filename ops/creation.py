@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..framework.context import op_function
+from ..framework.context import dtype_or_default, op_function
 from ..framework.dims import Dim, Shape, Size
 from ..framework.dtypes import (
     BOOL,
-    FLOAT32,
     FLOAT64,
     INT32,
     INT64,
@@ -23,7 +22,6 @@ from ..framework.dtypes import (
     Number,
     as_dtype,
     converted,
-    dtype_of_number,
     extreme,
     is_float,
     is_integer,
@@ -187,8 +185,15 @@ def as_number(value: object, dtype: DType) -> Number:
     return int(value)
 
 
+def dtype_of_number(number: Number | Dim) -> DType:
+    """The dtype that a number has when nothing else decides it."""
+    if isinstance(number, (int, Dim)):
+        return BOOL if isinstance(number, bool) else INT64
+    return dtype_or_default()
+
+
 def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
-    """A read-only copy in a supported dtype. Python's floats become float32 unless told."""
+    """A read-only copy in a supported dtype. Python's floats get the default one unless told."""
     try:
         array = np.array(np.asarray(value), order="C")
     except ProgramError:
@@ -201,7 +206,7 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
         raise ArgumentError(f"expected a variable, a number or an array of numbers, not {value!r}")
     if dtype is None:
         typed = isinstance(value, (np.ndarray, np.generic))
-        dtype = FLOAT32 if array.dtype == FLOAT64 and not typed else _holding(array)
+        dtype = dtype_or_default() if array.dtype == FLOAT64 and not typed else _holding(array)
     with np.errstate(all="ignore"):
         array = _cast(np, array, as_dtype(dtype))
     array.flags.writeable = False
@@ -230,20 +235,20 @@ def full(shape: ShapeLike, fill_value: Number | Dim, dtype: DTypeLike | None = N
     """`fill_value` in every element."""
     value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     if dtype is None:
-        dtype = INT64 if isinstance(value, Dim) else dtype_of_number(value)
+        dtype = dtype_of_number(value)
     return Full(shape=as_shape(shape), value=value, dtype=as_dtype(dtype))()
 
 
 @op_function
-def zeros(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
     """0 in every element."""
-    return full(shape, 0, dtype)
+    return full(shape, 0, dtype_or_default(dtype))
 
 
 @op_function
-def ones(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
     """1 in every element."""
-    return full(shape, 1, dtype)
+    return full(shape, 1, dtype_or_default(dtype))
 
 
 @op_function
@@ -288,4 +293,6 @@ def cast(x: Variable | npt.ArrayLike | Dim, dtype: DTypeLike) -> Variable:
     """`x` in another dtype. Floats become integers by truncation."""
     if not isinstance(x, Variable):
         return constant(x, dtype)
-    return x if x.dtype == as_dtype(dtype) else Cast(dtype=as_dtype(dtype))(x)
+    if x.dtype == (dtype := as_dtype(dtype)):
+        return x
+    return Cast(dtype=dtype)(x if x.exact is None else x.exact)

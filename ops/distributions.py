@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
+from ..framework.context import dtype_or_default, op_function
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 from ..framework.errors import ArgumentError, ShapeError
@@ -22,7 +22,7 @@ from .ordering import argmax, argsort, topk
 from .random import rand
 from .reduction import sum
 from .trigonometry import cos
-from .views import expand
+from .views import expand, stretched
 
 __all__ = [
     "bernoulli",
@@ -167,17 +167,17 @@ class Multinomial(DrawOp):
 
 
 @op_function
-def randn(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
+def randn(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
     """Standard normal draws, new in each run."""
-    return Randn(shape=as_shape(shape), dtype=as_dtype(dtype))()
+    return Randn(shape=as_shape(shape), dtype=dtype_or_default(dtype))()
 
 
 @op_function
 def uniform(
-    shape: ShapeLike, low: float = 0.0, high: float = 1.0, dtype: DTypeLike = "float32"
+    shape: ShapeLike, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None
 ) -> Variable:
     """Uniform draws between `low` and `high`."""
-    return Uniform(shape=as_shape(shape), low=low, high=high, dtype=as_dtype(dtype))()
+    return Uniform(shape=as_shape(shape), low=low, high=high, dtype=dtype_or_default(dtype))()
 
 
 @op_function
@@ -195,7 +195,7 @@ def normal(
         both = promoted(mean, std, floating=True)
     else:
         both = [cast(mean, dtype), cast(std, dtype)]
-    return Normal()(*(x if shape is None else expand(x, shape) for x in both))
+    return Normal()(*(stretched(both) if shape is None else (expand(x, shape) for x in both)))
 
 
 @op_function

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from ..framework.context import op_function
 from ..framework.dtypes import BOOL, Array, ArrayModule
@@ -12,6 +12,7 @@ from ..framework.registry import register
 from ..framework.shapes import TensorType
 from ..framework.variable import Variable
 from .operands import Operand, as_variable, promoted, require_dtype
+from .views import stretched
 
 __all__ = ["where"]
 
@@ -27,6 +28,11 @@ class ElementwiseOp(OperatorWithKernel):
 
     kinds: ClassVar[str] = "bif"  # of the dtypes that it takes: bool, integer, float
     predicate: ClassVar[bool] = False  # gives bools
+
+    def __call__(self, *inputs: Any) -> Any:
+        if len(inputs) > 1 and all(isinstance(x, Variable) for x in inputs):
+            return super().__call__(*stretched(inputs))
+        return super().__call__(*inputs)
 
     def _infer(self, *inputs: Variable) -> TensorType:
         dtype = require_dtype(self.type, self.kinds, *inputs)

@@ -8,13 +8,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..framework.context import op_function
 from ..framework.dtypes import FLOAT64, Array, ArrayModule
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .elementwise import UnaryOp
 from .operands import Operand, as_float
+from .weak import math_function
 
 __all__ = ["erf", "erfc", "exp", "expm1", "log", "log1p", "sqrt"]
 
@@ -152,43 +152,43 @@ def _erf_slope(x: Variable) -> Variable:
     return _ERF_SCALE * exp(-(x * x))
 
 
-@op_function
+@math_function
 def exp(x: Operand) -> Variable:
     """e to the power of `x`."""
     return Exp()(as_float(x))
 
 
-@op_function
+@math_function
 def log(x: Operand) -> Variable:
     """The natural logarithm."""
     return Log()(as_float(x))
 
 
-@op_function
+@math_function
 def sqrt(x: Operand) -> Variable:
     """The square root."""
     return Sqrt()(as_float(x))
 
 
-@op_function
+@math_function
 def expm1(x: Operand) -> Variable:
     """`exp(x) - 1`, accurate near 0."""
     return Expm1()(as_float(x))
 
 
-@op_function
+@math_function
 def log1p(x: Operand) -> Variable:
     """`log(1 + x)`, accurate near 0."""
     return Log1p()(as_float(x))
 
 
-@op_function
+@math_function
 def erf(x: Operand) -> Variable:
     """The error function."""
     return Erf()(as_float(x))
 
 
-@op_function
+@math_function
 def erfc(x: Operand) -> Variable:
     """`1 - erf(x)`, accurate for large `x`."""
     return Erfc()(as_float(x))

@@ -16,8 +16,9 @@ from ..framework.errors import ArgumentError, ShapeError
 from ..framework.registry import register
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
+from .arithmetic import maximum, minimum
 from .axes import flatten, movedim, unsqueeze, wrapped
-from .checks import bind_dim, check
+from .checks import bind_dim, check, one_integer
 from .creation import as_array, cast, constant, iota, zeros
 from .cumulative import cumsum
 from .elementwise import where
@@ -176,13 +177,31 @@ def _entries(item: Any) -> Iterator[tuple[Entry, Variable | None]]:
         yield from zip([(_MASK, size) for size in array.shape], found, strict=True)
 
 
-def _slice_bound(bound: Any) -> Size | None:
+def _slice_bound(bound: Any) -> Size | Variable | None:
     if isinstance(bound, Variable):
-        raise ArgumentError(
-            f"a slice's bounds are integers or dims, not {bound}; "
-            "index with `start + og.arange(length)` instead"
-        )
+        return one_integer(bound, "a slice's bound")
     return bound if bound is None or isinstance(bound, Dim) else as_int(bound, "a slice's bound")
+
+
+def _with_bound_dims(key: Sequence[Entry], x: Variable) -> Iterator[Entry]:
+    """The key, with a dim that the run binds for each bound of a slice that is a variable."""
+    axis, used = 0, len([entry for entry in key if entry not in (None, _REST)])
+    for entry in key:
+        if isinstance(entry, tuple) and len(entry) == 3 and 0 <= axis < x.ndim:
+            *bounds, step = entry
+            entry = (*(_as_dim(bound, x.shape[axis], step) for bound in bounds), step)
+        axis += 0 if entry is None else x.ndim - used if entry is _REST else 1
+        yield entry
+
+
+def _as_dim(bound: Size | Variable | None, size: Size, step: int) -> Size | None:
+    """A dim cannot be negative, so it counts from the end of the axis where the slice starts."""
+    if not isinstance(bound, Variable):
+        return bound
+    position = where(bound < 0, bound + size, bound)
+    distance = position if step > 0 else size - 1 - position
+    distance = bind_dim(minimum(maximum(distance, 0), size), "bound")
+    return distance if step > 0 else -1 - distance
 
 
 @op_function
@@ -191,7 +210,7 @@ def getitem(x: Variable, key: Any) -> Variable:
     items: Sequence[Any] = key if isinstance(key, tuple) else (key,)
     pairs = [pair for item in items for pair in _entries(item)]
     arrays = [array for _, array in pairs if array is not None]
-    return GetItem(key=tuple(entry for entry, _ in pairs))(x, *arrays)
+    return GetItem(key=tuple(_with_bound_dims([entry for entry, _ in pairs], x)))(x, *arrays)
 
 
 @op_function

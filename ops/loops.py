@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from ..framework import dims
 from ..framework.block import Block
-from ..framework.context import default_main_program, op_function
+from ..framework.context import building_with, default_main_program, dtype_or_default, op_function
 from ..framework.dims import Size, evaluate_shape, symbols_of
-from ..framework.dtypes import INT64, Array, result_dtype
+from ..framework.dtypes import FLOAT64, INT64, Array, result_dtype
 from ..framework.errors import ArgumentError, ProgramError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Index, Value
@@ -24,13 +24,14 @@ from .control import (
     as_type,
     bound_in,
     call_back,
-    is_number,
     set_outputs,
     share_captures,
     trace_nest,
 )
+from .creation import cast
 from .nests import layout, leaves, nested_like
 from .operands import as_variable
+from .weak import is_number, weakly_typed
 
 __all__ = ["scan", "while_loop"]
 
@@ -182,33 +183,64 @@ def _slice_type(x: Variable) -> TensorType:
     return TensorType(x.shape[1:], x.dtype)
 
 
-def _trace_step(
-    step: Callable[..., tuple[Any, Any]], first: Sequence[Any], slices: Sequence[TensorType]
-) -> tuple[list[Variable], Block, Any]:
-    """The first carries, the block of `step(*carries, *slices) -> (carries, y)`, and its `y`.
+class _Carries:
+    """The values that a loop starts from. One that is a number takes the type that the body gives.
 
-    A carry that starts as a number takes the type that the body gives it. The body is traced again
-    for that, unless it creates state, which would then exist twice.
+    If the body gives it none, as with a clock `t + 0.1`, it has the default dtype. But a loop that
+    works in float64 carries it as float64, and shows it weakly typed, so that it loses no digits.
     """
-    program, carries = default_main_program(), [as_variable(x) for x in first]
-    retries = 2 * len(first)
-    while True:
-        declared = len(program.global_block().vars)
-        inputs = [*(("carry", x.type) for x in carries), *(("x", type) for type in slices)]
-        block, (results, y) = trace_nest(step, inputs, "the body of a loop")
-        widened = {
-            position: type
-            for position, (x, result) in enumerate(zip(carries, results, strict=True))
-            if is_number(first[position]) and (type := _widened(x, result, block)) != x.type
+
+    def __init__(self, first: Sequence[Any]) -> None:
+        self._first, self._exact = first, set[int]()
+        self.values = [as_variable(x) for x in first]
+
+    def shown(self, values: Sequence[Variable]) -> list[Variable]:
+        """The carries, and whatever follows them, as the user's code gets them."""
+        return [weakly_typed(x) if at in self._exact else x for at, x in enumerate(values)]
+
+    def trace(
+        self, step: Callable[..., tuple[Any, Any]], slices: Sequence[TensorType]
+    ) -> tuple[Block, Any]:
+        """The block of `step(*carries, *slices) -> (carries, y)`, and its `y`.
+
+        When a carry changes its type the body is traced again, unless it creates state, which
+        would then exist twice.
+        """
+        variables, retries = default_main_program().global_block().vars, 2 * len(self._first) + 1
+        while True:
+            declared = len(variables)
+            inputs = [*(("carry", x.type) for x in self.values), *(("x", type) for type in slices)]
+            block, (results, y) = trace_nest(
+                lambda *values: step(*self.shown(values)), inputs, "the body of a loop"
+            )
+            if not retries or len(variables) != declared or not self._retype(block, results):
+                break
+            retries -= 1
+        with building_with(block=block):
+            results = [cast(x, FLOAT64) if at in self._exact else x for at, x in enumerate(results)]
+        types = [*(x.type for x in self.values), *(None for _ in leaves(y))]
+        set_outputs(block, [*results, *leaves(y)], types)
+        return block, y
+
+    def _retype(self, block: Block, results: Sequence[Any]) -> bool:
+        """Give the numbers the types that this trace calls for, and tell whether any changed."""
+        numbers = {at: x for at, x in enumerate(self.values) if is_number(self._first[at])}
+        if self._exact:
+            return False
+        types = {
+            at: type
+            for at, x in numbers.items()
+            if (type := _widened(x, results[at], block)) != x.type
         }
-        if not widened or not retries or len(program.global_block().vars) != declared:
-            break
-        retries -= 1
-        for position, type in widened.items():
-            carries[position] = as_type(first[position], type)
-    types = [*(x.type for x in carries), *(None for _ in leaves(y))]
-    set_outputs(block, [*results, *leaves(y)], types)
-    return carries, block, y
+        if not types and any(x.dtype == FLOAT64 for x in block.inputs):
+            narrow = TensorType((), dtype_or_default())
+            self._exact = {
+                at for at, x in numbers.items() if x.type == narrow and x.dtype != FLOAT64
+            }
+            types = dict.fromkeys(self._exact, TensorType((), FLOAT64))
+        for at, type in types.items():
+            self.values[at] = as_type(self._first[at], type)
+        return bool(types)
 
 
 def _widened(carry: Variable, result: Any, block: Block) -> TensorType:
@@ -254,15 +286,16 @@ def scan(
             raise ProgramError(f"the step of scan must give (carry, y), not {result!r}")
         return _next_carries(init, result[0]), result[1]
 
-    carries, block, y = _trace_step(flat_step, first, slices)
+    carries = _Carries(first)
+    block, y = carries.trace(flat_step, slices)
     outputs = Scan(
         step=block,
-        carries=len(carries),
+        carries=len(first),
         sequences=len(sequences),
         length=sequences[0].shape[0] if length is None else as_size(length),
         reverse=bool(reverse),
-    )(*carries, *sequences, *block.captures)
-    return nested_like(init, outputs), nested_like(y, outputs[len(carries) :])
+    )(*carries.values, *sequences, *block.captures)
+    return nested_like(init, carries.shown(outputs)), nested_like(y, outputs[len(first) :])
 
 
 @op_function
@@ -281,12 +314,14 @@ def while_loop(
         return _next_carries(first, [result] if layout([result]) == layout(first) else result), None
 
     def flat_cond(*values: Variable) -> Variable:
-        result = call_back(cond, nested_like(first, values), "while_loop calls cond(*loop_vars)")
+        shown = nested_like(first, carries.shown(values))
+        result = call_back(cond, shown, "while_loop calls cond(*loop_vars)")
         return as_predicate(result, "the condition of while_loop")
 
-    carries, step, _ = _trace_step(flat_body, leaves(first), ())
-    condition, holds = trace_nest(flat_cond, [("carry", x.type) for x in carries], "cond")
+    carries = _Carries(leaves(first))
+    step, _ = carries.trace(flat_body, ())
+    condition, holds = trace_nest(flat_cond, [("carry", x.type) for x in carries.values], "cond")
     set_outputs(condition, [holds], [None])
     captured = share_captures(step, condition)
-    outputs = WhileLoop(condition=condition, step=step, carries=len(carries))(*carries, *captured)
-    return nested_like(first, outputs)
+    loop = WhileLoop(condition=condition, step=step, carries=len(carries.values))
+    return nested_like(first, carries.shown(loop(*carries.values, *captured)))

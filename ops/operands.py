@@ -7,12 +7,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from ..framework.context import dtype_or_default
 from ..framework.dims import Dim
 from ..framework.dtypes import (
-    FLOAT32,
     INT64,
     DType,
-    dtype_of_number,
     is_float,
     is_integer,
     kind_of,
@@ -20,7 +19,7 @@ from ..framework.dtypes import (
 )
 from ..framework.errors import DTypeError
 from ..framework.variable import Variable
-from .creation import as_array, cast, constant, full
+from .creation import as_array, cast, constant, dtype_of_number, full
 
 Operand: TypeAlias = "Variable | Dim | npt.ArrayLike"
 
@@ -32,7 +31,7 @@ def as_variable(x: Operand) -> Variable:
 
 
 def as_float(x: Operand) -> Variable:
-    """`x`, as float32 if it is no float."""
+    """`x`, in the default dtype if it is no float."""
     return promoted(x, floating=True)[0]
 
 
@@ -49,7 +48,7 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
     given = [_unwrap(x) for x in operands]
     dtype = common_dtype(*given)
     if floating and not is_float(dtype):
-        dtype = FLOAT32
+        dtype = dtype_or_default()
     # A list of Python's floats is cast as it was given: by way of float32 it would lose digits.
     return [
         cast(original, dtype) if isinstance(x, (Variable, np.ndarray)) else full((), x, dtype)
@@ -59,6 +58,7 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
 
 def common_dtype(*operands: Operand) -> DType:
     given = [_unwrap(x) for x in operands]
+    given = [0.0 if _is_weak_float(x) else x for x in given]
     floats = [x.dtype for x in given if isinstance(x, Variable) and is_float(x.dtype)]
     tensors, scalars, numbers = [], [], []
     for x in given:
@@ -66,8 +66,12 @@ def common_dtype(*operands: Operand) -> DType:
             follows = isinstance(x, np.ndarray) and floats and is_float(x.dtype)
             (tensors if x.ndim else scalars).append(result_dtype(floats) if follows else x.dtype)
         else:
-            numbers.append(INT64 if isinstance(x, Dim) else dtype_of_number(x))
+            numbers.append(dtype_of_number(x))
     return result_dtype(tensors, scalars, numbers)
+
+
+def _is_weak_float(x: object) -> bool:
+    return isinstance(x, Variable) and x.exact is not None and is_float(x.dtype)
 
 
 def _unwrap(x: Operand) -> Any:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dtypes import BOOL, Array, ArrayModule, float_limits, is_float
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.operator import Gradients
@@ -15,6 +14,7 @@ from .arithmetic import maximum, minimum
 from .creation import cast, full, zeros_like
 from .elementwise import UnaryOp, where
 from .operands import Operand, as_variable, promoted, require_dtype
+from .weak import math_function
 
 __all__ = [
     "abs",
@@ -179,44 +179,44 @@ class Lerp(CompositeOp):
         return g * (1 - weight), g * weight, g * (end - start)
 
 
-@op_function
+@math_function
 def abs(x: Operand) -> Variable:
     """The magnitude. The gradient at 0 is 0."""
     return Abs()(as_variable(x))
 
 
-@op_function
+@math_function
 def sign(x: Operand) -> Variable:
     """-1, 0 or 1. That of NaN is 0."""
     return Sign()(as_variable(x))
 
 
-@op_function
+@math_function
 def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Variable:
     """`x` held between `min` and `max`. On a bound, `x` gets the whole gradient."""
     given = iter(promoted(*(value for value in (x, min, max) if value is not None)))
     return Clip()(*(None if value is None else next(given) for value in (x, min, max)))
 
 
-@op_function
+@math_function
 def isnan(x: Operand) -> Variable:
     """Whether an element is NaN."""
     return IsNan()(as_variable(x))
 
 
-@op_function
+@math_function
 def isinf(x: Operand) -> Variable:
     """Whether an element is infinite."""
     return IsInf()(as_variable(x))
 
 
-@op_function
+@math_function
 def isfinite(x: Operand) -> Variable:
     """Whether an element is neither infinite nor NaN."""
     return IsFinite()(as_variable(x))
 
 
-@op_function
+@math_function
 def isclose(
     x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
 ) -> Variable:
@@ -225,7 +225,7 @@ def isclose(
     return op(*promoted(x, y, floating=bool(rtol or atol)))
 
 
-@op_function
+@math_function
 def nan_to_num(
     x: Operand, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
 ) -> Variable:
@@ -233,7 +233,7 @@ def nan_to_num(
     return NanToNum(nan=nan, posinf=posinf, neginf=neginf)(as_variable(x))
 
 
-@op_function
+@math_function
 def masked_fill(x: Operand, mask: Operand, value: Operand) -> Variable:
     """`x`, with `value` wherever `mask` holds. The result has the dtype of `x`."""
     x = as_variable(x)
@@ -241,7 +241,7 @@ def masked_fill(x: Operand, mask: Operand, value: Operand) -> Variable:
     return MaskedFill()(x, as_variable(mask), fill)
 
 
-@op_function
+@math_function
 def lerp(x: Operand, end: Operand, weight: Operand) -> Variable:
     """`x + weight * (end - x)`."""
     return Lerp()(*promoted(x, end, weight, floating=True))

@@ -8,7 +8,6 @@ from typing import ClassVar
 import numpy as np
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dtypes import FLOAT64, Array, ArrayModule, is_float
 from ..framework.errors import ArgumentError
 from ..framework.operator import Gradients
@@ -21,6 +20,7 @@ from .exponential import exp, log, log1p, sqrt
 from .operands import Operand, as_float, common_dtype, promoted, require_dtype
 from .piecewise import abs, isinf
 from .rounding import round
+from .weak import math_function
 
 __all__ = ["exp2", "log2", "log10", "logaddexp", "pow", "reciprocal", "rsqrt", "square"]
 
@@ -169,7 +169,7 @@ class LogAddExp(CompositeOp):
         return g / (1 + exp(y - x)), g / (1 + exp(x - y))
 
 
-@op_function
+@math_function
 def pow(x: Operand, exponent: Operand) -> Variable:
     """`x` to the power of `exponent`. Small literal powers cost only a few multiplications."""
     if isinstance(exponent, np.generic):
@@ -179,43 +179,43 @@ def pow(x: Operand, exponent: Operand) -> Variable:
     return Pow()(*promoted(x, exponent))
 
 
-@op_function
+@math_function
 def square(x: Operand) -> Variable:
     """`x * x`."""
     return pow(x, 2)
 
 
-@op_function
+@math_function
 def rsqrt(x: Operand) -> Variable:
     """One over the square root."""
     return Rsqrt()(as_float(x))
 
 
-@op_function
+@math_function
 def reciprocal(x: Operand) -> Variable:
     """One over `x`."""
     return Reciprocal()(as_float(x))
 
 
-@op_function
+@math_function
 def exp2(x: Operand) -> Variable:
     """2 to the power of `x`."""
     return Exp2()(as_float(x))
 
 
-@op_function
+@math_function
 def log2(x: Operand) -> Variable:
     """The logarithm to base 2."""
     return Log2()(as_float(x))
 
 
-@op_function
+@math_function
 def log10(x: Operand) -> Variable:
     """The logarithm to base 10."""
     return Log10()(as_float(x))
 
 
-@op_function
+@math_function
 def logaddexp(x: Operand, y: Operand) -> Variable:
     """`log(exp(x) + exp(y))`, without overflow."""
     return LogAddExp()(*promoted(x, y, floating=True))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from ..framework.context import op_function
+from ..framework.context import dtype_or_default, op_function
 from ..framework.dims import Shape, evaluate_shape
 from ..framework.dtypes import (
     FLOAT32,
@@ -13,7 +13,6 @@ from ..framework.dtypes import (
     Array,
     DType,
     DTypeLike,
-    as_dtype,
     computing_dtype,
     converted,
     is_float,
@@ -111,6 +110,6 @@ class Rand(OperatorWithKernel):
 
 
 @op_function
-def rand(shape: ShapeLike, dtype: DTypeLike = "float32") -> Variable:
+def rand(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
     """Uniform draws from [0, 1), new in each run."""
-    return Rand(shape=as_shape(shape), dtype=as_dtype(dtype))()
+    return Rand(shape=as_shape(shape), dtype=dtype_or_default(dtype))()

@@ -8,9 +8,9 @@ import numpy as np
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
+from ..framework.context import dtype_or_default, op_function
 from ..framework.dims import Dim, Size
-from ..framework.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
+from ..framework.dtypes import FLOAT64, INT64, DType, DTypeLike
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.registry import register
 from ..framework.shapes import SizeLike, as_size
@@ -151,24 +151,27 @@ def arange(
     They are int64 unless an argument is a float. A bound may be a named dim.
     """
     first, stop, stride = map(_bound, (0, start, step) if end is None else (start, end, step))
-    if dtype is None:
-        dtype = FLOAT32 if any(isinstance(x, float) for x in (first, stop, stride)) else INT64
-    return Arange(start=first, end=stop, step=stride, dtype=as_dtype(dtype))()  # pyright: ignore[reportArgumentType]
+    if dtype is None and not any(isinstance(x, float) for x in (first, stop, stride)):
+        dtype = INT64
+    return Arange(start=first, end=stop, step=stride, dtype=dtype_or_default(dtype))()  # pyright: ignore[reportArgumentType]
 
 
 @op_function
 def linspace(
-    start: SizeLike | float, end: SizeLike | float, steps: SizeLike, dtype: DTypeLike = "float32"
+    start: SizeLike | float, end: SizeLike | float, steps: SizeLike, dtype: DTypeLike | None = None
 ) -> Variable:
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
-    op = Linspace(start=_bound(start), end=_bound(end), steps=as_size(steps), dtype=as_dtype(dtype))
-    return op()
+    dtype = dtype_or_default(dtype)
+    return Linspace(start=_bound(start), end=_bound(end), steps=as_size(steps), dtype=dtype)()
 
 
 @op_function
-def eye(n: SizeLike, m: SizeLike | None = None, dtype: DTypeLike = "float32") -> Variable:
+def eye(n: SizeLike, m: SizeLike | None = None, dtype: DTypeLike | None = None) -> Variable:
     """A matrix of `n` rows and `m` columns, by default square, with ones on its diagonal."""
-    return Eye(rows=as_size(n), columns=as_size(n if m is None else m), dtype=as_dtype(dtype))()
+    rows = as_size(n)
+    return Eye(
+        rows=rows, columns=rows if m is None else as_size(m), dtype=dtype_or_default(dtype)
+    )()
 
 
 @op_function

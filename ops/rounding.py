@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dtypes import Array, ArrayModule, is_float, is_integer
 from ..framework.operator import Gradients
 from ..framework.registry import register
@@ -13,6 +12,7 @@ from .checks import check
 from .creation import identity, zeros_like
 from .elementwise import BinaryOp, UnaryOp, where
 from .operands import Operand, as_variable, promoted, require_dtype
+from .weak import math_function
 
 __all__ = ["ceil", "floor", "floor_divide", "fmod", "frac", "remainder", "round", "trunc"]
 
@@ -140,19 +140,19 @@ def _divisible(x: Operand, y: Operand) -> tuple[Variable, Variable]:
     return dividend, divisor
 
 
-@op_function
+@math_function
 def floor(x: Operand) -> Variable:
     """Rounds down."""
     return _rounded(Floor(), x)
 
 
-@op_function
+@math_function
 def ceil(x: Operand) -> Variable:
     """Rounds up."""
     return _rounded(Ceil(), x)
 
 
-@op_function
+@math_function
 def round(x: Operand, decimals: int = 0) -> Variable:
     """Rounds to `decimals` places, and halves to the even digit."""
     if as_int(decimals, "decimals") == 0:
@@ -162,32 +162,32 @@ def round(x: Operand, decimals: int = 0) -> Variable:
     return round(x * scale) / scale if decimals > 0 else round(x / scale) * scale
 
 
-@op_function
+@math_function
 def trunc(x: Operand) -> Variable:
     """Rounds towards 0."""
     return _rounded(Trunc(), x)
 
 
-@op_function
+@math_function
 def frac(x: Operand) -> Variable:
     """What `trunc` cuts off."""
     x = as_variable(x)
     return x - trunc(x)
 
 
-@op_function
+@math_function
 def floor_divide(x: Operand, y: Operand) -> Variable:
     """The quotient rounded down, as by `//`. Dividing integers by 0 fails the run."""
     return FloorDivide()(*_divisible(x, y))
 
 
-@op_function
+@math_function
 def remainder(x: Operand, y: Operand) -> Variable:
     """The remainder with the sign of `y`, as by `%`."""
     return Remainder()(*_divisible(x, y))
 
 
-@op_function
+@math_function
 def fmod(x: Operand, y: Operand) -> Variable:
     """The remainder with the sign of `x`, as in C."""
     return Fmod()(*promoted(x, y))

@@ -6,19 +6,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ..framework.composite import CompositeOp
 from ..framework.context import Role, building_with, current_block, op_function
-from ..framework.dtypes import Array, cast_without_loss
+from ..framework.dtypes import Array, cast_without_loss, is_float
 from ..framework.errors import DTypeError, ProgramError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.operator import OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType
-from ..framework.variable import State, Variable
-from .creation import constant
+from ..framework.variable import Parameter, State, Variable
+from .creation import cast, constant, identity
 from .operands import Operand
 from .views import expand
 
-__all__ = ["assign"]
+__all__ = ["assign", "next_value"]
 
 
 @register
@@ -49,9 +50,23 @@ class Assign(OperatorWithKernel):
         return ()
 
 
+@register
+class NextValue(CompositeOp):
+    """Marks the value that state is about to get, so that what follows is known to build on it."""
+
+    type = "next_value"
+    reads_update = True
+
+    def decompose(self, value: Variable) -> Variable:
+        return identity(value)
+
+
 @op_function
 def assign(state: Variable, value: Operand) -> Variable:
-    """Give `state` a new value once the run has succeeded, and return that value."""
+    """Give `state` a new value once the run has succeeded, and return that value.
+
+    State has one `assign`. A later one replaces it if it is computed from `next_value(state)`.
+    """
     if not isinstance(state, Variable):
         raise ProgramError(f"assign writes a parameter or a global variable, not {state!r}")
     if not isinstance(value, Variable):
@@ -59,21 +74,72 @@ def assign(state: Variable, value: Operand) -> Variable:
         if array is None:
             raise DTypeError(f"assign cannot store {value!r} in {state} without changing it")
         value = constant(array)
+    elif value.exact is not None and is_float(state.dtype):
+        value = cast(value, state.dtype)
     if not value.ndim:
         value = expand(value, state.shape)
+    if _builds_on_update(value, state):
+        return chain_assign(state, lambda _, value=value: value)
+    return _write(state, value)
+
+
+@op_function
+def next_value(state: Variable) -> Variable:
+    """The value that `state` gets from the updates built so far, such as those of `minimize`.
+
+    Use it to constrain a weight, as `assign(w, clip(next_value(w), -1, 1))` does, or to average it.
+    """
+    if not isinstance(state, Variable) or not isinstance(state.block.origin(state), State):
+        raise ProgramError(f"next_value takes a parameter or a global variable, not {state!r}")
+    origin = state.block.origin(state)
+    if isinstance(origin, Parameter) and origin.trainable and _earlier_write(state) is None:
+        raise ProgramError(f"{state} has no update yet; call next_value after minimize")
+    return NextValue()(pending_value(state))
+
+
+def _write(state: Variable, value: Variable) -> Variable:
     with building_with(role=Role.UPDATE):
         Assign()(state, value)
     return value
 
 
-def pending_value(state: Variable) -> Variable:
-    """What `state` is already given, in this block or one around it, or else `state` itself."""
+def _earlier_write(state: Variable) -> OperatorWithKernel | None:
+    """The assign of `state` in the current block, or else in the nearest one around it."""
     block, state = current_block(), state.block.origin(state)
     while block is not None:
         if earlier := block.writes.get(block.resolve(state)):
-            return earlier.inputs[1]
+            return earlier
         block = block.parent
-    return state
+    return None
+
+
+def pending_value(state: Variable) -> Variable:
+    """What `state` is already given, or else `state` itself."""
+    earlier = _earlier_write(state)
+    return earlier.inputs[1] if earlier else state.block.origin(state)
+
+
+def _builds_on_update(value: Variable, state: Variable) -> bool:
+    """Whether `value` is computed from the `next_value` that `state` has at this point."""
+    if (earlier := _earlier_write(state)) is None:
+        return False
+    pending = earlier.inputs[1].block.origin(earlier.inputs[1])
+
+    def reads_it(op: OperatorWithKernel) -> bool:
+        if isinstance(op, NextValue):
+            return op.inputs[0].block.origin(op.inputs[0]) is pending
+        return any(reads_it(x) for block in op.blocks() for x in block.ops)
+
+    unvisited, seen = [current_block().resolve(value)], set[OperatorWithKernel]()
+    while unvisited:
+        x = unvisited.pop()
+        op = x.block.origin(x).op
+        if op and op not in seen and op.outputs[0].serial > pending.serial:
+            if reads_it(op):
+                return True
+            seen.add(op)
+            unvisited.extend(op.inputs)
+    return False
 
 
 def chain_assign(state: Variable, update: Callable[[Variable], Variable]) -> Variable:
@@ -83,8 +149,9 @@ def chain_assign(state: Variable, update: Callable[[Variable], Variable]) -> Var
     with building_with(role=Role.UPDATE):
         value = update(pending_value(state))
     if earlier:
+        Assign().infer(state, value)  # A value that is refused leaves the earlier assign in place.
         block.remove([earlier])
-    value = assign(state, value)
+    value = _write(state, value)
     write = block.writes[block.resolve(state)]
     assert isinstance(write, Assign)
     write.chained = earlier is None or (isinstance(earlier, Assign) and earlier.chained)

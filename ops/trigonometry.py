@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from ..framework.context import op_function
 from ..framework.dtypes import Array, ArrayModule
 from ..framework.operator import Gradients
 from ..framework.registry import register
@@ -10,6 +9,7 @@ from ..framework.variable import Variable
 from .elementwise import BinaryOp, UnaryOp, where
 from .operands import Operand, as_float, promoted
 from .powers import rsqrt
+from .weak import math_function
 
 __all__ = [
     "acos",
@@ -212,79 +212,79 @@ class Atan2(BinaryOp):
         return g * x * scale, g * -y * scale
 
 
-@op_function
+@math_function
 def sin(x: Operand) -> Variable:
     """The sine."""
     return Sin()(as_float(x))
 
 
-@op_function
+@math_function
 def cos(x: Operand) -> Variable:
     """The cosine."""
     return Cos()(as_float(x))
 
 
-@op_function
+@math_function
 def tan(x: Operand) -> Variable:
     """The tangent."""
     return Tan()(as_float(x))
 
 
-@op_function
+@math_function
 def asin(x: Operand) -> Variable:
     """The inverse sine."""
     return Asin()(as_float(x))
 
 
-@op_function
+@math_function
 def acos(x: Operand) -> Variable:
     """The inverse cosine."""
     return Acos()(as_float(x))
 
 
-@op_function
+@math_function
 def atan(x: Operand) -> Variable:
     """The inverse tangent."""
     return Atan()(as_float(x))
 
 
-@op_function
+@math_function
 def sinh(x: Operand) -> Variable:
     """The hyperbolic sine."""
     return Sinh()(as_float(x))
 
 
-@op_function
+@math_function
 def cosh(x: Operand) -> Variable:
     """The hyperbolic cosine."""
     return Cosh()(as_float(x))
 
 
-@op_function
+@math_function
 def tanh(x: Operand) -> Variable:
     """The hyperbolic tangent."""
     return Tanh()(as_float(x))
 
 
-@op_function
+@math_function
 def asinh(x: Operand) -> Variable:
     """The inverse hyperbolic sine."""
     return Asinh()(as_float(x))
 
 
-@op_function
+@math_function
 def acosh(x: Operand) -> Variable:
     """The inverse hyperbolic cosine."""
     return Acosh()(as_float(x))
 
 
-@op_function
+@math_function
 def atanh(x: Operand) -> Variable:
     """The inverse hyperbolic tangent."""
     return Atanh()(as_float(x))
 
 
-@op_function
+@math_function
 def atan2(input: Operand, other: Operand) -> Variable:
     """The angle of the point (`other`, `input`), from -pi to pi."""
     return Atan2()(*promoted(input, other, floating=True))

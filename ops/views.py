@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
+from ..framework.context import op_function, without_op_ids
 from ..framework.dims import Dim, Shape, Size, format_shape, product
 from ..framework.dtypes import Array, ArrayModule, Number
 from ..framework.errors import ArgumentError, ShapeError
@@ -259,7 +259,31 @@ def expand(x: Operand, shape: ShapeLike) -> Variable:
 def broadcast_tensors(*tensors: Operand) -> tuple[Variable, ...]:
     """Each tensor in the shape that they all broadcast to."""
     variables = [as_variable(x) for x in tensors]
-    return BroadcastTensors()(*variables) if variables else ()
+    return BroadcastTensors()(*stretched(variables)) if variables else ()
+
+
+def stretched(operands: Sequence[Variable], own_axes: int = 0) -> Sequence[Variable]:
+    """The operands, with each axis that cannot be longer than 1 expanded to the others' size.
+
+    On a named dim `x[:1]` has `min(1, n)` rows, which is no literal 1 and so would not broadcast.
+    The last `own_axes` axes take no part.
+    """
+    short = {s for x in operands for s in x.shape if isinstance(s, Dim) and dims.is_at_most_one(s)}
+    if not short:
+        return operands
+    longer = {
+        axis: size
+        for x in operands
+        for axis, size in enumerate(x.shape, -x.ndim)
+        if axis < -own_axes and not dims.is_at_most_one(size)
+    }
+    with without_op_ids():
+        return [
+            expand(
+                x, [longer.get(i, s) if s in short else s for i, s in enumerate(x.shape, -x.ndim)]
+            )
+            for x in operands
+        ]
 
 
 def in_shape(x: Variable, shape: Shape) -> Variable:

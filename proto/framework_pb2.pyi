@@ -30,6 +30,7 @@ class ProgramDesc(google.protobuf.message.Message):
     BLOCKS_FIELD_NUMBER: builtins.int
     EXPRESSIONS_FIELD_NUMBER: builtins.int
     OBJECTIVES_FIELD_NUMBER: builtins.int
+    DEFAULT_DTYPE_FIELD_NUMBER: builtins.int
     FORMAT_VERSION_FIELD_NUMBER: builtins.int
     seed: builtins.int
     op_ids_taken: builtins.int
@@ -41,6 +42,8 @@ class ProgramDesc(google.protobuf.message.Message):
     def expressions(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ExpressionDesc]: ...
     @property
     def objectives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ObjectiveDesc]: ...
+    default_dtype: builtins.str
+    """float32 if it is empty"""
     format_version: builtins.int
     """The highest number is written last, so a message that was cut short has no version."""
     def __init__(
@@ -51,15 +54,16 @@ class ProgramDesc(google.protobuf.message.Message):
         blocks: collections.abc.Iterable[global___BlockDesc] | None = ...,
         expressions: collections.abc.Iterable[global___ExpressionDesc] | None = ...,
         objectives: collections.abc.Iterable[global___ObjectiveDesc] | None = ...,
+        default_dtype: builtins.str = ...,
         format_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["blocks", b"blocks", "expressions", b"expressions", "format_version", b"format_version", "objectives", b"objectives", "op_ids_taken", b"op_ids_taken", "seed", b"seed"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["blocks", b"blocks", "default_dtype", b"default_dtype", "expressions", b"expressions", "format_version", b"format_version", "objectives", b"objectives", "op_ids_taken", b"op_ids_taken", "seed", b"seed"]) -> None: ...
 
 global___ProgramDesc = ProgramDesc
 
 class BlockDesc(google.protobuf.message.Message):
     """Ops in an order in which they can run. Each block has its own names, and all but the global one
-    are closed functions from `inputs` to `outputs`.
+    are closed functions from `inputs` to `outputs`. The global one of an imported model has `outputs`.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -129,6 +133,10 @@ class VarDesc(google.protobuf.message.Message):
     INITIALIZER_FIELD_NUMBER: builtins.int
     FILE_FIELD_NUMBER: builtins.int
     LINE_FIELD_NUMBER: builtins.int
+    DEFAULT_FIELD_NUMBER: builtins.int
+    FEEDABLE_FIELD_NUMBER: builtins.int
+    UPDATE_IN_TEST_FIELD_NUMBER: builtins.int
+    ALIASES_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: global___VarDesc.Kind.ValueType
     dtype: builtins.str
@@ -142,6 +150,16 @@ class VarDesc(google.protobuf.message.Message):
     file: builtins.str
     """where an input or state was declared, as in OpDesc"""
     line: builtins.int
+    @property
+    def default(self) -> global___ArrayDesc:
+        """what an input is in a run that does not feed it"""
+    feedable: builtins.bool
+    """state for which a feed may stand in"""
+    update_in_test: builtins.bool
+    """state whose `assign` a test clone keeps"""
+    @property
+    def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """the other names of a tied weight"""
     def __init__(
         self,
         *,
@@ -154,9 +172,13 @@ class VarDesc(google.protobuf.message.Message):
         initializer: builtins.int | None = ...,
         file: builtins.str = ...,
         line: builtins.int = ...,
+        default: global___ArrayDesc | None = ...,
+        feedable: builtins.bool = ...,
+        update_in_test: builtins.bool = ...,
+        aliases: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "initializer", b"initializer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "dtype", b"dtype", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "shape", b"shape", "stop_gradient", b"stop_gradient"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "default", b"default", "initializer", b"initializer"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "aliases", b"aliases", "default", b"default", "dtype", b"dtype", "feedable", b"feedable", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "shape", b"shape", "stop_gradient", b"stop_gradient", "update_in_test", b"update_in_test"]) -> None: ...
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_initializer", b"_initializer"]) -> typing_extensions.Literal["initializer"] | None: ...
 
 global___VarDesc = VarDesc

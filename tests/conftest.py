@@ -25,3 +25,10 @@ def compiled(request):
 def exe(compiled):
     """An executor. A test that takes it runs once on each path."""
     return og.Executor(compile=compiled)
+
+
+@pytest.fixture
+def program():
+    """A new program, which the test's ops go into."""
+    with og.program_guard(og.Program()) as program:
+        yield program

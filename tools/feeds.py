@@ -32,7 +32,7 @@ feed_option = click.option(
 
 def read_feeds(program: Program, arguments: Iterable[str]) -> dict[str, Array]:
     """The array for each input. That of a `.npy` file is mapped, and keeps the file's dtype."""
-    inputs = {x.name: x for x in program.inputs()}
+    inputs = {x.name: x for x in (*program.inputs(), *(x for x in program.states() if x.feedable))}
     read = functools.cache(read_arrays)
     feed: dict[str, Array] = {}
     for argument in arguments:

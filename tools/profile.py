@@ -90,7 +90,7 @@ def _completed(program: Program, feed: Mapping[str, Array], default: int) -> dic
         pairs = zip(program.var(name).shape, array.shape, strict=False)
         sizes.update({str(size): fed for size, fed in pairs if isinstance(size, dims.Dim)})
     generator, made = np.random.default_rng(0), {}
-    for x in (x for x in program.inputs() if x.name not in feed):
+    for x in (x for x in program.inputs() if x.name not in feed and x.default is None):
         shape = dims.evaluate_shape(x.shape, sizes)
         values = generator.random(shape) if is_float(x.dtype) else np.zeros(shape)
         made[x.name] = values.astype(x.dtype)

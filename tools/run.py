@@ -120,7 +120,7 @@ def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> 
     outputs = [x.name for x in outputs_of(saved) if x.name in block.vars]
     if not outputs:
         raise ArgumentError("the program has no outputs; name a variable with --fetch")
-    missing = [x for x in program.inputs() if x.name not in fed]
+    missing = [x for x in program.inputs() if x.name not in fed and x.default is None]
     unknown = symbols_of(size for x in missing for size in x.shape)
     unknown -= symbols_of(size for name in fed for size in block.vars[name].shape)
     blocked = dependents(block.ops, missing, unknown)

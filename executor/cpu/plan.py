@@ -69,11 +69,12 @@ class NativePlan(CompiledPlan):
         fetches: Sequence[Variable],
         machine: Machine,
         threads: int,
+        fed: frozenset[str] = frozenset(),
         winograd: bool = True,
     ) -> None:
-        super().__init__(program, fetches, Target(machine.panel_width), winograd)
+        super().__init__(program, fetches, fed, Target(machine.panel_width), winograd)
         with compiling():
-            self.assembly = Assembly(self.loops, machine, self.updates)
+            self.assembly = Assembly(self.loops, machine, self.is_step)
             self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)
             self._runtime = runtime_for(machine)
         self._machine, self._threads, self._guarded = machine, threads, is_guarded()
@@ -86,7 +87,7 @@ class NativePlan(CompiledPlan):
     @functools.cached_property
     def _without_winograd(self) -> NativePlan:
         """For a run whose convolutions meet a value that is not finite."""
-        return NativePlan(self.program, self.fetches, self._machine, self._threads, winograd=False)
+        return NativePlan(self.program, self.fetches, self._machine, self._threads, self.fed, False)
 
     def last_workspace(self) -> Workspace:
         return self._idle[-1].workspace
@@ -115,7 +116,7 @@ class NativePlan(CompiledPlan):
                 if self.uses_winograd:
                     return self._without_winograd.run(feed, scope)
                 self._fail(feed, scope)
-            if not self.updates:
+            if not self.is_step:
                 self.program.runs += 1
             return [
                 port.place.copy()

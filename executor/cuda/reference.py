@@ -72,9 +72,14 @@ class DeviceRun(Run):
 
 class CuPyPlan(Plan):
     def __init__(
-        self, program: Program, fetches: Sequence[Variable], driver: Driver, return_numpy: bool
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        driver: Driver,
+        return_numpy: bool,
+        fed: frozenset[str],
     ) -> None:
-        super().__init__(program, fetches)
+        super().__init__(program, fetches, fed)
         self._driver, self._return_numpy = driver, return_numpy
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:

@@ -22,6 +22,11 @@ def test_the_oscillator_matches_its_closed_form():
     assert runpy.run_path(EXAMPLES / "oscillator.py")["solve"](1500) < 1e-2
 
 
+def test_the_gan_learns_its_distribution():
+    example = runpy.run_path(EXAMPLES / "gan.py")
+    np.testing.assert_allclose(example["train"](example["build"](), 2000), [2, 0.5], atol=0.15)
+
+
 def test_gpt2_loads_weights_by_name_and_continues_what_it_learned(tmp_path):
     example = runpy.run_path(EXAMPLES / "gpt2.py")
     config = {"vocab_size": 7, "n_positions": 8, "n_embd": 16, "n_head": 2, "n_layer": 1}

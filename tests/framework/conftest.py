@@ -7,13 +7,6 @@ from opgraph.framework import registry
 
 
 @pytest.fixture
-def program():
-    """A new program, which the test's ops go into."""
-    with og.program_guard(og.Program(seed=0)) as program:
-        yield program
-
-
-@pytest.fixture
 def evaluate():
     """Fetches variables by their reference kernels, with feeds as keywords."""
 

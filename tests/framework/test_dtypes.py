@@ -48,7 +48,7 @@ def test_division_of_integers_gives_floats(program, evaluate):
     assert (result.dtype, result.tolist()) == ("float32", [1.5])
 
 
-@pytest.mark.parametrize("dtype", ["V2", "complex64", "uint32", "floaty", None, object])
+@pytest.mark.parametrize("dtype", ["V2", "complex64", "uint32", "floaty", object])
 def test_an_unsupported_dtype_is_refused(program, dtype):
     with pytest.raises(og.DTypeError, match="not supported; use one of bool, uint8"):
         og.data("x", [1], dtype)

@@ -208,7 +208,7 @@ def square_repeatedly(desc):
 
 
 FAULTS = {
-    "version 2.*upgrade": lambda d: setattr(d, "format_version", 2),
+    "version 99.*upgrade": lambda d: setattr(d, "format_version", 99),
     "no block 0": lambda d: d.ClearField("blocks"),
     "'os.system' is not registered.*--plugin": lambda d: setattr(
         op_of(d, "dropout"), "type", "os.system"

@@ -109,7 +109,7 @@ def test_a_hook_that_fails_changes_nothing(function, error):
 def table(optimizer, sparse=True):
     with og.program_guard(og.Program()) as program:
         weight = og.create_parameter([6, 2], name="table")
-        ids, source = og.data("ids", [4], "int64"), weight if sparse else weight * 1.0
+        ids, source = og.data("ids", [4], "int64"), weight if sparse else weight.T.T
         loss = og.sum(source[ids] ** 2) + og.sum(og.embedding(ids[:2], source))
         optimizer.minimize(loss)
     assert ("table@GRAD.ids" in program.global_block().vars) == sparse

@@ -110,6 +110,7 @@ def test_a_layer_can_be_replaced_or_wrapped(program):
     net.fc = nn.Sequential(nn.ReLU(), net.fc)
     assert old.weight.name == "fc.1.weight"
     net.fc[1] = nn.Linear(2, 2)
+    old(og.ones([2]))
     assert (net.fc[1].weight.name, old.weight.name) == ("fc.1.weight", "linear_1.weight")
     np.testing.assert_array_equal(program.scope[old.weight], value)
 
@@ -119,12 +120,13 @@ def test_a_replaced_layer_that_nothing_uses_leaves_the_program(program):
     old, kept = net.state_dict(), net.blocks[1].fc
     net.fc = nn.Linear(2, 3)
     net.blocks = nn.ModuleList([Block()])
-    assert names(program) == sorted([*NET[:3], "scale", kept.weight.name])
+    assert names(program) == sorted([*NET[:3], "scale"])
+    assert sorted(program.scope) == names(program)
     assert program.scope["fc.weight"].shape == (3, 2)
     assert not np.array_equal(program.scope["blocks.0.fc.weight"], old["blocks.0.fc.weight"])
     np.testing.assert_array_equal(program.scope[kept.weight], old["blocks.1.fc.weight"])
     net.blocks.append(kept)
-    assert kept.weight.name == "blocks.1.weight"
+    assert program.var("blocks.1.weight") is kept.weight
 
 
 def test_a_replaced_layer_that_was_called_stays(program, exe):
@@ -158,13 +160,13 @@ def test_a_weight_that_tying_replaces_leaves_the_program(program):
     np.testing.assert_array_equal(program.scope["fc.weight"], np.eye(2))
 
 
-def test_a_replaced_weight_leaves_though_garbage_refers_to_it(program):
+def test_a_replaced_weight_leaves_whatever_refers_to_it_and_returns_when_read(program, exe):
     net = Net()
-    cycle = [net.fc.weight]
-    cycle.append(cycle)
-    del cycle
+    held, value = net.fc.weight, program.scope["fc.weight"]
     net.fc.weight = net.blocks[0].fc.weight
     assert len(names(program)) == len(NET) - 1
+    np.testing.assert_array_equal(exe.run(program, {}, [held * 2])[0], value * 2)
+    assert len(names(program)) == len(NET)
 
 
 def test_a_replaced_weight_that_is_still_used_stays(program, exe):

@@ -31,8 +31,11 @@ def build(optimizer, lookup, dense=False):
     with og.program_guard(og.Program()) as program:
         table = og.create_parameter([ROWS, 2], "float64", "table")
         scale = og.create_parameter([2], "float64", "scale", initializer=[1, 2])
-        # The product hides the table from the optimizer, and changes no value.
-        rows = lookup(og.data("ids", ["batch", 3], "int64"), table * 1 if dense else table)
+        # The reshape hides the table from the optimizer, and changes no value.
+        rows = lookup(
+            og.data("ids", ["batch", 3], "int64"),
+            og.reshape(table, table.shape) if dense else table,
+        )
         optimizer.minimize(og.sum(og.sin(rows * scale)))
     return program
 
@@ -123,3 +126,43 @@ def test_a_bad_id_changes_nothing(exe):
         exe.run(program, {"ids": [[1, 2, ROWS]]})
     for name, value in before.items():
         np.testing.assert_array_equal(program.scope[name], value)
+
+
+def lazily_trained(lookup):
+    with og.program_guard(og.Program()) as program:
+        table = og.create_parameter([ROWS, 2], name="table", initializer=1)
+        rows = lookup(og.data("ids", ["batch"], "int64"), table)
+        Adam(0.1, lazy_mode=True).minimize(og.sum(og.nn.Linear(2, 1, weight_initializer=1)(rows)))
+    return program
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "scaled",
+    [
+        lambda table: table * 8,
+        lambda table: 8 * table / og.linspace(1, 2, ROWS)[:, None],
+        lambda table: og.cast(og.tanh(og.cast(table, "float64")), "float32"),
+    ],
+)
+@pytest.mark.parametrize("mixed", [False, True])
+def test_lazy_adam_stays_lazy_on_a_scaled_table(exe, scaled, mixed):
+    program = lazily_trained(lambda ids, table: og.embedding(ids, scaled(table)))
+    for ids in ([3, 3], [5]):
+        exe.run(og.amp(program) if mixed else program, {"ids": ids})
+    moved = program.scope["table"][:, 0]
+    assert np.flatnonzero(moved != 1).tolist() == [3, 5]
+    np.testing.assert_allclose(moved[3], 0.9, 1e-6)
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda ids, table: table[ids] @ table.T @ table,
+        lambda ids, table: og.embedding(ids, og.softmax(table, 0)),
+        lambda ids, table: og.cond(ids[0] > 0, lambda: table[ids], lambda: table[ids // 2]),
+    ],
+)
+def test_lazy_adam_says_where_it_cannot_be_lazy(lookup):
+    with pytest.warns(UserWarning, match="lazy_mode does not apply to table, so"):
+        lazily_trained(lookup)

@@ -173,7 +173,7 @@ ROWS = [
     Refusal("two_ellipses", lambda x: x[..., 0, ...], [X], ["one ellipsis"]),
     Refusal("step_of_zero", lambda x: x[::0], [X], ["step"]),
     Refusal("float_index", lambda x: x[1.0], [X], ["integers"]),
-    Refusal("variable_bound", lambda x, i: x[:i], [X, 2], ["og.arange"]),
+    Refusal("variable_bound", lambda x, i: x[:i], [X, 2.0], ["one integer"]),
     Refusal("mask_too_short", lambda x, m: x[m], [X, booleans(3)], ["mask", "3 != 5"]),
     Refusal("lone_bool", lambda x: x[True], [X], ["mask needs an axis"]),
     Refusal(

@@ -82,6 +82,8 @@ def add_training(feed):
     logits = model(og.data("images", ["batch", 3])) @ frozen
     loss = og.cross_entropy(logits, og.data("labels", ["batch"], "int64"))
     og.optimizer.Adam(og.optimizer.StepLR(0.1, 2)).minimize(loss)
+    average = og.create_global_var([4, 3], 0, name="average")
+    og.assign(average, og.lerp(average, og.next_value(model[0].weight), 0.1))
     return [logits.named("logits").name, loss.named("loss").name]
 
 
