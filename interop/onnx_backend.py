@@ -18,7 +18,7 @@ from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
 from ..framework.place import CPUPlace, CUDAPlace
 from ..framework.program import Program
-from .importer.graph import Imported, declare_input, import_model
+from .importer.model import Imported, declare_input, import_model
 from .importer.node import ValueNeeded
 from .importer.schemas import NEWEST_IR, NEWEST_OPSET
 

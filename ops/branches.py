@@ -75,7 +75,7 @@ class Cond(ControlFlowOp):
         self.requirements = own
         # A pass that rebuilds the op keeps the guards of the composites that it took apart.
         self.guards = tuple(
-            tuple(dict.fromkeys([*known, *_outer_requirements(block)]))
+            tuple(dict.fromkeys([*known, *outer_requirements(block)]))
             for known, block in zip(self.guards, (self.if_true, self.if_false), strict=True)
         )
         self.symbols = self.symbols.union(*(x.symbols for guard in self.guards for x in guard))
@@ -110,7 +110,8 @@ class Cond(ControlFlowOp):
         return tuple(b.branch(predicate, (if_true, if_false)))
 
 
-def _outer_requirements(block: Block) -> list[Requirement]:
+def outer_requirements(block: Block) -> list[Requirement]:
+    """The block's conditions on dims that it does not bind itself."""
     local, ops = bound_in(block), needed_ops(block.ops, block.outputs)
     return [x for op in ops for x in op.requirements if x.symbols.isdisjoint(local)]
 

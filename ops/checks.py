@@ -26,6 +26,7 @@ class Check(OperatorWithKernel):
     """The first input, but the run fails where the second is false.
 
     In `message`, `{value}` stands for the first such element, and `{0}`, `{1}`... for `sizes`.
+    A run in which the size `zero` is not 0 is refused before it starts, with the same message.
     """
 
     type = "check"
@@ -33,9 +34,11 @@ class Check(OperatorWithKernel):
     can_fail = True
     message: str
     sizes: Shape = ()
+    zero: Size = 0
 
     def infer(self, x: Variable, valid: Variable) -> TensorType:
         require_dtype(self.type, "b", valid)
+        self.require_equal(as_size(self.zero), 0, self.message)
         return TensorType(self.broadcast(x, valid), x.dtype)
 
     def kernel(self, xp: ArrayModule, x: Array, valid: Array) -> Array:

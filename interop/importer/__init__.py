@@ -13,7 +13,7 @@ def from_onnx(path: PathLike) -> Program:
     """The program of an ONNX file, with its names and dims, and its float weights as parameters."""
     path = as_path(path)
     require_onnx(f"load {path}")
-    from .graph import import_model
+    from .model import import_model
     from .reading import read_model
 
     return import_model(read_model(path), path).program

@@ -5,162 +5,36 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, TypeGuard
 
-import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from ... import ops
 from ...framework.block import needed_ops
-from ...framework.context import building_with, current_block, program_guard
-from ...framework.declare import create_global_var, create_parameter, data
-from ...framework.dims import Size
+from ...framework.context import building_with, current_block
 from ...framework.dtypes import Array
-from ...framework.errors import ArgumentError, DTypeError, Error, FileError, Location
-from ...framework.limits import MOST_AXES
-from ...framework.program import Program
-from ...framework.variable import Parameter, Variable
+from ...framework.errors import ArgumentError, Error, FileError, Location, ShapeError
+from ...framework.variable import Variable
+from ...ops.checks import Check, check
 from . import converters as converters
 from . import schemas
-from .folding import Folder, unwieldy
-from .node import Node, Tensors, Value, find_converter, run_time_size
-from .reading import TensorReader, dtype_of
-from .weights import Roles
+from .folding import unwieldy
+from .node import Node, Value, find_converter, run_time_size
+from .ordering import in_order, label_of
+from .stacks import Passed, resized, tensors_of, values_like
 
-_MAX_CONSTANT_BYTES = 1 << 20  # A larger tensor is state, since a saved graph holds 2 GiB at most.
+if TYPE_CHECKING:
+    from .model import Model
+
 _MAX_CALLED_BYTES = 1 << 28
+_MAX_NESTED_NODES = 1 << 18  # A loop's body is built more than once, so nested loops multiply.
 
 # What attributes or shapes that no valid model has may do to a converter.
-_NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, MemoryError)
+NONSENSE = (ValueError, TypeError, LookupError, ArithmeticError, RecursionError, MemoryError)
 
 
-class Imported(NamedTuple):
-    program: Program
-    outputs: list[Variable]
-    folded: set[str]  # the inputs whose given values the program is built for
-
-
-def import_model(
-    proto: onnx.ModelProto, path: Path | None = None, given: Mapping[str, Array] | None = None
-) -> Imported:
-    """The program of a model, which was read from `path`.
-
-    `given` has values for inputs. One is used only if a shape, an axis or the like depends on it.
-    """
-    try:
-        with program_guard(Program()) as program:
-            return Model(proto, path, program).build(given or {})
-    except (Error, *_NONSENSE) as error:
-        raise FileError(f"cannot load {path or 'the ONNX model'}: {_cause(error)}") from error
-
-
-def _cause(error: BaseException) -> str:
+def cause(error: BaseException) -> str:
     return error.message if isinstance(error, Error) else f"it is malformed: {error!r}"
-
-
-class Model:
-    """What all graphs of one model share."""
-
-    def __init__(self, proto: onnx.ModelProto, path: Path | None, program: Program) -> None:
-        if not proto.HasField("graph") or not proto.graph.output:
-            raise FileError("it is no ONNX model, or its graph has no outputs")
-        if proto.ir_version > schemas.NEWEST_IR:
-            raise FileError(
-                f"it has IR version {proto.ir_version}, "
-                f"and the newest that can be read is {schemas.NEWEST_IR}"
-            )
-        self.proto = proto
-        self.roles = Roles(proto)
-        self.file = path.name if path else "model.onnx"
-        self.tensors = TensorReader(path)
-        self.block = program.global_block()
-        self.functions = {
-            (schemas.domain_of(f.domain), f.name, f.overload): f for f in proto.functions
-        }
-        self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
-        self.constants, self.settings = Folder({}), Folder(self.starts)
-        self.joint_sizes: dict[Size, set[Size]] = {}  # a broadcast size, and its parts
-        self.named: set[Variable] = set()  # those that have their names from the model
-        self.room = _MAX_CALLED_BYTES
-
-    def build(self, given: Mapping[str, Array]) -> Imported:
-        proto, opsets = self.proto.graph, schemas.opsets_of(self.proto.opset_import)
-        schemas.Survey(self.functions).check(proto, opsets)
-        graph, initialized = Graph(self, opsets), {tensor.name for tensor in proto.initializer}
-        with building_with(location=Location(self.file, 0)):
-            inputs = [declare_input(info) for info in proto.input if info.name not in initialized]
-            self.starts.update((x, given[x.name]) for x in inputs if x.name in given)
-            self.named.update(inputs)
-            graph.values.update((x.name, x) for x in inputs)
-            outputs = graph.walk(proto)
-        for info, x in zip(proto.output, outputs, strict=True):
-            _check_output(info, x)
-        self.block.outputs = list(dict.fromkeys(outputs))
-        self.block.remove(set(self.block.ops).difference(needed_ops(self.block.ops, outputs)))
-        for x in self.settings.used:
-            if isinstance(x, Parameter):
-                x.trainable = False
-        folded = {x.name for x in inputs if x in self.settings.used}
-        return Imported(self.block.program, outputs, folded)
-
-    def stored(self, name: str, array: Array) -> Variable:
-        """The variable for an initializer or a `Constant` node."""
-        is_weight = self.roles.is_weight(name, array)
-        if not (is_weight or name in self.roles.statistics or array.nbytes > _MAX_CONSTANT_BYTES):
-            return ops.constant(array)
-        name = self._vacated(name)
-        if is_weight:
-            x = create_parameter(array.shape, array.dtype, name, array)
-        else:
-            x = create_global_var(array.shape, array, array.dtype, name)
-        self.starts[x] = array
-        self.named.add(x)
-        return x
-
-    def with_name(self, x: Variable, name: str) -> Variable:
-        """`x` under its name in the model, or a copy if it has one already."""
-        if x in self.named and x.name == name:
-            return x
-        if (holder := self.block.vars.get(name)) in self.named:  # a subgraph's weight
-            self.named.discard(holder)
-        x = ops.identity(x) if x in self.named or not x.op else x
-        if x.name != name:
-            self.block.relabel(x, self._vacated(name))
-        self.named.add(x)
-        return x
-
-    def _vacated(self, name: str) -> str:
-        """`name`, taken from a variable that has it only by chance, or else numbered."""
-        holder = self.block.vars.get(name)
-        if holder is not None and holder not in self.named:
-            self.block.rename(holder, self.block.unique_name(holder.op.type if holder.op else name))
-        return self.block.free_name(name)
-
-
-def declare_input(info: onnx.ValueInfoProto) -> Variable:
-    what, tensor = f"the input {info.name!r}", info.type.tensor_type
-    if not info.type.HasField("tensor_type"):
-        raise DTypeError(f"{what} is no tensor; sequences, maps and optionals are not supported")
-    if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_AXES:
-        raise FileError(f"{what} needs a declared rank, of at most {MOST_AXES}")
-    shape = [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (dim.dim_param if dim.dim_param not in ("", "?") else None)
-        for dim in tensor.shape.dim
-    ]
-    try:
-        return data(info.name, shape, dtype_of(tensor.elem_type))
-    except Error as error:
-        raise FileError(f"{what}: {error.message}") from error
-
-
-def _check_output(info: onnx.ValueInfoProto, x: Variable) -> None:
-    """Only its dtype. Exporters often declare the shape that they saw in one run."""
-    code = info.type.tensor_type.elem_type
-    if code and (declared := dtype_of(code)) != x.dtype:
-        raise DTypeError(f"it declares the output {info.name!r} as {declared}, but computes {x}")
 
 
 @dataclass(frozen=True)
@@ -172,50 +46,80 @@ class Graph:
     values: ChainMap[str, Value] = field(default_factory=lambda: ChainMap({}))
     references: Mapping[str, AttributeProto] | None = None  # a function call's attributes
     depth: int = 0
+    path: tuple[int | str, ...] = ()  # the numbers of the nodes, and the attributes, that lead here
 
-    def run(self, proto: GraphProto, inputs: Sequence[Variable]) -> list[Variable]:
-        """Build a subgraph, which sees this one's names, in the current block."""
+    def run(self, node: Node, attribute: str, inputs: Sequence[Passed]) -> list[Passed]:
+        """Build a subgraph of `node`, which sees this graph's names, in the current block."""
+        proto: GraphProto = node[attribute]
         if len(proto.input) != len(inputs):
             raise ArgumentError(f"its graph takes {len(proto.input)} inputs, not {len(inputs)}")
         given = dict(zip((info.name for info in proto.input), inputs, strict=True))
-        inner = replace(self, values=self.values.new_child({**given}), depth=self.depth + 1)
-        return inner.walk(proto)
+        values, path = self.values.new_child({**given}), (*self.path, attribute)
+        return replace(self, values=values, depth=self.depth + 1, path=path).walk(proto)
 
-    def walk(self, proto: GraphProto) -> list[Variable]:
+    def walk(self, proto: GraphProto) -> list[Passed]:
         if proto.sparse_initializer:
             raise FileError("sparse initializers are not supported")
         for tensor in proto.initializer:
-            array = self.model.tensors.read(tensor)
-            self._define(tensor.name, self.stored(tensor.name, array))
+            if self.references is None:
+                self._define(tensor.name, self.model.initializer(tensor, self.path))
+            else:
+                self._define(tensor.name, self.stored(tensor.name, self.model.tensors.read(tensor)))
         self._add_all(proto.node)
         outputs = [self._read(info.name) for info in proto.output]
-        if not all(isinstance(x, Variable) for x in outputs):
-            raise FileError("each output of a graph must be a tensor with a name, and no sequence")
-        return [x for x in outputs if isinstance(x, Variable)]
+        if any(x is None for x in outputs):
+            raise FileError("each output of a graph must have a name and a value")
+        return self.checked([x for x in outputs if x is not None])
+
+    def assume(self, valid: Variable, why: str) -> None:
+        """Build what follows only for the runs in which `valid` holds, and refuse the others."""
+        # If sizes decide it, that happens before the run, ahead of the conditions of later ops.
+        known = self.model.constants.value(valid)
+        refusal = Check(message=why, zero=0 if known is None else 1 - known.item())
+        self.model.assumptions[current_block()].append(refusal(valid, valid))
+
+    def checked(self, values: Sequence[Passed]) -> list[Passed]:
+        """The values behind what this block assumes, on which even their shapes may rest."""
+        block, tensors = current_block(), tensors_of(values)
+        for position, x in enumerate(tensors if self.model.assumptions[block] else ()):
+            needed = set(needed_ops(block.ops, [x]))
+            for valid in self.model.assumptions[block]:
+                if x.op and valid.op not in needed:
+                    tensors[position] = x = check(x, valid, "the import assumed otherwise")
+        return values_like(values, tensors)
 
     def stored(self, name: str, array: Array) -> Variable:
         """A function's constants are never weights, and each call has its own."""
         if self.references is None:
-            return self.model.stored(name, array)
-        self.model.room -= array.nbytes
-        if self.model.room < 0:
+            return self.model.stored(name, array, self.path)
+        self.model.called_bytes += array.nbytes
+        if self.model.called_bytes > _MAX_CALLED_BYTES:
             raise FileError(f"the constants of all calls take more than {_MAX_CALLED_BYTES} bytes")
         return ops.constant(array)
 
     def _add_all(self, nodes: Sequence[NodeProto]) -> None:
-        if self.depth > 2 * schemas.MAX_DEPTH:
+        self.model.nested_nodes += len(nodes) * (current_block() is not self.model.block)
+        if self.depth > 2 * schemas.MAX_DEPTH or self.model.nested_nodes > _MAX_NESTED_NODES:
             raise FileError("its graphs and functions nest too deep")
-        for number, node in enumerate(nodes, 1):
+        for number, node in in_order(nodes, self.values):
             place = {} if self.depth else {"location": Location(self.model.file, number)}
+            here = replace(self, path=(*self.path, number))
             try:
                 with building_with(**place):
-                    self._add(schemas.with_references(node, self.references or {}))
-            except (Error, *_NONSENSE) as error:
-                label = repr(node.name) if node.name else number
-                raise FileError(f"node {label} ({node.op_type}): {_cause(error)}") from error
+                    here._add(schemas.with_references(node, self.references or {}))
+            except (Error, *NONSENSE) as error:
+                raise FileError(f"{label_of(node, number)}: {cause(error)}") from error
+            self.model.attempt.nodes += 1
 
     def _add(self, node: NodeProto) -> None:
-        results = self._converted(node, [self._read(name) for name in node.input])
+        inputs = [self._read(name) for name in node.input]
+        try:
+            results = self._converted(node, inputs)
+        except (ShapeError, ArgumentError):
+            # A branch or a body may never run, so only a run may refuse an empty tensor there.
+            if current_block() is self.model.block or not any(map(_is_empty, inputs)):
+                raise
+            results = self._converted(node, [_blurred(x) if _is_empty(x) else x for x in inputs])
         for position, name in enumerate(node.output):
             x = results[position] if position < len(results) else None
             if name and x is None:
@@ -233,7 +137,7 @@ class Graph:
             if convert := find_converter(domain, op_type, opset):
                 result = convert(Node(self, node, schema), *inputs)
                 return [result] if isinstance(result, Variable) else result
-        tensors = [x for x in inputs if not isinstance(x, tuple)]
+        tensors = [x for x in inputs if x is None or isinstance(x, Variable)]
         if schema is None or not schemas.has_function(schema) or len(tensors) < len(inputs):
             raise ArgumentError("the op is not supported")
         return self._call(schemas.function_of(schema, node, tensors, opset), node, inputs)
@@ -250,19 +154,20 @@ class Graph:
             ChainMap(values),
             {x.name: x for x in (*function.attribute_proto, *node.attribute)},
             self.depth + 1,
+            self.path,
         )
         body._add_all(function.node)
         return [body.values.get(name) for name in function.output]
 
     def _read(self, name: str) -> Value:
         if name and name not in self.values:
-            raise FileError(f"{name!r} is read, but is no input and no earlier node makes it")
+            raise FileError(f"{name!r} is read, but is no input and no node makes it")
         return self.values[name] if name else None
 
-    def _define(self, name: str, x: Variable | Tensors) -> None:
+    def _define(self, name: str, x: Passed) -> None:
         if name in self.values.maps[0]:
             raise FileError(f"{name!r} is defined twice")
-        if isinstance(x, tuple):
+        if not isinstance(x, Variable):
             self.values[name] = x
             return
         if too_long := unwieldy(x.shape):
@@ -270,3 +175,16 @@ class Graph:
             x = ops.reshape(x, shape)
         is_outermost = not self.depth and current_block() is self.model.block
         self.values[name] = self.model.with_name(x, name) if is_outermost else x
+
+
+def _is_empty(value: Value) -> TypeGuard[Passed]:
+    return value is not None and any(0 in x.shape for x in tensors_of([value]))
+
+
+def _blurred(value: Passed) -> Passed:
+    """The value with a dim that the run binds in place of each size of 0."""
+    zero, tensors = run_time_size(ops.constant(0)), tensors_of([value])
+    for position, x in enumerate(tensors):
+        for axis in (axis for axis, size in enumerate(x.shape) if size == 0):
+            tensors[position] = resized(tensors[position], axis, zero)
+    return values_like([value], tensors)[0]

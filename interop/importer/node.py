@@ -19,12 +19,12 @@ from ...framework.limits import MOST_AXES
 from ...framework.variable import Variable
 from ...ops.checks import bind_dim
 from .folding import unwieldy
+from .stacks import Passed
 
 if TYPE_CHECKING:
     from .graph import Graph
 
-Tensors: TypeAlias = tuple[Variable, ...]  # one of ONNX's sequences
-Value: TypeAlias = "Variable | Tensors | None"
+Value: TypeAlias = "Passed | None"
 Converter: TypeAlias = Callable[..., "Variable | Sequence[Value]"]
 C = TypeVar("C", bound=Converter)
 

@@ -180,9 +180,9 @@ def checked_inputs(schema: Any, node: NodeProto, inputs: Sequence[Value]) -> lis
         parameter = formal[min(position, len(formal) - 1)]
         if x is None and parameter.option != option.Optional:
             raise ArgumentError(f"it lacks its input {parameter.name}")
-        takes_sequence = all(name.startswith("seq(") for name in parameter.types)
-        if x is not None and isinstance(x, tuple) != takes_sequence:
-            kind = "a sequence" if takes_sequence else "a tensor; sequences cannot pass through it"
+        is_tensor = isinstance(x, Variable)
+        if x is not None and all(name.startswith("seq(") == is_tensor for name in parameter.types):
+            kind = "a sequence" if is_tensor else "a tensor; sequences cannot pass through it"
             raise DTypeError(f"its input {parameter.name} must be {kind}")
         if isinstance(x, Variable) and parameter.is_homogeneous and "(" not in parameter.type_str:
             other = first.setdefault(parameter.type_str, x)

@@ -126,13 +126,18 @@ def _nodes(graph: onnx.GraphProto) -> Iterator[NodeProto]:
 def _reaching_outputs(graph: onnx.GraphProto) -> set[str]:
     """The names from which a gradient's path leads to an output."""
     live = {output.name for output in graph.output}
-    for node in reversed(graph.node):
-        if live.isdisjoint(node.output):
+    makers = {name: node for node in graph.node for name in node.output if name}
+    pending = list(live)
+    while pending:
+        if (node := makers.get(pending.pop())) is None:
             continue
+        for name in node.output:
+            makers.pop(name, None)
         if node.op_type == "Cast" and not any(x.i in _FLOATS for x in node.attribute):
             continue
         settings = _SETTINGS.get(node.op_type, ())
-        live.update(name for position, name in enumerate(node.input) if position not in settings)
-        for inner in subgraphs(node):
-            live |= _reaching_outputs(inner)
+        reached = {name for position, name in enumerate(node.input) if position not in settings}
+        reached.update(*map(_reaching_outputs, subgraphs(node)))
+        pending += reached - live
+        live |= reached
     return live

@@ -87,8 +87,7 @@ def test_a_row_matches_in_half_precision(number, key):
             assert error_in_places(found, expected.astype("float64"), half) <= 2
 
 
-# The importer refuses a loop that indexes an empty tensor, even if it makes no trip.
-@pytest.mark.parametrize("key", sample((k for k in CASES if "scan_of_nothing" not in k), 5))
+@pytest.mark.parametrize("key", sample(CASES, 5))
 def test_a_row_comes_back_through_the_importer(key, tmp_path):
     arrays = in_dtype(CASES[key].inputs, "float32")
     built = Built(CASES[key], arrays, named=True)

@@ -84,16 +84,6 @@ def test_a_loop_is_differentiated_and_saved(exe, path):
     np.testing.assert_allclose(found, [[2.25 + slopes @ [1, 1.5]], [3 + slopes[1]]], 1e-5)
 
 
-def test_a_loop_variable_that_grows_is_refused(path):
-    model = model_of("""(int64 most, float[2] x) => (float[k] y) {
-        y = Loop(most, "", x) <body = step(int64 i, bool on, float[n] v) => (bool on, float[m] w) {
-            w = Concat<axis = 0>(v, v)
-        }>
-    }""")
-    with pytest.raises(og.FileError, match=r"\(Loop\): loop variable \d must keep its type"):
-        imported(model, path)
-
-
 def test_scan_along_any_axis_in_any_direction(exe, path):
     model = model_of("""(float[2] first, float[2, n] x, float[n, 2] z)
         => (float[2] last, float[2, n] ys) {

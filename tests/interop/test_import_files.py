@@ -119,7 +119,7 @@ def doubling(i):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        ("{ a = Relu(y)\n y = Relu(a) }", r"node 1 \(Relu\): 'y' is read, but"),
+        ("{ a = Relu(y)\n y = Relu(a) }", r"a cycle: node 1 \(Relu\) feeds node 2 "),
         ("{ a = Relu(x) }", "'y' is read, but"),
         ("{ y = Relu(x)\n y = Relu(x) }", "'y' is defined twice"),
         ("{ [first] y = Relu(x, x) }", r"node 'first' \(Relu\): the op does not take 2 inputs"),
@@ -127,10 +127,10 @@ def doubling(i):
         ("{ y = Softmax<axis = 1.5>(x) }", "no attribute 'axis' of that type"),
         ("{ y = Concat(x, x) }", "needs the attribute axis"),
         ("{ y = Softmax<axis = 7>(x) }", "axis 7 is out of range"),
-        ("{ y = SequenceConstruct(x) }", "must be a tensor with a name, and no sequence"),
+        ("{ y = SequenceConstruct(x) }", "gives a sequence as an output"),
         ("{ s = SequenceConstruct(x) y = Relu(s) }", "its input X must be a tensor"),
         ("{ y = SequenceLength(x) }", "must be a sequence"),
-        ("{ y = SplitToSequence(x) }", "make no short, fixed list"),
+        ("<int64 s = {0}> { y = SplitToSequence(x, s) }", "into parts of 0"),
         ("{ y = Cast<to = 7>(x) }", "declares the output 'y' as float32, but computes y int64"),
         ("{ y = Cast<to = 99>(x) }", "99 is no element type"),
         ("{ y = Cast<to = 8>(x) }", "the type string is not supported"),

@@ -1,10 +1,11 @@
 """The converters, one file a family of ONNX ops. Importing this registers them all."""
 
 from . import (
-    control,
+    branches,
     draws,
     elementwise,
     layers,
+    loops,
     matrices,
     microsoft,
     norms,

@@ -11,6 +11,7 @@ from ....framework.dtypes import FLOAT64, computing_dtype, is_float
 from ....framework.variable import Variable
 from ..node import Node, converter
 from ..reading import dtype_of
+from ..stacks import Passed
 
 _UNARY = {
     **{
@@ -57,11 +58,11 @@ def unary(node: Node, x: Variable) -> Variable:
 
 
 @converter("Identity")
-def identity(node: Node, x: Variable) -> Variable:
+def identity(node: Node, x: Passed) -> list[Passed]:
     model, name = node.graph.model, node.proto.output[0]
     if not node.graph.depth and name in model.roles.copies:
-        return model.stored(name, model.tensors.read(model.roles.copies[name]))
-    return x
+        x = model.stored(name, model.tensors.read(model.roles.copies[name]))
+    return [x]
 
 
 @converter(*_BINARY)

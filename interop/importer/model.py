@@ -1,0 +1,185 @@
+"""A model as a program: its inputs, outputs, weights and names."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from ... import ops
+from ...framework.block import Block, needed_ops
+from ...framework.context import building_with, current_block, program_guard
+from ...framework.declare import create_global_var, create_parameter, data
+from ...framework.dims import Size
+from ...framework.dtypes import Array
+from ...framework.errors import DTypeError, Error, FileError, Location
+from ...framework.limits import MOST_AXES
+from ...framework.program import Program
+from ...framework.variable import Parameter, Variable
+from . import schemas
+from .folding import Folder
+from .forks import Attempt, best_of
+from .graph import NONSENSE, Graph, cause
+from .reading import TensorReader, dtype_of
+from .stacks import only_tensors
+from .weights import Roles
+
+_MAX_CONSTANT_BYTES = 1 << 20  # A larger tensor is state, since a saved graph holds 2 GiB at most.
+# What exporters write for a size that they do not know. Such dims need not be equal.
+_PLACEHOLDER = re.compile(
+    r"[\W_]*|-\d+|0|none|null|nan|n/a|unk|unknown|undefined|dyn|dynamic|any|variable", re.IGNORECASE
+)
+
+
+class Imported(NamedTuple):
+    program: Program
+    outputs: list[Variable]
+    folded: set[str]  # the inputs whose given values the program is built for
+
+
+def import_model(
+    proto: onnx.ModelProto, path: Path | None = None, given: Mapping[str, Array] | None = None
+) -> Imported:
+    """The program of a model, which was read from `path`.
+
+    `given` has values for inputs. One is used only if a shape, an axis or the like depends on it.
+    """
+
+    def build(attempt: Attempt) -> Imported:
+        with program_guard(Program()):
+            return Model(proto, path, attempt).build(given or {})
+
+    try:
+        return best_of(build)
+    except (Error, *NONSENSE) as error:
+        raise FileError(f"cannot load {path or 'the ONNX model'}: {cause(error)}") from error
+
+
+class Model:
+    """What all graphs of one model share."""
+
+    def __init__(self, proto: onnx.ModelProto, path: Path | None, attempt: Attempt) -> None:
+        if not proto.HasField("graph") or not proto.graph.output:
+            raise FileError("it is no ONNX model, or its graph has no outputs")
+        if proto.ir_version > schemas.NEWEST_IR:
+            raise FileError(
+                f"it has IR version {proto.ir_version}, "
+                f"and the newest that can be read is {schemas.NEWEST_IR}"
+            )
+        self.proto = proto
+        self.roles = Roles(proto)
+        self.file = path.name if path else "model.onnx"
+        self.tensors = TensorReader(path)
+        self.block = current_block()
+        self.functions = {
+            (schemas.domain_of(f.domain), f.name, f.overload): f for f in proto.functions
+        }
+        self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
+        self.constants, self.settings = Folder({}), Folder(self.starts)
+        self.joint_sizes: dict[Size, set[Size]] = {}  # a broadcast size, and its parts
+        self.named: set[Variable] = set()  # those that have their names from the model
+        self.attempt = attempt
+        self.assumptions: defaultdict[Block, list[Variable]] = defaultdict(list)
+        self.called_bytes = self.nested_nodes = 0
+        self._state: dict[Hashable, Variable] = {}  # by its place in the file
+
+    def build(self, given: Mapping[str, Array]) -> Imported:
+        proto, opsets = self.proto.graph, schemas.opsets_of(self.proto.opset_import)
+        schemas.Survey(self.functions).check(proto, opsets)
+        graph, initialized = Graph(self, opsets), {tensor.name for tensor in proto.initializer}
+        with building_with(location=Location(self.file, 0)):
+            inputs = [declare_input(info) for info in proto.input if info.name not in initialized]
+            self.starts.update((x, given[x.name]) for x in inputs if x.name in given)
+            self.named.update(inputs)
+            graph.values.update((x.name, x) for x in inputs)
+            outputs = self._named_outputs(only_tensors(graph.walk(proto)))
+        for info, x in zip(proto.output, outputs, strict=True):
+            _check_output(info, x)
+            if (tensor := info.type.tensor_type).HasField("shape"):
+                self.attempt.misfit += abs(len(tensor.shape.dim) - x.ndim)
+        self.block.outputs = list(dict.fromkeys(outputs))
+        self.block.remove(set(self.block.ops).difference(needed_ops(self.block.ops, outputs)))
+        for x in self.settings.used:
+            if isinstance(x, Parameter):
+                x.trainable = False
+        folded = {x.name for x in inputs if x in self.settings.used}
+        return Imported(self.block.program, outputs, folded)
+
+    def _named_outputs(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """Those that got a check of an assumption give it their names."""
+        names = [info.name for info in self.proto.graph.output]
+        found = dict(zip(names, outputs, strict=True))
+        found = {
+            name: x if x in self.named else self.with_name(x, name) for name, x in found.items()
+        }
+        return [found[name] for name in names]
+
+    def initializer(self, tensor: onnx.TensorProto, place: Hashable) -> Variable:
+        known = self._state.get((place, tensor.name))
+        return (
+            self.stored(tensor.name, self.tensors.read(tensor), place) if known is None else known
+        )
+
+    def stored(self, name: str, array: Array, place: Hashable = ()) -> Variable:
+        """The variable for an initializer or a `Constant` node, the same each time it is built."""
+        if (key := (place, name)) in self._state:
+            return self._state[key]
+        is_weight = self.roles.is_weight(name, array)
+        if not (is_weight or name in self.roles.statistics or array.nbytes > _MAX_CONSTANT_BYTES):
+            return ops.constant(array)
+        name = self._vacated(name)
+        if is_weight:
+            x = create_parameter(array.shape, array.dtype, name, array)
+        else:
+            x = create_global_var(array.shape, array, array.dtype, name)
+        self.starts[x], self._state[key] = array, x
+        self.named.add(x)
+        return x
+
+    def with_name(self, x: Variable, name: str) -> Variable:
+        """`x` under its name in the model, or a copy if it has one already."""
+        if x in self.named and x.name == name:
+            return x
+        if (holder := self.block.vars.get(name)) in self.named:  # a subgraph's weight
+            self.named.discard(holder)
+        x = ops.identity(x) if x in self.named or not x.op else x
+        if x.name != name:
+            self.block.relabel(x, self._vacated(name))
+        self.named.add(x)
+        return x
+
+    def _vacated(self, name: str) -> str:
+        """`name`, taken from a variable that has it only by chance, or else numbered."""
+        holder = self.block.vars.get(name)
+        if holder is not None and holder not in self.named:
+            self.block.rename(holder, self.block.unique_name(holder.op.type if holder.op else name))
+        return self.block.free_name(name)
+
+
+def declare_input(info: onnx.ValueInfoProto) -> Variable:
+    what, tensor = f"the input {info.name!r}", info.type.tensor_type
+    if not info.type.HasField("tensor_type"):
+        raise DTypeError(f"{what} is no tensor; sequences, maps and optionals are not supported")
+    if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_AXES:
+        raise FileError(f"{what} needs a declared rank, of at most {MOST_AXES}")
+    shape = [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (None if _PLACEHOLDER.fullmatch(dim.dim_param.strip()) else dim.dim_param)
+        for dim in tensor.shape.dim
+    ]
+    try:
+        return data(info.name, shape, dtype_of(tensor.elem_type))
+    except Error as error:
+        raise FileError(f"{what}: {error.message}") from error
+
+
+def _check_output(info: onnx.ValueInfoProto, x: Variable) -> None:
+    """Only its dtype. Exporters often declare the shape that they saw in one run."""
+    code = info.type.tensor_type.elem_type
+    if code and (declared := dtype_of(code)) != x.dtype:
+        raise DTypeError(f"it declares the output {info.name!r} as {declared}, but computes {x}")
