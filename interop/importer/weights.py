@@ -15,6 +15,7 @@ from .schemas import subgraphs
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _ALL = range(64)
 _ATTRIBUTE = re.compile(r"[A-Za-z][\w.]*")
+_PYTORCH_CONSTANT = re.compile(r".*/Constant(_\d+)?_output_0")
 _MAX_UNTIED_BYTES = 1 << 26
 
 # The inputs through which training should not reach a tensor.
@@ -69,6 +70,10 @@ class Roles:
                 name for node in nodes if node.op_type == "Constant" for name in node.output
             }
             self.candidates -= constants - (set() if is_pytorch else in_layers)
+        # An optimizer makes initializers of those nodes, under their old names.
+        self.candidates -= {
+            x.name for x in graph.initializer if _PYTORCH_CONSTANT.fullmatch(x.name)
+        }
 
     def is_weight(self, name: str, array: Array) -> bool:
         """A lone number is a setting, and a tensor that holds infinity or its stand-in a mask."""
@@ -97,8 +102,12 @@ def _declared_by_pytorch(model: onnx.ModelProto) -> dict[str, bool]:
 
 
 def _is_traced(model: onnx.ModelProto) -> bool:
-    """Whether it is from PyTorch's older exporter, which leaves no notes."""
-    return model.producer_name == "pytorch" and not model.graph.metadata_props
+    """Whether it is from PyTorch's older exporter, which leaves no notes.
+
+    onnxruntime drops the notes of the newer one too, and declares all its domains when it saves.
+    """
+    is_optimized = any(x.domain == "com.microsoft.nchwc" for x in model.opset_import)
+    return model.producer_name == "pytorch" and not (model.graph.metadata_props or is_optimized)
 
 
 def _equal_weights(model: onnx.ModelProto) -> dict[str, TensorProto]:

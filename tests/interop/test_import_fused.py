@@ -417,6 +417,20 @@ def test_a_network_as_the_optimizer_saves_it(path, exe):
     assert_agrees(exe, program, model, {"x": floats(2, 4, 5, 6)}, {"x": floats(1, 4, 3, 3)})
 
 
+def test_constants_that_the_optimizer_made_initializers_are_not_trained(path):
+    model = model_of(
+        """(float[b, 2] x) => (float[b, 2] y) {
+        eps = Constant<value = float {0.1}>()
+        "/rotary/Constant_1_output_0" = Constant<value_floats = [1.0, 0.1]>()
+        h = Mul(x, "/rotary/Constant_1_output_0") z = MatMul(h, weight) y = Add(z, eps) }""",
+        weight=floats(2, 2),
+    )
+    model.producer_name = "pytorch"
+    fused = optimized(model, path, onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC)
+    assert len(fused.graph.initializer) == 3
+    assert [x.name for x in og.from_onnx(path).parameters()] == ["weight"]
+
+
 def test_a_layout_for_one_processor_is_refused_with_the_remedy(path):
     model = model_of("(float[1, 8, 2, 2] x) => (y) { y = com.microsoft.nchwc.ReorderInput(x) }")
     with pytest.raises(og.FileError, match=r"nchwc\.ReorderInput.*ORT_ENABLE_EXTENDED"):
