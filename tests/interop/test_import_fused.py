@@ -348,6 +348,7 @@ REFUSED = {
     "is_packed_batching": Case(
         "RotaryEmbedding", Fed("b s 32"), POSITIONS, *TABLES, is_packed_batching=1
     ),
+    "turns 16 pairs": Case("RotaryEmbedding", Fed("b s 64"), POSITIONS, *TABLES, num_heads=2),
     "Mish": fused_conv("Mish"),
     "Clip takes 2": fused_conv("Clip", 1.0),
     "novelty": Case("FastGelu", X, novelty=1),
@@ -374,6 +375,14 @@ def test_what_is_not_supported_is_refused_by_name(name, path):
 def test_lengths_that_do_not_fit_fail_the_run(case, message, path, exe):
     with pytest.raises(og.RunError, match=message):
         results(case, path, exe)
+
+
+@pytest.mark.parametrize("unidirectional", [0, 1])
+def test_queries_that_see_only_padding(unidirectional, path, exe):
+    """The optimizer copies this filter value from models of `transformers`."""
+    mask, lowest = Fed("b s", [[0, 1, 1], [0, 0, 0]]), float(np.finfo("float32").min)
+    case = attention(mask, unidirectional=unidirectional, mask_filter_value=lowest)
+    assert_allclose(results(case, path, exe), case.expected(), 1e-5, 1e-5)
 
 
 def test_a_sum_of_halves_is_normalized_before_it_overflows(path, exe):

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
+from onnxruntime.transformers.optimizer import optimize_model
 from op_table.exported import run_session, session_of
 from safetensors.torch import load_file
 from torch_exports import ResNet18, assert_matches, export
@@ -31,6 +32,32 @@ def test_minilm_matches_onnxruntime(exe):
         }
         ours = exe.run(program, feed, ["last_hidden_state"])
         np.testing.assert_allclose(ours, session.run(None, feed), rtol=0, atol=1e-4)
+
+
+def test_minilm_as_onnxruntime_optimizes_it(exe, tmp_path):
+    original, rng = hf_hub_download(EXAMPLE["MODEL"], "onnx/model.onnx"), np.random.default_rng(0)
+    optimized = optimize_model(original, "bert", num_heads=12, hidden_size=384)
+    counts = optimized.get_fused_operator_statistics()
+    assert (counts["EmbedLayerNormalization"], counts["Attention"], counts["BiasGelu"]) == (1, 6, 6)
+    optimized.save_model_to_file(str(tmp_path / "m.onnx"))
+    feed = {
+        "input_ids": rng.integers(30522, size=(3, 37)),
+        "attention_mask": 1 * (np.arange(37) < [[37], [20], [1]]),
+        "token_type_ids": rng.integers(2, size=(3, 37)),
+    }
+
+    def output_and_gradient(path):
+        with og.program_guard(program := og.from_onnx(path)):
+            assert sum(np.prod(x.shape) for x in program.parameters()) == 22_565_376
+            y = program.var("last_hidden_state")
+            table = program.var("embeddings.position_embeddings.weight")
+            return exe.run(program, feed, [y, *og.gradients(og.mean(og.sin(y)), [table])])
+
+    ours, gradient = output_and_gradient(tmp_path / "m.onnx")
+    (theirs,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, feed)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-4)
+    _, unfused = output_and_gradient(original)
+    np.testing.assert_allclose(gradient, unfused, rtol=0, atol=1e-4 * np.abs(unfused).max())
 
 
 def test_the_example_fine_tunes_all_of_minilm_and_exports_it(tmp_path):

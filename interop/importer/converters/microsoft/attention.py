@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from ..... import ops
 from .....framework.dims import Shape, Size
-from .....framework.dtypes import FLOAT64, computing_dtype
+from .....framework.dtypes import FLOAT64, computing_dtype, float_limits
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.variable import Variable
 from .....ops.checks import check
@@ -138,7 +137,8 @@ def _added(
         # The last query sees every key, even if there are more new keys than queries.
         queries = iota(length)[:, None]
         seen = (iota(total) <= queries + start) | (queries == length - 1)
-        added = ops.where(seen, ops.zeros((), wide) if added is None else added, -math.inf)
+        lowest = float(float_limits(wide).min)
+        added = ops.where(seen, ops.zeros((), wide) if added is None else added, lowest)
     if bias is not None:
         bias = ops.expand(ops.cast(bias, wide), (batch, heads, length, total))
         added = bias if added is None else bias + added

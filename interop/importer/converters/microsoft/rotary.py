@@ -47,10 +47,13 @@ def rotary_embedding(
         raise ShapeError(f"it needs an input of 3 or 4 axes and caches of 2, not {x} and {cos}")
     width, heads = node["rotary_embedding_dim"], x
     if x.ndim == 3:
-        heads = split_heads(x, head_count(node) if width else x.shape[2] // (2 * cos.shape[1]))
+        is_given = width or node["num_heads"]
+        heads = split_heads(x, head_count(node) if is_given else x.shape[2] // (2 * cos.shape[1]))
     if positions.ndim < 2:  # that of the first token
         positions = ops.reshape(positions, ()) + iota(heads.shape[2])
-    shape = (cos.shape[0], (width or heads.shape[3]) // 2)
-    angles = (ops.embedding(positions, ops.reshape(table, shape)) for table in (cos, sin))
+    pairs = (width or heads.shape[3]) // 2
+    if isinstance(pairs, int) and isinstance(cos.shape[1], int) and pairs != cos.shape[1]:
+        raise ShapeError(f"it turns {pairs} pairs of features, but its cos_cache is {cos}")
+    angles = (ops.embedding(positions, ops.reshape(v, (v.shape[0], pairs))) for v in (cos, sin))
     y = rotated(heads, *angles, interleaved=bool(node["interleaved"]))
     return join_heads(y) if x.ndim == 3 else y
