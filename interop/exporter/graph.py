@@ -47,6 +47,11 @@ class Graph:
         self.depth: int = parent.depth + 1 if parent else 0
         # For each named dim: a tensor and its axis that has the size, or a vector that holds it.
         self.dims: dict[str, tuple[Value, int | None]] = dict(parent.dims) if parent else {}
+        # Vectors of one bool that must be true, and what is wrong if not. The first map is its own.
+        self.conditions: ChainMap[Value, str] = (
+            parent.conditions.new_child() if parent else ChainMap()
+        )
+        self.least_sizes: dict[str, int] = dict(parent.least_sizes) if parent else {}  # by those
         self._known: ChainMap[Hashable, Node] = parent._known.new_child() if parent else ChainMap()
         self._made: set[Value] = set()
         if self.depth > DEEPEST:
@@ -99,6 +104,9 @@ class Graph:
             return self.add("Concat", *parts, axis=0)
         return parts[0] if parts else self.constant(np.zeros(0, INT64))
 
+    def axis_size(self, value: Value, axis: int) -> Value:
+        return self.add("Shape", value, start=axis, end=axis + 1)
+
     def _polynomial(self, size: Dim) -> Value:
         terms = []
         for monomial, coefficient in size.terms:
@@ -117,7 +125,7 @@ class Graph:
         if factor not in self.dims:
             raise ShapeError(f"no input of the program has the dim {factor}, so it has no size")
         source, axis = self.dims[factor]
-        return source if axis is None else self.add("Shape", source, start=axis, end=axis + 1)
+        return source if axis is None else self.axis_size(source, axis)
 
     def _quotient(self, left: Size, right: Size) -> Value:
         """ONNX's Div rounds towards 0 and refuses 0, where a dim's rounds down and gives 0."""
@@ -131,9 +139,9 @@ class Graph:
             top = self.add("Sub", top, self.add("Mod", top, bottom))
         return self.add("Div", top, bottom)
 
-    def drop_dead_nodes(self) -> set[Value | None]:
-        """Keep what the outputs need, and give all the values that are read."""
-        live: set[Value | None] = set(self.outputs)
+    def needed_by(self, values: Sequence[Value]) -> tuple[list[Node], set[Value | None]]:
+        """The nodes that `values` need, and all the values that are read."""
+        live: set[Value | None] = set(values)
         kept = []
         for node in reversed(self.nodes):
             if not live.isdisjoint(node.outputs):
@@ -142,7 +150,11 @@ class Graph:
                 for inner in node.attributes.values():
                     if isinstance(inner, Graph):
                         live.update(inner.drop_dead_nodes())
-        self.nodes = kept[::-1]
+        return kept[::-1], live
+
+    def drop_dead_nodes(self) -> set[Value | None]:
+        """Keep what the outputs need, and give all the values that are read."""
+        self.nodes, live = self.needed_by(self.outputs)
         return live
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...compiler.graph import prune
 from ...framework.block import Block, needed_ops
@@ -15,6 +15,7 @@ from ...framework.program import Program
 from ...framework.variable import Variable
 from ...ops.creation import identity
 from ...ops.loop_merging import merge_loops
+from . import conditions
 from .graph import Graph, Value
 from .translate import Translator, run_key
 
@@ -29,21 +30,22 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
     inputs = [*program.inputs(), *updated]
     states = [x for x in program.states() if x in read and x not in updated]
     values: dict[Variable, Value] = {x: Value(x.name, x.type) for x in (*inputs, *states)}
-    for x in sorted(inputs, key=lambda x: x not in read):  # Another input may have to give a size.
-        for axis, size in enumerate(x.shape):
-            if isinstance(size, Dim) and size.name:
-                graph.dims.setdefault(size.name, (values[x], axis))
-    translator = Translator(graph, run_key(graph, program.seed))
     with building_with(block=block):
         needed = merge_loops(prune(block, list(values), fetches))
-        results = translator.call(needed, list(values.values()), named=True)
+        fed: dict[Variable, Value] = {x: values[x] for x in inputs if x in read}
+        _bind_dims(graph, fed)
+        for x, value in fed.items():
+            conditions.require_declared_shape(graph, value, x)
+        _bind_dims(graph, {x: values[x] for x in inputs})  # Another may have to give a size.
+        operands = values | _guarded_input(graph, needed, fed, fetches)
+        translator = Translator(graph, run_key(graph, program.seed))
+        results = translator.call(needed, list(operands.values()), named=True)
     if translator.refused:
         raise _refusal(list(translator.refused.values()))
-    for x, value in zip(fetches, results, strict=True):
-        if x in values:
-            graph.outputs.append(value)
-        else:
-            graph.add_output(value, x.name, x.type)
+    computed = {x: value for x, value in zip(fetches, results, strict=True) if x not in values}
+    conditions.add_outputs(graph, list(computed.values()), list(computed))
+    outputs = values | dict(zip(computed, graph.outputs, strict=True))
+    graph.outputs = [outputs[x] for x in fetches]
     live = graph.drop_dead_nodes()
     graph.inputs = [values[x] for x in inputs if x in read or values[x] in live]
     return graph, {values[x]: program.scope.storage(x) for x in states if values[x] in live}
@@ -58,6 +60,25 @@ def _updates_as_outputs(block: Block) -> dict[Variable, Variable]:
     for x, value in updated.items():
         block.relabel(value, f"{x.name}.next")
     return updated
+
+
+def _bind_dims(graph: Graph, inputs: Mapping[Variable, Value]) -> None:
+    for x, value in inputs.items():
+        for axis, size in enumerate(x.shape):
+            if isinstance(size, Dim) and size.name:
+                graph.dims.setdefault(size.name, (value, axis))
+
+
+def _guarded_input(
+    graph: Graph, block: Block, fed: Mapping[Variable, Value], fetches: Sequence[Variable]
+) -> dict[Variable, Value]:
+    """An input that takes on the conditions on fed sizes, unless an output is cheaper to copy."""
+    requirements = (r for op in block.ops for r in op.requirements)
+    conditions.require(graph, (r for r in requirements if r.symbols <= graph.dims.keys()))
+    ends = [*fed, *fetches]
+    if (x := ends[conditions.smallest(ends)]) not in fed:
+        return {}
+    return {x: conditions.guarded(graph, fed[x], list(graph.conditions))}
 
 
 def _refusal(ops: Sequence[OperatorWithKernel]) -> ProgramError:

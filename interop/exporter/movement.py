@@ -39,7 +39,7 @@ def backwards(axis: int) -> list[Shape]:
 
 @rule("identity", "stop_gradient", "scale_gradient", "check", widens=False)
 def _same(op: Op, x: Variable, *_: Variable) -> Variable:
-    """ONNX has no op that fails on purpose, so a check is left out."""
+    """A check only passes its value on here: `conditions.py` keeps those that it can."""
     return expand(x, op.outputs[0].shape)
 
 

@@ -14,10 +14,11 @@ from ...framework.shapes import TensorType
 from ...framework.variable import Variable
 from ...ops import cast, zeros
 from ...ops.branches import Cond
-from ...ops.checks import BindDim
+from ...ops.checks import BindDim, Check
 from ...ops.control import PREDICATE, draws
 from ...ops.loops import Scan, WhileLoop
 from . import composites, elementwise, movement, reductions  # noqa: F401  (They fill RULES.)
+from .conditions import add_outputs, require, require_true
 from .draws import mixed
 from .graph import Graph, Value
 from .rules import RULES, OnnxOp, RandomKey, Rule, widened
@@ -41,6 +42,7 @@ class Translator:
     graph: Graph
     key: Value  # of random draws
     refused: dict[str, OperatorWithKernel] = field(default_factory=dict)  # the first of each type
+    in_rule: bool = False  # What a rule builds adds no conditions to those of the rule's op.
 
     def call(self, block: Block, inputs: Sequence[Value], named: bool = False) -> list[Value]:
         """The block's outputs. With `named`, values take the names of its variables."""
@@ -55,12 +57,25 @@ class Translator:
     ) -> list[Value]:
         values = dict(zip(block.inputs, inputs, strict=True))
         for op in ops:
-            results = self._apply(op, [values[x] for x in op.inputs])
+            operands = [values[x] for x in op.inputs]
+            if not self.in_rule:
+                self._keep_conditions(op, operands)
+            results = self._apply(op, operands)
             for x, value in zip(op.outputs, results, strict=True):
                 values[x] = value
                 if named:
                     value.name = value.name or x.name
         return [values[x] for x in block.outputs]
+
+    def _keep_conditions(self, op: OperatorWithKernel, inputs: Sequence[Value]) -> None:
+        """Those on sizes, and checks of one bool. Checks of each element would cost a sweep."""
+        graph = self.graph
+        require(graph, op.requirements)
+        if isinstance(op, Check) and dims.product(op.inputs[1].shape) == 1:
+            require_true(graph, inputs[1], op.outputs[0].shape, op.message)
+        elif isinstance(op, BindDim):
+            holds = graph.add("LessOrEqual", graph.constant(0), inputs[0])
+            require_true(graph, holds, (), f"the dim {op.name} cannot be negative")
 
     def _apply(self, op: OperatorWithKernel, inputs: list[Value]) -> Sequence[Value]:
         graph = self.graph
@@ -89,7 +104,7 @@ class Translator:
         if op.type != "full" and not op.binds and all(0 in x.shape for x in op.outputs):
             rule = _NOTHING
         if rule and (block := _by_rule(op, rule)).outputs:
-            return self._run(block, block.ops, inputs)
+            return replace(self, in_rule=True)._run(block, block.ops, inputs)
         if isinstance(op, CompositeOp):
             return self.call(op.body, inputs)
         self.refused.setdefault(op.type, op)
@@ -99,7 +114,7 @@ class Translator:
         branches = {}
         for name, block in (("then_branch", op.if_true), ("else_branch", op.if_false)):
             branches[name] = graph = Graph(self.graph)
-            _give(graph, replace(self, graph=graph).call(block, inputs[1:]), op.outputs)
+            add_outputs(graph, replace(self, graph=graph).call(block, inputs[1:]), op.outputs)
         return self.graph.add_node("If", inputs[:1], len(op.outputs), branches)
 
     def _trip(self, op: OperatorWithKernel, graph: Graph, index: Value) -> Translator:
@@ -128,7 +143,7 @@ class Translator:
         slices = [body.add("Gather", x, position) for x in sequences]
         results = self._trip(op, body, position).call(op.step, [*carries, *slices, *captured])
         body.add_output(going, "goes_on", PREDICATE)
-        _give(body, results, op.step.outputs)
+        add_outputs(body, results, op.step.outputs)
         outputs = graph.add_node("Loop", [length, None, *first], len(results), {"body": body})
         stacks = []
         for y, stack in zip(op.outputs[op.carries :], outputs[op.carries :], strict=True):
@@ -147,14 +162,9 @@ class Translator:
         trips = body.add("Add", trip, body.constant(1))
         (going,) = self._trip(op, body, trips).call(op.condition, [*results, *captured])
         body.add_output(going, "goes_on", PREDICATE)
-        _give(body, [*results, trips], op.outputs)
+        add_outputs(body, [*results, trips], op.outputs)
         (starts,) = self._trip(op, graph, zero).call(op.condition, inputs)
         return graph.add_node("Loop", [None, starts, *first, zero], len(op.outputs), {"body": body})
-
-
-def _give(graph: Graph, values: Sequence[Value], variables: Sequence[Variable]) -> None:
-    for value, x in zip(values, variables, strict=True):
-        graph.add_output(value, x.name, x.type)
 
 
 def _by_rule(op: OperatorWithKernel, rule: Rule) -> Block:

@@ -140,8 +140,8 @@ def test_draws_are_new_in_each_run_and_trip_but_their_gradient_sees_the_same(pro
     assert first.mean() == pytest.approx(0.5, abs=0.03)
 
 
-def test_checks_are_left_out_but_an_index_past_the_end_still_fails(program):
-    rows = og.embedding(og.data("ids", [1], "int64"), np.float32([[1], [2]])).named("rows")
+def test_checks_of_elements_are_left_out_but_an_index_past_the_end_still_fails(program):
+    rows = og.embedding(og.data("ids", ["n"], "int64"), np.float32([[1], [2]])).named("rows")
     og.to_onnx(program, "m.onnx", [rows])
     assert run_session(session_of("m.onnx"), {"ids": [-1]})["rows"] == 2
     with pytest.raises(Exception, match="out of data bounds"):
