@@ -26,8 +26,16 @@ from .table import Table
 Contents: TypeAlias = "Array | Mapping[str, Array] | Table"
 
 
-def _read_npy(file: IO[bytes]) -> Array:
-    return np.lib.format.read_array(file, allow_pickle=False)
+def _refuse_objects(path: Path, file: IO[bytes]) -> None:
+    """NumPy refuses them too, but with the ValueError of a damaged file."""
+    npy = np.lib.format
+    is_first = npy.read_magic(file) == (1, 0)
+    if (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)[2].hasobject:
+        raise FileError(
+            f"cannot read {path}: it holds Python objects; save an array of numbers, "
+            "with .astype(float) for one"
+        )
+    file.seek(0)
 
 
 def _read_npz(path: Path, file: IO[bytes]) -> dict[str, Array]:
@@ -37,7 +45,8 @@ def _read_npz(path: Path, file: IO[bytes]) -> dict[str, Array]:
         for name in dict.fromkeys(archive.namelist()):
             if name.endswith(".npy") and not name.startswith("__MACOSX/"):
                 with archive.open(name) as member:
-                    arrays[name.removesuffix(".npy")] = _read_npy(member)
+                    _refuse_objects(path, member)
+                    arrays[name.removesuffix(".npy")] = np.lib.format.read_array(member)
     return arrays
 
 
@@ -48,12 +57,13 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
         return {name: archive.read(name) for name in archive.names}
 
 
-def _read(path: Path, file: IO[bytes]) -> Contents:
+def _read(path: Path, file: IO[bytes], header: bool | None) -> Contents:
     """Read by a file's first bytes, which say more than its name."""
     start = file.read(10)
     file.seek(0)
     if start.startswith(b"\x93NUMPY"):
-        return np.load(path, mmap_mode="r") if path.is_file() else _read_npy(file)
+        _refuse_objects(path, file)
+        return np.load(path, mmap_mode="r") if path.is_file() else np.lib.format.read_array(file)
     if start.startswith(b"PK\x03\x04"):
         if arrays := _read_npz(path, file):
             return arrays
@@ -68,28 +78,24 @@ def _read(path: Path, file: IO[bytes]) -> Contents:
         raise FileError(f"cannot read {path}: it is empty")
     suffix = path.suffix.lower()
     looks_like_json = suffix not in (".csv", ".tsv") and text[:100].lstrip().startswith(("[", "{"))
-    return (read_json if suffix == ".json" or looks_like_json else read_table)(path, text)
+    read = read_json if suffix == ".json" or looks_like_json else read_table
+    return read(path, text, header)
 
 
 READABLE = ".npy, .npz, .safetensors, .json, .csv or .tsv"
 _DAMAGE = (ValueError, TypeError, EOFError, TokenError, SyntaxError, OverflowError, RuntimeError)
 
 
-def read_arrays(path: Path) -> Contents:
+def read_arrays(path: Path, header: bool | None = None) -> Contents:
     """What a file holds. A `.npy` file is mapped, so it may be larger than memory."""
     try:
         with path.open("rb") as file:
-            return _read(path, file if file.seekable() else io.BytesIO(file.read()))
+            return _read(path, file if file.seekable() else io.BytesIO(file.read()), header)
     except OSError as error:
         raise FileError(f"cannot read {path}: {error.strerror or error}") from None
     except MemoryError as error:
         raise FileError(f"cannot read {path}: {error}") from None
     except (*_DAMAGE, zipfile.BadZipFile, zlib.error, lzma.LZMAError) as error:
-        if "allow_pickle" in str(error) or "Python objects" in str(error):
-            raise FileError(
-                f"cannot read {path}: it holds Python objects; save an array of numbers, "
-                "with .astype(float) for one"
-            ) from None
         raise FileError(f"cannot read {path}: it is damaged or cut short ({error})") from None
 
 

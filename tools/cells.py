@@ -18,7 +18,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_TRUTHS = {"true": 1.0, "false": 0.0}
+TRUTHS = {"true": 1.0, "false": 0.0}
 _TYPOGRAPHY = str.maketrans("\u2212\xa0\u202f\u2019\uff0e\uff0d", "-  '.-", "\u200b\ufeff")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234: a thousand, or about one
 _DECIMAL = re.compile(r"[-+]?\d*([.,])\d+(?:[eE][-+]?\d+)?")
@@ -70,8 +70,8 @@ class Numbers:
         text = tidy(cell)
         if not text:
             raise ValueError("the cell is empty")
-        if text.lower() in _TRUTHS:
-            return _TRUTHS[text.lower()]
+        if text.lower() in TRUTHS:
+            return TRUTHS[text.lower()]
         if (found := _EITHER.fullmatch(text)) and self._marks != {found[1]}:
             if len(self._shown) != 1:
                 raise ValueError(

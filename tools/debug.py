@@ -10,7 +10,7 @@ from ..executor.divergence import Divergence, compare_executors
 from ..executor.executor import Executor
 from ..executor.numerics import NotFiniteError, check_numerics
 from ..framework.place import place_named
-from .feeds import feed_option, read_feeds
+from .feeds import feed_options, read_feeds
 from .model import load_model, note_if_untrained, step_of
 from .options import device_option, json_option, model_parameters, step_options
 from .terminal import say, say_json
@@ -18,7 +18,7 @@ from .terminal import say, say_json
 
 @click.command()
 @model_parameters
-@feed_option
+@feed_options
 @step_options
 @device_option
 @click.option(
@@ -34,6 +34,7 @@ def debug(
     model: Path,
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
+    header: bool | None,
     fetches: tuple[str, ...],
     test: bool,
     device: str,
@@ -52,7 +53,7 @@ def debug(
     """
     compiled = Executor(place_named(device))
     program, wanted = step_of(load_model(model, plugins), fetches, test)
-    feed = read_feeds(program, feeds)
+    feed = read_feeds(program, feeds, header)
     note_if_untrained(model, program)
     fault = None
     try:

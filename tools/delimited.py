@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice, pairwise, takewhile
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -15,16 +15,17 @@ import numpy as np
 from ..framework.dtypes import Array
 from ..framework.errors import FileError
 from .cells import Numbers, is_number, tidy
+from .header import REMEDY, FirstRow, is_name
 from .table import CELLS_AT_ONCE, EXACT_BELOW, Row, Table
 from .terminal import note
 
 SAMPLED_ROWS = 40  # decide the layout; ten times as many decide the decimal mark
-_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-", "?"}
 _END = "\udfff"  # no decoded text has it, so it marks the end
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
-def read_table(path: Path, text: str) -> Table:
+def read_table(path: Path, text: str, header: bool | None = None) -> Table:
+    """`header` says whether the first row after any titles is one. By default its cells tell."""
     lines = text.split("\n")
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own hint
         lines[0] = ""
@@ -37,7 +38,7 @@ def read_table(path: Path, text: str) -> Table:
     while len(sample) > 1 and _is_title(sample[0], sample[1], width):
         line, cells = sample.pop(0)
         note(f"{path}, row {line}: took {' '.join(_filled(cells))[:40]!r} for a title")
-    names = _header(path, sample[0], [cells for _, cells in sample[1:SAMPLED_ROWS]])
+    names = _header(path, sample[:SAMPLED_ROWS], delimiter, header)
     sample = sample[1:] if names else sample
     if not sample:
         raise FileError(f"cannot read {path}: it has a header, but no rows of numbers")
@@ -95,55 +96,47 @@ def _length(cells: Sequence[str]) -> int:
     return next((i + 1 for i in reversed(range(len(cells))) if cells[i].strip()), 0)
 
 
-def _is_name(cell: str) -> bool:
-    return tidy(cell).lower() not in _MISSING and not is_number(cell)
-
-
 def _is_title(row: Row, following: Row, width: int) -> bool:
     (line, cells), (next_line, next_cells) = row, following
     first, *others = _filled(cells) or [""]
-    if not _is_name(first):
+    if not is_name(first):
         return False
     if not others and _length(cells) < width:
         return True
     if any(map(is_number, next_cells)) and len(_filled(next_cells)) >= width:
         return False
     apart = next_line > line + 1 or first.startswith("#") or (not others and " " in first)
-    return any(map(_is_name, next_cells)) and (apart or _length(cells) < width)
+    return any(map(is_name, next_cells)) and (apart or _length(cells) < width)
 
 
-def _header(path: Path, row: Row, below: Sequence[Sequence[str]]) -> list[str]:
+def _header(path: Path, sample: Sequence[Row], delimiter: str, told: bool | None) -> list[str]:
     """The names in the first row, or none if it is data."""
-    line, names = row[0], [tidy(cell) for cell in row[1][: _length(row[1])]]
+    (line, cells), below = sample[0], [cells for _, cells in sample[1:]]
+    names = [tidy(cell) for cell in cells[: _length(cells)]]
     if names[0].startswith("# "):  # as numpy.savetxt writes it
-        names[0] = names[0][2:]
-    elif names[0] == "#" and below and len(names) > len(below[0]):
-        names.pop(0)
-    columns = [_filled(cells[i] for cells in below if i < len(cells)) for i in range(len(names))]
-    numeric = [2 * sum(map(is_number, column)) > len(column) for column in columns]
-    over_numbers = [name for name, found in zip(names, numeric, strict=True) if found]
-    if not any(map(is_number, names)):
-        return names if any(map(_is_name, over_numbers or names)) else []
-    numbers = [name for name in names if is_number(name)]
-    counts = len(numbers) > 1 and all(name.isdecimal() and len(name) < 9 for name in numbers)
-    counts = counts and all(int(b) == int(a) + 1 for a, b in pairwise(numbers))
-    if words := [name for name in over_numbers if _is_name(name)]:
-        if counts:
-            return names
+        return [names[0][2:], *names[1:]]
+    if names[0] == "#" and below and len(names) > len(below[0]):
+        return names[1:]
+    if told is not None:
+        return names if told else []
+    reader = Numbers(chain(*below), delimiter)
+    if (is_header := FirstRow(names, below, reader).is_header()) is None:
+        raise FileError(f"{path}, row {line}: {_quoted(names)} may be a header or data; {REMEDY}")
+    if not is_header:
+        return []
+    if any(map(is_number, names)):
+        note(f"{path}, row {line}: took {_quoted(names)} for a header; --no-header makes it data")
+    if below and FirstRow(second := list(map(tidy, below[0])), below[1:], reader).is_years():
         raise FileError(
-            f"{path}, row {line}, column {names.index(words[0])} (counting from 0): {words[0]!r} "
-            f"is no number, yet {numbers[0]} is no name; correct the cell, or name every column"
+            f"{path}, row {sample[1][0]}: {_quoted(second)} looks like a second header; keep one "
+            "of the two rows, or say with --header that this one is data"
         )
-    if not names[0] and any(columns[0]) and names[1:] == list(map(str, range(len(names) - 1))):
-        return names  # pandas, with an index and unnamed columns
-    if counts and names[0] == "0" and names == numbers:
-        fractions = sum(bool(cells) and not any(map(str.isdecimal, cells)) for cells in columns)
-        is_header = 2 * fractions >= len(names)
-        if is_header or len(names) > 2:
-            taken = "the numbers of the columns" if is_header else "data, not for a header"
-            note(f"{path}, row {line}: took 0, 1, ... for {taken}; a header of names settles it")
-        return names if is_header else []
-    return []
+    return names
+
+
+def _quoted(cells: Sequence[str]) -> str:
+    text = ", ".join(cells)
+    return repr(text if len(text) <= 60 else f"{text[:57]}...")
 
 
 class _Body:

@@ -16,10 +16,11 @@ from ..framework.errors import FeedError, suggest
 from ..framework.program import Program
 from ..framework.variable import Variable
 from .arrays import READABLE, Contents, read_arrays
+from .options import Command
 from .table import Table, listed, matching
 from .terminal import note
 
-feed_option = click.option(
+_feed_option = click.option(
     "--feed",
     "feeds",
     multiple=True,
@@ -28,12 +29,25 @@ feed_option = click.option(
     "columns by name or position (from 0): label, p0..p63, 0,2,5. A file of named arrays alone "
     "feeds each input that it has an array for. May be repeated.",
 )
+_header_option = click.option(
+    "--header/--no-header",
+    default=None,
+    help="Whether the first row of each table names its columns. Default: its cells tell, and a "
+    "row that may be either is an error.",
+)
 
 
-def read_feeds(program: Program, arguments: Iterable[str]) -> dict[str, Array]:
+def feed_options(command: Command) -> Command:
+    """Decorator: give a subcommand `feeds` and `header`, to pass on to `read_feeds`."""
+    return _feed_option(_header_option(command))
+
+
+def read_feeds(
+    program: Program, arguments: Iterable[str], header: bool | None = None
+) -> dict[str, Array]:
     """The array for each input. That of a `.npy` file is mapped, and keeps the file's dtype."""
     inputs = {x.name: x for x in (*program.inputs(), *(x for x in program.states() if x.feedable))}
-    read = functools.cache(read_arrays)
+    read = functools.cache(lambda path: read_arrays(path, header))
     feed: dict[str, Array] = {}
     for argument in arguments:
         name, source = _split(argument, list(inputs))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -16,10 +16,13 @@ from ..framework.dtypes import Array
 from ..framework.errors import FileError
 from ..framework.limits import MOST_AXES
 from .cells import Numbers
+from .header import REMEDY
 from .table import Table
 
 
-def read_json(path: Path, text: str) -> Array | Mapping[str, Array] | Table:
+def read_json(
+    path: Path, text: str, header: bool | None = None
+) -> Array | Mapping[str, Array] | Table:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(members := dict(pairs)) < len(pairs):
             ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -36,7 +39,25 @@ def read_json(path: Path, text: str) -> Array | Mapping[str, Array] | Table:
         return _Members(path, value)
     if isinstance(value, list) and value and all(isinstance(row, dict) and row for row in value):
         return _records(path, value)
+    if header is not False and _starts_with_names(value):
+        if not header:
+            raise FileError(f"{path}: only its first row is text, so it may be a header; {REMEDY}")
+        return _named_rows(path, value[0], value[1:])
     return _as_array(value, f"{path}, at ")
+
+
+def _starts_with_names(value: Any) -> bool:
+    """Whether it is rows of one length, of which only the first is all in quotes."""
+    if not isinstance(value, list) or len(value) < 2 or not _is_text(value[0]):
+        return False
+    return all(
+        isinstance(row, list) and len(row) == len(value[0]) and not _is_text(row)
+        for row in value[1:]
+    )
+
+
+def _is_text(row: Any) -> bool:
+    return isinstance(row, list) and all(isinstance(cell, str) for cell in row)
 
 
 class _Members(Mapping[str, Array]):
@@ -62,12 +83,12 @@ def _records(path: Path, records: list[dict[str, Any]]) -> Table:
             f"cannot read {path}: its {len(records):,} records have {len(names):,} different keys "
             "between them, so they are no table"
         )
-    rows = (
-        (number, ["" if record.get(name) is None else str(record[name]) for name in names])
-        for number, record in enumerate(records, 1)
-    )
+    return _named_rows(path, names, (map(record.get, names) for record in records))
+
+
+def _named_rows(path: Path, names: list[str], rows: Iterable[Iterable[Any]]) -> Table:
     table = Table(path, names, len(names), Numbers([], ","))
-    table.add_rows(rows)
+    table.add_rows(enumerate((["" if x is None else str(x) for x in row] for row in rows), 1))
     return table
 
 

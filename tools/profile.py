@@ -16,7 +16,7 @@ from ..framework.atomic import check_writable, replacing
 from ..framework.dtypes import Array, is_float
 from ..framework.program import Program
 from ..framework.shapes import TensorType
-from .feeds import feed_option, read_feeds
+from .feeds import feed_options, read_feeds
 from .model import load_model, step_of
 from .options import PATH, count_option, json_option, model_parameters, step_options, threads_option
 from .terminal import counted, note, say, say_json, say_table
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @click.command()
 @model_parameters
-@feed_option
+@feed_options
 @step_options
 @count_option(
     "--batch-size",
@@ -48,6 +48,7 @@ def profile(
     model: Path,
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
+    header: bool | None,
     fetches: tuple[str, ...],
     test: bool,
     batch_size: int,
@@ -71,7 +72,7 @@ def profile(
     program, wanted = step_of(load_model(model, plugins), fetches, test)
     if trace:
         check_writable(trace)
-    feed = _completed(program, read_feeds(program, feeds), batch_size)
+    feed = _completed(program, read_feeds(program, feeds, header), batch_size)
     found = measure(program, feed, wanted, runs, threads)
     if as_json:
         say_json({"kernels": list(map(asdict, found.kernels)), "arena_bytes": found.arena_bytes})

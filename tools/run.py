@@ -19,7 +19,7 @@ from ..framework.shapes import TensorType
 from ..framework.text import printable
 from .arrays import check_output, for_numpy, write_arrays
 from .batches import run_in_batches, with_rows
-from .feeds import feed_option, read_feeds
+from .feeds import feed_options, read_feeds
 from .model import fetches_in, load_model, note_if_untrained, outputs_of
 from .options import (
     PATH,
@@ -37,7 +37,7 @@ PRINTED_IN_FULL = 1000  # elements
 
 @click.command()
 @model_parameters
-@feed_option
+@feed_options
 @click.option(
     "--fetch",
     "fetches",
@@ -65,6 +65,7 @@ def run(
     model: Path,
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
+    header: bool | None,
     fetches: tuple[str, ...],
     batch_size: int | None,
     train: bool,
@@ -91,7 +92,7 @@ def run(
     if train and batch_size:
         raise click.UsageError("--train computes one step, so it takes no --batch-size")
     program = saved if train else saved.clone(for_test=True)
-    feed = read_feeds(program, feeds)
+    feed = read_feeds(program, feeds, header)
     names = list(dict.fromkeys(fetches)) or _default_fetches(saved, program, feed)
     if batch_size and not fetches:
         names = with_rows(program, feed, names)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -122,12 +122,23 @@ class Table:
         start, _, end = selection.partition("..")
         first = self._column(start) if start else 0
         last = self._column(end) if end else self.width - 1
+        self._refuse_mixed_ends(selection, {start: first, end: last})
         numbered = self._numbered(first, last) if start.strip()[:1].isalpha() and end else []
         if numbered and numbered != sorted(numbered):
             return numbered
         if first > last:
             raise FeedError(f"in {self.path}, the column {start} comes after {end}")
         return list(range(first, last + 1))
+
+    def _refuse_mixed_ends(self, selection: str, ends: Mapping[str, int]) -> None:
+        """Under a header of numbers, one end of `1..3` may be a name and the other a position."""
+        numbers = [end for end in ends if re.fullmatch("[0-9]{1,18}", end)]
+        named = [end for end in numbers if matching(end, self.names)]
+        if len(numbers) == 2 and len(named) == 1 and ends[named[0]] != int(named[0]):
+            raise FeedError(
+                f"in {selection}, the header of {self.path} makes {named[0]} a name, but the other "
+                f"end is a position; choose by the names {listed(self.names)}"
+            )
 
     def _numbered(self, first: int, last: int) -> list[int]:
         """The columns p0, p1, ... p63 wherever they stand, if the range's ends are so named."""
@@ -155,7 +166,7 @@ class Table:
         if not self.names:
             raise FeedError(
                 f"{self.path} has no header, so no column named {name!r}; choose by position, "
-                f"from 0..{self.width - 1}"
+                f"from 0..{self.width - 1}, or say with --header that its first row is one"
             )
         raise FeedError(
             f"{self.path} has no column named {name!r}, but {listed(self.names)}"

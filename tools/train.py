@@ -28,7 +28,7 @@ from ..nn.callbacks import Callback, Checkpoint
 from ..nn.monitor import GradientMonitor
 from ..nn.progress import format_metrics
 from ..nn.trainer import Trainer
-from .feeds import feed_option, read_feeds
+from .feeds import feed_options, read_feeds
 from .model import load_model
 from .options import (
     PATH,
@@ -51,7 +51,7 @@ OPTIMIZERS = {
 
 @click.command()
 @model_parameters
-@feed_option
+@feed_options
 @count_option("--batch-size", "Rows in a step. Default: 32, or the inputs' fixed first dim.")
 @count_option("--epochs", "Passes over the data.", least=0)
 @count_option("--steps", "Steps to take, on from MODEL's own.", least=0)
@@ -197,10 +197,10 @@ def _fit(
     trainer: Trainer, checkpoint: Checkpoint, resumed: bool, options: dict[str, Any]
 ) -> signal.Signals | None:
     """Train, and tell which signal ended that, if one did."""
-    data = read_feeds(trainer.program, options["feeds"])
+    data = read_feeds(trainer.program, options["feeds"], options["header"])
     if not data:
         raise ArgumentError("there is no data to train on; give --feed NAME=FILE for each input")
-    validation = read_feeds(trainer.program, options["validation"])
+    validation = read_feeds(trainer.program, options["validation"], options["header"])
     with _stopping_on_signals(trainer) as received:
         try:
             trainer.fit(

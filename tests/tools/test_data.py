@@ -88,7 +88,7 @@ def test_headers_and_selections(text, selection, expected):
         ("1,2\n3,4\n5,six\n", "", r"t.csv, row 3, column 1 .*'six' is no number"),
         ("1,,2\n3,,4\n", "1", "row 1, column 1 .*the cell is empty"),
         ("NA,2\n3,4\n", "", "row 1, column 0 .*'NA' is no number"),
-        ("one,2\n3,4\n", "1", "row 1, column 0 .*'one' is no number"),
+        ("one,2\n3,4\n", "1", "row 1: 'one, 2' may be a header or data"),
         ("a\nnan\n1\n", "", "row 2, column 'a': 'nan' is no number"),
         ("a,b\n1,2\n3\n4,5\n", "a", "row 3, column 1 .*this row has 1"),
         ("a,b\n1,2\n3,4,5\n6,7\n", "a", "row 3, column 2 .*this row has 3"),
@@ -142,7 +142,7 @@ def test_npy_is_mapped_and_a_table_is_read_once(model, monkeypatch):
     np.save("none.npy", np.zeros((0, 2)))
     assert fed("none.npy").shape == (0, 2)
     read, paths = feeds.read_arrays, []
-    monkeypatch.setattr(feeds, "read_arrays", lambda path: paths.append(path) or read(path))
+    monkeypatch.setattr(feeds, "read_arrays", lambda path, _: paths.append(path) or read(path))
     Path("t.csv").write_text(CLEAN)
     assert read_feeds(model, ["x=t.csv:0..1", "y=t.csv:2"])["y"].tolist() == Y
     assert len(paths) == 1
