@@ -42,7 +42,7 @@ CASES = {
     "index": (lambda x, y: og.sum(y) + x[2:3] + x[2], [(3, 1)], [(2, 1)]),
     "reshape": (lambda x, y: og.reshape(x, [y.shape[0], 2]) + og.sum(y), [(4, 2)], [(6, 2)]),
     "empty maximum": (lambda x, y: og.max(x) + og.sum(y), [(1, 0)], [(0, 1)]),
-    "unread input": (lambda x, y: og.zeros_like(x[:1]) + og.zeros_like(y), [(2, 1)], [(2, 2)]),
+    "unread input": (lambda x, y: og.zeros_like(x) + og.zeros_like(y), [(2, 2)], [(2, 1)]),
     "branch": (in_branch, [(3, 3), (2, 1), (1, 4)], [(3, 1)]),
     "loop": (in_loop, [(2, 2)], [(2, 1)]),
     "scan": (
