@@ -247,8 +247,9 @@ def _unmatched(program: Program, archive: Archive, targets: Mapping[str, State])
     missing, extra = names - held, held - names
     if archive.manifest is None:
         missing -= optimizer_state(program)
-    elif not _trains(program):
-        extra -= set(archive.manifest.optimizer_state)
+    else:  # A default that can be fed was no state when release 0.1.0 saved an imported model.
+        missing -= {x.name for x in program.states() if x.feedable and not isinstance(x, Parameter)}
+        extra -= set(() if _trains(program) else archive.manifest.optimizer_state)
     return Unmatched(sorted(missing), sorted(extra))
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
 from ..framework.place import CPUPlace, CUDAPlace
 from ..framework.program import Program
-from .importer.model import Imported, declare_input, import_model
+from .importer.inputs import declare_input, inputs_with_defaults
+from .importer.model import Imported, import_model
 from .importer.node import ValueNeeded
 from .importer.schemas import NEWEST_IR, NEWEST_OPSET
 
@@ -35,6 +36,7 @@ class _Prepared(base.BackendRep):
         stored = {tensor.name for tensor in model.graph.initializer}
         inputs = [x for x in model.graph.input if x.name not in stored]
         self._names = [x.name for x in inputs]
+        self._optional = inputs_with_defaults(model).keys()
         self._results = base.namedtupledict("Outputs", [x.name for x in model.graph.output])
         self._executor = executor
         self._programs: deque[tuple[dict[str, Array], Imported]] = deque(maxlen=_MOST_PROGRAMS)
@@ -52,7 +54,7 @@ class _Prepared(base.BackendRep):
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """The outputs, by position or name, for a list of the inputs or a dict of them by name."""
         _refuse_options(kwargs)
-        feed = _named(inputs, self._names)
+        feed = _named(inputs, self._names, self._optional)
         program, outputs, _ = self._program_for(feed)
         return self._results(*self._executor.run(program, feed, outputs))
 
@@ -60,7 +62,7 @@ class _Prepared(base.BackendRep):
         for values, imported in list(self._programs):
             if all(np.array_equal(feed[name], value) for name, value in values.items()):
                 return imported
-        arrays = checked_feeds(self._declarations, feed)
+        arrays = checked_feeds(self._declarations, {name: feed[name] for name in self._names})
         given = {x.name: array.copy() for x, array in arrays.items() if _may_fold(array)}
         imported = _imported(self._model, given)
         self._programs.appendleft(({name: given[name] for name in imported.folded}, imported))
@@ -90,9 +92,9 @@ def _needs_values(error: BaseException) -> bool:
     return isinstance(error, (ValueNeeded, ShapeError))
 
 
-def _named(inputs: Any, names: Sequence[str]) -> dict[str, Any]:
+def _named(inputs: Any, names: Sequence[str], optional: Set[str] = frozenset()) -> dict[str, Any]:
     if isinstance(inputs, Mapping):
-        if inputs.keys() != set(names):
+        if inputs.keys() - optional != set(names):
             raise FeedError(f"the model takes the inputs {names}, not {list(inputs)}")
         return dict(inputs)
     values = inputs if isinstance(inputs, (list, tuple)) else [inputs]

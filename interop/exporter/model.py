@@ -48,7 +48,11 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
     graph.outputs = [outputs[x] for x in fetches]
     live = graph.drop_dead_nodes()
     graph.inputs = [values[x] for x in inputs if x in read or values[x] in live]
-    return graph, {values[x]: program.scope.storage(x) for x in states if values[x] in live}
+    # An input that is an initializer too has that as its default.
+    graph.inputs += [values[x] for x in states if x.feedable and values[x] in live]
+    stored = {values[x]: program.scope.storage(x) for x in states if values[x] in live}
+    defaults = {values[x]: x.default for x in program.inputs() if x.default is not None}
+    return graph, stored | {x: defaults[x] for x in graph.inputs if x in defaults}
 
 
 def _updates_as_outputs(block: Block) -> dict[Variable, Variable]:

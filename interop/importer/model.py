@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,25 +14,26 @@ import onnx
 from ... import ops
 from ...framework.block import Block, needed_ops
 from ...framework.context import building_with, current_block, program_guard
-from ...framework.declare import create_global_var, create_parameter, data
+from ...framework.declare import create_global_var, create_parameter
 from ...framework.dims import Size
 from ...framework.dtypes import Array
 from ...framework.errors import DTypeError, Error, FileError, Location
-from ...framework.limits import MOST_AXES
 from ...framework.program import Program
-from ...framework.variable import Parameter, Variable
+from ...framework.variable import Parameter, State, Variable
+from ...ops.checks import check
 from . import schemas
 from .folding import Folder
 from .forks import Attempt, best_of
 from .graph import NONSENSE, Graph, cause
+from .inputs import declare_input, has_open_shape, inputs_with_defaults, lists_all_weights
 from .reading import TensorReader, dtype_of
 from .stacks import only_tensors
 from .weights import Roles
 
 _MAX_CONSTANT_BYTES = 1 << 20  # A larger tensor is state, since a saved graph holds 2 GiB at most.
-# What exporters write for a size that they do not know. Such dims need not be equal.
-_PLACEHOLDER = re.compile(
-    r"[\W_]*|-\d+|0|none|null|nan|n/a|unk|unknown|undefined|dyn|dynamic|any|variable", re.IGNORECASE
+_PINNED = (
+    "the input {!r} can only have its default, since the import needed its value; "
+    "change its initializer in the model"
 )
 
 
@@ -49,20 +51,29 @@ def import_model(
     `given` has values for inputs. One is used only if a shape, an axis or the like depends on it.
     """
 
-    def build(attempt: Attempt) -> Imported:
+    def build(attempt: Attempt, folds_defaults: bool) -> Imported:
         with program_guard(Program()):
-            return Model(proto, path, attempt).build(given or {})
+            return Model(proto, path, attempt, folds_defaults).build(given or {})
 
     try:
-        return best_of(build)
+        if inputs_with_defaults(proto) and not lists_all_weights(proto):
+            with suppress(FileError):  # It may need the value of a default, such as an axis.
+                return best_of(partial(build, folds_defaults=False))
+        return best_of(partial(build, folds_defaults=True))
     except (Error, *NONSENSE) as error:
         raise FileError(f"cannot load {path or 'the ONNX model'}: {cause(error)}") from error
 
 
 class Model:
-    """What all graphs of one model share."""
+    """What all graphs of one model share.
 
-    def __init__(self, proto: onnx.ModelProto, path: Path | None, attempt: Attempt) -> None:
+    With `folds_defaults`, converters see the defaults of inputs as constants. An input whose
+    default they looked at then takes no other value.
+    """
+
+    def __init__(
+        self, proto: onnx.ModelProto, path: Path | None, attempt: Attempt, folds_defaults: bool
+    ) -> None:
         if not proto.HasField("graph") or not proto.graph.output:
             raise FileError("it is no ONNX model, or its graph has no outputs")
         if proto.ir_version > schemas.NEWEST_IR:
@@ -79,7 +90,9 @@ class Model:
             (schemas.domain_of(f.domain), f.name, f.overload): f for f in proto.functions
         }
         self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
-        self.constants, self.settings = Folder({}), Folder(self.starts)
+        self.optional, self.folds_defaults = inputs_with_defaults(proto), folds_defaults
+        self.defaults: dict[Variable, Array] = {}  # those that count as constants
+        self.constants, self.settings = Folder(self.defaults), Folder(self.starts)
         self.joint_sizes: dict[Size, set[Size]] = {}  # a broadcast size, and its parts
         self.named: set[Variable] = set()  # those that have their names from the model
         self.attempt = attempt
@@ -96,7 +109,9 @@ class Model:
             self.starts.update((x, given[x.name]) for x in inputs if x.name in given)
             self.named.update(inputs)
             graph.values.update((x.name, x) for x in inputs)
-            outputs = self._named_outputs(only_tensors(graph.walk(proto)))
+            outputs = only_tensors(graph.walk(proto))
+            self._pin_defaults(graph)
+            outputs = self._named_outputs(only_tensors(graph.checked(outputs)))
         for info, x in zip(proto.output, outputs, strict=True):
             _check_output(info, x)
             if (tensor := info.type.tensor_type).HasField("shape"):
@@ -109,6 +124,17 @@ class Model:
         folded = {x.name for x in inputs if x in self.settings.used}
         return Imported(self.block.program, outputs, folded)
 
+    def _pin_defaults(self, graph: Graph) -> None:
+        """Refuse another value for an input whose default the program is built for."""
+        used, tests = self.constants.used | self.settings.used, []
+        for x, value in self.starts.items():
+            if x in used and x.name in self.optional and graph.values[x.name] is x:
+                fed, fixed = ops.reshape(x, value.shape), ops.constant(value)
+                same = ops.all(ops.where(fixed == fixed, fed == fixed, fed != fed))
+                tests.append(check(same, same, _PINNED.format(x.name)))
+        if tests:
+            self.assumptions[self.block].append(ops.all(ops.stack(tests)))
+
     def _named_outputs(self, outputs: Sequence[Variable]) -> list[Variable]:
         """Those that got a check of an assumption give it their names."""
         names = [info.name for info in self.proto.graph.output]
@@ -119,24 +145,47 @@ class Model:
         return [found[name] for name in names]
 
     def initializer(self, tensor: onnx.TensorProto, place: Hashable) -> Variable:
-        known = self._state.get((place, tensor.name))
-        return (
-            self.stored(tensor.name, self.tensors.read(tensor), place) if known is None else known
-        )
+        if (key := (place, tensor.name)) in self._state:
+            return self._state[key]
+        array = self.tensors.read(tensor)
+        if place or tensor.name not in self.optional:
+            return self.stored(tensor.name, array, place)
+        return self._optional_input(self.optional[tensor.name], array)
+
+    def _optional_input(self, info: onnx.ValueInfoProto, default: Array) -> Variable:
+        """With a fixed shape it is state, so runs that do not feed it share the work on it."""
+        if has_open_shape(info) and not self.roles.is_weight(info.name, default):
+            self._vacated(info.name)
+            x = declare_input(info, default)
+            self.named.add(x)
+        else:
+            x = self._new_state(info.name, default)
+            x.feedable = True
+        if self.folds_defaults and not self._is_state(info.name, default):
+            self.defaults[x] = default
+        if self.folds_defaults or self._is_state(info.name, default):
+            self.starts[x] = default
+        return x
 
     def stored(self, name: str, array: Array, place: Hashable = ()) -> Variable:
         """The variable for an initializer or a `Constant` node, the same each time it is built."""
         if (key := (place, name)) in self._state:
             return self._state[key]
-        is_weight = self.roles.is_weight(name, array)
-        if not (is_weight or name in self.roles.statistics or array.nbytes > _MAX_CONSTANT_BYTES):
+        if not self._is_state(name, array):
             return ops.constant(array)
-        name = self._vacated(name)
-        if is_weight:
-            x = create_parameter(array.shape, array.dtype, name, array)
+        x = self._state[key] = self._new_state(name, array)
+        self.starts[x] = array
+        return x
+
+    def _is_state(self, name: str, array: Array) -> bool:
+        is_large = array.nbytes > _MAX_CONSTANT_BYTES
+        return is_large or name in self.roles.statistics or self.roles.is_weight(name, array)
+
+    def _new_state(self, name: str, array: Array) -> State:
+        if self.roles.is_weight(name, array):
+            x = create_parameter(array.shape, array.dtype, self._vacated(name), array)
         else:
-            x = create_global_var(array.shape, array, array.dtype, name)
-        self.starts[x], self._state[key] = array, x
+            x = create_global_var(array.shape, array, array.dtype, self._vacated(name))
         self.named.add(x)
         return x
 
@@ -158,24 +207,6 @@ class Model:
         if holder is not None and holder not in self.named:
             self.block.rename(holder, self.block.unique_name(holder.op.type if holder.op else name))
         return self.block.free_name(name)
-
-
-def declare_input(info: onnx.ValueInfoProto) -> Variable:
-    what, tensor = f"the input {info.name!r}", info.type.tensor_type
-    if not info.type.HasField("tensor_type"):
-        raise DTypeError(f"{what} is no tensor; sequences, maps and optionals are not supported")
-    if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_AXES:
-        raise FileError(f"{what} needs a declared rank, of at most {MOST_AXES}")
-    shape = [
-        dim.dim_value
-        if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (None if _PLACEHOLDER.fullmatch(dim.dim_param.strip()) else dim.dim_param)
-        for dim in tensor.shape.dim
-    ]
-    try:
-        return data(info.name, shape, dtype_of(tensor.elem_type))
-    except Error as error:
-        raise FileError(f"{what}: {error.message}") from error
 
 
 def _check_output(info: onnx.ValueInfoProto, x: Variable) -> None:

@@ -6,6 +6,7 @@ import pytest
 from onnx_texts import assert_agrees, floats, imported, model_of
 
 import opgraph as og
+from opgraph.interop import onnx_backend
 
 
 @pytest.fixture
@@ -135,3 +136,72 @@ def test_a_placeholder_is_no_name_of_a_dim(path, name):
     program = imported(model, path)
     assert program.var("x").shape == ("x.0", "x.1", "unk__7")
     assert_agrees(og.Executor(compile=False), program, model, {"x": np.ones((2, 5, 3), "float32")})
+
+
+X = floats(4)
+
+
+@pytest.mark.parametrize(
+    ("inputs", "nodes", "other", "is_trained"),
+    [
+        ("float[1] k = {2}", "y = Mul(x, k)", np.float32([5]), True),
+        ("float k = {2}", "y = Pow(x, k)", np.float32(3), False),
+        ("int64[1] k = {2}", "y, i = TopK(x, k)", [3], False),
+        ("int64[2] k = {2, 2}", "y = Reshape(x, k)", [-1, 1], False),
+        ("int64[2] k = {0, 1}", "y = Gather(x, k)", [-1, 2], False),
+        ("int64[m] k", "y = Gather(x, k)", [3, -2, 1], False),
+        (
+            "bool k = {1}",
+            """y = If(k) <then_branch = a() => (float[] p) { p = Neg(x) },
+                else_branch = b() => (float[] q) { q = Abs(x) }>""",
+            False,
+            False,
+        ),
+    ],
+    ids=["weight", "exponent", "count", "shape", "index", "open_shape", "flag"],
+)
+def test_an_input_with_a_default_is_fed_or_not(exe, path, inputs, nodes, other, is_trained):
+    default = {} if "=" in inputs else {"k": [0, 1]}
+    model = model_of(f"(float[4] x, {inputs}) => (float[] y) {{ {nodes} }}", **default)
+    og.save(imported(model, path), path.with_suffix(".opg"))
+    program, feeds = og.load(path.with_suffix(".opg")), [{"x": X}, {"x": X, "k": other}, {"x": X}]
+    assert_agrees(exe, program, model, *feeds)
+    assert [x.name for x in program.parameters()] == ["k"] * is_trained
+    og.to_onnx(program, path, ["y"])
+    assert_agrees(exe, program, onnx.load(path), *feeds)
+    (found,) = onnx_backend.run_model(model, feeds[1])
+    np.testing.assert_allclose(found, exe.run(program, feeds[1], ["y"])[0], 1e-6)
+
+
+def test_a_default_that_the_import_needs_takes_no_other_value(exe, path):
+    model = model_of("""(float[2, 2] x, int64[1] axes = {0}, float gain = {2}) => (float[] y) {
+        total = ReduceSum(x, axes) y = Mul(total, gain)
+    }""")
+    program, feed = imported(model, path), {"x": floats(2, 2)}
+    assert_agrees(exe, program, model, feed, feed | {"axes": [0], "gain": np.float32(3)})
+    with pytest.raises(og.RunError, match="'axes' can only have its default"):
+        exe.run(program, feed | {"axes": [1]}, ["y"])
+
+
+@pytest.mark.parametrize("ir_version", [3, 10])
+def test_weights_that_are_listed_as_inputs_stay_weights(exe, path, ir_version):
+    model = model_of(
+        """(float[n, 4] x, float[2, 2] w, int64[2] shape) => (float[] y) {
+            rows = Reshape(x, shape) y = MatMul(rows, w)
+        }""",
+        w=floats(2, 2),
+        shape=[-1, 2],
+    )
+    model.ir_version = ir_version
+    program, feed = imported(model, path), {"x": floats(3, 4)}
+    assert [x.name for x in (*program.inputs(), *program.parameters())] == ["x", "w"]
+    assert str(program.var("y").shape) == "(2*n, 2)"
+    if ir_version > 3:
+        model.ir_version = 3  # Its state is that of the same model in release 0.1.0.
+        og.save(imported(model, path), path.with_suffix(".opg"))
+        assert og.load_state(program, path.with_suffix(".opg")) == ([], [])
+        model.ir_version = ir_version
+        assert_agrees(exe, program, model, feed | {"w": -floats(2, 2)}, feed)
+    else:
+        with pytest.raises(og.FeedError):
+            exe.run(program, feed | {"w": -floats(2, 2)}, ["y"])
