@@ -42,7 +42,7 @@ class _Prepared(base.BackendRep):
         self._programs: deque[tuple[dict[str, Array], Imported]] = deque(maxlen=_MOST_PROGRAMS)
         self._model = onnx.ModelProto()
         try:
-            self._programs.append(({}, _imported(model, {})))
+            self._programs.append(({}, import_model(model)))
         except Error as error:
             if not _needs_values(error):
                 raise
@@ -64,21 +64,9 @@ class _Prepared(base.BackendRep):
                 return imported
         arrays = checked_feeds(self._declarations, {name: feed[name] for name in self._names})
         given = {x.name: array.copy() for x, array in arrays.items() if _may_fold(array)}
-        imported = _imported(self._model, given)
+        imported = import_model(self._model, given=given)
         self._programs.appendleft(({name: given[name] for name in imported.folded}, imported))
         return imported
-
-
-def _imported(model: onnx.ModelProto, given: Mapping[str, Array]) -> Imported:
-    imported = import_model(model, given=given)
-    for op in imported.program.global_block().ops:
-        if op.random:
-            at = model.graph.node[op.location.line - 1].op_type if op.location else op.type
-            raise ArgumentError(
-                f"{at} may draw random numbers, and ONNX leaves open which, so the back end has "
-                "no right answer to give; og.from_onnx imports it with opgraph's generator"
-            )
-    return imported
 
 
 def _may_fold(array: Array) -> bool:

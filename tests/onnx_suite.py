@@ -10,19 +10,24 @@ import traceback
 import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+import onnxruntime
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import OpRun
 
 import opgraph as og
 from opgraph.compiler.loops import HostCall, all_steps
 from opgraph.interop import onnx_backend
 
 LISTED = Path(__file__).with_name("onnx_passing.txt")
+RUNS, SIGMAS = 400, 5  # for a case that draws
 
 
 class Outcome(NamedTuple):
@@ -30,6 +35,7 @@ class Outcome(NamedTuple):
     detail: str = ""
     host_calls: frozenset = frozenset()  # the types of the ops that ran outside native code
     folded: frozenset = frozenset()  # the inputs whose values the program was built for
+    is_exception: bool = False  # it was judged by a check of its own, not by its stored outputs
 
 
 @cache
@@ -42,6 +48,109 @@ def arrays(values):
     return [numpy_helper.to_array(x) if isinstance(x, TensorProto) else x for x in values]
 
 
+# Some cases store outputs that do not follow from the standard. Each has a check of what does, at
+# the case's own tolerances.
+
+
+def named(model, inputs):
+    return {info.name: x for info, x in zip(model.graph.input, inputs, strict=True)}
+
+
+def against(right_outputs):
+    def check(case, run, inputs):
+        Runner.assert_similar_outputs(right_outputs(case, inputs), run(), case.rtol, case.atol)
+
+    return check
+
+
+@against
+def exact_inverse(case, inputs):
+    """The case holds the rounding errors of a float32 FFT, of 2e-7, where the result is 0."""
+    x = inputs[0].astype(np.float64)
+    y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
+    return [np.stack([y.real, y.imag], -1).astype(np.float32)]
+
+
+@against
+def as_in_onnxruntime(case, inputs):
+    """The case counts the overhang of ceil_mode as padding, which it is not."""
+    session = onnxruntime.InferenceSession(case.model.SerializeToString())
+    return session.run(None, named(case.model, inputs))
+
+
+@against
+def node_by_node(case, inputs):
+    """The case holds LogSoftmax's result, but its graph rounds the sum to 1 before the Log."""
+    return ReferenceEvaluator(case.model).run(None, named(case.model, inputs))
+
+
+class Softmax(OpRun):
+    def _run(self, x, axis):
+        powers = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
+        return ((powers / powers.sum(axis, keepdims=True)).astype(x.dtype),)
+
+
+class Attention(OpRun):
+    def _run(self, q, k, v, **_):
+        root = np.float16(q.shape[-1] ** -0.25)
+        scores = (q * root) @ (k * root).swapaxes(-1, -2)
+        scores[..., ~np.tri(*scores.shape[-2:], dtype=bool)] = -np.inf
+        return (Softmax._run(self, scores, -1)[0] @ v,)
+
+
+@against
+def with_an_exact_softmax(case, inputs):
+    """The case holds the errors of a softmax that rounds to float16 at each of its steps."""
+    evaluator = ReferenceEvaluator(case.model, new_ops=[Softmax, Attention])
+    return evaluator.run(None, named(case.model, inputs))
+
+
+def assert_rate(hits, p):
+    """Each element, and all together, must be true about as often as `p` says."""
+    excess, variance = hits.mean(0) - p, np.broadcast_to(p * (1 - p) / len(hits), hits.shape[1:])
+    assert (abs(excess) <= SIGMAS * np.sqrt(variance)).all(), f"rates are off by {excess}"
+    assert abs(excess.sum()) <= SIGMAS * np.sqrt(variance.sum()), f"rates are off by {excess}"
+
+
+def bernoulli(case, run, inputs):
+    """The case holds NumPy's draws, and the standard names no generator."""
+    ((_, (stored,)),) = case.data_sets
+    draws = np.stack([run()[0] for _ in range(RUNS)])
+    assert (draws.dtype, draws.shape[1:]) == (stored.dtype, stored.shape)
+    assert np.isin(draws, [0, 1]).all()
+    # The standard's function for the op asks whether a draw is greater than p, so it gives 1 - p.
+    is_inverted = any(node.op_type == "Greater" for node in case.model.graph.node)
+    assert_rate(draws == 1, 1 - inputs[0] if is_inverted else inputs[0])
+
+
+def dropout(case, run, inputs):
+    """The case holds NumPy's draws, and the standard names no generator."""
+    x, ratio, _ = inputs
+    results = [run() for _ in range(RUNS)]
+    for found in results:
+        kept = found[0] != 0
+        expected = [x * kept / (1 - ratio), kept][: len(case.model.graph.output)]
+        Runner.assert_similar_outputs(expected, found, case.rtol, case.atol)
+    assert_rate(np.stack([found[0] == 0 for found in results]), ratio)
+
+
+EXCEPTIONS = {
+    "dft_inverse(_opset19)?": exact_inverse,
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": as_in_onnxruntime,
+    "logsoftmax_small_log_probability_.*_expanded(_ver18)?": node_by_node,
+    "attention_4d_causal_fp16(_expanded)?": with_an_exact_softmax,
+    "bernoulli(_double|_seed)?(_expanded)?": bernoulli,
+    "training_dropout(_default)?(_mask)?": dropout,
+}
+
+
+def check_of(name):
+    """`check(case, run, inputs)` for one of these cases, and else None."""
+    return next(
+        (EXCEPTIONS[key] for key in EXCEPTIONS if re.fullmatch(f"test_(?:{key})", name)), None
+    )
+
+
 def judge(case):
     try:
         prepared = onnx_backend.prepare(case.model)
@@ -51,16 +160,20 @@ def judge(case):
         return Outcome("crashed" if faulty else "refused", error.message)
     except Exception:
         return Outcome("crashed", traceback.format_exc())
+    check = check_of(case.name)
     try:
-        for found, (_, expected) in zip(results, case.data_sets, strict=True):
-            Runner.assert_similar_outputs(arrays(expected), found, case.rtol, case.atol)
+        for found, (inputs, expected) in zip(results, case.data_sets, strict=True):
+            if check:
+                check(case, partial(prepared.run, arrays(inputs)), arrays(inputs))
+            else:
+                Runner.assert_similar_outputs(arrays(expected), found, case.rtol, case.atol)
     except AssertionError as error:
         return Outcome("wrong", str(error))
     built = [imported for _, imported in prepared._programs]
     plans = [plan for imported in built for plan in imported.program.plans.values()]
     steps = [step for plan in plans for step in all_steps(plan.loops.steps)]
     calls = frozenset(step.op.type for step in steps if isinstance(step, HostCall))
-    return Outcome("passed", "", calls, frozenset().union(*(x.folded for x in built)))
+    return Outcome("passed", "", calls, frozenset().union(*(x.folded for x in built)), bool(check))
 
 
 def judge_named(name):
@@ -87,7 +200,8 @@ def summary(outcomes):
         f"{sum(not x.host_calls for x in passed):6} ran wholly as native kernels\n"
         f"{sum(x.host_calls == {'bind_dim'} for x in passed):6} left them only to bind a dim\n"
         f"{sum(bool(x.host_calls - {'bind_dim'}) for x in passed):6} called a reference kernel\n"
-        f"{sum(bool(x.folded) for x in passed):6} were built for the value of an input"
+        f"{sum(bool(x.folded) for x in passed):6} were built for the value of an input\n"
+        f"{sum(x.is_exception for x in passed):6} were not held to their stored outputs"
     )
 
 

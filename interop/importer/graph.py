@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, TypeGuard
 
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+from onnx.defs import OpSchema
 
 from ... import ops
 from ...framework.block import needed_ops
@@ -137,10 +138,17 @@ class Graph:
             if convert := find_converter(domain, op_type, opset):
                 result = convert(Node(self, node, schema), *inputs)
                 return [result] if isinstance(result, Variable) else result
+        return self.expand(schema, node, inputs)
+
+    def expand(
+        self, schema: OpSchema | None, node: NodeProto, inputs: Sequence[Value]
+    ) -> list[Value]:
+        """Build an op from the function that the standard gives it."""
         tensors = [x for x in inputs if x is None or isinstance(x, Variable)]
         if schema is None or not schemas.has_function(schema) or len(tensors) < len(inputs):
             raise ArgumentError("the op is not supported")
-        return self._call(schemas.function_of(schema, node, tensors, opset), node, inputs)
+        function = schemas.function_of(schema, node, tensors, self.opsets[schema.domain])
+        return self._call(function, node, inputs)
 
     def _call(
         self, function: FunctionProto, node: NodeProto, inputs: Sequence[Value]

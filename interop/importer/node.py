@@ -61,6 +61,11 @@ def find_converter(domain: str, op_type: str, opset: int) -> Converter | None:
     return versions.get(max((since for since in versions if since <= opset), default=0))
 
 
+def attributes_of(node: onnx.NodeProto) -> list[AttributeProto]:
+    """Without those that start with `__`, which ONNX leaves to tools for their notes."""
+    return [attribute for attribute in node.attribute if not attribute.name.startswith("__")]
+
+
 class Node:
     """One node, whose attributes and types fit its schema."""
 
@@ -70,7 +75,7 @@ class Node:
         self.schema = schema
         self.op_type: str = proto.op_type
         self.opset: int = graph.opsets.get(schema.domain, 0)
-        self._attributes = {attribute.name: attribute for attribute in proto.attribute}
+        self._attributes = {attribute.name: attribute for attribute in attributes_of(proto)}
 
     def wants(self, output: int) -> bool:
         return output < len(self.proto.output) and bool(self.proto.output[output])

@@ -15,9 +15,9 @@ from ...framework.dims import Dim
 from ...framework.errors import ArgumentError, DTypeError, FileError
 from ...framework.variable import Variable
 from .contributed import SCHEMAS
-from .node import Value, find_converter, qualified
+from .node import Value, attributes_of, find_converter, qualified
 
-OLDEST_OPSET, NEWEST_OPSET, NEWEST_IR = 9, 29, 14
+NEWEST_OPSET, NEWEST_IR = 29, 14
 MAX_DEPTH = 24  # of subgraphs and function calls
 MAX_EXPANSION = 50_000  # nodes that function calls may add to a model
 _NCHWC = (
@@ -46,15 +46,10 @@ def function_key(node: NodeProto) -> FunctionKey:
 
 @functools.lru_cache(maxsize=1024)
 def schema_of(domain: str, op_type: str, opset: int) -> OpSchema | None:
-    """None also for an op in a form that opset 9 no longer has."""
     try:
-        schema = onnx.defs.get_schema(op_type, opset, domain)
-        if not domain and opset < OLDEST_OPSET:
-            later = onnx.defs.get_schema(op_type, OLDEST_OPSET, domain)
-            return schema if later.since_version == schema.since_version else None
+        return onnx.defs.get_schema(op_type, opset, domain)
     except (onnx.defs.SchemaError, TypeError):
         return SCHEMAS.get(qualified(domain, op_type))
-    return schema
 
 
 def subgraphs(node: NodeProto) -> Iterator[onnx.GraphProto]:
@@ -104,10 +99,10 @@ class Survey:
 def _unsupported(domain: str, op_type: str, opset: int) -> str | None:
     """The name under which to list an op that has no converter and no function to expand."""
     schema = schema_of(domain, op_type, opset)
-    if schema is None:
-        return f"{domain}.{op_type}" if domain else f"{op_type} of opset {opset}"
-    if find_converter(domain, op_type, opset) or has_function(schema):
+    if schema and (find_converter(domain, op_type, opset) or has_function(schema)):
         return None
+    if not domain and (schema is None or find_converter(domain, op_type, NEWEST_OPSET)):
+        return f"{op_type} of opset {opset}"
     return qualified(domain, op_type)
 
 
@@ -165,7 +160,7 @@ def with_references(node: NodeProto, attributes: Mapping[str, AttributeProto]) -
 
 def checked_inputs(schema: Any, node: NodeProto, inputs: Sequence[Value]) -> list[Value]:
     """One input or None for each of the schema's, once the node is known to fit it."""
-    for attribute in node.attribute:
+    for attribute in attributes_of(node):
         declared = schema.attributes.get(attribute.name)
         if declared is None or attribute.type != int(declared.type):
             raise ArgumentError(f"the op has no attribute {attribute.name!r} of that type")

@@ -70,10 +70,6 @@ def test_devices():
         (lambda: onnx_backend.run_model(SUM, [floats(2, 3), [0, 1], [0]]), r"axes int64\[1\]"),
         (lambda: onnx_backend.run_model(SUM, [floats(2, 3), [2], [0]]), "axis 2 is out of range"),
         (
-            lambda: onnx_backend.run_node(helper.make_node("Bernoulli", ["p"], ["y"]), [0.5]),
-            "Bernoulli may draw random numbers",
-        ),
-        (
             lambda: onnx_backend.run_node(helper.make_node("Neg", ["x"], ["y"]), [np.uint64(1)]),
             "uint64 is not supported",
         ),
@@ -84,8 +80,10 @@ def test_refusals(call, message):
         call()
 
 
-def case_of(model, x, y):
-    return SimpleNamespace(model=model, data_sets=[([x], [y])], rtol=1e-3, atol=1e-7)
+def case_of(model, x, y, name="plain"):
+    return SimpleNamespace(
+        name=f"test_{name}", model=model, data_sets=[([x], [y])], rtol=1e-3, atol=1e-7
+    )
 
 
 def test_the_suite_tells_its_four_outcomes_apart(monkeypatch):
@@ -98,6 +96,20 @@ def test_the_suite_tells_its_four_outcomes_apart(monkeypatch):
     assert onnx_suite.judge(case_of(places, x, np.arange(3)[None])).host_calls == {"bind_dim"}
     monkeypatch.setattr(onnx_backend, "prepare", lambda model: 1 / 0)
     assert onnx_suite.judge(case_of(NEGATION, x, -x)).verdict == "crashed"
+
+
+@pytest.mark.parametrize(
+    ("body", "verdict"),
+    [
+        ("y = Bernoulli(p)", "passed"),
+        ("y = Round(p)", "wrong"),
+        ("q = Mul(p, p) y = Bernoulli(q)", "wrong"),
+        ("y = Identity(p)", "wrong"),
+    ],
+)
+def test_the_suite_judges_draws_by_their_distribution(body, verdict):
+    model, p = model_of(f"(float[3] p) => (float[3] y) {{ {body} }}"), np.float32([0.1, 0.4, 0.9])
+    assert onnx_suite.judge(case_of(model, p, p, "bernoulli")).verdict == verdict
 
 
 def test_the_suite_fails_on_all_but_a_listed_pass_and_an_unlisted_refusal():

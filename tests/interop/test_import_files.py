@@ -168,8 +168,8 @@ def test_files_that_cannot_be_read(path, monkeypatch):
     for length in range(len(content) - 20):
         path.write_bytes(content[:length])
         refused("")
-    for opset, message in [(999, "opset 999, and the newest"), (6, "Mul of opset 6")]:
-        onnx.save(model_of(SIGNATURE + "{ y = Mul(x, x) }", opset), path)
+    for opset, message in [(999, "opset 999, and the newest"), (5, "Tile of opset 5")]:
+        onnx.save(model_of(SIGNATURE + "{ y = Tile(x, x, x) }", opset), path)
         refused(message)
     model.ir_version = 99
     onnx.save(model, path)

@@ -63,6 +63,34 @@ def test_old_resizes_by_fixed_and_fed_scales(agrees, op, opset, mode):
     agrees(f"{fed} {body}", *({**feed, "by": by} for feed in IMAGES), opset=opset)
 
 
+@pytest.mark.parametrize("scale", [2.1, 0.7, 1 / 3, 1.3, 4.7, 0.123456])
+def test_a_scale_counts_as_written(agrees, scale):
+    feeds = [{"x": floats(1, 1, 2, length)} for length in (10, 30, 90, 170)]
+    for length, fitting in (("w", feeds), (30, feeds[1:2]), (90, feeds[2:3])):
+        text = f'(float[1, 1, 2, {length}] x) => (float[a, b, c, d] y) {{ y = Resize(x, "", by) }}'
+        agrees(text, *fitting, by=scales(1, scale))
+
+
+@pytest.mark.parametrize("options", ["", ', auto_pad = "SAME_UPPER"', ", output_padding = [1, 0]"])
+def test_conv_transpose_to_a_shape_from_named_lengths(agrees, exe, options):
+    op = f"ConvTranspose<strides = [2, 2], output_shape = [10, 8]{options}>"
+    feeds = ({"x": floats(1, 2, *size)} for size in ((5, 4), (7, 5), (4, 3)))
+    weights = {"k": floats(2, 3, 3, 3), "bias": floats(3)}
+    agrees(f"{IMAGE} {{ y = {op}(x, k, bias) }}", *feeds, exe=exe, **weights)
+
+
+def test_an_average_pool_does_not_count_its_overhang(agrees):
+    options = "kernel_shape = [2, 3], dilations = [2, 2], strides = [3, 2], pads = [1, 1, 0, 1]"
+    op = f"AveragePool<{options}, ceil_mode = 1, count_include_pad = 1>"
+    agrees(f"{IMAGE} {{ y = {op}(x) }}", *IMAGES)
+
+
+def test_an_inverse_dft_to_complex_values(agrees):
+    text = "(float[1, n, k] x) => (float[1, n, 2] y) { y = DFT<inverse = 1>(x) }"
+    for parts in (1, 2):
+        agrees(text.replace("k", str(parts)), {"x": floats(1, 6, parts)})
+
+
 def test_a_whole_scale_only_repeats(agrees, exe):
     program = agrees(f'{IMAGE} {{ y = Resize(x, "", by) }}', *IMAGES, exe=exe, by=scales(2, 3))
     assert {op.type for op in program.global_block().ops} == {"repeat_interleave"}

@@ -69,3 +69,16 @@ def test_what_the_optimizing_exporter_folds_is_a_weight_only_if_it_was(tmp_path)
     program = og.from_onnx(export(module, tmp_path / "m.onnx", padded(2, 7), axes, dynamo=True))
     assert program.global_block().outputs[0].shape == ("batch", "length", 16)
     assert len(assert_matches(program, module, padded(3, 9))) == len(program.parameters()) == 13
+
+
+@pytest.mark.parametrize(
+    ("mode", "dynamo"), [("mean", False), ("sum", False), ("mean", True), ("max", True)]
+)
+def test_an_empty_bag_of_embeddings_is_zeros(tmp_path, mode, dynamo):
+    module = nn.EmbeddingBag(6, 2, mode=mode)
+    sample = {"input": torch.tensor([1, 2, 4, 3]), "offsets": torch.tensor([0, 1, 2])}
+    axes = {"input": {0: "ids"}, "offsets": {0: "bags"}}
+    program = og.from_onnx(export(module, tmp_path / "m.onnx", sample, axes, dynamo))
+    feed = {"input": torch.tensor([1, 2, 4]), "offsets": torch.tensor([0, 2, 2, 3])}
+    (found,) = og.Executor().run(program, feed, program.global_block().outputs[:1])
+    torch.testing.assert_close(torch.tensor(found), module(**feed))

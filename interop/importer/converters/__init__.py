@@ -1,14 +1,17 @@
 """The converters, one file a family of ONNX ops. Importing this registers them all."""
 
 from . import (
+    batched_scan,
     branches,
     draws,
     elementwise,
+    experimental,
     layers,
     loops,
     matrices,
     microsoft,
     norms,
+    precision,
     quantization,
     recurrent,
     reductions,

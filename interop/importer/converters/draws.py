@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from .... import ops
-from ....framework.dtypes import DType
+from ....framework.dtypes import DType, computing_dtype
 from ....framework.variable import Variable
 from ..node import Node, converter
 from ..reading import dtype_of
+from .precision import rounding_once
 
 
 def _dtype(node: Node, like: Variable | None) -> DType:
@@ -22,7 +23,8 @@ def uniform(node: Node, like: Variable | None = None) -> Variable:
 @converter("RandomNormal", "RandomNormalLike")
 def normal(node: Node, like: Variable | None = None) -> Variable:
     shape = node["shape"] if like is None else like.shape
-    return ops.randn(shape, _dtype(node, like)) * node["scale"] + node["mean"]
+    dtype = _dtype(node, like)
+    return ops.cast(ops.randn(shape, computing_dtype(dtype)) * node["scale"] + node["mean"], dtype)
 
 
 @converter("Bernoulli")
@@ -31,6 +33,7 @@ def bernoulli(node: Node, p: Variable) -> Variable:
 
 
 @converter("Multinomial")
+@rounding_once
 def multinomial(node: Node, logits: Variable) -> Variable:
     drawn = ops.multinomial(ops.softmax(logits), node["sample_size"], replacement=True)
     return ops.cast(drawn, _dtype(node, None))

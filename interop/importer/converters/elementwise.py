@@ -6,33 +6,37 @@ import functools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from .... import ops
-from ....framework.dtypes import FLOAT64, computing_dtype, is_float
+from ....framework.dtypes import FLOAT64, INT64, Array, DType, computing_dtype, is_float
+from ....framework.shapes import as_axis
 from ....framework.variable import Variable
+from ....ops.spatial import per_channel
 from ..node import Node, converter
 from ..reading import dtype_of
 from ..stacks import Passed
+from .precision import cast_all, rounding_once, widest
 
 _UNARY = {
     **{
         name.capitalize(): getattr(ops, name)
         for names in (
-            "abs neg reciprocal sqrt exp floor ceil round erf relu sigmoid",
+            "abs neg reciprocal sqrt exp log floor ceil round relu sigmoid",
             "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
         )
         for name in names.split()
     },
+    "Erf": lambda x: ops.cast(ops.erf(x), x.dtype),
     "IsNaN": ops.isnan,
     "Sign": lambda x: ops.where(ops.isnan(x), x, ops.sign(x)) if is_float(x.dtype) else ops.sign(x),
     "Not": ops.logical_not,
     "BitwiseNot": ops.bitwise_not,
     "HardSwish": ops.hardswish,
     "Softplus": ops.softplus,
-    "Softsign": lambda x: x / (1 + abs(x)),
 }
 _BINARY: dict[str, Callable[[Variable, Variable], Variable]] = {
     "Add": ops.add,
-    "Sum": ops.add,
     "Sub": ops.subtract,
     "Mul": ops.multiply,
     "Div": lambda x, y: ops.divide(x, y, rounding_mode=None if is_float(x.dtype) else "trunc"),
@@ -65,14 +69,24 @@ def identity(node: Node, x: Passed) -> list[Passed]:
     return [x]
 
 
+def _broadcast(node: Node, x: Variable, *others: Variable) -> list[Variable]:
+    """Before opset 7 an attribute could say at which axis of `x` the second operand starts."""
+    if node.get("broadcast") and (axis := node.get("axis")) is not None:
+        later = x.ndim - as_axis(axis, x.ndim) - others[0].ndim
+        others = (ops.reshape(others[0], others[0].shape + (1,) * later),)
+    return node.broadcast(x, *others)
+
+
 @converter(*_BINARY)
 def binary(node: Node, *operands: Variable) -> Variable:
-    return functools.reduce(_BINARY[node.op_type], node.broadcast(*operands))
+    return functools.reduce(_BINARY[node.op_type], _broadcast(node, *operands))
 
 
-@converter("Mean")
-def mean(node: Node, *operands: Variable) -> Variable:
-    return functools.reduce(ops.add, node.broadcast(*operands)) / len(operands)
+@converter("Sum", "Mean")
+@rounding_once
+def total(node: Node, *operands: Variable) -> Variable:
+    result = functools.reduce(ops.add, node.broadcast(*operands))
+    return result / len(operands) if node.op_type == "Mean" else result
 
 
 @converter("BitShift")
@@ -88,12 +102,18 @@ def mod(node: Node, x: Variable, y: Variable) -> Variable:
 
 @converter("Pow")
 def power(node: Node, x: Variable, y: Variable) -> Variable:
+    """The exponent has a type of its own, and keeps all its digits: one of them says the sign."""
     is_lone = y.shape in ((), (1,) * min(x.ndim, 1))
-    if is_float(x.dtype) and is_lone and (fixed := node.constant(y)) is not None:
+    fixed = node.constant(y) if is_float(x.dtype) and is_lone else None
+    if fixed is not None and _fits(fixed, computing_dtype(x.dtype)):
         return ops.pow(x, float(fixed.item()))
-    dtype = x.dtype if is_float(x.dtype) or not is_float(y.dtype) else FLOAT64
-    base, exponent = (ops.cast(v, computing_dtype(dtype)) for v in node.broadcast(x, y))
-    return ops.cast(ops.pow(base, exponent), x.dtype)
+    dtype = widest(node, x, y) if is_float(x.dtype) == is_float(y.dtype) else FLOAT64
+    return ops.cast(ops.pow(*cast_all(dtype, *_broadcast(node, x, y))), x.dtype)
+
+
+def _fits(number: Array, dtype: DType) -> bool:
+    with np.errstate(over="ignore"):
+        return number.astype(dtype).item() == number.item()
 
 
 @converter("Where")
@@ -107,7 +127,7 @@ def is_inf(node: Node, x: Variable) -> Variable:
     return ((x == math.inf) & positive) | ((x == -math.inf) & negative)
 
 
-@converter("Cast")
+@converter("Cast", since=6)
 def cast(node: Node, x: Variable) -> Variable:
     return ops.cast(x, dtype_of(node["to"]))
 
@@ -122,7 +142,7 @@ def clip(
     node: Node, x: Variable, low: Variable | None = None, high: Variable | None = None
 ) -> Variable:
     if node.opset < 11:
-        return ops.clip(x, node.get("min"), node.get("max"))
+        return ops.clip(x, node.get("min", -math.inf), node.get("max", math.inf))
     bounds = [None if bound is None else ops.reshape(bound, ()) for bound in (low, high)]
     return x if low is None and high is None else ops.clip(x, *bounds)
 
@@ -134,6 +154,8 @@ def leaky_relu(node: Node, x: Variable) -> Variable:
 
 @converter("PRelu")
 def prelu(node: Node, x: Variable, slope: Variable) -> Variable:
+    if node.opset < 7 and slope.ndim == 1:  # It did not broadcast yet, but went by channels.
+        slope = per_channel(slope, x)
     return ops.where(x > 0, x, x * ops.expand(slope, x.shape))
 
 
@@ -142,23 +164,39 @@ def elu(node: Node, x: Variable) -> Variable:
     return ops.elu(x, node["alpha"])
 
 
+@converter("Softsign")
+@rounding_once
+def softsign(node: Node, x: Variable) -> Variable:
+    return x / (1 + abs(x))
+
+
+@converter("ThresholdedRelu")
+@rounding_once
+def thresholded_relu(node: Node, x: Variable) -> Variable:
+    return ops.where(x > node["alpha"], x, 0)
+
+
 @converter("Selu")
+@rounding_once
 def selu(node: Node, x: Variable) -> Variable:
     return ops.elu(x, node["alpha"]) * node["gamma"]
 
 
 @converter("HardSigmoid")
+@rounding_once
 def hard_sigmoid(node: Node, x: Variable) -> Variable:
     return ops.clip(x * node["alpha"] + node["beta"], 0, 1)
 
 
 @converter("Shrink")
+@rounding_once
 def shrink(node: Node, x: Variable) -> Variable:
     """Its function would round the attributes for integers, where only the result should be."""
     real = x if is_float(x.dtype) else ops.cast(x, FLOAT64)
     limit, bias = node["lambd"], node["bias"]
-    above = ops.where(real > limit, real - bias, 0)
-    return ops.cast(ops.where(real < -limit, real + bias, above), x.dtype)
+    moved, bias = (x, int(bias)) if x.dtype == INT64 and bias.is_integer() else (real, bias)
+    above = ops.where(real > limit, moved - bias, 0)
+    return ops.cast(ops.where(real < -limit, moved + bias, above), x.dtype)
 
 
 @converter("Gelu")

@@ -1,4 +1,4 @@
-"""Matrix products, normalization and dropout."""
+"""Matrix products and dropout."""
 
 from __future__ import annotations
 
@@ -7,11 +7,9 @@ from collections.abc import Sequence
 from .... import ops
 from ....framework.dtypes import BOOL, FLOAT64, computing_dtype, is_float
 from ....framework.errors import ShapeError
-from ....framework.shapes import as_axis
 from ....framework.variable import Variable
-from ....ops.normalization import BatchNorm
 from ..node import Node, converter
-from ..reading import dtype_of
+from .precision import cast_all, rounding_once, widest
 
 
 @converter("MatMul")
@@ -20,6 +18,7 @@ def matmul(node: Node, x: Variable, y: Variable) -> Variable:
 
 
 @converter("Gemm")
+@rounding_once
 def gemm(node: Node, x: Variable, y: Variable, bias: Variable | None) -> Variable:
     if y.ndim != 2 or (x.ndim != 2 and node.opset < 29):
         raise ShapeError(f"it needs two matrices, not {x} and {y}")
@@ -28,7 +27,10 @@ def gemm(node: Node, x: Variable, y: Variable, bias: Variable | None) -> Variabl
     def scaled(value: Variable, factor: float) -> Variable:
         if factor == 1:
             return value
-        return (value if is_float(value.dtype) else ops.cast(value, FLOAT64)) * factor
+        if is_float(value.dtype):
+            return value * factor
+        is_whole = factor.is_integer() and abs(factor) < 2**31
+        return value * int(factor) if is_whole else ops.cast(value, FLOAT64) * factor
 
     result = scaled(x @ (y.T if node["transB"] else y), node["alpha"])
     if bias is not None and node["beta"]:
@@ -38,42 +40,10 @@ def gemm(node: Node, x: Variable, y: Variable, bias: Variable | None) -> Variabl
 
 @converter("Einsum")
 def einsum(node: Node, *operands: Variable) -> Variable:
-    return ops.cast(ops.einsum(node["equation"], *operands), operands[0].dtype)
-
-
-@converter("BatchNormalization")
-def batch_norm(node: Node, x: Variable, *vectors: Variable) -> Sequence[Variable]:
-    weight, bias, mean, variance = (ops.cast(vector, x.dtype) for vector in vectors)
-    images = x if x.ndim > 1 else ops.unsqueeze(x, 1)
-    training = bool(node.get("training_mode"))
-    op = BatchNorm(eps=node["epsilon"], training=training)
-    y = op(images, *((None, None) if training else (mean, variance)), weight, bias)
-    y = y if x.ndim > 1 else ops.reshape(y, x.shape)
-    if not training:
-        return [y]
-    others, kept = [0, *range(2, images.ndim)], node["momentum"]
-    fresh = ops.mean(images, others), ops.var(images, others, correction=0)
-    pairs = zip(vectors[2:], fresh, strict=True)
-    return [y, *(old * kept + ops.cast(new, old.dtype) * (1 - kept) for old, new in pairs)]
-
-
-@converter("LayerNormalization", since=17)
-def layer_norm(
-    node: Node, x: Variable, weight: Variable, bias: Variable | None
-) -> Sequence[Variable]:
-    axis, eps = as_axis(node["axis"], x.ndim), node["epsilon"]
-    shape = x.shape[axis:]
-    if all(vector is None or vector.shape == shape for vector in (weight, bias)):
-        y = ops.layer_norm(x, shape, weight, bias, eps)
-    else:
-        y = ops.layer_norm(x, shape, eps=eps) * ops.expand(weight, x.shape)
-        y = y if bias is None else y + ops.expand(bias, x.shape)
-    if not (node.wants(1) or node.wants(2)):
-        return [y]
-    wide, axes = ops.cast(x, computing_dtype(x.dtype)), range(axis, x.ndim)
-    variance = ops.var(wide, axes, keepdims=True, correction=0)
-    statistics = ops.mean(wide, axes, keepdims=True), ops.rsqrt(variance + eps)
-    return [y, *(ops.cast(value, dtype_of(node["stash_type"])) for value in statistics)]
+    """One product sums in float32 by itself, but a chain of them would round on the way."""
+    dtype = operands[0].dtype
+    wide = cast_all(computing_dtype(dtype), *operands) if len(operands) > 2 else operands
+    return ops.cast(ops.einsum(node["equation"], *wide), dtype)
 
 
 @converter("Dropout")
@@ -81,13 +51,16 @@ def dropout(
     node: Node, x: Variable, ratio: Variable | None = None, training: Variable | None = None
 ) -> Sequence[Variable]:
     """It drops only where the model says so. If that is fixed, a test clone does not."""
-    everything = ops.ones_like(x, BOOL if node.opset >= 10 else x.dtype)
+    if node.opset < 7 and not node["is_test"]:
+        ratio, training = ops.constant(node["ratio"]), ops.constant(True)
+    marks = BOOL if node.opset >= 10 else x.dtype
     if training is None or node.constant(training) == 0:
-        return x, everything
+        return x, ops.ones_like(x, marks)
+    wide = ops.cast(x, widest(node, x, ratio))
     rate = 0.5 if ratio is None else node.constant(ratio)
     if rate is not None and node.constant(training):
-        scale = ops.dropout(ops.ones_like(x), float(rate))
-        return x * scale, scale != 0
-    rate = ops.where(training, 0.5 if ratio is None else ratio, 0)
-    kept = ops.rand(x.shape) >= rate
-    return x * ops.where(kept, ops.cast(1 / (1 - rate), x.dtype), 0), kept
+        scale = ops.dropout(ops.ones_like(wide), float(rate))
+    else:
+        rate = ops.cast(ops.where(training, 0.5 if ratio is None else ratio, 0), wide.dtype)
+        scale = ops.where(ops.rand(x.shape) >= rate, 1 / (1 - rate), 0)
+    return ops.cast(wide * scale, x.dtype), ops.cast(scale != 0, marks)

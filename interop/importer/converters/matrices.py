@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from .... import ops
-from ....framework.dtypes import computing_dtype
 from ....framework.errors import ShapeError
 from ....framework.shapes import as_axis
 from ....framework.variable import Variable
@@ -13,6 +12,7 @@ from ....ops.ranges import positions
 from ....ops.views import pad_axis, slice_axis
 from ..node import Node, converter
 from ..reading import dtype_of
+from .precision import rounding_once
 
 
 def _running(node: Node, x: Variable, axis: int) -> Variable:
@@ -25,6 +25,7 @@ def _running(node: Node, x: Variable, axis: int) -> Variable:
 
 
 @converter("CumSum", "CumProd")
+@rounding_once
 def running(node: Node, x: Variable, axis: Variable) -> Variable:
     """The axis decides no shape, so it may be fed."""
     axis = ops.reshape(axis, ())
@@ -46,12 +47,13 @@ def eye_like(node: Node, x: Variable) -> Variable:
 
 
 @converter("Det")
+@rounding_once
 def determinant(node: Node, x: Variable) -> Variable:
     """Gaussian elimination, with the largest pivot of each column."""
     if x.ndim < 2:
         raise ShapeError(f"it needs square matrices, not {x}")
     size = x.shape[-1]
-    matrices = ops.reshape(ops.cast(x, computing_dtype(x.dtype)), (*x.shape[:-2], size, size))
+    matrices = ops.reshape(x, (*x.shape[:-2], size, size))
     rows = iota(size)[:, None]
 
     def eliminate(a: Variable, k: Variable) -> tuple[Variable, Variable]:
@@ -63,4 +65,4 @@ def determinant(node: Node, x: Variable) -> Variable:
         a = a - a[..., k, None] / ops.where(pivot == 0, 1, pivot) * top
         return a, ops.where(best == k, pivot, -pivot)[..., 0, 0]
 
-    return ops.cast(ops.prod(ops.scan(eliminate, matrices, iota(size))[1], 0), x.dtype)
+    return ops.prod(ops.scan(eliminate, matrices, iota(size))[1], 0)

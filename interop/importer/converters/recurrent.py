@@ -13,6 +13,7 @@ from ....framework.variable import Variable
 from ....ops.checks import check
 from ....ops.creation import iota
 from ..node import Node, converter
+from .precision import rounding_once
 
 Activation = Callable[[Variable], Variable]
 Carry = tuple[Variable, ...]
@@ -107,6 +108,7 @@ def _parts(x: Variable | None, count: int, *shape: Size) -> Sequence[Any]:
 
 
 @converter(*_KINDS)
+@rounding_once
 def recurrence(
     node: Node, x: Variable, w: Variable, r: Variable, *optional: Variable | None
 ) -> Sequence[Variable]:

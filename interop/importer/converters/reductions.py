@@ -1,25 +1,42 @@
-"""Reductions, and the softmaxes."""
+"""Reductions."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 
 from .... import ops
-from ....framework.dtypes import FLOAT64, is_float
+from ....framework import dims
+from ....framework.dtypes import FLOAT64, INT64, is_float
 from ....framework.shapes import as_axes, as_axis
 from ....framework.variable import Variable
 from ....ops.reduction import Max, Min
 from ..node import Node, converter
+from .precision import rounding_once
 
 
 def _real(x: Variable) -> Variable:
     return x if is_float(x.dtype) else ops.cast(x, FLOAT64)
 
 
+def _mean(x: Variable, axes: tuple[int, ...], keepdims: bool) -> Variable:
+    """ONNX leaves that of nothing open. It is 0 in onnxruntime, and exporters rely on that."""
+    count = dims.product(x.shape[axis] for axis in axes)
+    divisor = dims.maximum(count, 1)
+    if is_float(x.dtype):
+        if count == divisor:
+            return ops.mean(x, axes, keepdims)
+        return ops.sum(x, axes, keepdims) / divisor
+    # Divided first, so that nothing overflows, and then rounded towards 0.
+    x = ops.cast(x, INT64)
+    rest = ops.sum(x % divisor, axes, keepdims)
+    floor = ops.sum(x // divisor, axes, keepdims) + rest // divisor
+    return floor + ((floor < 0) & (rest % divisor != 0))
+
+
 _REDUCTIONS: dict[str, Callable[[Variable, tuple[int, ...], bool], Variable]] = {
     "ReduceSum": ops.sum,
     "ReduceProd": ops.prod,
-    "ReduceMean": lambda x, *how: ops.mean(_real(x), *how),
+    "ReduceMean": _mean,
     "ReduceMax": lambda x, axes, keep: Max(axes=axes, keepdims=keep, allow_empty=True)(x),
     "ReduceMin": lambda x, axes, keep: Min(axes=axes, keepdims=keep, allow_empty=True)(x),
     "ReduceL1": lambda x, *how: ops.sum(abs(x), *how),
@@ -31,6 +48,7 @@ _REDUCTIONS: dict[str, Callable[[Variable, tuple[int, ...], bool], Variable]] = 
 
 
 @converter(*_REDUCTIONS)
+@rounding_once
 def reduce(node: Node, x: Variable, axes: Variable | None = None) -> Variable:
     given = node.ints(axes, "axes") or (() if node.get("noop_with_empty_axes") else None)
     result = _REDUCTIONS[node.op_type](x, as_axes(given, x.ndim), bool(node["keepdims"]))

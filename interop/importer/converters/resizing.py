@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import numpy as np
 from .... import ops
 from ....framework import dims
 from ....framework.dims import Size
-from ....framework.dtypes import FLOAT32, INT64, DType, computing_dtype, promote
+from ....framework.dtypes import FLOAT32, FLOAT64, INT64, Array, DType, extreme, is_float, promote
 from ....framework.errors import ArgumentError, ShapeError
 from ....framework.shapes import as_axes
 from ....framework.variable import Variable
@@ -21,13 +22,15 @@ from ....ops.interpolation import cubic_weight
 from ....ops.operands import require_dtype
 from ....ops.views import along
 from ..node import Node, ValueNeeded, converter, run_time_size
+from .precision import widest
 
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _CROP = "tf_crop_and_resize"
 _TRANSFORMS = (*_CENTERED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", _CROP)
+_TIE = 1e-6  # As in onnxruntime, a place this near to the middle of two elements is a tie.
 _ROUNDINGS = {
-    "round_prefer_floor": lambda x: ops.ceil(x - 0.5),
-    "round_prefer_ceil": lambda x: ops.floor(x + 0.5),
+    "round_prefer_floor": lambda x: ops.floor(x) + (x - ops.floor(x) - 0.5 > _TIE),
+    "round_prefer_ceil": lambda x: ops.floor(x) + (x - ops.floor(x) - 0.5 >= -_TIE),
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
@@ -60,11 +63,28 @@ def _by_scale(node: Node, x: Variable, axis: int, scale: Variable) -> Stretch:
         return Stretch(axis, length, run_time_size(scale * length), scale)
     if not 0 < factor < 2**31:
         raise ArgumentError(f"a scale must be a positive number, not {factor}")
-    # The file's 0.7 is a little less than that, yet it is meant to make 7 of 10.
-    ratio = Fraction(factor).limit_denominator(4096)
-    ratio = ratio if np.float32(float(ratio)) == factor else Fraction(factor)
-    count = length * ratio.numerator // ratio.denominator
-    return Stretch(axis, length, count, int(factor) if factor.is_integer() else factor)
+    if factor.is_integer():
+        return Stretch(axis, length, length * int(factor), int(factor))
+    if isinstance(length, int):
+        count = int(_product(length, factor))
+    elif ratio := _as_ratio(factor):
+        count = length * ratio.numerator // ratio.denominator
+    else:
+        count = run_time_size(ops.full((), length, FLOAT32) * factor)
+    return Stretch(axis, length, count, factor)
+
+
+def _product(lengths: int | Array, factor: float) -> Array:
+    """In float32, as in onnxruntime. So 0.7 makes 7 of 10, but 2.1 makes 62 of 30."""
+    return np.floor(np.asarray(lengths, FLOAT32) * np.float32(factor))
+
+
+@functools.cache
+def _as_ratio(factor: float) -> Fraction | None:
+    """A fraction that gives the same counts, if there is one. With it a count is a dim."""
+    ratio, lengths = Fraction(factor).limit_denominator(4096), np.arange(1 << 20)
+    counts = lengths * ratio.numerator // ratio.denominator
+    return ratio if np.array_equal(counts, _product(lengths, factor)) else None
 
 
 def _by_sizes(node: Node, x: Variable, axes: Sequence[int], sizes: Variable) -> list[Stretch]:
@@ -141,19 +161,30 @@ def _resized(
 ) -> Variable:
     dtype, blends = x.dtype, node.choice("mode", "nearest", "linear", "cubic") != "nearest"
     if blends:
-        x = ops.cast(x, computing_dtype(require_dtype("interpolation", "f", x)))
+        require_dtype("interpolation", "if", x)
+        x = ops.cast(x, widest(node, x, roi) if is_float(dtype) else FLOAT64)
     outside = []
     for number, s in reversed(list(enumerate(stretches))):
         if s.times == 1 and roi is None:
             continue
         box = None if roi is None else ops.reshape(roi, (2, len(stretches)))[:, number]
-        sources = _sources(transform, s, box, promote(x.dtype, FLOAT32))
+        sources = _sources(transform, s, box, promote(widest(node, x, roi), FLOAT32))
         x = _blended(node, x, s, sources) if blends else _nearest(node, x, s, transform, sources)
         if box is not None:
             outside.append(along((sources < 0) | (sources > s.length - 1), x, s.axis))
+    if blends and not is_float(dtype):
+        x = _whole(node, x, dtype)
     for mask in outside:
         x = ops.where(mask, ops.cast(node["extrapolation_value"], x.dtype), x)
     return ops.cast(x, dtype)
+
+
+def _whole(node: Node, x: Variable, dtype: DType) -> Variable:
+    """ONNX does not say how blends of integers round. onnxruntime cuts off plain linear ones."""
+    nearest = ops.floor(x + 0.5)
+    if node["mode"] == "linear" and not node.get("antialias"):  # A flat area must stay as it is.
+        nearest = ops.where(abs(x - nearest) < 1e-5, nearest, ops.trunc(x))
+    return ops.clip(nearest, extreme(dtype, highest=False), extreme(dtype, highest=True))
 
 
 def _is_given(x: Variable | None) -> bool:
@@ -192,7 +223,7 @@ def _by_scales(
     return [_by_scale(node, x, axis, scales[number]) for number, axis in enumerate(axes)]
 
 
-@converter("Resize", "Upsample")
+@converter("Resize", "Upsample", since=7)
 def upsample(node: Node, x: Variable, scales: Variable | None = None) -> Variable:
     return _resized(node, x, _by_scales(node, x, range(x.ndim), scales), "asymmetric", None)
 

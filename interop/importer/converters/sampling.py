@@ -1,4 +1,4 @@
-"""Reading images between their pixels: GridSample, RoiAlign and DeformConv."""
+"""Reading images between their pixels: GridSample and its grids, RoiAlign and DeformConv."""
 
 from __future__ import annotations
 
@@ -11,16 +11,16 @@ import numpy as np
 from .... import ops
 from ....framework import dims
 from ....framework.dims import Size
-from ....framework.dtypes import FLOAT32, INT64, computing_dtype, promote
+from ....framework.dtypes import FLOAT64, INT64, computing_dtype, is_float
 from ....framework.errors import ShapeError
 from ....framework.variable import Variable
 from ....ops.checks import check
 from ....ops.creation import iota
 from ....ops.interpolation import cubic_weight
-from ....ops.operands import require_dtype
 from ....ops.ranges import positions
 from ....ops.spatial import Window, per_channel
 from ..node import Node, converter, run_time_size
+from .precision import rounding_once, widest
 from .windows import windows_of
 
 
@@ -68,14 +68,14 @@ def grid_sample(node: Node, x: Variable, grid: Variable) -> Variable:
     if x.ndim < 3 or grid.ndim != x.ndim:
         raise ShapeError(f"the grid {grid} does not fit {x}")
     grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2))
-    dtype = promote(computing_dtype(require_dtype("sampling", "f", x)), grid.dtype)
+    dtype = widest(node, x, grid) if is_float(x.dtype) or mode == "nearest" else FLOAT64
     corners, axes = bool(node["align_corners"]), []
     columns = ops.unbind(ops.cast(grid, dtype), -1)[::-1]
     for length, column in zip(x.shape[2:], columns, strict=True):
         points = (column + 1) / 2 * (length - 1) if corners else ((column + 1) * length - 1) / 2
         if mode == "nearest":
             points = _reflected(points, length, corners) if padding == "reflection" else points
-            taps = Taps(ops.round(points)[..., None], ops.ones(1, dtype))
+            taps = Taps(ops.round(points)[..., None], ops.ones(1, x.dtype))
         else:
             taps = _taps(points, cubic=mode.endswith("cubic"))
         if padding == "reflection":
@@ -84,6 +84,22 @@ def grid_sample(node: Node, x: Variable, grid: Variable) -> Variable:
     images = ops.reshape(iota(x.shape[0]), (x.shape[0],) + (1,) * len(axes))
     values = ops.sum(_weighted(x, images, axes, zeros=padding == "zeros"), -2)
     return ops.cast(ops.movedim(values, -1, 1), x.dtype)
+
+
+@converter("AffineGrid")
+@rounding_once
+def affine_grid(node: Node, theta: Variable, size: Variable) -> Variable:
+    """Its function computes in float32, even for doubles."""
+    batch, _, *lengths = node.sizes(size)
+    theta, columns = ops.reshape(theta, (batch, len(lengths), len(lengths) + 1)), []
+    ones = ops.ones(lengths, theta.dtype)
+    for axis, length in enumerate(lengths):
+        twice = ops.cast(2 * positions(ones, axis), theta.dtype)
+        if node["align_corners"]:
+            columns.append(ones * (twice / dims.maximum(length - 1, 1) - 1))
+        else:
+            columns.append(ones * ((twice + 1) / length - 1))
+    return ops.einsum("...k,njk->n...j", ops.stack([*reversed(columns), ones], -1), theta)
 
 
 def _bins(node: Node, start: Variable, extent: Variable, bins: int) -> tuple[Variable, Variable]:
@@ -131,6 +147,7 @@ def roi_align(node: Node, x: Variable, rois: Variable, images: Variable) -> Vari
 
 
 @converter("DeformConv")
+@rounding_once
 def deform_conv(
     node: Node,
     x: Variable,
@@ -143,7 +160,7 @@ def deform_conv(
     kernel, rank, batch = [w.size for w in windows], len(windows), x.shape[0]
     counts = list(map(Window.count, windows, x.shape[2:]))
     layout = (batch * groups, math.prod(kernel))  # Each group of offsets is an image of its own.
-    shifts = ops.reshape(ops.cast(offset, promote(x.dtype, FLOAT32)), (*layout, rank, *counts))
+    shifts = ops.reshape(offset, (*layout, rank, *counts))
     taps, axes = np.indices(kernel).reshape(rank, -1, *[1] * rank), []
     for axis, (w, shift) in enumerate(zip(windows, ops.unbind(shifts, 2), strict=True)):
         starts = positions(shift, axis + 2) * w.stride - w.before
@@ -155,4 +172,4 @@ def deform_conv(
     columns = ops.reshape(ops.movedim(values, -1, 1), (batch, node["group"], -1, math.prod(counts)))
     filters = ops.unflatten(ops.flatten(weight, 1), 0, (node["group"], -1))
     y = ops.reshape(filters @ columns, (batch, weight.shape[0], *counts))
-    return ops.cast(y if bias is None else y + per_channel(bias, y), x.dtype)
+    return y if bias is None else y + per_channel(bias, y)

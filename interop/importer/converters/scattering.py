@@ -14,6 +14,7 @@ from ....ops.indexed import Mode, Scatter
 from ....ops.ranges import positions
 from ....ops.spatial import Window, from_windows
 from ..node import Node, converter
+from .precision import rounding_once
 from .slicing import from_front
 from .windows import per_axis, windows_of
 
@@ -32,12 +33,14 @@ def _scattered(
 ) -> Variable:
     reduction = node.choice("reduction", *_MODES)
     scatter = Scatter(axis=axis, whole=whole, mode=_MODES[reduction])
-    if reduction != "mean":
+    if reduction not in ("add", "mul", "mean"):
         return scatter(x, index, updates)
-    wide = computing_dtype(x.dtype) if is_float(x.dtype) else INT64
+    wide = INT64 if reduction == "mean" and not is_float(x.dtype) else computing_dtype(x.dtype)
     total = scatter(ops.cast(x, wide), index, ops.cast(updates, wide))
-    count = scatter(ops.ones_like(total), index, ops.ones_like(updates, wide))
-    return ops.cast(total / count if is_float(wide) else total // count, x.dtype)
+    if reduction == "mean":
+        count = scatter(ops.ones_like(total), index, ops.ones_like(updates, wide))
+        total = total / count if is_float(wide) else total // count
+    return ops.cast(total, x.dtype)
 
 
 @converter("ScatterElements", "Scatter")
@@ -91,6 +94,7 @@ def max_unpool(node: Node, x: Variable, index: Variable, shape: Variable | None)
 
 
 @converter("Col2Im")
+@rounding_once
 def col2im(node: Node, x: Variable, image: Variable, block: Variable) -> Variable:
     lengths, kernel = node.sizes(image), node.ints(block) or []
     rank = len(kernel)

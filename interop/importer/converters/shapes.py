@@ -14,7 +14,8 @@ from ....framework.variable import Variable
 from ....ops.checks import check
 from ....ops.creation import iota
 from ....ops.views import Expand
-from ..node import Node, converter, run_time_size
+from ..node import Node, attributes_of, converter, run_time_size
+from .precision import rounding_once
 
 _LITERALS = {
     "value_float": FLOAT32,
@@ -30,9 +31,9 @@ _RANK_VARIES = (
 
 @converter("Constant")
 def constant(node: Node) -> Variable:
-    if len(node.proto.attribute) != 1:
+    if len(attributes := attributes_of(node.proto)) != 1:
         raise ArgumentError("it needs exactly one value")
-    name = node.proto.attribute[0].name
+    name = attributes[0].name
     if name != "value" and name not in _LITERALS:
         raise DTypeError(f"a {name} is not supported")
     return node.graph.stored(node.proto.output[0], np.asarray(node[name], _LITERALS.get(name)))
@@ -64,6 +65,7 @@ def size_of(node: Node, x: Variable) -> Variable:
 
 
 @converter("Range")
+@rounding_once
 def arange(node: Node, *bounds: Variable) -> Variable:
     start, limit, delta = (ops.reshape(x, ()) for x in bounds)
     if is_float(start.dtype):
@@ -77,7 +79,7 @@ def arange(node: Node, *bounds: Variable) -> Variable:
     return steps if node.constant(start) == 0 else steps + start
 
 
-@converter("Reshape")
+@converter("Reshape", since=5)
 def reshape(node: Node, x: Variable, shape: Variable) -> Variable:
     sizes, copies = node.known_sizes(shape), not node.get("allowzero")
     if any(size is None for size in sizes):
@@ -138,7 +140,7 @@ def expand(node: Node, x: Variable, shape: Variable) -> Variable:
     return x if joint == x.shape else Expand(shape=joint)(x)
 
 
-@converter("Tile")
+@converter("Tile", since=6)
 def tile(node: Node, x: Variable, repeats: Variable) -> Variable:
     if len(counts := node.sizes(repeats)) != x.ndim:
         raise ShapeError(f"it needs a count for each axis of {x}, not {format_shape(counts)}")

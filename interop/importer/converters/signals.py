@@ -1,4 +1,4 @@
-"""Fourier transforms, as products with a matrix of phases: n * n work for a length of n."""
+"""Windows, and Fourier transforms as products with a matrix of phases, at n * n work."""
 
 from __future__ import annotations
 
@@ -7,11 +7,20 @@ import math
 from .... import ops
 from ....framework.dims import Size
 from ....framework.dtypes import FLOAT64
-from ....framework.errors import ArgumentError, ShapeError
+from ....framework.errors import ShapeError
 from ....framework.shapes import as_axis
 from ....framework.variable import Variable
 from ....ops.creation import iota
 from ..node import Node, converter
+from ..reading import dtype_of
+from .precision import rounding_once
+
+# The factors of cos(0), cos(angle) and cos(2 * angle).
+_WINDOWS = {
+    "HannWindow": (0.5, -0.5),
+    "HammingWindow": (25 / 46, -21 / 46),
+    "BlackmanWindow": (0.42, -0.5, 0.08),
+}
 
 
 def _transformed(x: Variable, length: Size, count: Size, inverse: bool = False) -> Variable:
@@ -32,14 +41,13 @@ def _length(node: Node, given: Variable | None, default: Size) -> Size:
 
 
 @converter("DFT")
+@rounding_once
 def dft(node: Node, x: Variable, length: Variable | None, axis: Variable | None = None) -> Variable:
     along = as_axis(node.get("axis", -2) if axis is None else node.value(axis).item(), x.ndim)
     if along == x.ndim - 1:
         raise ShapeError(f"the last axis of {x} holds real and imaginary parts, and is no signal")
     signal, inverse, half = ops.movedim(x, along, -2), bool(node["inverse"]), node["onesided"]
-    if inverse and not half:
-        raise ArgumentError("an inverse is supported only with onesided=1, for a real signal")
-    if inverse:  # Each term that has a mirror image stands for that too.
+    if inverse and half:  # Each term that has a mirror image stands for that too.
         size = _length(node, length, 2 * (x.shape[along] - 1))
         signal = signal[..., : size // 2 + 1, :]
         numbers = iota(signal.shape[-2])[:, None]
@@ -47,11 +55,23 @@ def dft(node: Node, x: Variable, length: Variable | None, axis: Variable | None 
         terms = _transformed(signal, size, size, inverse)[..., :1]
     else:
         size = _length(node, length, x.shape[along])
-        terms = _transformed(signal, size, size // 2 + 1 if half else size)
+        terms = _transformed(signal, size, size // 2 + 1 if half else size, inverse)
     return ops.cast(ops.movedim(terms, -2, along), x.dtype)
 
 
+@converter(*_WINDOWS)
+def cosine_window(node: Node, size: Variable) -> Variable:
+    """Their functions compute in float32, whatever type is asked for."""
+    count = _length(node, size, 0)
+    angles = ops.cast(iota(count), FLOAT64) * math.tau / (count if node["periodic"] else count - 1)
+    alpha = node.get("alpha")
+    factors = _WINDOWS[node.op_type] if alpha is None else (alpha, -node["beta"])
+    terms = (factor * ops.cos(n * angles) for n, factor in enumerate(factors))
+    return ops.cast(sum(terms), dtype_of(node["output_datatype"]))
+
+
 @converter("STFT")
+@rounding_once
 def stft(
     node: Node, x: Variable, step: Variable, window: Variable | None, length: Variable | None
 ) -> Variable:

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from .... import ops
 from ....framework import dims
-from ....framework.dims import Size, format_shape
+from ....framework.dims import Shape, Size, format_shape
 from ....framework.dtypes import INT64
 from ....framework.errors import ArgumentError, ShapeError
 from ....framework.shapes import as_axes, as_axis
 from ....framework.variable import Variable
 from ....ops.axes import wrapped
+from ....ops.checks import check
 from ....ops.creation import iota
 from ....ops.joining import split_axis
 from ....ops.ranges import positions
@@ -55,10 +56,10 @@ def gather_nd(node: Node, x: Variable, index: Variable) -> Variable:
 
 @converter("Concat")
 def concat(node: Node, *parts: Variable) -> Variable:
-    return ops.concat(parts, node["axis"])
+    return ops.concat(parts, node["axis"] if node.opset >= 4 else node.get("axis", 1))
 
 
-@converter("Split")
+@converter("Split", since=2)
 def split(node: Node, x: Variable, sizes: Variable | None = None) -> Sequence[Variable]:
     axis, count = as_axis(node["axis"], x.ndim), len(node.proto.output)
     parts = node.get("split") if sizes is None else node.sizes(sizes)
@@ -76,8 +77,8 @@ def split(node: Node, x: Variable, sizes: Variable | None = None) -> Sequence[Va
 @converter("Slice")
 def sliced(node: Node, x: Variable, *inputs: Variable | None) -> Variable:
     first, last, along, apart = inputs or (None,) * 4
-    starts = node["starts"] if first is None else node.sizes(first, signed=True)
-    ends = node["ends"] if last is None else node.sizes(last, signed=True)
+    starts = node["starts"] if first is None else _bounds(node, first, along)
+    ends = node["ends"] if last is None else _bounds(node, last, along)
     axes = as_axes(node.ints(along, "axes") or range(len(starts)), x.ndim)
     steps = node.ints(apart) or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
@@ -96,13 +97,23 @@ def sliced(node: Node, x: Variable, *inputs: Variable | None) -> Variable:
     return x
 
 
+def _bounds(node: Node, bounds: Variable, axes: Variable | None) -> Shape:
+    """Bounds that are a slice themselves, as `offsets[i : i + 1]` is, have no fixed length."""
+    if dims.symbols_of(bounds.shape):
+        count, length = len(node.ints(axes) or [0]), dims.product(bounds.shape)
+        why = f"a Slice was imported with {count} starts and ends, but this run has another number"
+        bounds = check(bounds, ops.constant(length) == count, why)
+        bounds = ops.index_select(ops.flatten(bounds), 0, iota(count))
+    return node.sizes(bounds, signed=True)
+
+
 def _position(bound: Size, size: Size) -> Size:
     if isinstance(bound, int) and abs(bound) >= _ENDLESS:
         return size if bound > 0 else -1
     return wrapped(bound, size)
 
 
-@converter("Pad")
+@converter("Pad", since=2)
 def pad(node: Node, x: Variable, *inputs: Variable | None) -> Variable:
     pads, fill, along = (*inputs, None, None, None)[:3]
     amounts = node["pads"] if pads is None else node.sizes(pads, signed=True)

@@ -15,8 +15,9 @@ from ....framework.variable import Variable
 from ....ops.convolution import Conv, ConvTranspose
 from ....ops.pooling import NOWHERE, AvgPool, MaxPool, first_maximum, places_in
 from ....ops.ranges import positions
-from ....ops.spatial import Window, to_windows
+from ....ops.spatial import Window, per_channel, to_windows
 from ..node import Node, converter
+from .precision import rounding_once
 
 Pads = list[tuple[Size, Size]]
 
@@ -82,18 +83,27 @@ def conv(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Va
 def conv_transpose(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
     windows = windows_of(node, x, weight.shape[2:])
     extras, wanted = per_axis(node, "output_padding", len(windows), 0), node.get("output_shape")
-    pads, lengths = [], []
+    pads: Any = []
+    wholes = []
     for axis, (w, count, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
         whole, before, after = (count - 1) * w.stride + w.span + extra, w.before, w.after
         if wanted or _is_same(node):
             total = whole - (wanted[axis - len(windows)] if wanted else count * w.stride)
-            if not isinstance(total, int):
-                raise ShapeError(f"with an output_shape it needs fixed sizes, not {x}")
-            before, after = _halves(node, total) if total > 0 else (0, total)
-        pads.append((before, after - extra))
-        lengths.append(whole - before - after)
-    options: Any = {"padding": pads, "lengths": lengths, **_geometry(windows)}
-    return ConvTranspose(groups=node["group"], **options)(x, weight, bias)
+            before = _halves(node, dims.maximum(total, 0))[0]
+            after = total - before
+        pads.append((before, after))
+        wholes.append(whole)
+
+    def transposed(pads: Pads, bias: Variable | None) -> Variable:
+        padding = [(low, high - extra) for (low, high), extra in zip(pads, extras, strict=True)]
+        lengths = [whole - low - high for (low, high), whole in zip(pads, wholes, strict=True)]
+        options: Any = {"padding": padding, "lengths": lengths, **_geometry(windows)}
+        return ConvTranspose(groups=node["group"], **options)(x, weight, bias)
+
+    if not dims.symbols_of(size for pair in pads for size in pair):
+        return transposed(pads, bias)
+    y = _padded(transposed([(0, 0)] * len(pads), None), [(-low, -high) for low, high in pads])
+    return y if bias is None else y + per_channel(bias, y)
 
 
 class Pooling:
@@ -153,14 +163,9 @@ def max_pool(node: Node, x: Variable) -> Sequence[Variable]:
 
 
 @converter("AveragePool")
+@rounding_once
 def average_pool(node: Node, x: Variable) -> Variable:
-    pool, counted = Pooling(node, x), bool(node["count_include_pad"])
-    axes = zip(pool.windows, pool.overhang, strict=True)
-    if counted and any(window.dilation > 1 and extra != 0 for window, (_, extra) in axes):
-        raise ArgumentError(
-            "with dilations, ceil_mode and count_include_pad together, "
-            "ONNX and onnxruntime disagree on the divisor of the last window"
-        )
+    pool, counted = Pooling(node, x), bool(node.get("count_include_pad"))
     if options := pool.options:
         return AvgPool(count_include_pad=counted, **options)(x)
     counts = ops.sum(pool.taken(ops.ones(x.shape[2:], x.dtype), int(counted), 0), pool.taps)

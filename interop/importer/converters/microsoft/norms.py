@@ -14,7 +14,7 @@ from .....ops.creation import iota
 from ...contributed import contributed
 from ...node import Node
 from ...reading import dtype_of
-from ..layers import layer_norm
+from ..norms import layer_norm
 from .fused import plus
 
 _NORM: dict[str, Any] = {"axis": -1, "epsilon": 1e-5, "stash_type": 1}
