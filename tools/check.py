@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -10,7 +11,7 @@ import click
 
 from ..framework.block import Block
 from ..framework.context import Role
-from ..framework.dims import format_shape, symbols_of
+from ..framework.dims import Shape, Size, format_shape, substitute, symbols_of
 from ..framework.dtypes import is_float
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
@@ -20,7 +21,11 @@ from ..ops.creation import StopGradient
 from ..ops.elementwise import ElementwiseOp
 from .model import load_model, outputs_of
 from .options import json_option, model_parameters
+from .promotions import Promotions
 from .terminal import counted, say, say_json
+
+# The names that og.data and the exporters of ONNX make up for a dim that was given none.
+_UNNAMED = re.compile(r".*(?:\.|unk__|_dynamic_axes_|_dim_)\d+|s\d+")
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Finding:
 @model_parameters
 @json_option
 def check(model: Path, plugins: tuple[str, ...], as_json: bool) -> None:
-    """Find parameters with no gradient, unused inputs and suspicious broadcasts.
+    """Find parameters with no gradient, unused inputs, odd broadcasts and lost precision.
 
     MODEL is a .opg, .onnx, .pb or .pbtxt file. Nothing is run. The exit status is 1 if there is a
     finding.
@@ -47,6 +52,7 @@ def check(model: Path, plugins: tuple[str, ...], as_json: bool) -> None:
     """
     program = load_model(model, plugins)
     found = [*_without_gradient(program), *_unused_inputs(program), *_broadcasts(program)]
+    found += dict.fromkeys(_promotions(program))
     if as_json:
         say_json({"findings": [asdict(finding) for finding in found]})
     else:
@@ -114,7 +120,7 @@ def _unused_inputs(program: Program) -> Iterator[Finding]:
 
 def _broadcasts(program: Program) -> Iterator[Finding]:
     for op in program.global_block().ops:
-        if op.role is Role.FORWARD and (inner := _crossing(op)):
+        if op.role is Role.FORWARD and (inner := _crossing(op, frozenset())):
             operands = " with ".join(str(x) for x in inner.inputs if x.ndim)
             message = (
                 f"{op.type} broadcasts {operands} to {format_shape(inner.outputs[0].shape)}, "
@@ -125,17 +131,61 @@ def _broadcasts(program: Program) -> Iterator[Finding]:
             yield Finding("broadcast", name, _line([inner, op]), message)
 
 
-def _crossing(op: OperatorWithKernel) -> OperatorWithKernel | None:
-    """The op, or one inside it, that meets a column with a row of its own length."""
-    if isinstance(op, ElementwiseOp):
-        shapes = [x.shape for x in op.inputs]
-        columns = [shape for shape in shapes if len(shape) > 1 and shape[-1] == 1 != shape[-2]]
-        crosses = any(column[:-1] in shapes for column in columns)
-        is_mask = not any(is_float(x.dtype) for x in op.inputs) and not any(map(_is_fed, op.inputs))
-        return op if crosses and not is_mask else None
-    inner = (_crossing(part) for block in op.blocks() for part in block.ops)
-    return next(filter(None, inner), None)
+def _crossing(op: OperatorWithKernel, spread: frozenset[Shape]) -> OperatorWithKernel | None:
+    """The op, or one inside it, that meets a column with a row that may have its length.
+
+    `spread` has the shapes of columns that the user made of rows, as for an outer product.
+    """
+    spread |= {x.shape for x in op.inputs if _was_made_a_column(x)}
+    if not isinstance(op, ElementwiseOp):
+        inner = (_crossing(part, spread) for block in op.blocks() for part in block.ops)
+        return next(filter(None, inner), None)
+    shapes, inputs = [x.shape for x in op.inputs], op.inputs[0].program.inputs
+    crosses = any(
+        row == column[:-1] or (column not in spread and _may_be_equal(row, column[:-1], inputs()))
+        for column in shapes
+        if len(column) > 1 and column[-1] == 1 != column[-2]
+        for row in shapes
+        if len(row) == len(column) - 1 and row[-1] != 1
+    )
+    is_mask = not any(is_float(x.dtype) for x in op.inputs) and not any(map(_is_fed, op.inputs))
+    return op if crosses and not is_mask else None
+
+
+def _was_made_a_column(x: Variable) -> bool:
+    while x.op and x.op.inputs and x.shape[-1:] == (1,):
+        sources = [y for y in x.op.inputs if y.shape == x.shape]
+        if not sources:
+            return x.op.only_moves and x.op.inputs[0].ndim < x.ndim
+        x = sources[0]
+    return False
+
+
+def _may_be_equal(first: Shape, second: Shape, inputs: Sequence[Variable]) -> bool:
+    """Whether they are, if an input's unnamed dim is that axis's size in the other inputs too."""
+    shapes = [x.shape for x in inputs]
+    for model in shapes:
+        sizes: dict[str, Size] = {
+            name: size
+            for shape in shapes
+            for own, size in zip(shape, model, strict=False)
+            if (name := getattr(own, "name", None)) and _UNNAMED.fullmatch(name)
+        }
+        if [substitute(s, sizes) for s in first] == [substitute(s, sizes) for s in second]:
+            return True
+    return False
 
 
 def _is_fed(x: Variable) -> bool:
     return x.op is None and x.block is x.program.global_block()
+
+
+def _promotions(program: Program) -> Iterator[Finding]:
+    for cast, outer in Promotions(program.global_block()).found:
+        (x,) = cast.inputs
+        made_at = f", made at {x.op.location}," if x.op and x.op.location else ""
+        message = (
+            f"{x}{made_at} is promoted to float64, but has been rounded to {x.dtype} already; give "
+            'dtype="float64" where its computation starts, or use Program(default_dtype="float64")'
+        )
+        yield Finding("precision", x.name, _line([cast, outer]), message)
