@@ -223,6 +223,14 @@ def test_a_variable_may_gain_axes_on_the_first_trip(exe, path):
         exe.run(program, {"most": 0, "x": floats(2)}, ["y"])
 
 
+def test_parts_of_a_size_that_is_fed(exe, path):
+    model = model_of("""(float[n] x, int64 size) => (float[] y) <int64 last = {-1}> {
+        parts = SplitToSequence(x, size) y = SequenceAt(parts, last)
+    }""")
+    feeds = [{"x": floats(5), "size": size} for size in (1, 3, 7)]
+    assert_agrees(exe, imported(model, path), model, *feeds)
+
+
 def test_a_position_outside_a_sequence(exe, path):
     with pytest.raises(og.RunError, match="a sequence of 2 has no position 2"):
         exe.run(imported(MODELS["walks over parts"], path), {"most": 3, "x": floats(4, 2)}, ["y"])

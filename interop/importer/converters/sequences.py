@@ -26,11 +26,11 @@ def split(node: Node, x: Variable, sizes: Variable | None) -> list[Items]:
     axis = as_axis(node["axis"], x.ndim)
     if sizes is not None and sizes.ndim:
         return [split_axis(x, axis, node.sizes(sizes))]
-    length, size = x.shape[axis], 1 if sizes is None else int(node.value(sizes))
+    length, size = x.shape[axis], 1 if sizes is None else node.sizes(sizes)[0]
     drops = size == 1 and not node["keepdims"]  # Even if it is given, as for PyTorch's `unbind`.
-    if size < 1:
+    if dims.is_at_most(size, 0):
         raise ShapeError(f"it cannot split {x} into parts of {size}")
-    if isinstance(length, int) and length <= size * MAX_SIZES:
+    if isinstance(length, int) and isinstance(size, int) and length <= size * MAX_SIZES:
         parts = ops.split(x, size, axis) if length else ()
         return [tuple(ops.squeeze(part, axis) if drops else part for part in parts)]
     count = dims.ceil_divide(length, size)
