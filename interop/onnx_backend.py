@@ -42,20 +42,24 @@ class _Prepared(base.BackendRep):
         self._programs: deque[tuple[dict[str, Array], Imported]] = deque(maxlen=_MOST_PROGRAMS)
         self._model = onnx.ModelProto()
         try:
-            self._programs.append(({}, import_model(model)))
+            imported = import_model(model)
         except Error as error:
             if not _needs_values(error):
                 raise
-            self._model.CopyFrom(model)
-            with program_guard(Program()) as self._declarations:
-                for info in inputs:
-                    declare_input(info)
+        else:
+            if not imported.guessed:
+                self._programs.append(({}, imported))
+                return
+        self._model.CopyFrom(model)
+        with program_guard(Program()) as self._declarations:
+            for info in inputs:
+                declare_input(info)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Array, ...]:
         """The outputs, by position or name, for a list of the inputs or a dict of them by name."""
         _refuse_options(kwargs)
         feed = _named(inputs, self._names, self._optional)
-        program, outputs, _ = self._program_for(feed)
+        program, outputs, *_ = self._program_for(feed)
         return self._results(*self._executor.run(program, feed, outputs))
 
     def _program_for(self, feed: Mapping[str, Any]) -> Imported:

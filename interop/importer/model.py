@@ -41,6 +41,7 @@ class Imported(NamedTuple):
     program: Program
     outputs: list[Variable]
     folded: set[str]  # the inputs whose given values the program is built for
+    guessed: bool  # whether it chose between the ranks of an If without knowing the condition
 
 
 def import_model(
@@ -122,7 +123,7 @@ class Model:
             if isinstance(x, Parameter):
                 x.trainable = False
         folded = {x.name for x in inputs if x in self.settings.used}
-        return Imported(self.block.program, outputs, folded)
+        return Imported(self.block.program, outputs, folded, bool(self.attempt.forks))
 
     def _pin_defaults(self, graph: Graph) -> None:
         """Refuse another value for an input whose default the program is built for."""

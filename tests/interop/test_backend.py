@@ -43,6 +43,14 @@ def test_a_fed_shape_needs_no_second_program():
     assert len(prepared._programs) == 1
 
 
+def test_an_input_may_decide_between_the_ranks_of_an_if():
+    model = model_of("""(float[1, 2] x, bool flat) => (y) { y = If(flat) <
+        then_branch = a () => (float[2] u) { u = Squeeze(x) },
+        else_branch = b () => (float[1, 2] v) { v = Identity(x) }> }""")
+    prepared = onnx_backend.prepare(model)
+    assert [prepared.run([floats(1, 2), flat]).y.ndim for flat in (True, False)] == [1, 2]
+
+
 def test_run_node_takes_an_opset_and_inputs_that_are_left_out():
     x = floats(2, 3, 4)
     (y,) = onnx_backend.run_node(helper.make_node("Clip", ["x", "", "high"], ["y"]), [x, x.mean()])
