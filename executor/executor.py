@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..framework.calls import checked
+from ..framework.calls import checks_calls
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
 from ..framework.place import CPUPlace, CUDAPlace, Place
@@ -21,6 +21,7 @@ from .plan import Plan
 MOST_PLANS = 32  # for each program
 
 
+@checks_calls
 @shows("place", "run")
 class Executor:
     """Runs programs: as fused native kernels, or op by op on NumPy or CuPy with `compile=False`.
@@ -30,7 +31,6 @@ class Executor:
     `return_numpy=False` fetches stay there, as CuPy arrays.
     """
 
-    @checked
     def __init__(
         self,
         place: Place | None = None,
@@ -60,7 +60,6 @@ class Executor:
     def _settings(self) -> tuple[object, ...]:
         return self.compile, self.threads, self._driver, self.tf32, self.return_numpy
 
-    @checked
     def run(
         self,
         program: Program,
@@ -93,7 +92,7 @@ class Executor:
         """The plan that is kept with the program, or else a new one."""
         key = (self._settings, fed, *fetch_list)
         try:
-            if (plan := program.plans[key]).revision == program.global_block().revision:
+            if (plan := program.plans[key]).revision == program.revision:
                 return plan
         except (KeyError, TypeError, AttributeError):  # Making the plan says what is wrong.
             pass

@@ -6,13 +6,14 @@ import difflib
 import functools
 import inspect
 from abc import ABCMeta
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from .errors import CallError
+from .errors import CallError, Error
 
 P = ParamSpec("P")
 R = TypeVar("R")
+C = TypeVar("C", bound=type)
 
 OUR_MODULES = __name__.partition(".")[0] + "."
 
@@ -53,26 +54,36 @@ _COUNTERPARTS = {
     "fetches": ("fetch_list",),
     "filename": ("path",),
     "f": ("path",),
+    "file": ("path",),
+    "reduce": ("reduction",),
+    "size_average": ("reduction",),
     "random_seed": ("seed",),
 }
 
-# Keywords of theirs that have no counterpart, and what to do instead.
+# Keywords of theirs that have no counterpart: a trait of the functions that the remedy suits, and
+# what to do instead. A trait is the function's name, one of its parameters, or one of these.
+_ANY, _BUILDS = "*", "builds ops"
 _REMEDIES = {
-    "name": 'name its result with .named("...")',
-    "inplace": "a variable never changes, so use the result",
-    "out": "a variable never changes, so use the result",
-    "device": "the Executor's place decides where a program runs",
-    "generator": "the Program's seed decides all draws",
-    "requires_grad": "og.gradients takes any float variable, and og.create_parameter makes weights",
-    "size_average": "use reduction",
-    "reduce": "use reduction",
-    "max_norm": "a lookup never changes its table, so rescale the rows that it gives",
-    "params": "give them to minimize, as parameter_list",
-    "parameters": "give them to minimize, as parameter_list",
-    "persistable": "all state is saved",
-    "map_location": "the Executor's place decides where a program runs",
-    "return_numpy": "give it to the Executor",
-    "max_epochs": "give epochs to fit",
+    "name": (_BUILDS, 'name its result with .named("...")'),
+    "inplace": (_BUILDS, "a variable never changes, so use the result"),
+    "out": (_BUILDS, "a variable never changes, so use the result"),
+    "device": (_ANY, "the Executor's place decides where a program runs"),
+    "generator": (_ANY, "the Program's seed decides all draws"),
+    "requires_grad": (
+        _BUILDS,
+        "og.gradients takes any float variable, and og.create_parameter makes weights",
+    ),
+    "reduce": ("src", "to combine values, use og.scatter_reduce(x, axis, index, src, reduce=...)"),
+    "max_norm": (
+        "padding_idx",
+        "a lookup never changes its table, so rescale the rows that it gives",
+    ),
+    "params": ("maximize", "give them to minimize, as parameter_list"),
+    "parameters": ("maximize", "give them to minimize, as parameter_list"),
+    "persistable": (_BUILDS, "all state is saved"),
+    "map_location": ("path", "the Executor's place decides where a program runs"),
+    "return_numpy": ("run", "give it to the Executor"),
+    "max_epochs": ("Trainer", "give epochs to fit"),
 }
 
 # What to do where another framework's function of that name takes other positional arguments.
@@ -89,19 +100,21 @@ _MISCALLS = {
 
 
 def fit_keywords(
-    name: str, signature: inspect.Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
+    name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """`kwargs` by the names in `signature`, or an error if the arguments do not fit it."""
+    """`kwargs` by the names that `function` has, or an error if the arguments do not fit it."""
+    signature = inspect.signature(function)
     parameters = signature.parameters.values()
     known = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name != "self"]
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
     usage = f"\n  it is called as {name}{inspect.Signature(bare)}"
     fitted: dict[str, Any] = {}
     for keyword, value in kwargs.items():
         ours = _first_of((keyword, *SYNONYMS.get(keyword, ())), known)
         if ours is None and not takes_any:
-            raise CallError(f"{name} has no keyword {keyword!r}{_remedy(keyword, known)}{usage}")
+            remedy = _remedy(keyword, known, {name, _BUILDS if _builds_ops(function) else _ANY})
+            raise CallError(f"{name} has no keyword {keyword!r}{remedy}{usage}")
         if ours in fitted:
             raise CallError(f"{name} got {ours!r} twice, by its two names{usage}")
         fitted[ours or keyword] = value
@@ -117,10 +130,19 @@ def _first_of(candidates: Sequence[str], known: Collection[str]) -> str | None:
     return next((candidate for candidate in candidates if candidate in known), None)
 
 
-def _remedy(keyword: str, known: Collection[str]) -> str:
+def _builds_ops(function: Callable[..., Any]) -> bool:
+    """Whether it is a layer, or gives variables."""
+    result = str(inspect.signature(function).return_annotation)
+    return hasattr(function, "forward") or any(
+        x in result for x in ("Variable", "State", "Parameter")
+    )
+
+
+def _remedy(keyword: str, known: Collection[str], traits: Collection[str]) -> str:
     meant = _first_of(_COUNTERPARTS.get(keyword, ()), known)
-    if keyword in _REMEDIES and not meant:
-        return f"; {_REMEDIES[keyword]}"
+    trait, remedy = _REMEDIES.get(keyword, (None, ""))
+    if not meant and trait in (_ANY, *known, *traits):
+        return f"; {remedy}"
     meant = meant or _first_of(difflib.get_close_matches(keyword, known, 1), known)
     return f"; did you mean {meant!r}?" if meant else ""
 
@@ -132,38 +154,72 @@ def call(
     try:
         return function(*args, **kwargs)
     except TypeError as error:
-        if has_started(error) or not _is_ours(function):
+        if not (_is_ours(function) and was_refused(error, function, args, kwargs)):
             raise
-    return function(*args, **fit_keywords(name, inspect.signature(function), args, kwargs))
+    return function(*args, **fit_keywords(name, function, args, kwargs))
 
 
-def has_started(error: TypeError) -> bool:
-    """Whether an error that is caught round a call came from inside it, not from its arguments."""
-    return bool(error.__traceback__ and error.__traceback__.tb_next)
+def was_refused(
+    error: TypeError, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> bool:
+    """Whether a call failed on its arguments, before it began. Only a failed call pays for this."""
+    if isinstance(error, Error):
+        return False
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)
+    except TypeError:
+        return True
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return False
 
 
 def checked(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorator: as `call`, which it enters only after a refusal, since a step pays for this."""
-    name = function.__qualname__.removesuffix(".__init__").rpartition(".")[2]
+    """Decorator: as `call`, without a second frame, since a step pays for this."""
+    path = function.__qualname__.removesuffix(".__init__").removesuffix(".__call__")
 
     @functools.wraps(function)
     def checked_function(*args: P.args, **kwargs: P.kwargs) -> R:
         try:
             return function(*args, **kwargs)
         except TypeError as error:
-            if has_started(error):
+            if not was_refused(error, function, args, kwargs):
                 raise
-        return call(name, function, args, kwargs)
+        return function(*args, **fit_keywords(path.rpartition(".")[2], function, args, kwargs))  # pyright: ignore[reportCallIssue]
 
     return checked_function
 
 
+def checks_calls(cls: C) -> C:
+    """Class decorator, above `shows`: make `checked` its `__init__` and the methods that it shows.
+
+    It serves the classes that are made too often for the metaclass `Checked`.
+    """
+    _check_methods(cls, ("__init__", *vars(cls)["_shown"]))
+    return cls
+
+
+def _check_methods(cls: type, names: Iterable[str]) -> None:
+    """Make `checked` the methods of those names that `cls` itself defines."""
+    for name in names:
+        if inspect.isfunction(member := vars(cls).get(name)):
+            setattr(cls, name, checked(member))
+        elif isinstance(member, (classmethod, staticmethod)):
+            setattr(cls, name, type(member)(checked(member.__func__)))
+
+
 class Checked(ABCMeta):
-    """The metaclass of public classes. A user's own `__init__` is called as Python calls it."""
+    """The metaclass of public classes. A user's own methods are called as Python calls them."""
+
+    def __init__(cls, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if _is_ours(cls):  # A layer checks the call of `forward` under its own name.
+            public = [name for name in vars(cls) if name[0] != "_" and name != "forward"]
+            _check_methods(cls, public if hasattr(cls, "forward") else [*public, "__call__"])
 
     def __call__(cls, *args: Any, **kwargs: Any):  # Typed as Any, it would hide `__init__`.
-        if _is_ours(cls.__init__):
-            kwargs = fit_keywords(cls.__name__, cls.__signature__, args, kwargs)
+        if _is_ours(cls.__init__) or _is_ours(cls):
+            kwargs = fit_keywords(cls.__name__, cls, args, kwargs)
         return super().__call__(*args, **kwargs)
 
     @property

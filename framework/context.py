@@ -79,6 +79,7 @@ def current_block() -> Block:
     return building.block or global_program().global_block()
 
 
+@checked
 def default_main_program() -> Program:
     """The program that new ops go into: that of the innermost `program_guard`, or a global one."""
     return current_block().program

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import habits
 from .block import Block, OpIds
-from .calls import checked
+from .calls import checks_calls
 from .context import global_program
 from .dtypes import DType, DTypeLike, as_dtype, is_float
 from .errors import ArgumentError, DTypeError, FileError, NotFoundError, ProgramError, suggest
@@ -33,6 +33,7 @@ class Objective:
     gradients: tuple[tuple[Parameter, Variable], ...]
 
 
+@checks_calls
 @shows(
     *("seed", "default_dtype", "scope", "global_block", "var", "inputs", "states", "parameters"),
     *("clone", "serialize_to_string", "parse_from_string", "to_networkx"),
@@ -47,7 +48,6 @@ class Program:
 
     is_part = False  # It is what one rank runs of another program.
 
-    @checked
     def __init__(self, seed: int = 0, default_dtype: DTypeLike = "float32") -> None:
         self.seed = as_int(seed, "the seed")
         if not -(2**63) <= self.seed < 2**63:
@@ -69,6 +69,11 @@ class Program:
 
     def global_block(self) -> Block:
         return self._block
+
+    @property
+    def revision(self) -> int:
+        """It changes whenever the graph does."""
+        return self._block.revision
 
     def var(self, key: str | Variable) -> Variable:
         """The variable of that name, or the one that stands here for a variable of a clone."""
@@ -118,7 +123,6 @@ class Program:
     def parameters(self) -> list[Parameter]:
         return [x for x in self._block.sources() if isinstance(x, Parameter)]
 
-    @checked
     def clone(self, for_test: bool = False, *, minimizing: Variable | str | None = None) -> Program:
         """A copy that shares this program's state.
 

@@ -38,6 +38,7 @@ _kernels: dict[str, dict[KernelKey, Kernel]] = {}
 _functions: dict[str, Callable[..., Any]] = {}
 
 
+@checked
 def register(cls: OpClass) -> OpClass:
     """Class decorator: make an op known by its `type`, with its `kernel` as the reference."""
     name = cls.__dict__.get("type")

@@ -13,6 +13,7 @@ import numpy.typing as npt
 
 from . import habits
 from .block import Block
+from .calls import checks_calls
 from .dims import evaluate_shape, format_shape
 from .dtypes import Array, cast_without_loss
 from .errors import FeedError, NotFoundError, ProgramError, suggest
@@ -38,6 +39,7 @@ class Replica:
     behind: bool = True  # the host's array has changed
 
 
+@checks_calls
 @shows("step", "keys", "update")
 @habits.explains("a scope", habits.SCOPE)
 class Scope:

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from . import dims
+from .calls import checks_calls
 from .dims import Dim, Shape, Size
 from .dtypes import DType
 from .errors import ArgumentError, ShapeError
@@ -23,6 +24,7 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 COMPILERS_DIMS = "chunks#"  # how their names start
 
 
+@checks_calls
 @shows("shape", "dtype")
 @dataclass(frozen=True, slots=True)
 class TensorType:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from . import habits
-from .calls import checked
+from .calls import checks_calls
 from .dims import Shape
 from .dtypes import Array, DType
 from .errors import CallError, Location, ProgramError, ShapeError
@@ -36,6 +36,7 @@ def _reflected(name: str) -> Callable[[Variable, Any], Variable]:
     return lambda self, other: op_function_named(name)(other, self)
 
 
+@checks_calls
 @shows("name", "shape", "dtype", "ndim", "T", "program", "stop_gradient", "named")
 @habits.explains("a variable", habits.VARIABLE)
 class Variable:
@@ -45,7 +46,6 @@ class Variable:
     is_set_aside = False  # It is state that has left its program until it is used again.
     exact: Variable | None = None  # If it is weakly typed, as `1 / dim` is: its unrounded value.
 
-    @checked
     def __init__(self, block: Block, name: str, type: TensorType) -> None:
         self.block = block
         self._name = name  # Its block files it under that, so only the block changes it.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..executor.ranks import join_early
+from ..framework.calls import checked
 from ..framework.job import current_job
 from ..ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from .parallel import data_parallel
@@ -22,11 +23,13 @@ def __dir__() -> list[str]:
     return __all__
 
 
+@checked
 def get_rank() -> int:
     """This process's number in the job, from 0."""
     return current_job().rank
 
 
+@checked
 def get_world_size() -> int:
     """How many ranks the job has."""
     return current_job().size

@@ -18,13 +18,13 @@ from ..framework.block import Block
 from ..framework.context import building_with, name_scope, program_guard
 from ..framework.declare import data
 from ..framework.dtypes import Array, cast_without_loss
-from ..framework.errors import GradientError, ProgramError, RunError
+from ..framework.errors import GradientError, Location, ProgramError, RunError
 from ..framework.job import current_job
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Objective, Program
 from ..framework.shapes import TensorType
 from ..framework.variable import Parameter, Variable
-from ..ops.checks import check
+from ..ops.checks import Check
 from .batches import share_of
 from .parallel import row_axes
 
@@ -32,6 +32,13 @@ Feed: TypeAlias = Mapping[Any, Any]
 Gradients: TypeAlias = dict[str, Array]
 
 _NOT_FINITE = "the loss is {value}, so the step was not applied; og.check_numerics finds the cause"
+
+
+class _NotFiniteError(RunError):
+    """A loss that is NaN or infinite."""
+
+    def blame(self, name: str, operands: str, location: Location | None) -> None:
+        """The user built no such check, so it names no op and no line."""
 
 
 def objectives_of(program: Program) -> list[Objective]:
@@ -103,18 +110,14 @@ class Stepper:
         self._pairs = [pair for objective in objectives for pair in objective.gradients]
         self.revision = program.global_block().revision
         # A run that fails writes nothing, so a check keeps a bad loss from the weights.
+        finite = Check(message=_NOT_FINITE).with_attributes(error=_NotFiniteError)
         with _editing_clone(program) as guarded:
             losses = [guarded.var(name) for name in self.losses]
-            checked = [check(x, ops.isfinite(x), _NOT_FINITE).name for x in losses]
+            checked = [finite(x, ops.isfinite(x)).name for x in losses]
         self.guarded, self._fetches = spread(guarded), [*checked, *metrics]
 
     def run(self, feed: Feed) -> list[float]:
-        try:
-            return [mean_of(x) for x in self._executor.run(self.guarded, feed, self._fetches)]
-        except RunError as error:
-            if error.message.endswith(_NOT_FINITE.partition("}")[2]):
-                raise RunError(error.message) from None  # The user built no such check.
-            raise
+        return [mean_of(x) for x in self._executor.run(self.guarded, feed, self._fetches)]
 
     def run_watched(self, feed: Feed, hook: Callable[[Gradients], None]) -> list[float]:
         """Only the second half writes, so a hook that raises leaves all state as it was."""
@@ -130,7 +133,7 @@ class Stepper:
         hook(gradients)
         for loss in values[: len(self.losses)]:
             if not math.isfinite(loss):
-                raise RunError(_NOT_FINITE.format(value=loss))
+                raise _NotFiniteError(_NOT_FINITE.format(value=loss))
         if odd := gradients.keys() ^ {inlet.parameter.name for inlet in inlets}:
             raise GradientError(
                 f"a callback added or removed the gradient {min(odd, key=str)!r}; "

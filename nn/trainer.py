@@ -13,7 +13,7 @@ from ..executor.feeds import as_feed
 from ..executor.plan import Plan
 from ..executor.ranks import ranks
 from ..framework import habits
-from ..framework.calls import Checked, checked
+from ..framework.calls import Checked
 from ..framework.errors import ArgumentError, Error, FeedError, FileError
 from ..framework.files import PathLike, as_path, load_state
 from ..framework.program import Program, require_program
@@ -115,7 +115,6 @@ class Trainer(metaclass=Checked):
         """End the fit after the step that is under way. A signal handler may call this."""
         self._asked_to_stop = True
 
-    @checked
     def fit(
         self,
         data: Data,
@@ -168,7 +167,6 @@ class Trainer(metaclass=Checked):
             self._ranks.meet("the end of a fit")  # Then any rank can read what rank 0 has saved.
         return self.history
 
-    @checked
     def evaluate(self, data: Data, batch_size: int | None = None) -> Metrics:
         """The means of the losses and metrics over `data`, in test mode."""
         with self._ranks.together():

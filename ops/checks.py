@@ -32,6 +32,7 @@ class Check(OperatorWithKernel):
     type = "check"
     only_moves = True
     can_fail = True
+    error = RunError  # what it raises. It is not saved, so only a run's own copies may change it.
     message: str
     sizes: Shape = ()
     zero: Size = 0
@@ -47,7 +48,7 @@ class Check(OperatorWithKernel):
             message = self.message.replace("{value}", str(x[~valid][0]))
             for position, size in enumerate(self.sizes):
                 message = message.replace(f"{{{position}}}", str(size))
-            raise RunError(message)
+            raise self.error(message)
         return x
 
     def grad(self, g: Variable, out: Variable, x: Variable, valid: Variable) -> Gradients:

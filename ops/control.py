@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..framework.block import Block, needed_ops, trace
-from ..framework.calls import has_started
+from ..framework.calls import was_refused
 from ..framework.context import building_with
 from ..framework.dims import Dim, symbols_of
 from ..framework.dtypes import BOOL, cast_without_loss, is_float
@@ -95,7 +95,7 @@ def call_back(function: Callable[..., Any], arguments: Sequence[Any], usage: str
     try:
         return function(*arguments)
     except TypeError as error:
-        if has_started(error):
+        if not was_refused(error, function, arguments, {}):
             raise
         raise CallError(f"{usage}, but {error}") from None
 

@@ -1,6 +1,5 @@
 """Each common mistake gets an error that leads to the fix. mistakes.txt lists them."""
 
-import inspect
 import pickle
 import shlex
 from contextlib import nullcontext
@@ -17,7 +16,6 @@ from opgraph.tools.main import main
 
 LINES = Path(__file__).with_name("mistakes.txt").read_text("utf-8").splitlines()
 ROWS = dict(line.split(" => ") for line in LINES if line and not line.startswith("#"))
-NOT_CALLED = (Exception, og.Block, og.Dim, og.OperatorWithKernel, og.TensorType)
 
 
 def small_model():
@@ -58,16 +56,6 @@ def test_the_error_leads_to_the_fix(mistake, folder, monkeypatch):
     with guard, pytest.raises(og.Error) as caught:
         exec(mistake.removeprefix("!"), names)
     assert ROWS[mistake] in str(caught.value)
-
-
-@pytest.mark.parametrize("module", [og, nn, og.optimizer, og.initializer, og.distributed])
-def test_every_wrong_keyword_is_explained(module):
-    for name in set(module.__all__) - {"Identity", "register"}:
-        value = getattr(module, name)
-        is_not_called = inspect.isclass(value) and issubclass(value, NOT_CALLED)
-        if callable(value) and not is_not_called and inspect.signature(value).parameters:
-            with pytest.raises(og.Error, match="no keyword 'colour'"), value(colour=1):
-                pass
 
 
 def test_a_refused_attribute_is_absent_to_python_and_free_for_a_layer_of_ones_own():

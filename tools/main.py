@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from .. import __version__
-from ..framework.errors import Error, MissingFeedError
+from ..framework.errors import Error, MissingFeedError, suggest
 from .check import check
 from .convert import convert
 from .debug import debug
@@ -36,8 +36,10 @@ class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except click.UsageError as error:
-            raise _with_remedy(error) from None
+        except click.NoSuchOption as error:
+            if (ours := _OUR_FLAGS.get(error.option_name)) in _flags(error.ctx):
+                raise click.UsageError(f"{error.message} Write {ours}.", error.ctx) from None
+            raise
         except (click.ClickException, click.Abort, click.exceptions.Exit, BrokenPipeError):
             raise
         except Exception as error:
@@ -48,24 +50,33 @@ class _Commands(click.Group):
     def resolve_command(
         self, ctx: click.Context, args: list[str]
     ) -> tuple[str | None, click.Command | None, list[str]]:
+        if not args[0].startswith("-") and not self.get_command(ctx, args[0]):
+            names = ", ".join(self.commands)
+            ctx.fail(
+                f"No such command {args[0]!r}{suggest(args[0], self.commands) or '.'} "
+                f"The commands are {names}: opgraph run MODEL ..."
+            )
         name, command, rest = super().resolve_command(ctx, args)
         return name, command, _with_repeated_flags(rest)
 
 
-def _with_remedy(error: click.UsageError) -> click.UsageError:
-    """Add what is likely meant by a word that click does not know."""
-    ctx, message = error.ctx, error.message
-    command = ctx.command if ctx else None
-    flags = {flag for parameter in getattr(command, "params", ()) for flag in parameter.opts}
-    uses = [use for flag, use in _FILE_FLAGS.items() if flag in flags]
-    if isinstance(error, click.NoSuchOption) and _OUR_FLAGS.get(error.option_name) in flags:
-        return click.UsageError(f"{message} Write {_OUR_FLAGS[error.option_name]}.", ctx)
-    if isinstance(command, click.Group) and message.startswith("No such command"):
-        names = ", ".join(command.commands)
-        return click.UsageError(f"{message} The commands are {names}: opgraph run MODEL ...", ctx)
-    if uses and "unexpected extra argument" in message:
-        return click.UsageError(f"{message}. Give {', and '.join(uses)}.", ctx)
-    return error
+def _flags(ctx: click.Context | None) -> set[str]:
+    return {flag for parameter in (ctx.command.params if ctx else ()) for flag in parameter.opts}
+
+
+def _refusing_extra_words(command: click.Command) -> click.Command:
+    """click's own refusal of a word after the model does not say which flag it lacks."""
+    callback = command.callback
+
+    @click.pass_context
+    def refusing(ctx: click.Context, /, **options: Any) -> Any:
+        if ctx.args:
+            uses = ", and ".join(use for flag, use in _FILE_FLAGS.items() if flag in _flags(ctx))
+            ctx.fail(f"Got an unexpected {' '.join(ctx.args)!r}." + (uses and f" Give {uses}."))
+        return callback and callback(**options)
+
+    command.allow_extra_args, command.callback = True, refusing
+    return command
 
 
 def _with_repeated_flags(words: list[str]) -> list[str]:
@@ -96,7 +107,9 @@ def _describe(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[run, train, show, profile, check, debug, draw, convert],
+    commands=[
+        *map(_refusing_extra_words, (run, train, show, profile, check, debug, draw, convert))
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="opgraph")

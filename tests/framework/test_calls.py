@@ -7,6 +7,7 @@ import pytest
 
 import opgraph as og
 from opgraph import initializer, nn, optimizer
+from opgraph.ops.control import call_back
 
 VALUES = np.arange(1, 7, dtype="float32").reshape(2, 3)
 
@@ -50,6 +51,12 @@ def test_the_learning_rate_takes_paddles_name():
     [
         (lambda x: og.sum(x, dim=1), r"sum has no keyword 'dim'; did you mean 'axis'"),
         (lambda x: og.sum(x, keepdim=True), "did you mean 'keepdims'"),
+        (lambda x: og.scatter(x, 0, [[0]], x, reduce="add"), r"use og\.scatter_reduce"),
+        (lambda x: og.mse_loss(x, x, reduce=False), "did you mean 'reduction'"),
+        (lambda x: og.sum(x, reduce=False), r"no keyword 'reduce'\n"),
+        (lambda x: og.Executor(name="e"), r"no keyword 'name'\n"),
+        (lambda x: og.save(x.program, "m.opg", inplace=1), r"no keyword 'inplace'\n"),
+        (lambda x: x.program.var(name="x"), r"called as var\(key\)"),
         (lambda x: og.flip(x, dims=[0]), "did you mean 'axis'"),
         (lambda x: og.relu(x, name="y"), r"\.named"),
         (lambda x: og.relu(x, other=x), r"no keyword 'other'\n  it is called as relu\(x\)"),
@@ -97,3 +104,12 @@ def test_a_users_class_keeps_its_own_keywords():
 def test_classes_show_their_parameters():
     assert list(inspect.signature(nn.Linear).parameters)[:2] == ["in_features", "out_features"]
     assert {"betas", "clip_grad_norm"} < set(inspect.signature(optimizer.AdamW).parameters)
+
+
+def test_a_call_is_judged_by_its_arguments_and_not_by_where_it_failed():
+    """A built-in function fails without a frame of its own, though it takes these arguments."""
+    with pytest.raises(TypeError, match="len") as caught:
+        call_back(len, [3], "usage")
+    assert not isinstance(caught.value, og.Error)
+    with pytest.raises(og.ArgumentError, match="usage, but"):
+        call_back(len, [3, 4], "usage")
