@@ -126,3 +126,17 @@ def test_the_windows_of_a_network_are_one_condition():
 
     model = assert_agrees(build, [(15, 1), (40, 1)], [(14, 1), (2, 1)])
     assert [node.op_type for node in model.graph.node].count("LessOrEqual") == 1
+
+
+def test_an_imported_branch_of_another_rank_fails_in_the_export_too(tmp_path):
+    graph = """g (float[B, T] x) => (float[B] y) <int64[1] one = {1}> {
+        length = Shape<start = 1>(x)  is_one = Equal(length, one)
+        h = If(is_one) <then_branch = a () => (s) { s = Squeeze(x, one) },
+                        else_branch = b () => (k) { k = Identity(x) }>
+        y = Relu(h) }"""
+    model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 17]> {graph}')
+    onnx.save(model, tmp_path / "m.onnx")
+    exported = Exported(og.from_onnx(tmp_path / "m.onnx"), ["y"])
+    assert exported.run(None, {"x": [[-1], [2]]}, ["y"])[0].tolist() == [0, 2]
+    with pytest.raises(Exception, match="out of data bounds"):
+        exported.run(None, {"x": [[1, 2], [3, 4]]}, ["y"])
