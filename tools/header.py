@@ -125,7 +125,9 @@ class FirstRow:
         tops = [c.top for c in filled]
         if tops == ["", *map(str, range(len(tops) - 1))] or self.is_years():
             return True
-        if not self._height or self._rows_run_on():
+        if not self._height:
+            return None if self._is_dated and self._step == 1 else False
+        if self._rows_run_on() or any(map(math.isinf, self._labels)):
             return False
         if tops == list(map(str, range(len(tops)))):
             return self._positions_are_header()
@@ -188,7 +190,8 @@ class FirstRow:
                 return True
         if self._is_dated and is_sorted and (has_corner or is_even or self._step == 1):
             return count > 1 or not any(map(is_dated, columns[0].cells))
-        if has_corner and is_sorted and count > 1 and (has_empty_corner or self._names_a_kind()):
+        are_whole = not any(_decimals(c.top) for c in columns)
+        if are_whole and is_sorted and count > 1 and (has_empty_corner or self._names_a_kind()):
             return True
         rows = zip(*(c.values for c in columns), strict=False)
         is_only_series = is_even and all(_step(row) is None for row in rows)

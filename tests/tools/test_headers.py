@@ -47,6 +47,8 @@ DATA = [
     "5.1,3.5,1.4,0.2,setosa/4.9,3,1.4,0.2,setosa/7,3.2,4.7,1.4,versicolor",
     "true,1/false,0",
     "0,1,2",
+    "inf,1250.25,3/-1.125,2,0/7.5,3.25,1",
+    ",1250.25,3/-1.125,2,0/7.5,3.25,1",
 ]
 EITHER = [
     "0,1,2/1,2,3/4,5,6",
@@ -109,6 +111,11 @@ def test_random_tables_without_a_header_are_read_whole():
         values = rng.normal(0, 10.0 ** (number % 4), shape).round(number % 3)
         found, lines = count_rows("/".join(",".join(f"{x:g}" for x in row) for row in values))
         assert found == lines
+
+
+def test_years_alone_are_not_taken_for_a_row():
+    with pytest.raises(og.FileError, match="may be a header"):
+        count_rows("region,2019,2020")
 
 
 def test_years_under_names_are_a_second_header():
