@@ -6,6 +6,7 @@ from . import nn
 from .compiler.precision import amp
 from .executor.divergence import compare_executors
 from .executor.executor import Executor
+from .executor.gradient_check import check_gradients
 from .executor.numerics import check_numerics
 from .framework import habits as _habits
 from .framework.backward import append_backward, gradients
@@ -29,11 +30,11 @@ from .framework.errors import (
     ShapeError,
 )
 from .framework.files import load, load_state, save
-from .framework.gradient_check import check_gradients
+from .framework.kernels import register_kernel
 from .framework.operator import OperatorWithKernel
 from .framework.place import CPUPlace, CUDAPlace
 from .framework.program import Program
-from .framework.registry import register, register_kernel
+from .framework.registry import register
 from .framework.scope import Scope
 from .framework.shapes import TensorType
 from .framework.variable import Parameter, Variable

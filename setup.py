@@ -7,7 +7,7 @@ from setuptools import setup
 from setuptools.command.build_py import build_py
 
 FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "nn", "interop", "tools"]
-FOLDERS += ["executor.cpu", "executor.cuda"]
+FOLDERS += ["executor.cpu", "executor.cpu.claims", "executor.cuda"]
 FOLDERS += ["interop.exporter", "interop.importer", "interop.importer.converters"]
 FOLDERS += ["interop.importer.converters.microsoft"]
 

@@ -7,16 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..framework.block import Block, OpIds
+from ..framework.block import Block
 from ..framework.context import building_with
 from ..framework.dims import evaluate, product
 from ..framework.dtypes import DType
 from ..framework.operator import OperatorWithKernel, communicates
+from ..framework.rewrite import close, empty_like, rewrite_ops
 from ..framework.variable import Variable
 from ..ops.collectives import AllGather, AllReduce
 from ..ops.joining import concat, split_axis
 from ..ops.views import reshape
-from .graph import copy_op
 
 BUCKET_BYTES = 4 << 20
 
@@ -111,15 +111,12 @@ def bucket_collectives(source: Block) -> Block:
     """Start those of `data_parallel` as early as they can, in buckets. A user's own stay put."""
     if not any(op.communicates for op in source.ops) or not (kinds := _kinds(source.ops)):
         return source
-    graph = Block(source.program, OpIds())
-    values = {x: graph.add_input(x.name, x.type) for x in source.inputs}
-    with building_with(block=graph):
-        for ops in _in_buckets(source.ops, kinds):
-            inputs = [values[x] for op in ops for x in op.inputs]
-            if len(ops) == 1:
-                results = copy_op(graph, ops[0], inputs)
-            else:
-                results = _joined(ops, inputs, kinds[ops[0]].copies)
-            values.update(zip((x for op in ops for x in op.outputs), results, strict=True))
-    graph.outputs = [values[x] for x in source.outputs]
-    return graph
+    graph, values = empty_like(source)
+    for ops in _in_buckets(source.ops, kinds):
+        if len(ops) > 1:
+            with building_with(block=graph):
+                results = _joined(ops, [values[op.inputs[0]] for op in ops], kinds[ops[0]].copies)
+            values.update(zip((op.outputs[0] for op in ops), results, strict=True))
+        else:
+            rewrite_ops(graph, ops, values)
+    return close(graph, [values[x] for x in source.outputs])

@@ -14,10 +14,11 @@ from . import expr
 from .expr import Expr, Read, Rewriter, reads_of
 from .index import Index, combine, flatten
 from .inlining import choose_inlining
-from .loops import Buffer, Contraction, HostCall, Sort, Store, Target
+from .loops import Buffer, Contraction, HostCall, Sort, Store
 from .nests import Nest, in_stripes, memory_order, reduction_nests, without_divisions
 from .products import lower_product
 from .stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
+from .target import Target
 from .transposes import with_the_grain
 
 

@@ -270,10 +270,10 @@ class StageBuilder:
             return
         self._bound[-1].add(name)
         op = self.op.with_attributes(symbols=bound)  # A run keeps these. Others are stale.
-        self._call_kernel(op, [size])
+        self.call_kernel(op, [size])
         self.regions[-1].floor = len(self.regions) - 1  # What follows may need the new dim.
 
-    def _call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:
+    def call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:
         if isinstance(op, AllReduce) and op.in_place:
             (bucket,) = inputs
             bucket.lay_out(Buffer(bucket.name, bucket.dtype, bucket.size))
@@ -297,7 +297,7 @@ class StageBuilder:
                 found = op.lower(self, *op.arguments(operands))
                 values.update(zip(op.outputs, found if op.gives_tuple else [found], strict=True))
             else:
-                values.update(zip(op.outputs, self._call_kernel(op, operands), strict=True))
+                values.update(zip(op.outputs, self.call_kernel(op, operands), strict=True))
         self.op = outer
         return [values[x] for x in block.outputs]
 

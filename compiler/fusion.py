@@ -13,8 +13,9 @@ from ..framework.dims import Size
 from .buffering import Nested, Node
 from .groups import EpilogueGroup, RowGroup
 from .index import typical
-from .loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Target, Wait
+from .loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Wait
 from .nests import SMALL, Nest
+from .target import Target
 
 MOST_CANDIDATES = 32  # Keeps the pass linear where very many nests read one buffer.
 

@@ -10,8 +10,9 @@ from ..framework.dims import Size, ceil_divide, exact_quotient
 from . import expr
 from .expr import Expr, Rewriter
 from .index import Index, Var, count_of, few, flatten, typical, unflatten
-from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep, Target
+from .loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
 from .nests import MOST_SUMMED_ROWS, Nest, merged_loops, sums_too_many
+from .target import Target
 
 MOST_MEMBERS = 24
 TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
@@ -215,19 +215,6 @@ def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
         yield step
         if isinstance(step, Control):
             yield from all_steps((*step.first, *step.second))
-
-
-@dataclass(frozen=True)
-class Target:
-    """What the compiler needs to know of a back end."""
-
-    # How many columns of a product it takes at once, given the dtype and how many there are.
-    panel_width: Callable[[DType, Size], int]
-    # Whether a product's operands may both be float16 or both bfloat16. Its sum is float32 anyway.
-    multiplies_halves: bool = False
-    # A GPU wants many short rows and small chunks. It leaves its products to a library, which takes
-    # strided matrices (b as panels of one column) and runs no epilogue.
-    is_gpu: bool = False
 
 
 @dataclass(frozen=True, eq=False)

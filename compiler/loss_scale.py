@@ -7,11 +7,13 @@ import functools
 import operator
 
 from .. import ops
-from ..framework.block import Block, needed_ops
+from ..framework.block import Block
 from ..framework.clone import stays_in_test
 from ..framework.context import Role, building_with, current_block
 from ..framework.declare import create_global_var
 from ..framework.dtypes import FLOAT32, INT64, DType, is_float
+from ..framework.liveness import needed_ops
+from ..framework.rewrite import copy_op
 from ..framework.variable import Variable
 from ..ops.indexed import Gather, Scatter
 
@@ -62,7 +64,7 @@ def skip_overflows(block: Block) -> None:
         for write in writes:
             state, value = write.inputs
             if state is not scale and state is not good:
-                write.copy_to(block, [state, _only_if(finite, value, state)])
+                copy_op(write, [state, _only_if(finite, value, state)])
         grows = finite & (good + 1 >= interval)
         factor = ops.where(grows, 2.0, ops.where(finite, 1.0, 0.5))
         ops.assign(scale, ops.clip(scale * factor, LOWEST, HIGHEST))

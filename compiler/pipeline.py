@@ -2,26 +2,59 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ..framework.block import Block
 from ..framework.dims import product
-from ..ops.loop_merging import merge_loops
+from ..framework.errors import Error
+from ..framework.variable import Variable
 from .buckets import bucket_collectives
 from .buffering import to_nodes
 from .builder import StageBuilder
+from .equal_dims import unify_dims
 from .folding import split_setup
 from .fusion import fuse
-from .graph import decompose, unify_dims
-from .loops import Buffer, Kind, LoopProgram, Target
-from .simplify import simplify
+from .loop_merging import merge_loops
+from .loops import Buffer, Kind, LoopProgram
+from .merging import merge_equal_ops
+from .selection import Decision, select_kernels
+from .simplify import fold_constants, transpose_products
+from .target import Target
+from .trimming import trim_control_flow
+from .verify import verify
 
-GRAPH_PASSES = (decompose, merge_loops, unify_dims, simplify, bucket_collectives)
+# They run in this order, after kernel selection has left only primitives and selected ops.
+GRAPH_PASSES = (
+    merge_loops,
+    unify_dims,
+    merge_equal_ops,
+    trim_control_flow,
+    fold_constants,
+    transpose_products,
+    bucket_collectives,
+)
+verifies = False  # whether the graph is checked after each pass, as it is in the tests
 
 
-def optimize(graph: Block) -> Block:
+def optimize(
+    graph: Block,
+    target: Target,
+    fixed: Sequence[Variable] = (),
+    decisions: list[Decision] | None = None,
+) -> Block:
+    """The graph to lower. Its `fixed` inputs are the same from run to run."""
+    graph = _verified(select_kernels(graph, target, fixed, decisions), select_kernels)
     for graph_pass in GRAPH_PASSES:
-        graph = graph_pass(graph)
+        graph = _verified(graph_pass(graph), graph_pass)
+    return graph
+
+
+def _verified(graph: Block, graph_pass: Callable[..., Block]) -> Block:
+    try:
+        if verifies:
+            verify(graph)
+    except Error as error:
+        raise AssertionError(f"{graph_pass.__name__} gave a faulty graph: {error}") from error
     return graph
 
 

@@ -10,6 +10,7 @@ widened. That equals scaling the loss, and leaves no float32 gradient scaled.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -18,24 +19,21 @@ import numpy as np
 from ..framework.block import Block
 from ..framework.calls import checked
 from ..framework.clone import (
-    Values,
     copy_objectives,
-    derive_again,
     empty_clone,
-    inner_ops,
     join_family,
+    rewrite_and_derive,
 )
 from ..framework.context import Role, building_with, current_block
 from ..framework.dtypes import FLOAT16, FLOAT32, DType, DTypeLike, as_dtype, is_float, is_half
 from ..framework.errors import ArgumentError, DTypeError, ProgramError
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program, require_program
+from ..framework.rewrite import Values, empty_like, rebuild_op
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
 from ..ops.control import ControlFlowOp
-from ..ops.creation import Cast, Identity, cast, identity
-from ..ops.elementwise import ElementwiseOp
-from ..ops.indexed import Scatter
+from ..ops.creation import cast, identity
 from ..ops.scaling import ScaleGradient
 from .loss_scale import HIGHEST, LOWEST, SCALE, declare_scale, skip_overflows
 
@@ -60,7 +58,7 @@ def amp(
     block = mixed.global_block()
     with building_with(block=block, role=Role.FORWARD, name_scope=""):
         scale = declare_scale(loss_scale, growth_interval) if half == FLOAT16 else None
-        _Mixer(half, scale).copy(program.global_block(), values)
+        _mix(program.global_block(), values, half, scale)
     copy_objectives(program, mixed, values)
     skip_overflows(block)
     join_family(program, mixed)
@@ -95,72 +93,33 @@ def _holds_products(op: OperatorWithKernel) -> bool:
     )
 
 
-class _Mixer:
-    """Fills the current block. `scale` is a variable of that block, or None for no scaling."""
+def _mix(source: Block, values: Values, half: DType, scale: Variable | None) -> None:
+    """Fill the current block. `scale` is a variable of that block, or None for no scaling."""
 
-    def __init__(self, half: DType, scale: Variable | None) -> None:
-        self._half, self._scale = half, scale
+    def border(x: Variable, inverse: bool) -> Variable:
+        return x if scale is None else ScaleGradient(inverse=inverse)(x, scale)
 
-    def copy(self, source: Block, values: Values) -> None:
-        """Copy the ops, deriving each gradient again where it stood."""
-        requests = {request.results[0]: request for request in source.requests}
-        inner = inner_ops(source)
-        for op in source.ops:
-            if op.outputs and (request := requests.get(op.outputs[0])):
-                derive_again(request, values)
-                _match_inner_values(request.results, values)
-            elif op not in inner:
-                if lost := [x for x in op.inputs if x not in values]:
-                    raise ProgramError(
-                        f"{op.type} uses {lost[0]}, an inner value of a gradient, which amp "
-                        "derives again; apply amp first",
-                        op.location,
-                    )
-                outputs = self._op(op, [values[x] for x in op.inputs])
-                values.update(zip(op.outputs, outputs, strict=True))
-
-    def _op(self, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-        block = current_block()
-        if not _is_lowered(op) and not _holds_products(op):
-            return op.copy_to(block, inputs).outputs
-        with building_with(location=op.location, role=op.role, name_scope=op.name_scope):
-            outputs = self._product(op, inputs) if op.is_product else self._control(op, inputs)
-        for new, old in zip(outputs, op.outputs, strict=True):
-            block.relabel(new, old.name)
-            new.stop_gradient = old.stop_gradient
-        return outputs
-
-    def _product(self, op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable]:
-        operands = [
-            cast(self._border(x, inverse=True), self._half) if is_float(x.dtype) else x
-            for x in inputs
-        ]
-        product = op.with_attributes()  # It keeps its id, and so its draws.
-        product.attach(current_block(), op.arguments(operands))
-        return [
-            self._border(cast(x, FLOAT32), inverse=False) if is_half(x.dtype) else identity(x)
-            for x in product.outputs
-        ]
-
-    def _border(self, x: Variable, inverse: bool) -> Variable:
-        return x if self._scale is None else ScaleGradient(inverse=inverse)(x, self._scale)
-
-    def _control(self, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-        """Its blocks capture the scale as one more input."""
-        mixed = op.with_blocks(self._block)
-        mixed.attach(current_block(), inputs if self._scale is None else [*inputs, self._scale])
-        return mixed.outputs
-
-    def _block(self, source: Block) -> Block:
-        outer = current_block()
-        block = Block(outer.program, outer.ids)
-        block.counters = dict(source.counters)
-        values = {x: block.add_input(x.name, x.type) for x in source.inputs}
-        scale = None if self._scale is None else block.add_input(SCALE, self._scale.type)
+    def nested(inner: Block) -> Block:
+        block, values = empty_like(inner, ids=current_block().ids)
+        own_scale = None if scale is None else block.add_input(SCALE, scale.type)
         with building_with(block=block):
-            _Mixer(self._half, scale).copy(source, values)
-        block.outputs = [values[x] for x in source.outputs]
+            _mix(inner, values, half, own_scale)
+        block.outputs = [values[x] for x in inner.outputs]
         return block
+
+    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable] | None:
+        if _holds_products(op):  # Its blocks capture the scale as one more input.
+            return rebuild_op(op.with_blocks(nested), inputs if scale is None else [*inputs, scale])
+        if not _is_lowered(op):
+            return None
+        halves = [cast(border(x, True), half) if is_float(x.dtype) else x for x in inputs]
+        return [
+            border(cast(x, FLOAT32), False) if is_half(x.dtype) else identity(x)
+            for x in rebuild_op(op, halves)
+        ]
+
+    match = functools.partial(_match_inner_values, values=values)
+    rewrite_and_derive(source, source.ops, values, rule, after_deriving=match)
 
 
 def _match_inner_values(gradients: Sequence[Variable], values: Values) -> None:
@@ -169,11 +128,7 @@ def _match_inner_values(gradients: Sequence[Variable], values: Values) -> None:
     while pending:
         x = pending.pop()
         old, new = x.op, values[x].op
-        if (
-            isinstance(old, (Identity, ElementwiseOp, Cast, Scatter))
-            and new
-            and new.type == old.type
-        ):
+        if old and old.linear_inputs and new and new.type == old.type:
             for before, after in zip(old.inputs, new.inputs, strict=True):
                 if before not in values and before.type == after.type:
                     values[before] = after

@@ -10,9 +10,10 @@ from ..framework.dims import Size, ceil_divide, exact_quotient
 from . import expr
 from .expr import Read, Rewriter
 from .index import ZERO, Index, Var, count_of, flatten, typical, unflatten, variables_of
-from .loops import Buffer, Contraction, Kind, Origins, Store, Target
+from .loops import Buffer, Contraction, Kind, Origins, Store
 from .nests import SHORTEST_LAST_AXIS, Nest, folded, memory_order
 from .stages import Product
+from .target import Target
 from .transposes import tiled
 
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.

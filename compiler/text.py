@@ -20,6 +20,7 @@ from .loops import (
     Step,
     Sweep,
 )
+from .selection import DECOMPOSED, GENERATED, Decision
 
 
 def format_origins(origins: Origins) -> str:
@@ -148,3 +149,17 @@ class _Printer:
             yield from _indented(self.sweep(Sweep((), step.epilogue)))
         else:
             yield f"sort {step.rows} rows of {step.length}  # {format_origins(step.origins)}"
+
+
+def format_decisions(decisions: Sequence[Decision]) -> str:
+    """Each op with what computes it. Of its parts, only those that had a choice are listed."""
+    lines: list[str] = []
+    for decision in reversed(decisions):
+        op, indent = decision.op, "  " * decision.depth
+        own = [f"{indent}{op.type}({', '.join(x.name for x in op.inputs)}): {decision.chosen}"]
+        own[0] += f"  # {op.location}" if op.location and not decision.depth else ""
+        own += [f"{indent}  not {name}: {reason}" for name, reason in decision.refusals]
+        has_choice = decision.refusals or decision.chosen not in (DECOMPOSED, GENERATED)
+        if has_choice or not decision.depth or (lines and lines[-1].startswith(indent + " ")):
+            lines += reversed(own)
+    return "\n".join(map(printable, reversed(lines)))

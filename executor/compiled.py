@@ -9,15 +9,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from ..compiler.graph import prune
-from ..compiler.loops import Buffer, Kind, LoopProgram, Target
+from ..compiler.loops import Buffer, Kind, LoopProgram
 from ..compiler.pipeline import optimize, to_loops
-from ..compiler.winograd import Winograd, use_winograd
-from ..framework.block import Block, needed_ops
+from ..compiler.selection import Decision, Selected
+from ..compiler.target import Claim, Target
+from ..framework.block import Block
 from ..framework.dims import symbols_of
 from ..framework.errors import RunError
+from ..framework.liveness import all_ops, needed_ops
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
+from ..framework.rewrite import prune
 from ..framework.scope import Scope
 from ..framework.variable import Variable
 from .plan import Plan
@@ -44,13 +46,13 @@ def compiling() -> Iterator[None]:
                 gc.enable()
 
 
-def optimized_graph(plan: Plan, winograd: bool = False) -> Block:
+def optimized_graph(plan: Plan, target: Target, decisions: list[Decision] | None = None) -> Block:
     graph = prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
-    # One rank could not run again without Winograd while the others go on.
-    if winograd and not plan.communicates:
-        states = graph.inputs[len(plan.inputs) :]
-        graph = use_winograd(graph, (x for x in states if x.name not in plan.written))
-    return optimize(graph)
+    fixed = [x for x in graph.inputs[len(plan.inputs) :] if x.name not in plan.written]
+    # One rank could not run again while the others go on.
+    return optimize(
+        graph, target.without_retries() if plan.communicates else target, fixed, decisions
+    )
 
 
 def loop_program(plan: Plan, graph: Block, target: Target) -> LoopProgram:
@@ -80,13 +82,13 @@ class CompiledPlan(Plan):
         fetches: Sequence[Variable],
         fed: frozenset[str],
         target: Target,
-        winograd: bool = False,
     ) -> None:
         super().__init__(program, fetches, fed)
         with compiling():
-            graph = optimized_graph(self, winograd)
+            graph = optimized_graph(self, target)
             self.loops = loop_program(self, graph, target)
-        self.uses_winograd = any(isinstance(op, Winograd) for op in graph.ops)
+        chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))
+        self.target, self.claims = target, {x for x in chosen if isinstance(x, Claim)}
         self._buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )

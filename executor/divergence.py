@@ -22,6 +22,7 @@ from ..framework.variable import State, Variable
 from .executor import Executor
 from .feeds import as_feed, as_fetch_list, fed_state
 from .plan import Plan
+from .ranks import RunOnRanks
 
 _CAUSES = {
     "op": "its op gives another result for the same inputs",
@@ -132,7 +133,7 @@ class _Trial:
 
     def first_fault(self, first: Values, second: Values) -> Divergence | None:
         """The first difference that the differences between the op's inputs do not explain."""
-        sides = [(values, Run(self.key, dict(self.sizes))) for values in (first, second)]
+        sides = [(values, RunOnRanks(self.key, dict(self.sizes))) for values in (first, second)]
         for op in self.plan.ops:
             found = self.first_difference({x: first[x] for x in op.outputs}, second)
             if found or op.binds:  # An op that binds a dim runs in any case, for those after it.

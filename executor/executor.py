@@ -8,6 +8,7 @@ from typing import Any
 from ..framework.calls import checks_calls
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
+from ..framework.kernels import registrations
 from ..framework.place import CPUPlace, CUDAPlace, Place
 from ..framework.program import Program, require_program
 from ..framework.public import shows
@@ -90,7 +91,7 @@ class Executor:
         fed: frozenset[str] = frozenset(),
     ) -> Plan | JointPlan:
         """The plan that is kept with the program, or else a new one."""
-        key = (self._settings, fed, *fetch_list)
+        key = (self._settings, len(registrations), fed, *fetch_list)
         try:
             if (plan := program.plans[key]).revision == program.revision:
                 return plan

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..framework import dims
-from ..framework.block import needed_ops
 from ..framework.dims import Dim, format_shape
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import ArgumentError, FeedError, MissingFeedError, suggest
+from ..framework.liveness import needed_ops
 from ..framework.memory import require_memory
 from ..framework.program import Program
 from ..framework.scope import given_array

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ..framework.block import needed_ops
 from ..framework.dtypes import Array
+from ..framework.liveness import needed_ops
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
 from ..framework.scope import Scope

@@ -12,13 +12,13 @@ from ..framework.calls import checked
 from ..framework.context import Role
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, RunError
-from ..framework.interpreter import Run
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program, require_original
 from ..framework.scope import Scope
 from ..framework.variable import Variable
 from .feeds import as_feed, as_fetch_list, fed_state
 from .plan import Plan
+from .ranks import RunOnRanks
 
 _FAULTS = {"a NaN": np.isnan, "an infinity": np.isinf}
 _PARTS = {Role.FORWARD: "", Role.BACKWARD: " in a gradient", Role.UPDATE: " in an update"}
@@ -31,7 +31,7 @@ class NotFiniteError(RunError):
 
 
 @dataclass(frozen=True)
-class _Watched(Run):
+class _Watched(RunOnRanks):
     """A run that notes where each fault began. A loop, a branch or a composite counts as one op."""
 
     origins: dict[tuple[Variable, str], Variable] = field(default_factory=dict)

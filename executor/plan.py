@@ -8,11 +8,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ..framework.block import free_symbols, needed_ops
 from ..framework.dims import evaluate, symbol, symbols_of
 from ..framework.dtypes import Array
 from ..framework.errors import FeedError, RunError
 from ..framework.interpreter import Run, check_requirements
+from ..framework.liveness import free_symbols, needed_ops
 from ..framework.memory import require_memory
 from ..framework.operator import communicates
 from ..framework.program import Program
@@ -20,7 +20,7 @@ from ..framework.random import run_key
 from ..framework.scope import Scope
 from ..framework.variable import Data, State, Variable
 from .feeds import bind_dims, checked_feeds, fed_names, require_feeds
-from .ranks import ranks
+from .ranks import RunOnRanks, ranks
 
 
 class Plan:
@@ -74,7 +74,7 @@ class Plan:
         values, sizes = self.check(feed)
         require_memory(scope.bytes_to_initialize(self.states), "the program's state")
         values.update((state, scope.storage(state)) for state in self.states)
-        run = Run(self.key(scope), sizes)
+        run = RunOnRanks(self.key(scope), sizes)
         results = run.evaluate(self.ops, values, self.fetches)
         require_memory(sum(x.nbytes for x in results), "a copy of the fetches")
         results = [np.array(x, order="C") for x in results]

@@ -21,12 +21,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..framework.dims import format_shape
-from ..framework.dtypes import UINT8, Array, ArrayModule
+from ..framework.dtypes import UINT8, Array
 from ..framework.errors import DeviceError, Error, ProgramError, RunError, ShapeError
+from ..framework.interpreter import Run
 from ..framework.job import Job, current_job
 from ..framework.operator import OperatorWithKernel
-from ..framework.registry import register_kernel
-from ..ops.collectives import AllGather, AllReduce, Broadcast, ReduceScatter
+from ..ops.collectives import AllGather, Broadcast, ReduceScatter
 from .mpi import Mpi
 
 if TYPE_CHECKING:
@@ -235,12 +235,8 @@ def join_early() -> None:
             ranks()
 
 
-def _kernel(op: OperatorWithKernel, xp: ArrayModule, x: Array) -> Array:
-    length = op.attributes.get("length")
-    out = np.empty(x.shape if length is None else (length, *x.shape[1:]), x.dtype)
-    ranks().exchange(op, np.asarray(x, order="C"), out)
-    return out
+class RunOnRanks(Run):
+    """Runs ops one by one, and has this job's ranks carry its collectives."""
 
-
-for _op in (AllReduce, AllGather, ReduceScatter, Broadcast):
-    register_kernel(_op.type)(_kernel)
+    def exchange(self, op: OperatorWithKernel, x: Array, out: Array) -> None:
+        ranks().exchange(op, x, out)

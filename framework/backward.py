@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .block import Block, GradientRequest, needed_ops
-from .context import Role, building, building_with, builds_ops, current_block, warn_at_user_line
+from .block import Block, GradientRequest
+from .context import Role, building_with, builds_ops, current_block, warn_at_user_line
 from .dims import product
 from .dtypes import is_float
 from .errors import ArgumentError, Error, GradientError, NoGradientWarning
 from .program import describe
 from .registry import op_function_named
+from .rewrite import inline
 from .variable import Parameter, Variable
 
 if TYPE_CHECKING:
@@ -140,8 +141,7 @@ def derive(
         block.remove(block.ops[start:], start)
         raise
     reached = [(x, g) for x, g in zip(inputs, results, strict=True) if g is not None]
-    used = set(needed_ops(block.ops[start:], [g for _, g in reached]))
-    block.remove([op for op in block.ops[start:] if op not in used], start)
+    block.keep_only([g for _, g in reached], start)
     if reached:
         reached_inputs, outputs = zip(*reached, strict=True)
         block.requests.append(
@@ -223,26 +223,13 @@ def _fit(gradient: Variable, x: Variable) -> Variable:
     return op_function_named("cast")(gradient, x.dtype)
 
 
-def replay(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
-    """Copy a closed block's ops into the current block, on `inputs`, and give its outputs.
-
-    The copies keep their ids, so they draw what the originals draw, and the compiler merges them.
-    """
-    here = current_block()
-    values = dict(zip(block.inputs, map(here.resolve, inputs), strict=True))
-    for op in needed_ops(block.ops, block.outputs):
-        copy = op.copy_to(here, [values[x] for x in op.inputs], role=building.role, renamed=True)
-        values.update(zip(op.outputs, copy.outputs, strict=True))
-    return [values[x] for x in block.outputs]
-
-
 def differentiate_block(
     block: Block,
     inputs: Sequence[Variable],
     cotangents: Sequence[Variable | None],
     wanted: Sequence[bool],
 ) -> list[Variable | None]:
-    """Replay a closed block on `inputs`, and give the gradient for each one that is `wanted`."""
+    """Copy a closed block onto `inputs`, and give the gradient for each one that is `wanted`."""
     here = current_block()
     inputs = [here.resolve(x) for x in inputs]
     # One variable may be passed twice, and each use has a gradient of its own.
@@ -251,7 +238,7 @@ def differentiate_block(
         for position, x in enumerate(inputs)
     ]
     start = len(here.ops)
-    outputs = replay(block, uses)
+    outputs = inline(block, uses)  # The copies keep their ids, and so their draws.
     ops = here.ops[start:]
     stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
     asked = [x for x, want in zip(uses, wanted, strict=True) if want]

@@ -14,6 +14,7 @@ from . import habits
 from .context import building, building_with, current_block
 from .errors import ArgumentError, ProgramError
 from .limits import check_depth, check_ops, check_type
+from .liveness import needed_ops
 from .public import shows
 from .random import mix
 from .shapes import TensorType
@@ -220,6 +221,10 @@ class Block:
         self.ops[start:] = [op for op in self.ops[start:] if op not in doomed]
         self.revision += 1
 
+    def keep_only(self, outputs: Iterable[Variable], start: int = 0) -> None:
+        """Take out the ops, from position `start` on, that neither `outputs` nor a write needs."""
+        self.remove(set(self.ops[start:]).difference(needed_ops(self.ops[start:], outputs)), start)
+
     def __str__(self) -> str:
         from .text import format_block
 
@@ -243,40 +248,3 @@ def trace(
     with building_with(block=block, depth=building.depth + 1):
         block.outputs = [block.resolve(output) for output in function(*arguments)]
     return block
-
-
-def needed_ops(
-    ops: Sequence[OperatorWithKernel], outputs: Iterable[Variable]
-) -> list[OperatorWithKernel]:
-    """Those of `ops` that `outputs` or a write of state need, for a value or for a dim."""
-    live = set(outputs)
-    symbols: set[str] = set()
-    kept = []
-    for op in reversed(ops):
-        if op.writes_state or not live.isdisjoint(op.outputs) or op.binds in symbols:
-            kept.append(op)
-            live.update(op.inputs)
-            symbols.discard(op.binds or "")
-            symbols.update(op.symbols)
-    return kept[::-1]
-
-
-def free_symbols(ops: Iterable[OperatorWithKernel]) -> set[str]:
-    """The dims that `ops` need before any of them has bound those."""
-    free, bound = set(), set()
-    for op in ops:
-        free.update(op.symbols - bound)
-        bound.add(op.binds)
-    return free
-
-
-def dependents(
-    ops: Iterable[OperatorWithKernel], sources: Iterable[Variable], symbols: Iterable[str] = ()
-) -> set[Variable]:
-    """`sources`, and what `ops` make of them or of the named dims `symbols`."""
-    found, sizes = set(sources), set(symbols)
-    for op in ops:
-        if not found.isdisjoint(op.inputs) or not sizes.isdisjoint(op.symbols):
-            found.update(op.outputs)
-            sizes.update([op.binds] if op.binds else [])
-    return found

@@ -3,28 +3,31 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
 
 from .backward import derive
-from .block import Block, GradientRequest, dependents, needed_ops
+from .block import Block, GradientRequest
 from .composite import CompositeOp
 from .context import Role, building_with, current_block
 from .errors import ProgramError
+from .liveness import all_ops, dependents, needed_ops
 from .operator import OperatorWithKernel
 from .program import Objective, Program
 from .registry import op_function_named
+from .rewrite import Pass, Rule, Values, empty_like, rewrite_ops
 from .variable import State, Variable
-
-Values: TypeAlias = dict[Variable, Variable]  # a source's variables, and those of its copy
 
 
 def clone_program(program: Program, for_test: bool) -> Program:
     clone, values = empty_clone(program)
-    with building_with(block=clone.global_block()):
-        (_copy_for_test if for_test else _copy_exactly)(program.global_block(), values)
-    if not for_test:
+    source, target = program.global_block(), clone.global_block()
+    if for_test:
+        with building_with(block=target):
+            _copy_for_test(source, values)
+    else:
+        rewrite_ops(target, source.ops, values)
+        target.requests = [_moved(request, values) for request in source.requests]
         copy_objectives(program, clone, values)
     join_family(program, clone)
     return clone
@@ -90,14 +93,6 @@ def copy_objectives(program: Program, clone: Program, values: Values) -> None:
         clone.objectives.append(Objective(values[objective.loss], pairs))  # pyright: ignore[reportArgumentType]
 
 
-def _copy_exactly(source: Block, values: Values) -> None:
-    target = current_block()
-    for op in source.ops:
-        new = op.copy_to(target, [values[x] for x in op.inputs])
-        values.update(zip(op.outputs, new.outputs, strict=True))
-    target.requests = [_moved(request, values) for request in source.requests]
-
-
 def _moved(request: GradientRequest, values: Values) -> GradientRequest:
     def move(variables: Sequence[Variable]) -> tuple[Variable, ...]:
         return tuple(values[x] for x in variables if x in values)
@@ -112,27 +107,45 @@ def _moved(request: GradientRequest, values: Values) -> GradientRequest:
     )
 
 
-def _copy_for_test(source: Block, values: Values, named: bool = True) -> None:
-    """Copy the forward ops in test mode, deriving each gradient again where it stood."""
-    pending = {request.results[0]: request for request in source.requests}
-    derived = {x for request in source.requests for x in request.results}
-    late = dependents(source.ops, [x for op in source.ops if _reads_update(op) for x in op.outputs])
-    roots = [x for op in source.ops if op.role is Role.FORWARD for x in op.outputs if x not in late]
-    kept = [op for op in source.ops if not op.writes_state or stays_in_test(op.inputs[0])]
-    needed = set(needed_ops(kept, [*roots, *source.outputs, *derived]))
-    internal = inner_ops(source)
-    for op in source.ops:
-        if op.outputs and op.outputs[0] in pending:
-            derive_again(pending[op.outputs[0]], values, named)
-        elif op in needed and op not in internal:
-            if lost := [x for x in op.inputs if x not in values]:
-                raise ProgramError(
-                    f"{op.type} uses {lost[0]}, an inner value of a gradient, which a test clone "
-                    "does not have",
-                    op.location,
-                )
-            outputs = _in_test_mode(op, [values[x] for x in op.inputs], named)
-            values.update(zip(op.outputs, outputs, strict=True))
+def rewrite_and_derive(
+    source: Block,
+    ops: Iterable[OperatorWithKernel],
+    values: Values,
+    rule: Rule[Variable],
+    nested: Pass | None = None,
+    inlined: bool = False,
+    after_deriving: Callable[[Sequence[Variable]], None] = lambda results: None,
+) -> None:
+    """Rewrite `ops` into the current block, but derive each gradient again where it stood.
+
+    That is how a pass that changes the forward ops gets the gradients of the changed ones.
+    """
+    requests = {request.results[0].op: request for request in source.requests}
+    backward = [op for op in source.ops if op.role is Role.BACKWARD and not op.writes_state]
+    inner = set(needed_ops(backward, [x for request in source.requests for x in request.results]))
+
+    def derived(op: OperatorWithKernel) -> None:
+        request, moved = requests[op], _moved(requests[op], values)
+        with building_with(location=op.location, name_scope=""):
+            names = ["gradient" if inlined else x.name for x in request.results]
+            results = derive(moved.targets, moved.seeds, moved.inputs, set(moved.stopped), names)
+        values.update(zip(request.results, results, strict=True))  # pyright: ignore[reportArgumentType, reportCallIssue]
+        after_deriving(request.results)
+
+    def rewritten() -> Iterator[OperatorWithKernel]:
+        for op in ops:
+            if op in requests:
+                derived(op)
+            elif op not in inner:
+                for x in (x for x in op.inputs if x not in values):
+                    raise ProgramError(
+                        f"{op.type} uses {x}, an inner value of a gradient, which a test clone and "
+                        "amp derive again",
+                        op.location,
+                    )
+                yield op
+
+    rewrite_ops(current_block(), rewritten(), values, rule, nested, inlined)
 
 
 def stays_in_test(x: Variable) -> bool:
@@ -140,79 +153,48 @@ def stays_in_test(x: Variable) -> bool:
     return isinstance(x, State) and x.update_in_test
 
 
-def _reads_update(op: OperatorWithKernel) -> bool:
-    return op.reads_update or any(_reads_update(x) for block in op.blocks() for x in block.ops)
+def _copy_for_test(source: Block, values: Values, inlined: bool = False) -> None:
+    """Copy the forward ops in test mode, and the gradients that were asked for."""
+    marks = [op for op in source.ops if any(x.reads_update for x in all_ops([op]))]
+    late = dependents(source.ops, [x for op in marks for x in op.outputs])
+    roots = [x for op in source.ops if op.role is Role.FORWARD for x in op.outputs if x not in late]
+    roots += [*source.outputs, *(x for request in source.requests for x in request.results)]
+    kept = [op for op in source.ops if not op.writes_state or stays_in_test(op.inputs[0])]
+    ops = needed_ops(kept, roots)
+    rewrite_and_derive(source, ops, values, _in_test_mode, _block_for_test, inlined)
 
 
-def inner_ops(block: Block) -> set[OperatorWithKernel]:
-    """The backward ops that lead up to the gradients that were asked for."""
-    results = [x for request in block.requests for x in request.results]
-    backward = [op for op in block.ops if op.role is Role.BACKWARD and not op.writes_state]
-    return set(needed_ops(backward, results))
+def _differs_in_test(ops: Iterable[OperatorWithKernel]) -> bool:
+    return any(hasattr(op, "test_form") for op in all_ops(ops))
 
 
-def derive_again(request: GradientRequest, values: Values, named: bool = True) -> None:
-    moved = _moved(request, values)
-    first = request.results[0].op
-    with building_with(location=first and first.location):
-        names = [x.name if named else "gradient" for x in request.results]
-        results = derive(moved.targets, moved.seeds, moved.inputs, set(moved.stopped), names)
-    values.update(
-        (old, new) for old, new in zip(request.results, results, strict=True) if new is not None
-    )
-
-
-def _differs_in_test(op: OperatorWithKernel) -> bool:
-    return hasattr(op, "test_form") or any(
-        _differs_in_test(inner) for block in op.blocks() for inner in block.ops
-    )
-
-
-def _in_test_mode(
-    op: OperatorWithKernel, inputs: list[Variable], named: bool
-) -> Sequence[Variable]:
-    target = current_block()
-    if not _differs_in_test(op):
-        return op.copy_to(target, inputs, renamed=not named).outputs
-    if not hasattr(op, "test_form") and not isinstance(op, CompositeOp):
-        return op.with_blocks(_block_for_test).copy_to(target, inputs, renamed=not named).outputs
-    start = len(target.ops)
-    with building_with(location=op.location, role=op.role, name_scope=op.name_scope):
-        if isinstance(op, CompositeOp) and not hasattr(op, "test_form"):
-            inner = dict(zip(op.body.inputs, inputs, strict=True))
-            _copy_for_test(op.body, inner, named=False)
-            results = [inner[x] for x in op.body.outputs]
-        else:
-            found = op.test_form(*op.arguments(inputs))
-            results = [found] if isinstance(found, Variable) else list(found)
-        return _take_place_of(op, results, set(target.ops[start:]), named)
-
-
-def _take_place_of(
-    op: OperatorWithKernel, results: list[Variable], new_ops: set[OperatorWithKernel], named: bool
-) -> list[Variable]:
-    """Give `results` the names of the op's outputs, so that the same fetches work."""
-    outputs: list[Variable] = []
+def _in_test_mode(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
+    ops = current_block().ops
+    start = len(ops)
+    if hasattr(op, "test_form"):
+        found = op.test_form(*op.arguments(inputs))
+        results = [found] if isinstance(found, Variable) else list(found)
+    elif isinstance(op, CompositeOp) and _differs_in_test([op]):
+        inner = dict(zip(op.body.inputs, inputs, strict=True))
+        _copy_for_test(op.body, inner, inlined=True)
+        results = [inner[x] for x in op.body.outputs]
+    else:
+        return None
+    new_ops, outputs = set(ops[start:]), []
     for old, new in zip(op.outputs, results, strict=True):
         if new.type != old.type:
             raise ProgramError(
                 f"the test form of {op.type} gives {new.type} for {old}", op.location
             )
-        if new.op not in new_ops or any(new is output for output in outputs):
-            new = op_function_named("identity")(new)
-        if named:
-            new.block.relabel(new, old.name)
-        new.stop_gradient = old.stop_gradient
-        outputs.append(new)
+        is_own = new.op in new_ops and not any(new is output for output in outputs)
+        outputs.append(new if is_own else op_function_named("identity")(new))  # It needs its name.
     return outputs
 
 
 def _block_for_test(source: Block) -> Block:
-    outer = current_block()
-    block = Block(outer.program, outer.ids)
-    # New names go on from the source's, so that they take none that a later op brings along.
-    block.counters = dict(source.counters)
-    values = {x: block.add_input(x.name, x.type) for x in source.inputs}
+    if not _differs_in_test(source.ops):
+        return source
+    block, values = empty_like(source, ids=current_block().ids)
     with building_with(block=block):
         _copy_for_test(source, values)
     block.outputs = [values[x] for x in source.outputs]

@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from .block import GradientRequest, needed_ops
+from .block import GradientRequest
 from .dims import symbols_of
+from .liveness import needed_ops
 from .program import Program
 from .variable import Data, Variable
 
 
-def prune(program: Program, fetches: Sequence[Variable]) -> None:
+def keep_predictions(program: Program, fetches: Sequence[Variable]) -> None:
     """Drop from a test clone every op, input and state that `fetches` do not need."""
     block, roots = program.global_block(), set(fetches)
     requests: list[GradientRequest] = []
@@ -22,10 +23,9 @@ def prune(program: Program, fetches: Sequence[Variable]) -> None:
             inputs, results = zip(*pairs, strict=True)
             roots.update(request.targets, inputs, (x for x in request.seeds if x is not None))
             requests.append(replace(request, inputs=inputs, results=results))
-    kept = needed_ops(block.ops, roots)
-    block.remove(set(block.ops).difference(kept))
-    used = roots.union(x for op in kept for x in op.inputs)
-    unbound = {name for op in kept for name in op.symbols} - {op.binds for op in kept}
+    block.keep_only(roots)
+    used = roots.union(x for op in block.ops for x in op.inputs)
+    unbound = {name for op in block.ops for name in op.symbols} - {op.binds for op in block.ops}
     unbound -= symbols_of(size for x in used if isinstance(x, Data) for size in x.shape)
     for x in block.sources():
         sizes = symbols_of(x.shape)

@@ -1,4 +1,4 @@
-"""Runs ops one by one on their reference kernels. It is the oracle for the compiler."""
+"""Runs ops one by one, on the user's kernels or their own. It is the oracle for the compiler."""
 
 from __future__ import annotations
 
@@ -7,10 +7,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from .block import Block, needed_ops
+from .block import Block
 from .dims import evaluate_shape
 from .dtypes import Array, ArrayModule
 from .errors import DeviceError, Error, RunError
+from .job import current_job
+from .kernels import user_kernel
+from .liveness import needed_ops
 from .memory import require_memory
 from .operator import OperatorWithKernel
 from .place import CPUPlace, Place
@@ -32,6 +35,12 @@ class Run:
     def iteration(self, index: int) -> Run:
         """The run as the body of a loop sees it. The dims that a trip binds stay its own."""
         return replace(self, key=mix(self.key, index), sizes=dict(self.sizes))
+
+    def exchange(self, op: OperatorWithKernel, x: Array, out: Array) -> None:
+        """Run a collective. The runs that an executor makes can reach other ranks."""
+        if current_job().size > 1:
+            raise RunError(f"{op.type} needs the other ranks, which only an Executor's run reaches")
+        out[...] = x
 
     def call(self, block: Block, arrays: Sequence[Array]) -> list[Array]:
         values = dict(zip(block.inputs, arrays, strict=True))
@@ -70,7 +79,11 @@ class Run:
                 require_memory(sum(type.count_bytes({}) for type in declared), "the result")
             try:
                 with np.errstate(all="ignore"):
-                    results = [self.xp.asarray(result) for result in op.run(self, arrays)]
+                    own = user_kernel(op, self.place.kind)
+                    given = (
+                        op.run_kernel(own.function, self, arrays) if own else op.run(self, arrays)
+                    )
+                    results = [self.xp.asarray(result) for result in given]
             except MemoryError as error:
                 raise DeviceError(f"the kernel ran out of memory: {error}") from None
             found = [TensorType(result.shape, result.dtype) for result in results]

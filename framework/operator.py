@@ -9,15 +9,25 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, datac
 import numpy as np
 
 from . import dims
-from .block import Block, free_symbols
+from .block import Block
 from .calls import OUR_MODULES
 from .context import Role, building, current_block, program_of, user_location
 from .dims import Dim, Shape, Size
 from .dtypes import FLOAT32, as_dtype, converted, is_half, widened
-from .errors import ArgumentError, Error, GradientError, Location, ProgramError, RunError
-from .place import Place
+from .errors import (
+    ArgumentError,
+    Error,
+    GradientError,
+    Location,
+    NotFoundError,
+    ProgramError,
+    RunError,
+)
+from .kernels import REFERENCE, Kernel
+from .labels import AxisLabels, broadcast_labels
+from .liveness import all_ops, free_symbols
 from .public import shows
-from .registry import REFERENCE, Kernel, KernelKey, find_kernel, op_function_named, registered_ops
+from .registry import op_function_named, registered_ops
 from .shapes import Requirement, TensorType, as_shape
 from .variable import Variable
 
@@ -60,6 +70,12 @@ class OperatorWithKernel:
     is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands
     communicates: ClassVar[bool] = False  # is a collective, which all ranks run in one order
     needs_numpy: ClassVar[bool] = False  # CuPy would give its kernel another meaning
+    is_view: ClassVar[bool] = False  # gives its first input's elements, at other indices
+    is_elementwise: ClassVar[bool] = False  # each result needs one element of each input
+    is_cheap: ClassVar[bool] = False  # costs less to compute again than to store, as a view does
+    # Groups of positions in `inputs`. It is linear in each group while its other inputs stay fixed,
+    # so a sum has ((0, 1),) and a product ((0,), (1,)). Where attributes decide, `infer` sets it.
+    linear_inputs: tuple[tuple[int, ...], ...] = ()
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
     attribute_names: ClassVar[tuple[str, ...]] = ()
     alike = False  # a collective in a graph that is known to be the same on every rank
@@ -116,6 +132,15 @@ class OperatorWithKernel:
         return {name: getattr(self, name) for name in self.attribute_names}
 
     @property
+    def is_additive(self) -> bool:
+        """Whether the sum of several of its results is the op of its inputs' sums."""
+        return tuple(range(len(self.inputs))) in self.linear_inputs
+
+    def axis_labels(self) -> AxisLabels | None:
+        """How its axes correspond, or None if it needs all of every input."""
+        return broadcast_labels(self) if self.is_elementwise else None
+
+    @property
     def binds(self) -> str | None:
         """The named dim that running this op gives a size."""
         return None
@@ -124,6 +149,10 @@ class OperatorWithKernel:
     def is_unique(self) -> bool:
         """Whether it differs from an equal op with another id, on this rank or on some other."""
         return self.random or (self.communicates and not self.alike)
+
+    def changes_nothing(self) -> bool:
+        """Whether its output is its first input, as that of a reshape to the same shape is."""
+        return False
 
     def blocks(self) -> Iterator[Block]:
         """The blocks that this op runs."""
@@ -210,21 +239,9 @@ class OperatorWithKernel:
         return op
 
     def with_blocks(self, change: Callable[[Block], Block]) -> Self:
-        """Such a copy, with `change` applied to the blocks among its attributes."""
+        """The op with `change` applied to the blocks among its attributes, if it has any."""
         blocks = {k: change(v) for k, v in self.attributes.items() if isinstance(v, Block)}
-        return self.with_attributes(**blocks)
-
-    def copy_to(
-        self, block: Block, inputs: Sequence[Variable], renamed: bool = False, **changes: Any
-    ) -> Self:
-        """Add a copy to `block`, on inputs of the same types. It keeps its id, and so its draws."""
-        op = self.with_attributes(**changes)
-        op.inputs = tuple(block.resolve(x) for x in inputs)
-        names = () if renamed else [block.free_name(x.name) for x in self.outputs]
-        block.append(op, [x.type for x in self.outputs], names)
-        for new, old in zip(op.outputs, self.outputs, strict=True):
-            new.stop_gradient = old.stop_gradient
-        return op
+        return self.with_attributes(**blocks) if blocks else self
 
     def arguments(self, values: Sequence[T]) -> list[T | None]:
         """`values`, one for each input, with None put back for the absent ones."""
@@ -278,10 +295,6 @@ class OperatorWithKernel:
 
     # Running
 
-    def kernel_key(self, place: Place) -> KernelKey:
-        """The kernel that the op asks for: by its first input's dtype, or else its output's."""
-        return KernelKey(place.kind, (*self.inputs, *self.outputs)[0].dtype, self.library)
-
     def bound(self, sizes: Mapping[str, int]) -> Self:
         """The op with numbers for the dims in its attributes."""
         if not self.symbols:
@@ -290,7 +303,15 @@ class OperatorWithKernel:
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         """Compute the outputs. Ops that need more than their inputs override this."""
-        kernel = find_kernel(self.type, self.kernel_key(run.place))
+        if not hasattr(self, "kernel"):
+            raise NotFoundError(
+                f"{self.type} has no kernel for {(*self.inputs, *self.outputs)[0].dtype} on the "
+                f"{run.place.kind}; give its class a method kernel(self, xp, *arrays), or add one "
+                "with og.register_kernel"
+            )
+        return self.run_kernel(type(self).kernel, run, arrays)
+
+    def run_kernel(self, kernel: Kernel, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         op, arrays = self.bound(run.sizes), [widened(array) for array in arrays]
         if is_ours(kernel):
             result = kernel(op, run.xp, *self.arguments(arrays))
@@ -362,11 +383,10 @@ _RESERVED = frozenset(dir(OperatorWithKernel)).union(
 
 def communicates(op: OperatorWithKernel) -> bool:
     """Whether the op, or one that it runs, is a collective."""
-    inner = (x for block in op.blocks() for x in block.ops)
-    return op.communicates or any(map(communicates, inner))
+    return any(x.communicates for x in all_ops([op]))
 
 
-def is_ours(kernel: Kernel) -> bool:
+def is_ours(kernel: Kernel | None) -> bool:
     return getattr(kernel, "__module__", "").startswith(OUR_MODULES)
 
 

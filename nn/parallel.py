@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from ..compiler.graph import decompose, equal_dims, prune, with_sizes
+from ..compiler.equal_dims import equal_dims, with_sizes
+from ..compiler.selection import decompose
 from ..executor.feeds import checked_feeds, is_on_gpu
 from ..executor.joint import JointPlan, JointProgram
 from ..executor.ranks import ranks
-from ..framework.block import Block, needed_ops
+from ..framework.block import Block
 from ..framework.calls import checked
 from ..framework.context import building_with
 from ..framework.dims import Dim, Size, format_shape, substitute, symbol, symbols_of
@@ -26,6 +27,7 @@ from ..framework.errors import ArgumentError, FeedError, ProgramError, suggest
 from ..framework.files import optimizer_state
 from ..framework.operator import communicates
 from ..framework.program import Program, require_original
+from ..framework.rewrite import prune
 from ..framework.scope import Scope
 from ..framework.shapes import TensorType
 from ..framework.variable import Data, State, Variable
@@ -142,7 +144,7 @@ class ParallelProgram(JointProgram):
             self._spreader.spread(graph, values)
         self._values = {x.lineage: values[y] for x, y in zip(variables, graph.outputs, strict=True)}
         kept = [x for value in self._values.values() for x in value.free.values()]
-        self._block.remove(set(self._block.ops).difference(needed_ops(self._block.ops, kept)))
+        self._block.keep_only(kept)
         for value in self._values.values():
             value.converted = {
                 k: x for k, x in value.converted.items() if x.name in self._block.vars

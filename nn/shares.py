@@ -8,20 +8,19 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from .. import ops
-from ..compiler.graph import copy_op
 from ..executor.ranks import ranks
-from ..framework.block import Block, OpIds, needed_ops
+from ..framework.block import Block
 from ..framework.context import building_with
 from ..framework.dims import evaluate, evaluate_shape, product
 from ..framework.dtypes import INT32
 from ..framework.job import current_job
+from ..framework.liveness import needed_ops
 from ..framework.operator import OperatorWithKernel
+from ..framework.rewrite import Values, close, copy_op, empty_like, rebuild_op, rewrite_ops
 from ..framework.scope import Scope
 from ..framework.shapes import TensorType
 from ..framework.variable import State, Variable
 from ..ops.collectives import AllGather, AllReduce
-from ..ops.creation import Cast
-from ..ops.elementwise import ElementwiseOp
 from ..ops.views import pad_axis, slice_axis
 from .spreading import gathered
 
@@ -40,7 +39,7 @@ def share_type(x: Variable) -> TensorType:
 
 
 def _is_pointwise(op: OperatorWithKernel, x: Variable) -> bool:
-    return isinstance(op, (ElementwiseOp, Cast)) and op.outputs[0].shape == x.shape
+    return op.is_elementwise and not op.can_fail and op.outputs[0].shape == x.shape
 
 
 def shareable(graph: Block, names: Collection[str]) -> list[Variable]:
@@ -54,42 +53,36 @@ def shareable(graph: Block, names: Collection[str]) -> list[Variable]:
 
 def with_shares(source: Block, states: Collection[Variable]) -> Block:
     """The graph on shares of `states`. What follows from them element by element is shared too."""
-    graph, job = Block(source.program, OpIds()), current_job()
-    wholes: dict[Variable, Variable] = {}
-    shares: dict[Variable, Variable] = {}
-    for x in source.inputs:
-        held, type = (shares, share_type(x)) if x in states else (wholes, x.type)
-        held[x] = graph.add_input(x.name, type)
+    (graph, values), job = empty_like(source), current_job()
+    for x in states:
+        values[x].type = share_type(x)
+    shared, wholes = set(states), Values()
 
     def whole(x: Variable) -> Variable:
-        if x not in wholes:
-            flat = gathered(shares[x], shares[x].shape[0] * job.size)
+        if x in shared and x not in wholes:
+            flat = gathered(values[x], values[x].shape[0] * job.size)
             wholes[x] = ops.reshape(slice_axis(flat, 0, 0, _count(x)), x.shape)
-        return wholes[x]
+        return wholes.get(x, values[x])
 
     def share(x: Variable, like: Variable) -> Variable:
-        if x in shares and x.shape == like.shape:
-            return shares[x]
+        if x in shared and x.shape == like.shape:
+            return values[x]
         (size,), flat = share_type(like).shape, ops.flatten(ops.expand(whole(x), like.shape))
         if size * job.size != flat.shape[0]:
             flat = pad_axis(flat, 0, 0, size * job.size)
         return slice_axis(flat, 0, size * job.rank, size)
 
-    for op in source.ops:
-        with building_with(block=graph, role=op.role, location=op.location):
-            if op.writes_state and (state := op.inputs[0]) in states:
-                copy_op(graph, op, [share(x, state) for x in op.inputs])
-            elif any(x in shares and _is_pointwise(op, x) for x in op.inputs):
-                (out,) = op.outputs
-                inputs = [share(x, out) if x.ndim else whole(x) for x in op.inputs]
-                (shares[out],) = copy_op(graph, op, inputs)
-                shares[out].type = share_type(out)
-            else:
-                results = copy_op(graph, op, [whole(x) for x in op.inputs])
-                wholes.update(zip(op.outputs, results, strict=True))
+    def rule(op: OperatorWithKernel, _: list[Variable]) -> Sequence[Variable]:
+        if op.writes_state and (state := op.inputs[0]) in states:
+            return copy_op(op, [share(x, state) for x in op.inputs])
+        if any(x in shared and _is_pointwise(op, x) for x in op.inputs):
+            shared.add(out := op.outputs[0])
+            return rebuild_op(op, [share(x, out) if x.ndim else whole(x) for x in op.inputs])
+        return copy_op(op, [whole(x) for x in op.inputs], named=True)
+
+    rewrite_ops(graph, source.ops, values, rule)
     with building_with(block=graph):
-        graph.outputs = [whole(x) for x in source.outputs]
-    return graph
+        return close(graph, map(whole, source.outputs))
 
 
 def _held_by_first(scope: Scope, states: Sequence[State]) -> list[bool]:

@@ -14,8 +14,8 @@ from ..framework.dims import product
 from ..framework.dtypes import INT64
 from ..framework.operator import OperatorWithKernel
 from ..framework.variable import Variable
-from ..ops.arithmetic import Add, Divide, Multiply, Negative
-from ..ops.creation import Cast, Full, Identity, iota
+from ..ops.arithmetic import Add
+from ..ops.creation import Full, Identity, iota
 from ..ops.indexed import Gather, Scatter
 
 _Scalings: TypeAlias = tuple[OperatorWithKernel, ...]  # each scales its first input
@@ -90,7 +90,7 @@ def _scattered_terms(gradient: Variable) -> list[tuple[Scatter, _Scalings]] | No
         elif isinstance(op, Scatter) and op.whole and op.axis == 0 and op.mode == "add":
             pending.append((op.inputs[0], later))
             terms.append((op, later))
-        elif isinstance(op, (Multiply, Divide, Negative, Cast)):  # A row of zeros stays one.
+        elif op and op.is_elementwise and (0,) in op.linear_inputs:  # A row of zeros stays one.
             pending.append((op.inputs[0], (op, *later)))
         elif not (isinstance(op, Full) and op.value == 0):
             return None

@@ -13,24 +13,24 @@ from typing import Any
 
 from .. import ops
 from ..compiler.index import typical
-from ..framework.block import Block, needed_ops
+from ..framework.block import Block
 from ..framework.context import Role, building_with, current_block
 from ..framework.dims import Size, product, symbols_of
 from ..framework.job import current_job
 from ..framework.operator import OperatorWithKernel
+from ..framework.rewrite import close, rewrite_ops
 from ..framework.shapes import TensorType, replaced
 from ..framework.variable import Variable
 from ..ops.branches import Cond
 from ..ops.collectives import AllGather, AllReduce, summable
-from ..ops.contraction import Contract
 from ..ops.control import ControlFlowOp
-from ..ops.creation import Cast, Full
-from ..ops.indexed import IndexedOp, Scatter
-from ..ops.loop_totals import is_additive
+from ..ops.creation import Full
+from ..ops.indexed import IndexedOp
 from ..ops.loops import LoopOp, Scan, WhileLoop
-from ..ops.reduction import ExtremeOp, ReduceOp, Sum
+from ..ops.reduction import ReduceOp
 from ..ops.views import Expand, Reshape, slice_axis
-from .placement import PARTIAL, WHOLE, Batch, Placement, Rows, axis_labels
+from ..ops.windows import Unfold
+from .placement import PARTIAL, WHOLE, Batch, Placement, Rows
 
 
 @dataclass(eq=False)
@@ -69,12 +69,11 @@ class Spreader:
 
     def spread(self, source: Block, values: dict[Variable, Value]) -> None:
         """Add what the ops of `source` make of `values`, which has its inputs."""
-        for op in source.ops:
-            with building_with(role=op.role, location=op.location):
-                results = self._op(op, [values[x] for x in op.inputs])
-                values.update(
-                    (x, self.value(x, free)) for x, free in zip(op.outputs, results, strict=True)
-                )
+
+        def rule(op: OperatorWithKernel, inputs: list[Value]) -> list[Value]:
+            return list(map(self.value, op.outputs, self._op(op, inputs)))
+
+        rewrite_ops(current_block(), source.ops, values, rule)
 
     # From one placement to another
 
@@ -178,7 +177,7 @@ class Spreader:
                 needs, rows = found
                 if rows:
                     shape = self._batch.own_shape(op.outputs[0].shape, rows)
-                    changes = {"shape": shape} if isinstance(op, Expand) else {}
+                    changes = {"shape": shape} if "shape" in op.attributes else {}
                     return self._as(op, values, needs, rows, **changes)
                 if op.is_product or not is_whole:
                     return self._combined(op, values, needs)
@@ -188,15 +187,22 @@ class Spreader:
         self, op: OperatorWithKernel, values: list[Value], needs: list[Placement]
     ) -> list[dict[Placement, Variable]]:
         """The results of an op that makes one of all rows."""
-        if isinstance(op, (Sum, Contract)):
+        labels = op.axis_labels()
+        assert labels is not None
+        if labels.combiner == "add":
+            group = next(x for x in op.linear_inputs if any(needs[at] is not WHOLE for at in x))
+            bases = [at for at in group if needs[at] is WHOLE]  # what the terms are added onto
+            if bases:  # An embedding's gradient travels as rows if they are fewer than the table's.
+                table, rows = (
+                    typical(product(op.inputs[at].shape)) for at in (bases[0], group[-1])
+                )
+                if rows < table or any(PARTIAL not in values[at].free for at in bases):
+                    return []
+            needs = [PARTIAL if at in bases else need for at, need in enumerate(needs)]
             return self._as(op, values, needs, PARTIAL)
-        if isinstance(op, Scatter):  # An embedding's gradient travels as rows if they are fewer.
-            table, _, rows = (typical(product(x.shape)) for x in op.inputs)
-            if op.mode != "add" or PARTIAL not in values[0].free or rows < table:
-                return []
-            return self._as(op, values, [PARTIAL, *needs[1:]], PARTIAL)
-        assert isinstance(op, ReduceOp)
-        changes = {"allow_empty": True} if isinstance(op, ExtremeOp) else {}
+        if not isinstance(op, ReduceOp):
+            return []
+        changes = {"allow_empty": True} if "allow_empty" in op.attributes else {}
         own = self._as(op, values, needs, WHOLE, **changes)[0][WHOLE]
         each = gathered(ops.unsqueeze(own, 0), current_job().size)
         return [{WHOLE: type(op)(axes=(0,))(each)}]
@@ -216,9 +222,7 @@ class Spreader:
 
     def _close(self, block: Block, results: list[Value], wanted: Sequence[Placement]) -> Block:
         with building_with(block=block):
-            block.outputs = [self.placed(*pair) for pair in zip(results, wanted, strict=True)]
-        block.remove(set(block.ops).difference(needed_ops(block.ops, block.outputs)))
-        return block
+            return close(block, map(self.placed, results, wanted))
 
     def _control(
         self,
@@ -265,19 +269,24 @@ class Spreader:
 
 
 def _keeps_partial_sums(op: OperatorWithKernel) -> bool:
-    """Scaling does not: with an infinite factor, a rank's 0 would make the sum NaN."""
-    if isinstance(op, Cast) and op.dtype.itemsize <= op.inputs[0].dtype.itemsize:
+    """Whether a rank can apply it to its own terms, and lose no digits and gain no work by that.
+
+    Scaling does not qualify: with an infinite factor, a rank's 0 would make the sum NaN.
+    """
+    if not op.is_additive:
         return False
-    return is_additive(op) and not isinstance(op, Expand)
+    x, out = op.inputs[0], op.outputs[0]
+    rounds = out.dtype != x.dtype and out.dtype.itemsize <= x.dtype.itemsize
+    return not rounds and not isinstance(op, (Expand, Unfold))
 
 
 def _follow(
     op: OperatorWithKernel, values: list[Value], lead: Value, rows: Rows
 ) -> tuple[list[Placement], Rows | None] | None:
     """What each input must be for the op to follow the `rows` of `lead`, and where they end up."""
-    if (labels := axis_labels(op)) is None:
+    if (labels := op.axis_labels()) is None:
         return None
-    inputs, result = labels
+    inputs, result = labels.inputs, labels.output
     if (label := inputs[values.index(lead)][rows.axis]) is None:
         return None
     found = [Rows(x.index(label), rows.inner) if label in x else None for x in (*inputs, result)]

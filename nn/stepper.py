@@ -15,13 +15,15 @@ from .. import ops
 from ..executor.executor import Executor
 from ..executor.ranks import ranks
 from ..framework.block import Block
-from ..framework.context import building_with, name_scope, program_guard
+from ..framework.context import name_scope, program_guard
 from ..framework.declare import data
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import GradientError, Location, ProgramError, RunError
 from ..framework.job import current_job
+from ..framework.liveness import dependents, needed_ops
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Objective, Program
+from ..framework.rewrite import rebuild_op, rewrite_ops
 from ..framework.shapes import TensorType
 from ..framework.variable import Parameter, Variable
 from ..ops.checks import Check
@@ -193,24 +195,16 @@ def _open_inlet(
 
 def _redirect_updates(block: Block, fed: Mapping[Variable, Variable]) -> set[str]:
     """Make the updates read the values of `fed` for its keys. Gives the names of those read."""
-    live: set[Variable] = set()
-    needed: list[OperatorWithKernel] = []
-    for op in reversed(block.ops):
-        if op.writes_state or op.binds or any(x in live and x not in fed for x in op.outputs):
-            needed.append(op)
-            live.update(op.inputs)
+    needed = needed_ops(block.ops, [], fed)
+    changed = dependents(needed, fed)
+    ops = [op for op in needed if op.writes_state or not changed.isdisjoint(op.inputs)]
+    read = {x for op in ops for x in op.inputs}
     block.remove(list(block.writes.values()))
-    values = dict(fed)
-    for op in reversed(needed):
-        if op.writes_state or any(x in values for x in op.inputs):
-            outputs = _copy_onto(block, op, [values.get(x, x) for x in op.inputs])
-            values.update(zip(op.outputs, outputs, strict=True))
-    return {fed[x].name for x in live.intersection(fed)}
+    rewrite_ops(block, ops, {x: x for x in read - changed} | dict(fed), _on_fed_rows)
+    return {fed[x].name for x in read.intersection(fed)}
 
 
-def _copy_onto(block: Block, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-    if all(new.type == old.type for new, old in zip(inputs, op.inputs, strict=True)):
-        return op.copy_to(block, inputs, renamed=True).outputs
-    with building_with(role=op.role, location=op.location):  # another number of sparse rows
-        result = type(op)(**op.attributes)(*op.arguments(inputs))
-    return result if isinstance(result, tuple) else [result]
+def _on_fed_rows(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable] | None:
+    """A sparse update is fed another number of rows than the batch looked up."""
+    is_same = all(new.type == old.type for new, old in zip(inputs, op.inputs, strict=True))
+    return None if is_same else rebuild_op(op, inputs)

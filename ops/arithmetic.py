@@ -21,6 +21,8 @@ class Add(BinaryOp):
     """The sum."""
 
     type = "add"
+    is_cheap = True
+    linear_inputs = ((0, 1),)
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
         return x + y
@@ -34,6 +36,8 @@ class Subtract(BinaryOp):
     """The difference."""
 
     type = "subtract"
+    is_cheap = True
+    linear_inputs = ((0, 1),)
     kinds = "if"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
@@ -48,6 +52,8 @@ class Multiply(BinaryOp):
     """The product."""
 
     type = "multiply"
+    is_cheap = True
+    linear_inputs = ((0,), (1,))
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
         return x * y
@@ -61,6 +67,8 @@ class Divide(BinaryOp):
     """The true quotient. Integers give the default dtype."""
 
     type = "divide"
+    is_cheap = True
+    linear_inputs = ((0,),)
     kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
@@ -75,6 +83,8 @@ class Negative(UnaryOp):
     """The value with the other sign."""
 
     type = "negative"
+    is_cheap = True
+    linear_inputs = ((0,),)
     kinds = "if"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
@@ -89,6 +99,7 @@ class Maximum(BinaryOp):
     """The larger of two values. NaN wins; at a tie each side gets half the gradient."""
 
     type = "maximum"
+    is_cheap = True
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
         return xp.maximum(x, y)
@@ -103,6 +114,7 @@ class Minimum(BinaryOp):
     """The smaller of two values. NaN wins; at a tie each side gets half the gradient."""
 
     type = "minimum"
+    is_cheap = True
 
     def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
         return xp.minimum(x, y)

@@ -7,11 +7,12 @@ from functools import partial, reduce
 from typing import Any
 
 from ..framework.backward import differentiate_block
-from ..framework.block import Block, needed_ops
+from ..framework.block import Block
 from ..framework.context import building_with, op_function
 from ..framework.dtypes import Array
 from ..framework.errors import ProgramError
 from ..framework.interpreter import Run
+from ..framework.liveness import needed_ops
 from ..framework.lowering import Builder, Value
 from ..framework.operator import OperatorWithKernel
 from ..framework.registry import register

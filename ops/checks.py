@@ -30,6 +30,8 @@ class Check(OperatorWithKernel):
     """
 
     type = "check"
+    is_elementwise = True
+    linear_inputs = ((0,),)
     only_moves = True
     can_fail = True
     error = RunError  # what it raises. It is not saved, so only a run's own copies may change it.

@@ -5,11 +5,16 @@ Their gradients are those of the sum of all ranks' losses. The executor has thei
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from ..framework import dims
 from ..framework.context import op_function
-from ..framework.dims import Size
-from ..framework.dtypes import INT32, computing_dtype, is_integer
+from ..framework.dims import Size, evaluate_shape
+from ..framework.dtypes import INT32, Array, computing_dtype, is_integer
 from ..framework.errors import ArgumentError, DTypeError, ShapeError
+from ..framework.interpreter import Run
 from ..framework.job import current_job
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -27,6 +32,11 @@ __all__ = ["all_gather", "all_reduce", "broadcast", "reduce_scatter"]
 class Collective(OperatorWithKernel):
     communicates = True
     only_moves = True
+
+    def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        out = np.empty(evaluate_shape(self.outputs[0].shape, run.sizes), arrays[0].dtype)
+        run.exchange(self, np.asarray(arrays[0], order="C"), out)
+        return [out]
 
     def summed(self, x: Variable) -> None:
         if require_dtype(self.type, "if", x).itemsize < 4:

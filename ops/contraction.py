@@ -10,6 +10,7 @@ from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.dtypes import Array, ArrayModule, computing_dtype, is_half
 from ..framework.errors import ShapeError
+from ..framework.labels import AxisLabels
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -27,6 +28,7 @@ class Contract(OperatorWithKernel):
     """An einsum of two operands, in which each label stands on two or three of the sides, once."""
 
     type = "contract"
+    linear_inputs = ((0,), (1,))
     is_product = True
     equation: str
     unrounded: bool = False  # Half operands give their float32 sum as it is.
@@ -36,6 +38,9 @@ class Contract(OperatorWithKernel):
         operands, _, result = self.equation.partition("->")
         first, _, second = operands.partition(",")
         return first, second, result
+
+    def axis_labels(self) -> AxisLabels:
+        return AxisLabels(self.labels[:2], self.labels[2], "add")
 
     def infer(self, x: Variable, y: Variable) -> TensorType:
         first, second, result = self.labels

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ..framework.block import Block, needed_ops, trace
+from ..framework.block import Block, trace
 from ..framework.calls import was_refused
 from ..framework.context import building_with
 from ..framework.dims import Dim, symbols_of
@@ -33,11 +32,11 @@ class ControlFlowOp(OperatorWithKernel):
 
     @property
     def random(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return any(draws(op) for block in self.blocks() for op in block.ops)
+        return any(op.random for block in self.blocks() for op in block.ops)
 
     @property
     def can_fail(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return any(may_fail(op) for block in self.blocks() for op in block.ops)
+        return any(op.can_fail for block in self.blocks() for op in block.ops)
 
     def check_block(self, block: Block, what: str, types: Sequence[TensorType]) -> None:
         """Refuse a block that does not take `types`, writes state, or lets a dim of its own out."""
@@ -69,20 +68,6 @@ class ControlFlowOp(OperatorWithKernel):
             raise ShapeError(f"{what}: their ranks differ")
         sizes = zip(first.shape, second.shape, strict=True)
         return TensorType(tuple(self.require_equal(a, b, what) for a, b in sizes), first.dtype)
-
-
-def draws(op: OperatorWithKernel) -> bool:
-    """Whether the op, or one inside it, is random."""
-    if isinstance(op, ControlFlowOp):
-        return op.random
-    return op.random or any(draws(inner) for block in op.blocks() for inner in block.ops)
-
-
-def may_fail(op: OperatorWithKernel) -> bool:
-    """Whether the op, or one inside it, refuses some values."""
-    if isinstance(op, ControlFlowOp):
-        return op.can_fail
-    return op.can_fail or any(may_fail(inner) for block in op.blocks() for inner in block.ops)
 
 
 def inside(run: Run) -> Run:
@@ -167,8 +152,7 @@ def share_captures(*blocks: Block) -> list[Variable]:
 
 def drop_unused(block: Block) -> None:
     """Take out of a newly traced block the ops and captures that its outputs do not need."""
-    needed = set(needed_ops(block.ops, block.outputs))
-    block.remove([op for op in block.ops if op not in needed])
+    block.keep_only(block.outputs)
     remove_inputs(block, set(block.captures.values()) - read_in(block))
 
 
@@ -183,18 +167,6 @@ def remove_inputs(block: Block, unread: Iterable[Variable]) -> None:
     block.captures = {outer: x for outer, x in block.captures.items() if x not in doomed}
     for x in doomed:
         del block.vars[x.name]
-
-
-def block_like(source: Block) -> tuple[Block, dict[Variable, Variable]]:
-    """A block without ops, and its copy of each variable of `source` that no op makes."""
-    block = Block(source.program, replace(source.ids))
-    block.counters = dict(source.counters)
-    copies = {x: copy.copy(x) for x in source.vars.values() if x.op is None}
-    for x in copies.values():
-        x.block = block
-        block.declare(x)
-    block.inputs = [copies[x] for x in source.inputs]
-    return block, copies
 
 
 def bound_in(block: Block) -> set[str]:

@@ -54,6 +54,7 @@ class Constant(OperatorWithKernel):
     """A fixed array, saved with the graph."""
 
     type = "constant"
+    is_cheap = True
     only_moves = True
     value: Array
 
@@ -72,6 +73,7 @@ class Full(OperatorWithKernel):
     """One number, or the size of a dim, in every element."""
 
     type = "full"
+    is_cheap = True
     only_moves = True
     shape: Shape = ()
     value: Number | Dim
@@ -97,6 +99,7 @@ class Iota(OperatorWithKernel):
     """The int64 numbers from 0 up to `size`."""
 
     type = "iota"
+    is_cheap = True
     size: Size
 
     def infer(self) -> TensorType:
@@ -114,10 +117,15 @@ class Identity(OperatorWithKernel):
     """The same value, as a variable of its own."""
 
     type = "identity"
+    is_view = is_elementwise = True
+    linear_inputs = ((0,),)
     only_moves = True
 
     def infer(self, x: Variable) -> TensorType:
         return x.type
+
+    def changes_nothing(self) -> bool:
+        return True
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return x
@@ -147,11 +155,16 @@ class Cast(OperatorWithKernel):
     """
 
     type = "cast"
+    is_cheap = is_elementwise = True
     only_moves = True
     dtype: DType
 
     def infer(self, x: Variable) -> TensorType:
+        self.linear_inputs = ((0,),) if is_float(x.dtype) and is_float(self.dtype) else ()
         return TensorType(x.shape, self.dtype)
+
+    def changes_nothing(self) -> bool:
+        return self.inputs[0].dtype == self.dtype
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return _cast(xp, x, self.dtype)

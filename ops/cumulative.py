@@ -7,6 +7,7 @@ from typing import ClassVar
 from ..framework.context import op_function
 from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, Array, ArrayModule, DTypeLike, is_float
+from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Combiner, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -28,6 +29,9 @@ class CumulativeOp(OperatorWithKernel):
     combiner: ClassVar[Combiner]
     axis: int
 
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.axis)
+
     def infer(self, x: Variable) -> TensorType:
         self.axis = as_axis(self.axis, x.ndim)
         return TensorType(x.shape, require_dtype(self.type, "if", x))
@@ -45,6 +49,7 @@ class Cumsum(CumulativeOp):
     """The running sum along an axis."""
 
     type = "cumsum"
+    linear_inputs = ((0,),)
     combiner = "add"
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:

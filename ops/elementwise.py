@@ -26,6 +26,7 @@ def broadcast_read(x: Value, indices: Indices) -> Scalar:
 class ElementwiseOp(OperatorWithKernel):
     """Broadcasts inputs of one dtype, and lowers to the scalar function named like its `type`."""
 
+    is_elementwise = True
     kinds: ClassVar[str] = "bif"  # of the dtypes that it takes: bool, integer, float
     predicate: ClassVar[bool] = False  # gives bools
 
@@ -60,6 +61,8 @@ class Where(ElementwiseOp):
     """`x` where the condition holds, else `y`. Gradients too are selected, not multiplied."""
 
     type = "where"
+    is_cheap = True
+    linear_inputs = ((1, 2),)
     only_moves = True
 
     def infer(self, condition: Variable, x: Variable, y: Variable) -> TensorType:

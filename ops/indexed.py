@@ -10,6 +10,7 @@ from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.dtypes import INT64, Array, ArrayModule, Number, is_float
 from ..framework.errors import ArgumentError, DTypeError, RunError, ShapeError
+from ..framework.labels import AxisLabels, Labels
 from ..framework.lowering import Builder, Combiner, Indices, Value, neutral
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -42,6 +43,13 @@ class IndexedOp(OperatorWithKernel):
     can_fail = True
     axis: int
     whole: bool = False
+
+    def _labels(self) -> tuple[Labels, Labels, Labels]:
+        """Those of the tensor, of the index, and of the selected elements."""
+        table = replaced(range(self.inputs[0].ndim), self.axis, None)
+        own = [("index", axis) for axis in range(self.inputs[1].ndim if self.whole else 1)]
+        picked = replaced(table, self.axis, *own)
+        return table, own if self.whole else picked, picked
 
     def _selected_shape(self, x: Variable, index: Variable) -> tuple[Size, ...]:
         self.axis = as_axis(self.axis, x.ndim)
@@ -96,7 +104,12 @@ class Gather(IndexedOp):
     """The elements, or whole slices, at the given positions along an axis."""
 
     type = "gather"
+    linear_inputs = ((0,),)
     only_moves = True
+
+    def axis_labels(self) -> AxisLabels:
+        table, index, picked = self._labels()
+        return AxisLabels([table, index], picked)
 
     def infer(self, x: Variable, index: Variable) -> TensorType:
         return TensorType(self._selected_shape(x, index), x.dtype)
@@ -121,7 +134,12 @@ class Scatter(IndexedOp):
     needs_numpy = True
     mode: Mode = "replace"
 
+    def axis_labels(self) -> AxisLabels:
+        labels = self._labels()
+        return AxisLabels(labels, labels[0], None if self.mode == "replace" else self.mode)
+
     def infer(self, x: Variable, index: Variable, updates: Variable) -> TensorType:
+        self.linear_inputs = ((0, 2),) if self.mode in ("add", "replace") else ()
         if self.mode not in get_args(Mode):
             raise ArgumentError(f"scatter has no mode {self.mode!r}")
         shape = self._selected_shape(x, index)

@@ -11,6 +11,7 @@ from ..framework.context import op_function
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import Array, ArrayModule
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -28,10 +29,15 @@ class Concat(OperatorWithKernel):
     """The inputs one after another along an axis."""
 
     type = "concat"
+    is_cheap = True
     only_moves = True
     axis: int
 
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.axis)
+
     def infer(self, first: Variable, *others: Variable) -> TensorType:
+        self.linear_inputs = (tuple(range(1 + len(others))),)
         self.axis, shape = as_axis(self.axis, first.ndim), list(first.shape)
         for x in others:
             what = f"concat cannot join {first} and {x} along axis {self.axis}"
@@ -59,9 +65,14 @@ class Split(OperatorWithKernel):
     """The adjoint of `concat`: parts of the given sizes along an axis."""
 
     type = "split"
+    is_view = True
+    linear_inputs = ((0,),)
     only_moves = True
     axis: int
     sizes: Shape
+
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.axis)
 
     def infer(self, x: Variable) -> tuple[TensorType, ...]:
         self.axis = as_axis(self.axis, x.ndim)

@@ -12,13 +12,15 @@ from dataclasses import dataclass
 
 from ..framework.backward import backpropagate
 from ..framework.block import Block, trace
+from ..framework.composite import CompositeOp
 from ..framework.context import current_block
 from ..framework.dtypes import is_float
+from ..framework.operator import OperatorWithKernel
+from ..framework.rewrite import inline, recompute
 from ..framework.shapes import TensorType
 from ..framework.variable import Variable
 from .control import read_in, remove_inputs
-from .creation import zeros
-from .inlining import compute, inline
+from .creation import StopGradient, stop_gradient, zeros
 from .loop_totals import Totals
 from .loops import Scan
 from .residuals import Trip, is_cheap
@@ -48,7 +50,7 @@ def scan_gradients(
     # What stands outside the loops for a value of one trip: the same value, or all trips' stacked.
     outside = {joint.inputs[i]: loop.inputs[i] for i in captured}
     moved = [x for op in trip.ops for x in op.outputs if x in trip.outside]
-    outside.update(zip(moved, compute(trip.ops, outside, moved), strict=True))
+    outside.update(zip(moved, recompute(trip.ops, outside, moved), strict=True))
     stacks = {joint.inputs[i]: loop.inputs[i] for i in sequences}
     for i, x in joint.cotangents.items():
         if i >= loop.carries and (given := cotangents[i]) is not None:
@@ -110,7 +112,7 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     reached: list[int] = []
 
     def build(*values: Variable) -> list[Variable]:
-        outputs = inline(step, values[:count])
+        outputs = _opened(step, values[:count])
         ops = list(current_block().ops)
         stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
         asked = {i: values[i] for i in range(count) if active[i]}
@@ -126,7 +128,7 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     like = [*step.inputs[: loop.carries], *step.outputs[loop.carries :]]
     inputs = [*_described(step.inputs), *(("cotangent", like[i].type) for i in seeded)]
     rough = trace(build, inputs, ids)
-    block = trace(lambda *values: inline(rough, values), inputs, ids)  # The rules call composites.
+    block = trace(lambda *values: _opened(rough, values), inputs, ids)  # The rules call composites.
     return _Joint(
         block,
         block.inputs[:count],
@@ -134,6 +136,27 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
         dict(zip(seeded, block.inputs[count:], strict=True)),
         dict(zip(reached, block.outputs[loop.carries :], strict=True)),
     )
+
+
+def _opened(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
+    """A copy of the block in the plainest ops that have the same gradients.
+
+    Composites without a rule of their own are opened, and ops that change nothing are left out.
+    """
+
+    def stopped_like(olds: Sequence[Variable], news: Sequence[Variable]) -> list[Variable]:
+        pairs = zip(olds, news, strict=True)
+        return [stop_gradient(x) if old.stop_gradient > x.stop_gradient else x for old, x in pairs]
+
+    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
+        if isinstance(op, CompositeOp) and not hasattr(op, "grad"):
+            if type(op).backward is CompositeOp.backward:
+                return stopped_like(op.outputs, _opened(op.body, inputs))
+        elif op.changes_nothing() and not isinstance(op, StopGradient):
+            return stopped_like(op.outputs, inputs)
+        return None
+
+    return inline(block, stopped_like(block.inputs, inputs), rule)
 
 
 def _described(variables: Sequence[Variable]) -> list[tuple[str, TensorType]]:
@@ -145,7 +168,7 @@ def _twin(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Var
 
     def step(*inputs: Variable) -> list[Variable]:
         given = dict(zip(joint.inputs, inputs, strict=True))
-        return compute(joint.block.ops, given, [*joint.carried, *values])
+        return recompute(joint.block.ops, given, [*joint.carried, *values])
 
     block = trace(step, _described(joint.inputs), current_block().ids)
     return loop.with_attributes(step=block)(*loop.inputs)[loop.carries :]
@@ -171,7 +194,7 @@ def _way_back(
         given = {x: value for x, value in outside.items() if not (x.op and is_cheap(x.op))}
         given.update(zip(first, inputs, strict=False))
         given.update(zip(stacks, inputs[len(carried) :], strict=True))
-        outputs = compute(trip.ops, given, results)
+        outputs = recompute(trip.ops, given, results)
         for position in range(len(first), len(carried)):
             outputs[position] = inputs[position] + outputs[position]
         return outputs

@@ -10,21 +10,16 @@ import string
 from collections.abc import Mapping, Sequence
 
 from ..framework.dims import Size, is_at_most
-from ..framework.dtypes import is_float
 from ..framework.operator import OperatorWithKernel
+from ..framework.rewrite import copy_op
 from ..framework.variable import Variable
-from .arithmetic import Add, Divide, Multiply, Negative, Subtract
 from .contraction import Contract, contract
-from .creation import Cast, Full, Identity, constant
+from .creation import Full, constant
 from .elementwise import where
 from .indexed import Scatter
-from .inlining import copy_op
-from .joining import Concat
 from .reduction import Sum, sum
 from .residuals import Trip
-from .views import Expand, PadAxis, Reshape, Slice, Transpose, transpose
-
-_ADDITIVE = (Add, Subtract, Negative, Identity, Reshape, Transpose, Expand, Slice, Concat, Sum)
+from .views import Reshape, transpose
 
 
 class Totals:
@@ -67,11 +62,10 @@ class Totals:
             return (0,), (1, 2)
         if not saves:
             return ((), (0,)) if isinstance(op, Sum) else None
-        if is_additive(op):
-            return range(len(op.inputs)), ()
-        if isinstance(op, (Multiply, Divide)) and fixed == [False, True]:
-            return (0,), ()
-        return ((1,), ()) if isinstance(op, Multiply) and fixed == [True, False] else None
+        for group in op.linear_inputs if len(op.outputs) == 1 and not op.can_fail else ():
+            if all(is_fixed or at in group for at, is_fixed in enumerate(fixed)):
+                return group, ()
+        return None
 
     def build(
         self,
@@ -94,13 +88,6 @@ class Totals:
                 total = where(constant(length) > 0, total, 0)
             totals[op.outputs[0]] = total
         return totals
-
-
-def is_additive(op: OperatorWithKernel) -> bool:
-    """Whether the sum of the op's results is the op of its inputs' sums."""
-    if isinstance(op, Cast):
-        return is_float(op.inputs[0].dtype) and is_float(op.dtype)
-    return isinstance(op, _ADDITIVE) or (isinstance(op, PadAxis) and op.value == 0)
 
 
 def _over_trips(op: OperatorWithKernel, inputs: Sequence[Variable]) -> Variable:

@@ -8,6 +8,7 @@ from ..framework.composite import CompositeOp
 from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.dtypes import INT64, Array, ArrayModule, is_float
+from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -74,6 +75,9 @@ class Argsort(OperatorWithKernel):
 
     type = "argsort"
     descending: bool = False
+
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.inputs[0].ndim - 1)
 
     def infer(self, x: Variable) -> TensorType:
         as_axis(-1, x.ndim)

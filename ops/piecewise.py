@@ -35,6 +35,7 @@ class Abs(UnaryOp):
     """The magnitude. The gradient at 0 is 0."""
 
     type = "abs"
+    is_cheap = True
     kinds = "if"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:

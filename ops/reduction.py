@@ -9,6 +9,7 @@ from ..framework.context import op_function
 from ..framework.dims import Shape, product
 from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ..framework.errors import ArgumentError
+from ..framework.labels import AxisLabels
 from ..framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -49,6 +50,11 @@ class ReduceOp(OperatorWithKernel):
     axes: tuple[int, ...]
     keepdims: bool = False
 
+    def axis_labels(self) -> AxisLabels:
+        axes = range(self.inputs[0].ndim)
+        kept = [None if a in self.axes else a for a in axes if self.keepdims or a not in self.axes]
+        return AxisLabels([axes], kept, self.combiner)
+
     def infer(self, x: Variable) -> TensorType:
         self.axes = reduced_axes(x, self.axes)[: x.ndim]
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
@@ -75,6 +81,7 @@ class Sum(ReduceOp):
     """The sum along axes."""
 
     type = "sum"
+    linear_inputs = ((0,),)
     combiner = "add"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:

@@ -10,20 +10,8 @@ from ..framework.composite import CompositeOp
 from ..framework.dtypes import is_float
 from ..framework.operator import OperatorWithKernel
 from ..framework.variable import Variable
-from .control import ControlFlowOp, draws, may_fail
-from .creation import Cast, Constant, Full, Identity, Iota
-from .elementwise import ElementwiseOp
-from .joining import Concat, Split
-from .scaling import ScaleGradient
-from .views import Expand, Reshape, StridedOp, Transpose
+from .control import ControlFlowOp
 
-_VIEWS = (Identity, Reshape, Transpose, Expand, StridedOp, Concat, Split, ScaleGradient)
-_MAKERS = (Constant, Full, Iota, Cast)
-# The scalar functions that take an instruction or two. All others are worth keeping.
-_CHEAP_FUNCTIONS = frozenset(
-    {"add", "subtract", "multiply", "divide", "negative", "abs", "maximum", "minimum", "where"}
-    | {"floor", "ceil", "round", "trunc"}
-)
 _TYPICAL_SIZE = 64  # stands for a named dim when the sizes of values are compared
 
 
@@ -31,9 +19,8 @@ def is_cheap(op: OperatorWithKernel) -> bool:
     """Whether computing the op again, fused into its readers, beats writing and reading it."""
     if isinstance(op, CompositeOp):
         return all(map(is_cheap, op.body.ops))
-    if isinstance(op, ElementwiseOp):
-        return op.type in _CHEAP_FUNCTIONS or not is_float(op.outputs[0].dtype)
-    return isinstance(op, _VIEWS + _MAKERS)
+    on_integers = op.is_elementwise and not op.can_fail and not is_float(op.outputs[0].dtype)
+    return op.is_cheap or op.is_view or on_integers
 
 
 class Trip:
@@ -51,14 +38,14 @@ class Trip:
             sources = self.sources(op)
             if not self.backward.isdisjoint(sources):
                 self.backward.update(op.outputs)
-            if draws(op) or not self.varying.isdisjoint(sources):
+            if op.random or not self.varying.isdisjoint(sources):
                 self.varying.update(op.outputs)
             elif self.outside.issuperset(sources) and self._can_move(op):
                 self.outside.update(op.outputs)
 
     def _can_move(self, op: OperatorWithKernel) -> bool:
         own_dims = op.binds or not op.symbols.isdisjoint(self.binders)
-        return not (own_dims or may_fail(op) or isinstance(op, ControlFlowOp))
+        return not (own_dims or op.can_fail or isinstance(op, ControlFlowOp))
 
     def sources(self, op: OperatorWithKernel) -> list[Variable]:
         """The op's inputs, and the values that size the dims that it uses."""

@@ -18,6 +18,7 @@ __all__ = ["ceil", "floor", "floor_divide", "fmod", "frac", "remainder", "round"
 
 
 class RoundingOp(UnaryOp):
+    is_cheap = True
     kinds = "f"
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:

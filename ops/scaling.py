@@ -17,6 +17,8 @@ class ScaleGradient(OperatorWithKernel):
     """The same value, whose gradient is multiplied by a number, or with `inverse` divided."""
 
     type = "scale_gradient"
+    is_view = is_elementwise = True
+    linear_inputs = ((0,),)
     only_moves = True
     inverse: bool = False
 

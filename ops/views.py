@@ -10,6 +10,7 @@ from ..framework.context import op_function, without_op_ids
 from ..framework.dims import Dim, Shape, Size, format_shape, product
 from ..framework.dtypes import Array, ArrayModule, Number
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.labels import AxisLabels, broadcast_labels, labels_beside
 from ..framework.lowering import Builder, Index, Indices, Scalar, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import op_function_named, register
@@ -33,6 +34,8 @@ class Reshape(OperatorWithKernel):
     """The same elements in row-major order, in another shape."""
 
     type = "reshape"
+    is_view = True
+    linear_inputs = ((0,),)
     only_moves = True
     shape: Shape
 
@@ -40,6 +43,9 @@ class Reshape(OperatorWithKernel):
         what = f"reshape cannot give {x} the shape {format_shape(self.shape)}"
         self.require_equal(product(x.shape), product(self.shape), what)
         return TensorType(self.shape, x.dtype)
+
+    def changes_nothing(self) -> bool:
+        return self.inputs[0].shape == self.outputs[0].shape
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return x.reshape(self.shape)
@@ -63,13 +69,21 @@ class Transpose(OperatorWithKernel):
     """Axis `i` of the result is axis `perm[i]` of the input."""
 
     type = "transpose"
+    is_view = True
+    linear_inputs = ((0,),)
     only_moves = True
     perm: tuple[int, ...]
+
+    def axis_labels(self) -> AxisLabels:
+        return AxisLabels([range(len(self.perm))], self.perm)
 
     def infer(self, x: Variable) -> TensorType:
         if sorted(self.perm) != list(range(x.ndim)):
             raise ShapeError(f"transpose needs each axis of {x} once, not {list(self.perm)}")
         return TensorType(tuple(x.shape[axis] for axis in self.perm), x.dtype)
+
+    def changes_nothing(self) -> bool:
+        return list(self.perm) == sorted(self.perm)
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return x.transpose(self.perm)
@@ -87,8 +101,13 @@ class Expand(OperatorWithKernel):
     """Broadcasts to a shape. Here alone, a named dim may turn out to be 1 or the wanted size."""
 
     type = "expand"
+    is_view = True
+    linear_inputs = ((0,),)
     only_moves = True
     shape: Shape
+
+    def axis_labels(self) -> AxisLabels:
+        return broadcast_labels(self)
 
     def infer(self, x: Variable) -> TensorType:
         what = f"expand cannot broadcast {x} to {format_shape(self.shape)}"
@@ -98,6 +117,9 @@ class Expand(OperatorWithKernel):
             if size not in (1, wanted):
                 self.require_equal(size, 1 + (wanted - 1) * _differs_from_one(size), what)
         return TensorType(self.shape, x.dtype)
+
+    def changes_nothing(self) -> bool:
+        return self.inputs[0].shape == self.outputs[0].shape
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return xp.broadcast_to(x, self.shape)
@@ -141,10 +163,15 @@ class BroadcastTensors(CompositeOp):
 class StridedOp(OperatorWithKernel):
     """An op on evenly spaced positions along an axis: `start`, `start + step`, and so on."""
 
+    is_view = True
+    linear_inputs = ((0,),)
     axis: int
     start: Size
     size: Size  # of the result along the axis
     step: int = 1
+
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.axis)
 
     def _require_inside(self, count: Size, length: Size, x: Variable) -> None:
         if self.step == 0 or self.axis != as_axis(self.axis, x.ndim):
@@ -198,6 +225,7 @@ class PadAxis(StridedOp):
     value: Number = 0
 
     def infer(self, x: Variable) -> TensorType:
+        self.linear_inputs = ((0,),) if self.value == 0 else ()
         self._require_inside(x.shape[as_axis(self.axis, x.ndim)], self.size, x)
         return TensorType(replaced(x.shape, self.axis, self.size), x.dtype)
 

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
-from ..framework.calls import call
+from ..framework.calls import checked
 from ..framework.context import building_with, dtype_or_default, op_function, without_op_ids
 from ..framework.dims import Dim
 from ..framework.dtypes import FLOAT64, is_float
@@ -42,13 +42,14 @@ def weakly_typed(exact: Variable) -> Variable:
 def math_function(function: Callable[P, Variable]) -> Callable[P, Variable]:
     """`op_function`, for an elementwise op. If all its operands are numbers, so is its result."""
 
+    function = checked(function)
+
     @functools.wraps(function)
     def build(*args: Any, **kwargs: Any) -> Variable:
         if not _are_numbers((*args, *kwargs.values())):
-            return call(function.__name__, function, args, kwargs)
+            return function(*args, **kwargs)
         with building_with(float_dtype=FLOAT64):
-            exact = [*map(_exact, args)], {key: _exact(x) for key, x in kwargs.items()}
-            result = call(function.__name__, function, *exact)
+            result = function(*map(_exact, args), **{key: _exact(x) for key, x in kwargs.items()})
         return weakly_typed(_exact(result))
 
     return op_function(build)

@@ -6,6 +6,7 @@ from ..framework.context import op_function
 from ..framework.dims import Size, ceil_divide
 from ..framework.dtypes import Array, ArrayModule
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Indices, Scalar, Value
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
@@ -20,6 +21,9 @@ class WindowOp(OperatorWithKernel):
     axis: int
     step: int = 1
     dilation: int = 1
+
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.axis)
 
     def _count(self, length: Size, size: int, x: Variable) -> Size:
         """How many windows fit."""
@@ -44,6 +48,8 @@ class Unfold(WindowOp):
     """Windows of `size` elements, `step` apart along an axis, laid out in a new last axis."""
 
     type = "unfold"
+    is_view = True
+    linear_inputs = ((0,),)
     only_moves = True
     size: int
 
@@ -73,6 +79,7 @@ class Fold(WindowOp):
     """The adjoint of `unfold`: adds the windows back into an axis of `length`."""
 
     type = "fold"
+    linear_inputs = ((0,),)
     length: Size
 
     def infer(self, x: Variable) -> TensorType:

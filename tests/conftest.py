@@ -6,6 +6,9 @@ import tempfile
 import pytest
 
 import opgraph as og
+from opgraph.compiler import pipeline
+
+pipeline.verifies = True
 
 
 def pytest_configure(config):

@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..executor.executor import Executor
-from ..framework.block import dependents
 from ..framework.dims import Dim, symbols_of
 from ..framework.dtypes import Array, is_float
 from ..framework.errors import ArgumentError, FeedError
+from ..framework.liveness import dependents
 from ..framework.program import Program
 from ..framework.variable import Variable
 from .terminal import note

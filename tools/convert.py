@@ -10,7 +10,7 @@ import click
 from ..framework.context import Role
 from ..framework.errors import ArgumentError
 from ..framework.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
-from ..framework.inference import prune
+from ..framework.inference import keep_predictions
 from ..framework.program import Program
 from ..interop.exporter import export
 from .model import fetches_in, load_model, outputs_of
@@ -58,7 +58,7 @@ def convert(
     if inference:
         program = saved.clone(for_test=True)
         kept = fetches_in(program, saved, fetches or _predictions(saved))
-        prune(program, kept)
+        keep_predictions(program, kept)
     if is_onnx(output):
         graph = export(program, output, kept)
         inputs, outputs = ([x.name for x in side] for side in (graph.inputs, graph.outputs))

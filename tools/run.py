@@ -9,10 +9,10 @@ import click
 import numpy as np
 
 from ..executor.executor import Executor
-from ..framework.block import dependents
 from ..framework.dims import symbols_of
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
+from ..framework.liveness import dependents
 from ..framework.place import place_named
 from ..framework.program import Program
 from ..framework.shapes import TensorType

@@ -25,9 +25,9 @@ from .terminal import counted, say, say_json, say_table
 @click.option("--summary", is_flag=True, help="Count the ops by type instead of listing them.")
 @click.option(
     "--stage",
-    type=click.Choice(["graph", "loops", "llvm", "assembly"]),
-    help="Print instead what the compiler makes of one step: the optimised graph, the loop IR, or "
-    "the emitted code.",
+    type=click.Choice(["kernels", "graph", "loops", "llvm", "assembly"]),
+    help="Print instead what the compiler makes of one step: what computes each op and why, the "
+    "optimised graph, the loop IR, or the emitted code.",
 )
 @step_options
 @json_option

@@ -10,11 +10,13 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from ...compiler.target import Target, claims_on
 from ...framework.dims import Size, ceil_divide
 from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
 from ...framework.job import current_job
 from ...framework.memory import control_groups, words_in
+from . import claims as claims
 
 CACHE_LINE = 64
 
@@ -54,6 +56,10 @@ class Machine:
             return int(ceil_divide(columns, vectors * lanes)) * max(vectors + 0.25, 1.6)
 
         return min(range(most, 0, -1), key=time) * lanes
+
+
+def target_of(machine: Machine) -> Target:
+    return Target(machine.panel_width, claims=claims_on("cpu"))
 
 
 def host_machine() -> Machine:

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...compiler.loops import Control, HostCall, Target, all_steps
-from ...compiler.text import format_origins, format_program
+from ...compiler.loops import Control, HostCall, all_steps
+from ...compiler.text import format_decisions, format_origins, format_program
 from ...framework.program import Program
 from ...framework.variable import Variable
 from ..compiled import loop_program, optimized_graph
 from ..plan import Plan
 from . import jit
 from .assembler import emit_kernel
-from .host import host_machine
+from .host import host_machine, target_of
 from .strips import Strip
 
 
 def listing(program: Program, fetches: Sequence[Variable], stage: str) -> str:
-    """`stage` is "graph", "loops", "llvm" or "assembly"."""
+    """`stage` is "kernels", "graph", "loops", "llvm" or "assembly"."""
     plan, machine = Plan(program, fetches), host_machine()
-    graph = optimized_graph(plan, winograd=True)
+    graph = optimized_graph(plan, target := target_of(machine), decisions := [])
+    if stage == "kernels":
+        return format_decisions(decisions)
     if stage == "graph":
         return str(graph)
-    loops = loop_program(plan, graph, Target(machine.panel_width))
+    loops = loop_program(plan, graph, target)
     if stage == "loops":
         return format_program(loops)
     steps = (*(loops.setup.steps if loops.setup else ()), *loops.steps)

@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...compiler.loops import Buffer, HostCall, Target, Wait
+from ...compiler.loops import Buffer, HostCall, Wait
+from ...compiler.target import Target
 from ...framework import dims
 from ...framework.dtypes import INT64, Array, DType
 from ...framework.interpreter import Run, check_requirements
@@ -24,7 +25,7 @@ from ..ranks import ranks
 from .assembler import STEP, Assembly
 from .folded import Folded
 from .guard import Guard, is_guarded
-from .host import Machine
+from .host import Machine, target_of
 from .runtime import FAILED, FAILURE, pool_for, runtime_for
 from .workspace import Layout, Workspace, allocate, lay_out
 
@@ -70,9 +71,9 @@ class NativePlan(CompiledPlan):
         machine: Machine,
         threads: int,
         fed: frozenset[str] = frozenset(),
-        winograd: bool = True,
+        target: Target | None = None,
     ) -> None:
-        super().__init__(program, fetches, fed, Target(machine.panel_width), winograd)
+        super().__init__(program, fetches, fed, target or target_of(machine))
         with compiling():
             self.assembly = Assembly(self.loops, machine, self.is_step)
             self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)
@@ -85,9 +86,12 @@ class NativePlan(CompiledPlan):
         self.observer: Observer | None = None
 
     @functools.cached_property
-    def _without_winograd(self) -> NativePlan:
-        """For a run whose convolutions meet a value that is not finite."""
-        return NativePlan(self.program, self.fetches, self._machine, self._threads, self.fed, False)
+    def _without_retries(self) -> NativePlan:
+        """For a run on values that a tuned kernel cannot compute, as Winograd's cannot infinity."""
+        plainer = self.target.without_retries()
+        return NativePlan(
+            self.program, self.fetches, self._machine, self._threads, self.fed, plainer
+        )
 
     def last_workspace(self) -> Workspace:
         return self._idle[-1].workspace
@@ -113,8 +117,8 @@ class NativePlan(CompiledPlan):
             if self._late:
                 session.workspace.forget_bound_dims()
             if not self._drive(session.workspace, self.observer):
-                if self.uses_winograd:
-                    return self._without_winograd.run(feed, scope)
+                if any(claim.retries for claim in self.claims):
+                    return self._without_retries.run(feed, scope)
                 self._fail(feed, scope)
             if not self.is_step:
                 self.program.runs += 1

@@ -16,9 +16,9 @@ from ...compiler.loops import (
     RowKernel,
     Sort,
     Step,
-    Target,
     all_steps,
 )
+from ...compiler.target import Target
 from ...framework import dims
 from ...framework.dims import Size
 from ...framework.dtypes import INT64
@@ -28,7 +28,9 @@ from .emitter import LARGEST_NARROW, Source
 from .rows import row_source, with_fitting_scratch
 from .sorting import sort_passes
 
-TARGET = Target(panel_width=lambda dtype, columns: 1, is_gpu=True, multiplies_halves=True)
+TARGET = Target(
+    panel_width=lambda dtype, columns: 1, is_gpu=True, multiplies_halves=True, place="cuda"
+)
 
 Evaluate = Callable[[Size], int]
 

@@ -8,12 +8,11 @@ from typing import Any
 
 from ...framework.dims import evaluate_shape
 from ...framework.dtypes import Array
-from ...framework.errors import NotFoundError
 from ...framework.interpreter import Run, check_requirements
+from ...framework.kernels import user_kernel
 from ...framework.operator import OperatorWithKernel, is_ours
-from ...framework.place import CPUPlace, CUDAPlace, Place
+from ...framework.place import CUDAPlace
 from ...framework.program import Program
-from ...framework.registry import Kernel, find_kernel
 from ...framework.scope import Scope
 from ...framework.variable import Variable
 from ..plan import Plan
@@ -22,22 +21,19 @@ from .driver import DeviceArray, Driver
 from .storage import allocate, on_host, replica_of, to_device, to_host
 
 
-def _kernel(op: OperatorWithKernel, place: Place) -> Kernel | None:
-    try:
-        return find_kernel(op.type, op.kernel_key(place))
-    except NotFoundError:
-        return None
-
-
 def has_gpu_kernel(op: OperatorWithKernel) -> bool:
-    """Whether it has a kernel for the GPU that is not its kernel for the CPU."""
-    return _kernel(op, CUDAPlace()) not in (None, _kernel(op, CPUPlace()))
+    """Whether the user has given it a kernel that is meant for the GPU."""
+    kernel = user_kernel(op, CUDAPlace.kind)
+    return kernel is not None and kernel.place is not None
 
 
 def _needs_host(op: OperatorWithKernel) -> bool:
     """A user's kernel for every place may well call NumPy, whatever `xp` is."""
-    kernel = _kernel(op, CPUPlace())
-    return kernel is not None and not has_gpu_kernel(op) and (op.needs_numpy or not is_ours(kernel))
+    if user_kernel(op, CUDAPlace.kind):
+        return not has_gpu_kernel(op)
+    if type(op).run is not OperatorWithKernel.run:  # It runs other ops, or is the executor's own.
+        return False
+    return op.needs_numpy or not is_ours(getattr(op, "kernel", None))
 
 
 def start_collective(

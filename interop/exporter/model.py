@@ -4,17 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...compiler.graph import prune
-from ...framework.block import Block, needed_ops
+from ...compiler.loop_merging import merge_loops
+from ...compiler.merging import merge_equal_ops
+from ...compiler.trimming import trim
+from ...framework.block import Block
 from ...framework.context import building_with
 from ...framework.dims import Dim
 from ...framework.dtypes import Array
 from ...framework.errors import ProgramError
+from ...framework.liveness import needed_ops
 from ...framework.operator import OperatorWithKernel
 from ...framework.program import Program
+from ...framework.rewrite import prune
 from ...framework.variable import Variable
+from ...ops.control import ControlFlowOp
 from ...ops.creation import identity
-from ...ops.loop_merging import merge_loops
 from . import conditions
 from .graph import Graph, Value
 from .translate import Translator, run_key
@@ -31,7 +35,9 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
     states = [x for x in program.states() if x in read and x not in updated]
     values: dict[Variable, Value] = {x: Value(x.name, x.type) for x in (*inputs, *states)}
     with building_with(block=block):
-        needed = merge_loops(prune(block, list(values), fetches))
+        needed = prune(block, list(values), fetches)
+        if any(isinstance(op, ControlFlowOp) for op in needed.ops):  # A gradient repeats its loop.
+            needed = trim(merge_equal_ops(merge_loops(needed)))
         fed: dict[Variable, Value] = {x: values[x] for x in inputs if x in read}
         _bind_dims(graph, fed)
         for x, value in fed.items():

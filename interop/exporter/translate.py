@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from ...framework import dims
-from ...framework.block import Block, OpIds, needed_ops, trace
+from ...framework.block import Block, OpIds, trace
 from ...framework.composite import CompositeOp
 from ...framework.dtypes import FLOAT64, INT64
+from ...framework.liveness import needed_ops
 from ...framework.operator import OperatorWithKernel
 from ...framework.shapes import TensorType
 from ...framework.variable import Variable
 from ...ops import cast, zeros
 from ...ops.branches import Cond
 from ...ops.checks import BindDim, Check
-from ...ops.control import PREDICATE, draws
+from ...ops.control import PREDICATE
 from ...ops.loops import Scan, WhileLoop
 from . import composites, elementwise, movement, reductions  # noqa: F401  (They fill RULES.)
 from .conditions import add_outputs, require, require_true
@@ -120,7 +121,7 @@ class Translator:
     def _trip(self, op: OperatorWithKernel, graph: Graph, index: Value) -> Translator:
         """The translator for the trip of a loop that has this `index`."""
         inner = replace(self, graph=graph)
-        if not draws(op):
+        if not op.random:
             return inner
         block = trace(lambda *x: [mixed(*x)], [("key", COUNT), ("index", COUNT)], OpIds())
         return replace(inner, key=inner.call(block, [self.key, index])[0])

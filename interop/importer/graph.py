@@ -11,10 +11,10 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from ... import ops
-from ...framework.block import needed_ops
 from ...framework.context import building_with, current_block
 from ...framework.dtypes import Array
 from ...framework.errors import ArgumentError, Error, FileError, Location, ShapeError
+from ...framework.liveness import needed_ops
 from ...framework.variable import Variable
 from ...ops.checks import Check, check
 from . import converters as converters

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import onnx
 
 from ... import ops
-from ...framework.block import Block, needed_ops
+from ...framework.block import Block
 from ...framework.context import building_with, current_block, program_guard
 from ...framework.declare import create_global_var, create_parameter
 from ...framework.dims import Size
@@ -118,7 +118,7 @@ class Model:
             if (tensor := info.type.tensor_type).HasField("shape"):
                 self.attempt.misfit += abs(len(tensor.shape.dim) - x.ndim)
         self.block.outputs = list(dict.fromkeys(outputs))
-        self.block.remove(set(self.block.ops).difference(needed_ops(self.block.ops, outputs)))
+        self.block.keep_only(outputs)
         for x in self.settings.used:
             if isinstance(x, Parameter):
                 x.trainable = False

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from ... import ops
+from ...compiler.trimming import trim
 from ...framework import dims
 from ...framework.block import Block
 from ...framework.dims import Size
@@ -24,9 +25,8 @@ from ...framework.errors import ArgumentError
 from ...framework.variable import Variable
 from ...ops.branches import outer_requirements
 from ...ops.checks import BindDim, bind_dim
-from ...ops.control import draws, share_captures
+from ...ops.control import share_captures
 from ...ops.loops import Scan, WhileLoop
-from ...ops.trimming import trim
 from ...ops.views import slice_axis
 from .bodies import Body, traced
 from .stacks import Stack, resized
@@ -198,7 +198,7 @@ class Trips:
         types = [x.type for x in first]
         step, condition = traced(attempt, types), traced(lambda again, *_: [again], types)
         captured, step = share_captures(step, condition), trim(step)
-        if any(map(draws, step.ops)):  # Each attempt would draw other numbers.
+        if any(op.random for op in step.ops):  # Each attempt would draw other numbers.
             raise ArgumentError(
                 "its variables change size, and random draws decide the sizes or the number of "
                 "trips; feed the random numbers as an input"

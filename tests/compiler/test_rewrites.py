@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.compiler.graph import verify
+from opgraph.compiler.verify import verify
 from opgraph.executor.compiled import optimized_graph
+from opgraph.executor.cpu.host import host_machine, target_of
 from opgraph.executor.plan import Plan
 
 
@@ -13,8 +14,7 @@ from opgraph.executor.plan import Plan
 def optimized(program, agree):
     def graph_of(*fetches):
         agree(*fetches)
-        verify(graph := optimized_graph(Plan(program, fetches)))
-        return graph
+        return optimized_graph(Plan(program, fetches), target_of(host_machine()))
 
     return graph_of
 

@@ -27,7 +27,7 @@ def test_it_agrees_with_the_reference(fed, agree, compile_plan, shape, padding):
     hidden = og.relu(og.conv2d(x, weight(), fed(33), padding=padding))
     agree(y := og.conv2d(hidden, weight(33, 33), padding=1) + hidden, hidden)
     plan = compile_plan(y)
-    assert plan.uses_winograd and plan.loops.setup
+    assert plan.claims and plan.loops.setup
 
 
 def test_an_empty_batch(fed, agree):
@@ -72,4 +72,4 @@ def test_another_failure_is_still_explained(program, fed, feed):
 def test_a_weight_that_the_program_updates_is_convolved_plainly(fed, compile_plan):
     y = og.conv2d(fed(1, 32, 6, 6), w := weight())
     og.assign(w, w * 0.5)
-    assert not compile_plan(y).uses_winograd
+    assert not compile_plan(y).claims

@@ -9,7 +9,8 @@ import pytest
 from fuzz.memory import fenced_copy, strict_memory
 
 import opgraph as og
-from opgraph.compiler.loops import Control, HostCall, Target, all_steps
+from opgraph.compiler.loops import Control, HostCall, all_steps
+from opgraph.compiler.target import Target
 from opgraph.executor.compiled import loop_program, optimized_graph
 from opgraph.executor.cpu import jit
 from opgraph.executor.cpu.assembler import emit_kernel
@@ -100,7 +101,9 @@ def test_code_is_generated_for_another_processor(program, fed, other, instructio
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     plan = Plan(program, small_network(fed))
-    steps = all_steps(loop_program(plan, optimized_graph(plan), Target(other.panel_width)).steps)
+    steps = all_steps(
+        loop_program(plan, optimized_graph(plan, target := Target(other.panel_width)), target).steps
+    )
     sources = [emit_kernel(s, other) for s in steps if not isinstance(s, (Control, HostCall))]
     strips = {key for source in sources for key in source.arguments if isinstance(key, Strip)}
     for text in [runtime_text(other), *(source.text for source in sources)]:

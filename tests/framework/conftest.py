@@ -23,4 +23,4 @@ def _forget_new_ops():
     known = set(registry.registered_ops())
     yield
     for name in registry.registered_ops().keys() - known:
-        del registry._classes[name], registry._kernels[name]
+        del registry._classes[name]

@@ -1,10 +1,9 @@
 """Registering ops, and choosing among their kernels."""
 
-import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.framework.registry import KernelKey, find_kernel
+from opgraph.framework.kernels import user_kernel
 
 
 @pytest.fixture
@@ -22,17 +21,18 @@ def twice():
     return Twice
 
 
-def test_the_best_fitting_kernel_is_chosen(twice):
+def test_the_best_fitting_kernel_is_chosen(program, twice):
     def add(label, **key):
         og.register_kernel("twice", **key)(lambda *_: label)
 
     def chosen(place, dtype, library="reference"):
-        return find_kernel("twice", KernelKey(place, np.dtype(dtype), library))(None, np, 1)
+        op = twice()(og.ones([], dtype)).op.with_attributes(library=library)
+        return (kernel := user_kernel(op, place)) and kernel.function()
 
     add("double", dtype="float64")
     add("gpu", place=og.CUDAPlace(0))
     add("library", dtype="float32", library="fast")
-    assert chosen("cpu", "float32") == 2
+    assert chosen("cpu", "float32") is None
     assert chosen("cpu", "float64") == chosen("cpu", "float64", "fast") == "double"
     assert chosen("cuda", "float64") == "gpu"
     assert chosen("cuda", "float32", "fast") == "library"

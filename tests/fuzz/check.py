@@ -11,9 +11,9 @@ import numpy as np
 from op_table.harness import op_types
 
 import opgraph as og
-from opgraph.compiler.graph import prune, verify
-from opgraph.compiler.pipeline import GRAPH_PASSES
+from opgraph.executor.compiled import optimized_graph
 from opgraph.executor.cpu import host
+from opgraph.executor.cpu.host import host_machine, target_of
 
 from .generator import Generator, draw
 from .memory import fenced_copy, strict_memory
@@ -28,8 +28,8 @@ SCALED_DOWN = {
     "compiler.nests.SMALL": 4,
     "compiler.products.LEAST_PER_PART": 8,
     "compiler.transposes.FEWEST_ELEMENTS": 16,
-    "compiler.winograd.FEWEST_CHANNELS": 1,
-    "compiler.winograd.SHORTEST_SIDE": 1,
+    "executor.cpu.claims.winograd.FEWEST_CHANNELS": 1,
+    "executor.cpu.claims.winograd.SHORTEST_SIDE": 1,
     "executor.cpu.contraction.CHUNK_WORK": 100,
     "executor.cpu.contraction.DEEPEST": 8,
     "executor.cpu.contraction.FIRST_CACHE": 0,
@@ -62,7 +62,7 @@ def check(sketch, gpu=None):
                 check_gradients(step, made.derivatives * made.is_smooth, tally)
     plans = [plan for plan in made.program.plans.values() if hasattr(plan, "loops")]
     tally["programs with folded weights"] = int(any(plan.loops.setup for plan in plans))
-    tally["programs with Winograd's method"] = int(any(plan.uses_winograd for plan in plans))
+    tally["programs with Winograd's method"] = int(any(plan.claims for plan in plans))
     return tally
 
 
@@ -137,9 +137,8 @@ def _saved_copy(program):
 
 def _verify_passes(plan, tally):
     tally.update(f"op {name}" for name in op_types(plan.ops))
-    graph = prune(plan.program.global_block(), [*plan.inputs, *plan.states], plan.fetches)
-    for graph_pass in GRAPH_PASSES:
-        verify(graph := graph_pass(graph))
+    with mock.patch("opgraph.compiler.pipeline.verifies", True):
+        optimized_graph(plan, target_of(host_machine()))
 
 
 def _assert_same_bits(found, again):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 
 import opgraph as og
-from opgraph.compiler import winograd
+from opgraph.executor.cpu.claims import winograd
 from opgraph.framework.dtypes import FLOAT32
 from opgraph.framework.interpreter import Run
 from opgraph.ops.control import ControlFlowOp
@@ -34,7 +34,7 @@ class Float64Run(Run):
         with np.errstate(all="ignore"):
             if op.communicates:  # with one rank
                 return values
-            if op.type == "conv" and winograd._gains(op):
+            if op.type == "conv" and winograd.Winograd().refusal(op, [True] * 3) is None:
                 return [self.blur(*op.run(self, values), self._winograd_error(op, values))]
             if rule := rule_for(op):
                 found = self.compute(rule, op.bound(self.sizes), values)

@@ -8,7 +8,8 @@ import pytest
 import opgraph as og
 from fuzz.campaign import Worker
 from fuzz.sketch import shrunk, sketch_of
-from opgraph.compiler import buffering, simplify
+from opgraph.compiler import buffering
+from opgraph.compiler.merging import ValueNumbers
 from opgraph.executor import memory
 from opgraph.executor.cpu import arithmetic, assembler, contraction, functions, sweeps
 from opgraph.framework.registry import op_class
@@ -43,8 +44,8 @@ def an_update_sees_another(patch):
 
 
 def ops_that_differ_in_a_number_are_merged(patch):
-    comparable = simplify._comparable
-    patch(simplify, "_comparable", lambda value: 0 if type(value) is float else comparable(value))
+    comparable = ValueNumbers._comparable
+    patch(ValueNumbers, "_comparable", lambda self, x: type(x) is float or comparable(self, x))
     return WRONG_VALUE
 
 

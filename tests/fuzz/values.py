@@ -6,12 +6,13 @@ from functools import cached_property
 import numpy as np
 
 import opgraph as og
-from opgraph.compiler.graph import decompose, prune
+from opgraph.compiler.selection import decompose
+from opgraph.compiler.trimming import trim
 from opgraph.executor.plan import Plan
-from opgraph.framework.block import needed_ops
 from opgraph.framework.dtypes import is_float
 from opgraph.framework.interpreter import Run
-from opgraph.ops.loop_merging import merge_loops
+from opgraph.framework.liveness import needed_ops
+from opgraph.framework.rewrite import prune
 
 from .rounding import Ball, Undecided, distance, unit, wide
 from .runs import BoundedRun, Float64Run, ShakenRun
@@ -52,7 +53,7 @@ class Step:
         """The reference kernels compute all inputs and outputs of a loop or a composite."""
         plan, (feed, sizes) = self.plan, self._checked
         sources = [*plan.inputs, *plan.states]
-        graph = merge_loops(decompose(prune(plan.program.global_block(), sources, plan.fetches)))
+        graph = trim(decompose(prune(plan.program.global_block(), sources, plan.fetches)))
         try:
             Run(self._key, dict(sizes)).call(graph, [(feed | self._state)[x] for x in sources])
         except og.Error:

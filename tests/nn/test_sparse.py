@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.framework.block import needed_ops
+from opgraph.framework.liveness import needed_ops
 from opgraph.optimizer import SGD, Adagrad, Adam, AdamW, StepLR
 
 ROWS = 11

@@ -5,10 +5,12 @@ import pytest
 from op_table import normal
 
 import opgraph as og
-from opgraph.compiler.graph import decompose, prune, verify
+from opgraph.compiler.loop_merging import merge_loops
 from opgraph.compiler.pipeline import optimize
+from opgraph.compiler.selection import decompose
+from opgraph.executor.cpu.host import host_machine, target_of
 from opgraph.framework.interpreter import Run
-from opgraph.ops.loop_merging import merge_loops
+from opgraph.framework.rewrite import prune
 from opgraph.ops.loops import Scan
 
 
@@ -81,6 +83,7 @@ FUNCTIONS = {
         lambda c, x: ((og.sin(c[1]), c[2] * x, c[2] @ w), None), (h, h * 0, xs[0]), xs
     )[0][0],
 }
+TARGET = target_of(host_machine())
 SAMPLES = [normal(3, 2, 3), normal(2, 3), normal(3, 3) / 2]
 
 
@@ -108,8 +111,7 @@ def second_order(function):
 def test_merging_changes_no_value(program, name):
     feed, fetches = second_order(FUNCTIONS[name])
     graph = decompose(prune(program.global_block(), list(feed), fetches))
-    merged = merge_loops(graph)
-    verify(merged)
+    merged = optimize(graph, TARGET)
     before, after = (Run(5, {"n": 3}).call(block, SAMPLES) for block in (graph, merged))
     for expected, found in zip(before, after, strict=True):
         np.testing.assert_array_equal(found, expected, strict=True)
@@ -183,7 +185,9 @@ def types_in(block):
 
 def optimized(program, fetches):
     inputs = [*program.inputs(), *program.states()]
-    return optimize(prune(program.global_block(), inputs, [program.var(x) for x in fetches]))
+    return optimize(
+        prune(program.global_block(), inputs, [program.var(x) for x in fetches]), TARGET
+    )
 
 
 @pytest.mark.parametrize("loaded", [False, True])

@@ -6,7 +6,7 @@ from op_table import normal
 from op_table.harness import op_types
 
 import opgraph as og
-from opgraph.framework.block import needed_ops
+from opgraph.framework.liveness import needed_ops
 
 
 @pytest.fixture

@@ -14,9 +14,10 @@ from op_table.harness import (
 )
 
 import opgraph as og
-from opgraph.compiler.graph import prune
 from opgraph.compiler.pipeline import optimize
+from opgraph.executor.cpu.host import host_machine, target_of
 from opgraph.framework.registry import registered_ops
+from opgraph.framework.rewrite import prune
 
 CASES, REFUSALS = rows(Case), rows(Refusal)
 
@@ -138,7 +139,10 @@ def test_no_random_op_is_merged_with_its_twin():
     def draws(built, outputs):
         block = built.program.global_block()
         sources = [x for x in block.vars.values() if x.op is None]
-        return sum(op.random for op in optimize(prune(block, sources, outputs)).ops)
+        return sum(
+            op.random
+            for op in optimize(prune(block, sources, outputs), target_of(host_machine())).ops
+        )
 
     found = 0
     for key, case in CASES.items():

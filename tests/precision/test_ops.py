@@ -7,10 +7,11 @@ from op_table.halves import error_in_places, half_cases, outputs_and_gradients, 
 
 import opgraph as og
 from opgraph.compiler.expr import Apply, Fold, walk
-from opgraph.compiler.graph import prune
-from opgraph.compiler.loops import Contraction, Kind, RowKernel, Target
+from opgraph.compiler.loops import Contraction, Kind, RowKernel
 from opgraph.compiler.pipeline import optimize, to_loops
+from opgraph.compiler.target import Target
 from opgraph.framework.dtypes import as_dtype, is_half
+from opgraph.framework.rewrite import prune
 
 CASES = half_cases()
 # Every sixth row, in the two dtypes by turns. Some of those are compiled.
@@ -108,8 +109,11 @@ def test_a_kernel_of_the_users_gets_float32(program, exe, half):
 def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
     x, w = og.data("x", [8, 3, 6, 6], half), og.data("w", [16, 3, 3, 3], half)
     y = og.softmax(og.relu(og.conv2d(x, w, padding=1)), 1)
-    graph = optimize(prune(program.global_block(), [x, w], [y, *og.gradients(y, [x, w], y)]))
-    steps = to_loops(graph, [Kind.INPUT] * 2, Target(lambda *_: 16, multiplies_halves)).steps
+    target = Target(lambda *_: 16, multiplies_halves)
+    graph = optimize(
+        prune(program.global_block(), [x, w], [y, *og.gradients(y, [x, w], y)]), target
+    )
+    steps = to_loops(graph, [Kind.INPUT] * 2, target).steps
     products = [step for step in steps if isinstance(step, Contraction)]
     operand = half if multiplies_halves else "float32"
     assert len(products) == 3

@@ -18,9 +18,9 @@ from op_table import Case, rows
 from op_table.harness import Built, in_dtype
 
 import opgraph as og
-from opgraph.compiler.graph import decompose, prune
+from opgraph.compiler.selection import decompose
 from opgraph.framework import archive, desc_reader, desc_writer
-from opgraph.framework.backward import replay
+from opgraph.framework.rewrite import inline, prune
 from opgraph.proto.framework_pb2 import ProgramDesc
 from opgraph.tools.model import outputs_of
 
@@ -91,7 +91,7 @@ def _flat(program):
     inputs = program.inputs()
     graph = decompose(prune(program.global_block(), inputs, outputs_of(program)))
     with og.program_guard(og.Program()) as flat:
-        replay(graph, [og.data(x.name, x.shape, x.dtype) for x in inputs])
+        inline(graph, [og.data(x.name, x.shape, x.dtype) for x in inputs])
     return flat
 
 

@@ -11,24 +11,20 @@ the executor then repeats with plain convolutions.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ..framework.block import Block
-from ..framework.dims import ceil_divide, is_at_most
-from ..framework.dtypes import FLOAT32, FLOAT64, INT64
-from ..framework.lowering import Indices
-from ..framework.operator import OperatorWithKernel
-from ..framework.shapes import TensorType
-from ..framework.variable import Variable
-from ..ops.convolution import Conv
-from . import expr
-from .builder import StageBuilder
-from .expr import Expr, apply, number
-from .graph import copy_op, rebuild
-from .index import Index, typical
-from .stages import Stage
+from ....compiler import expr
+from ....compiler.builder import StageBuilder
+from ....compiler.expr import Expr, apply, number
+from ....compiler.index import Index, typical
+from ....compiler.stages import Stage
+from ....compiler.target import Claim
+from ....framework.dims import ceil_divide, is_at_most
+from ....framework.dtypes import FLOAT32, FLOAT64, INT64
+from ....framework.lowering import Indices
+from ....ops.convolution import Conv
 
 FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as the products save.
 SHORTEST_SIDE = 4  # Smaller images are mostly padding, and wait for the larger weights to load.
@@ -37,48 +33,31 @@ SHORTEST_SIDE = 4  # Smaller images are mostly padding, and wait for the larger 
 _TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]])
 
 
-def use_winograd(source: Block, fixed_inputs: Iterable[Variable]) -> Block:
-    """Replace the convolutions that gain. `fixed_inputs` are the same from run to run."""
-    fixed = set(fixed_inputs)
-    for op in source.ops:
-        if fixed.issuperset(op.inputs) and not (op.random or op.symbols):
-            fixed.update(op.outputs)
-    chosen = {
-        op for op in source.ops if isinstance(op, Conv) and op.inputs[1] in fixed and _gains(op)
-    }
+class Winograd(Claim):
+    name, op, place = "winograd", Conv, "cpu"
+    retries = True
 
-    def rule(graph: Block, op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-        if op in chosen:
-            fields, op = vars(op), object.__new__(Winograd)
-            vars(op).update(fields)
-        return copy_op(graph, op, inputs)
+    def refusal(self, op: Conv, fixed: Sequence[bool]) -> str | None:
+        weight, (result,) = op.inputs[1], op.outputs
+        if (weight.shape[2:], op.stride, op.dilation, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
+            return "it is for 3 x 3 windows, with no stride, dilation or groups"
+        if result.dtype != FLOAT32:
+            return "it is for float32"
+        if not fixed[1]:
+            return "the weight changes from run to run"
+        if not all(is_at_most(FEWEST_CHANNELS, size) for size in weight.shape[:2]):
+            return f"it needs {FEWEST_CHANNELS} channels on each side"
+        if (
+            0 in (*op.inputs[0].shape, *result.shape)
+            or min(map(typical, result.shape[2:])) < SHORTEST_SIDE
+        ):
+            return "the image is too small"
+        return None
 
-    return rebuild(source, rule) if chosen else source
-
-
-def _gains(op: Conv) -> bool:
-    weight, (result,) = op.inputs[1], op.outputs
-    return (
-        (weight.shape[2:], op.stride, op.dilation, op.groups) == ((3, 3), (1, 1), (1, 1), 1)
-        and result.dtype == FLOAT32
-        and 0 not in (*op.inputs[0].shape, *result.shape)
-        and all(is_at_most(FEWEST_CHANNELS, size) for size in weight.shape[:2])
-        and min(map(typical, result.shape[2:])) >= SHORTEST_SIDE
-    )
-
-
-class Winograd(OperatorWithKernel):
-    """Stands for a `Conv` in the compiler's graphs. It is not registered, so no file holds it."""
-
-    type = "winograd_conv"
-    can_fail = True
-    padding: tuple[tuple[int, int], ...]
-
-    def infer(self, *inputs: Variable | None) -> TensorType:
-        return self.outputs[0].type
-
-    def lower(self, b: StageBuilder, x: Stage, weight: Stage, bias: Stage | None) -> Stage:
-        batch, outs, *sides = shape = self.outputs[0].shape
+    def lower(
+        self, b: StageBuilder, op: Conv, x: Stage, weight: Stage, bias: Stage | None
+    ) -> Stage:
+        batch, outs, *sides = shape = op.outputs[0].shape
         down, across = (ceil_divide(side, 2) for side in sides)
         image = b.copy(
             b.compute((batch, *x.shape[2:], x.shape[1]), lambda i: x[i[0], i[3], i[1], i[2]])
@@ -88,8 +67,8 @@ class Winograd(OperatorWithKernel):
             n, tile_row, p, q, tile_column, channel = i
 
             def pixel(row: Index, column: Index) -> Expr:
-                row += tile_row * 2 - self.padding[0][0]
-                column += tile_column * 2 - self.padding[1][0]
+                row += tile_row * 2 - op.padding[0][0]
+                column += tile_column * 2 - op.padding[1][0]
                 bounds = [(row, image.shape[1]), (column, image.shape[2])]
                 return b.within(bounds, image[n, row, column, channel], number(0, FLOAT32))
 

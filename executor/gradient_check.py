@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
-from .backward import gradients
-from .block import needed_ops
-from .calls import checked
-from .context import program_guard, variables_in
-from .declare import data
-from .dtypes import FLOAT64, Array, is_float
-from .errors import ArgumentError, DTypeError, GradientError
-from .interpreter import Run
-from .operator import OperatorWithKernel
-from .program import Program
-from .random import run_key
-from .registry import op_function_named
-from .shapes import as_int
-from .variable import Variable
+from ..framework.backward import gradients
+from ..framework.calls import checked
+from ..framework.context import program_guard, variables_in
+from ..framework.declare import data
+from ..framework.dtypes import FLOAT64, Array, is_float
+from ..framework.errors import ArgumentError, DTypeError, GradientError
+from ..framework.liveness import needed_ops
+from ..framework.operator import OperatorWithKernel
+from ..framework.program import Program
+from ..framework.random import run_key
+from ..framework.registry import op_function_named
+from ..framework.shapes import as_int
+from ..framework.variable import Variable
+from .ranks import RunOnRanks
 
 _ELEMENTS = 32  # of one input that are moved one by one; a random direction covers the others
 _ORDINALS = {1: "gradient", 2: "second gradient"}
@@ -118,7 +118,7 @@ class _Check:
         readers = [op for op in self.program.global_block().ops if not op.writes_state]
         ops = needed_ops(readers, outputs)
         values = {x: self.program.scope.storage(x) for x in self.program.states()}
-        run = Run(run_key(self.program.seed, 0))
+        run = RunOnRanks(run_key(self.program.seed, 0))
         return run.evaluate(ops, {**values, **self.feed, **changed}, outputs)
 
     def compare(
