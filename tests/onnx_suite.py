@@ -15,12 +15,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import onnxruntime
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from onnx.reference import ReferenceEvaluator
-from onnx.reference.op_run import OpRun
 
 import opgraph as og
 from opgraph.compiler.loops import HostCall, all_steps
@@ -52,10 +49,6 @@ def arrays(values):
 # the case's own tolerances.
 
 
-def named(model, inputs):
-    return {info.name: x for info, x in zip(model.graph.input, inputs, strict=True)}
-
-
 def against(right_outputs):
     def check(case, run, inputs):
         Runner.assert_similar_outputs(right_outputs(case, inputs), run(), case.rtol, case.atol)
@@ -69,40 +62,6 @@ def exact_inverse(case, inputs):
     x = inputs[0].astype(np.float64)
     y = np.fft.ifft(x[..., 0] + 1j * x[..., 1], axis=1)
     return [np.stack([y.real, y.imag], -1).astype(np.float32)]
-
-
-@against
-def as_in_onnxruntime(case, inputs):
-    """The case counts the overhang of ceil_mode as padding, which it is not."""
-    session = onnxruntime.InferenceSession(case.model.SerializeToString())
-    return session.run(None, named(case.model, inputs))
-
-
-@against
-def node_by_node(case, inputs):
-    """The case holds LogSoftmax's result, but its graph rounds the sum to 1 before the Log."""
-    return ReferenceEvaluator(case.model).run(None, named(case.model, inputs))
-
-
-class Softmax(OpRun):
-    def _run(self, x, axis):
-        powers = np.exp(x.astype(np.float64) - x.max(axis, keepdims=True))
-        return ((powers / powers.sum(axis, keepdims=True)).astype(x.dtype),)
-
-
-class Attention(OpRun):
-    def _run(self, q, k, v, **_):
-        root = np.float16(q.shape[-1] ** -0.25)
-        scores = (q * root) @ (k * root).swapaxes(-1, -2)
-        scores[..., ~np.tri(*scores.shape[-2:], dtype=bool)] = -np.inf
-        return (Softmax._run(self, scores, -1)[0] @ v,)
-
-
-@against
-def with_an_exact_softmax(case, inputs):
-    """The case holds the errors of a softmax that rounds to float16 at each of its steps."""
-    evaluator = ReferenceEvaluator(case.model, new_ops=[Softmax, Attention])
-    return evaluator.run(None, named(case.model, inputs))
 
 
 def assert_rate(hits, p):
@@ -136,9 +95,6 @@ def dropout(case, run, inputs):
 
 EXCEPTIONS = {
     "dft_inverse(_opset19)?": exact_inverse,
-    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": as_in_onnxruntime,
-    "logsoftmax_small_log_probability_.*_expanded(_ver18)?": node_by_node,
-    "attention_4d_causal_fp16(_expanded)?": with_an_exact_softmax,
     "bernoulli(_double|_seed)?(_expanded)?": bernoulli,
     "training_dropout(_default)?(_mask)?": dropout,
 }

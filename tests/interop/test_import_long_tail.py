@@ -79,10 +79,11 @@ def test_conv_transpose_to_a_shape_from_named_lengths(agrees, exe, options):
     agrees(f"{IMAGE} {{ y = {op}(x, k, bias) }}", *feeds, exe=exe, **weights)
 
 
-def test_an_average_pool_does_not_count_its_overhang(agrees):
+def test_an_average_pool_whose_divisor_is_disputed_is_refused(agrees):
     options = "kernel_shape = [2, 3], dilations = [2, 2], strides = [3, 2], pads = [1, 1, 0, 1]"
     op = f"AveragePool<{options}, ceil_mode = 1, count_include_pad = 1>"
-    agrees(f"{IMAGE} {{ y = {op}(x) }}", *IMAGES)
+    with pytest.raises(og.FileError, match="disagree on the divisor"):
+        agrees(f"{IMAGE} {{ y = {op}(x) }}", *IMAGES)
 
 
 def test_an_inverse_dft_to_complex_values(agrees):

@@ -72,14 +72,12 @@ def test_half_losses_ranges_and_moments(run):
     assert_rounds(run(body, 13, x=half([1000, 1002])), [-1, 1], half)
 
 
-def test_a_half_softmax_rounds_once(run):
-    x = half(3 * floats(50, 8))
-    exact = np.exp(double(x)) / np.exp(double(x)).sum(1, keepdims=True)
-    np.testing.assert_allclose(run("y = Softmax(x)", x=x), exact, 2**-11 * 1.01, 2**-25)
+def test_a_half_softmax_may_have_a_sum_that_no_half_holds(run):
+    assert (run("y = Softmax(x)", x=half(np.zeros((1, 2**17)))) == 2**-17).all()
 
 
-def test_a_spelled_out_log_sum_exp_overflows_as_its_ops_do(run):
-    assert run("e = Exp(x) s = ReduceSum(e) y = Log(s)", x=single([100, 0])) == np.inf
+def test_a_spelled_out_log_sum_exp_does_not_overflow(run):
+    assert run("e = Exp(x) s = ReduceSum(e) y = Log(s)", x=single([100, 0])) == 100
 
 
 @pytest.mark.parametrize("fixed", [(), ["e"]])

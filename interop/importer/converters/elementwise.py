@@ -22,7 +22,7 @@ _UNARY = {
     **{
         name.capitalize(): getattr(ops, name)
         for names in (
-            "abs neg reciprocal sqrt exp log floor ceil round relu sigmoid",
+            "abs neg reciprocal sqrt exp floor ceil round relu sigmoid",
             "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
         )
         for name in names.split()

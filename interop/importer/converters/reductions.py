@@ -48,8 +48,12 @@ _REDUCTIONS: dict[str, Callable[[Variable, tuple[int, ...], bool], Variable]] = 
 
 
 @converter(*_REDUCTIONS)
-@rounding_once
 def reduce(node: Node, x: Variable, axes: Variable | None = None) -> Variable:
+    """A plain sum is one op of ours, and so rounds only once as it is."""
+    return (_reduce if node.op_type == "ReduceSum" else rounding_once(_reduce))(node, x, axes)
+
+
+def _reduce(node: Node, x: Variable, axes: Variable | None) -> Variable:
     given = node.ints(axes, "axes") or (() if node.get("noop_with_empty_axes") else None)
     result = _REDUCTIONS[node.op_type](x, as_axes(given, x.ndim), bool(node["keepdims"]))
     return ops.cast(result, x.dtype)

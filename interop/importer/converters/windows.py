@@ -166,6 +166,12 @@ def max_pool(node: Node, x: Variable) -> Sequence[Variable]:
 @rounding_once
 def average_pool(node: Node, x: Variable) -> Variable:
     pool, counted = Pooling(node, x), bool(node.get("count_include_pad"))
+    axes = zip(pool.windows, pool.overhang, strict=True)
+    if counted and any(window.dilation > 1 and extra != 0 for window, (_, extra) in axes):
+        raise ArgumentError(
+            "with dilations, ceil_mode and count_include_pad together, "
+            "ONNX and onnxruntime disagree on the divisor of the last window"
+        )
     if options := pool.options:
         return AvgPool(count_include_pad=counted, **options)(x)
     counts = ops.sum(pool.taken(ops.ones(x.shape[2:], x.dtype), int(counted), 0), pool.taps)
