@@ -12,7 +12,7 @@ from .framework import habits as _habits
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp
-from .framework.context import default_main_program, name_scope, program_guard
+from .framework.context import default_main_program, name_scope
 from .framework.declare import create_global_var, create_parameter, data
 from .framework.dims import Dim
 from .framework.errors import (
@@ -33,7 +33,7 @@ from .framework.files import load, load_state, save
 from .framework.kernels import register_kernel
 from .framework.operator import OperatorWithKernel
 from .framework.place import CPUPlace, CUDAPlace
-from .framework.program import Program
+from .framework.program import Program, program_guard
 from .framework.registry import register
 from .framework.scope import Scope
 from .framework.shapes import TensorType

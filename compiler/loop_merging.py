@@ -13,7 +13,7 @@ from ..framework.block import Block
 from ..framework.context import building_with
 from ..framework.liveness import needed_ops
 from ..framework.operator import OperatorWithKernel
-from ..framework.rewrite import Values, close, empty_like, inline, rebuild_op, rewrite
+from ..framework.rewrite import Values, close, empty_like, rebuild_op, replay, rewrite
 from ..framework.variable import Variable
 from ..ops.control import ControlFlowOp
 from ..ops.loops import Scan
@@ -52,7 +52,7 @@ def _join(twins: Sequence[Scan], inputs: Sequence[Variable], table: ValueNumbers
     """Add one scan that stacks what any of `twins` does, and pair their outputs with its own."""
     count, (step, _) = twins[0].carries, empty_like(twins[0].step)
     with building_with(block=step):
-        results = [inline(twin.step, step.inputs) for twin in twins]
+        results = [replay(twin.step, step.inputs) for twin in twins]
     numbers = [table.of_outputs(twin.step)[count:] for twin in twins]
     ys = {
         n: y

@@ -20,7 +20,7 @@ from ..framework.composite import CompositeOp
 from ..framework.context import current_block
 from ..framework.kernels import UserKernel, user_kernels
 from ..framework.operator import OperatorWithKernel
-from ..framework.rewrite import Rule, copy_op, inline, rewrite
+from ..framework.rewrite import Rule, copy_op, replay, rewrite
 from ..framework.shapes import TensorType
 from ..framework.variable import Variable
 from .builder import StageBuilder
@@ -103,7 +103,7 @@ def decompose(source: Block) -> Block:
 
 def _parts(op: CompositeOp, inputs: list[Variable], rule: Rule[Variable]) -> list[Variable]:
     ops = current_block().ops
-    start, results = len(ops), inline(op.body, inputs, rule)
+    start, results = len(ops), replay(op.body, inputs, rule)
     for part in ops[start:]:  # Listings and profiles then speak of what the user built.
         part.location, part.part_of = op.location, op.part_of or op
     return results

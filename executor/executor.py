@@ -15,8 +15,9 @@ from ..framework.public import shows
 from ..framework.scope import Scope
 from ..framework.shapes import as_int
 from ..framework.variable import Variable
+from ..nn.parallel import ParallelProgram
 from .feeds import as_feed, as_fetch_list, fed_names
-from .joint import JointPlan, JointProgram
+from .joint import JointPlan
 from .plan import Plan
 
 MOST_PLANS = 32  # for each program
@@ -100,7 +101,7 @@ class Executor:
         require_program(program, "run")
         fetches = [program.var(x) for x in fetch_list]
         plan = self._new_plan(program, fetches, fed)
-        if plan.communicates or isinstance(program, JointProgram):
+        if plan.communicates or isinstance(program, ParallelProgram):
             plan = JointPlan(plan)
         current = [item for item in program.plans.items() if item[1].revision == plan.revision]
         program.plans = dict([*current[1 - MOST_PLANS :], (key, plan)])

@@ -11,13 +11,13 @@ import numpy as np
 
 from ..framework.backward import gradients
 from ..framework.calls import checked
-from ..framework.context import program_guard, variables_in
 from ..framework.declare import data
 from ..framework.dtypes import FLOAT64, Array, is_float
 from ..framework.errors import ArgumentError, DTypeError, GradientError
 from ..framework.liveness import needed_ops
+from ..framework.op_functions import variables_in
 from ..framework.operator import OperatorWithKernel
-from ..framework.program import Program
+from ..framework.program import Program, program_guard
 from ..framework.random import run_key
 from ..framework.registry import op_function_named
 from ..framework.shapes import as_int

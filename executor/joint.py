@@ -9,18 +9,10 @@ from typing import Any
 from ..framework.dtypes import Array
 from ..framework.liveness import needed_ops
 from ..framework.operator import OperatorWithKernel
-from ..framework.program import Program
 from ..framework.scope import Scope
+from ..nn.parallel import ParallelProgram
 from .plan import Plan
 from .ranks import Unexplained, ranks
-
-
-class JointProgram(Program):
-    """A program whose runs begin with some business of its own among the ranks."""
-
-    def begin(self, plan: JointPlan, feed: Mapping[Any, Any], scope: Scope) -> Mapping[Any, Any]:
-        """Meet the other ranks, and give the feed to run on."""
-        raise NotImplementedError
 
 
 def _collectives(ops: Iterable[OperatorWithKernel]) -> Iterator[OperatorWithKernel]:
@@ -46,8 +38,8 @@ class JointPlan:
         plan, together = self.plan, self._ranks.together
         try:
             with together():
-                if isinstance(plan.program, JointProgram):
-                    feed = plan.program.begin(self, feed, scope)
+                if isinstance(plan.program, ParallelProgram):
+                    feed = plan.program.begin(self.description, plan.fetches, feed, scope)
                 else:
                     self._ranks.meet(f"a run with {self.description}")
                 results = plan.run(feed, scope)

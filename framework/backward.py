@@ -6,13 +6,13 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .block import Block, GradientRequest
-from .context import Role, building_with, builds_ops, current_block, warn_at_user_line
+from .context import Role, building_with, current_block, warn_at_user_line
 from .dims import product
 from .dtypes import is_float
-from .errors import ArgumentError, Error, GradientError, NoGradientWarning
-from .program import describe
+from .errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
+from .op_functions import builds_ops
 from .registry import op_function_named
-from .rewrite import inline
+from .rewrite import replay
 from .variable import Parameter, Variable
 
 if TYPE_CHECKING:
@@ -238,7 +238,7 @@ def differentiate_block(
         for position, x in enumerate(inputs)
     ]
     start = len(here.ops)
-    outputs = inline(block, uses)  # The copies keep their ids, and so their draws.
+    outputs = replay(block, uses)  # The copies keep their ids, and so their draws.
     ops = here.ops[start:]
     stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
     asked = [x for x, want in zip(uses, wanted, strict=True) if want]

@@ -18,7 +18,8 @@ from .liveness import needed_ops
 from .public import shows
 from .random import mix
 from .shapes import TensorType
-from .variable import State, Variable
+from .text import format_block
+from .variable import Parameter, State, Variable
 
 if TYPE_CHECKING:
     from .operator import OperatorWithKernel
@@ -46,6 +47,14 @@ class GradientRequest:
     inputs: tuple[Variable, ...]  # only those that were reached
     results: tuple[Variable, ...]
     stopped: tuple[Variable, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """One call of `minimize`: its loss, and the gradients that its updates apply."""
+
+    loss: Variable
+    gradients: tuple[tuple[Parameter, Variable], ...]
 
 
 @shows("ops", "program")
@@ -226,8 +235,6 @@ class Block:
         self.remove(set(self.ops[start:]).difference(needed_ops(self.ops[start:], outputs)), start)
 
     def __str__(self) -> str:
-        from .text import format_block
-
         return format_block(self)
 
 

@@ -1,22 +1,26 @@
-"""Copies of a program: exact ones, and ones in test mode."""
+"""Copies of a program: exact ones, ones in test mode, and ones that keep only a part."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from .backward import derive
-from .block import Block, GradientRequest
+from .block import Block, GradientRequest, Objective
 from .composite import CompositeOp
 from .context import Role, building_with, current_block
+from .dims import symbols_of
 from .errors import ProgramError
 from .liveness import all_ops, dependents, needed_ops
 from .operator import OperatorWithKernel
-from .program import Objective, Program
 from .registry import op_function_named
 from .rewrite import Pass, Rule, Values, empty_like, rewrite_ops
-from .variable import State, Variable
+from .variable import Data, State, Variable
+
+if TYPE_CHECKING:
+    from .program import Program
 
 
 def clone_program(program: Program, for_test: bool) -> Program:
@@ -61,6 +65,33 @@ def keep_one_objective(program: Program, loss: Variable) -> None:
     program.objectives = own
 
 
+def keep_predictions(program: Program, fetches: Sequence[Variable]) -> None:
+    """Drop from a test clone every op, input and state that `fetches` do not need."""
+    block, roots = program.global_block(), set(fetches)
+    requests: list[GradientRequest] = []
+    for request in reversed(block.requests):  # A kept gradient must be derivable again.
+        made = {x for op in needed_ops(block.ops, roots) for x in op.outputs}
+        pairs = [(x, g) for x, g in zip(request.inputs, request.results, strict=True) if g in made]
+        if pairs:
+            inputs, results = zip(*pairs, strict=True)
+            roots.update(request.targets, inputs, (x for x in request.seeds if x is not None))
+            requests.append(replace(request, inputs=inputs, results=results))
+    block.keep_only(roots)
+    used = roots.union(x for op in block.ops for x in op.inputs)
+    unbound = {name for op in block.ops for name in op.symbols} - {op.binds for op in block.ops}
+    unbound -= symbols_of(size for x in used if isinstance(x, Data) for size in x.shape)
+    for x in block.sources():
+        sizes = symbols_of(x.shape)
+        if x not in used and unbound.isdisjoint(sizes):
+            del block.vars[x.name]
+        unbound -= sizes
+    block.outputs = block.outputs and list(dict.fromkeys(fetches))
+    block.requests = [
+        replace(request, stopped=tuple(x for x in request.stopped if x.name in block.vars))
+        for request in reversed(requests)
+    ]
+
+
 def join_family(program: Program, clone: Program) -> None:
     """Let the program's variables stand for their copies in the finished clone."""
     source, target = program.global_block(), clone.global_block()
@@ -74,7 +105,7 @@ def empty_clone(program: Program) -> tuple[Program, Values]:
     """A program with the same inputs and state, but no ops. It is yet to join the family."""
     if program.is_part:
         raise ProgramError("the program is data-parallel; apply data_parallel last of all passes")
-    clone = Program(program.seed, program.default_dtype)
+    clone = type(program)(program.seed, program.default_dtype)
     source, target = program.global_block(), clone.global_block()
     clone.scope, clone.family, target.counters = program.scope, program.family, source.counters
     target.ids = replace(source.ids)
@@ -113,7 +144,7 @@ def rewrite_and_derive(
     values: Values,
     rule: Rule[Variable],
     nested: Pass | None = None,
-    inlined: bool = False,
+    replayed: bool = False,
     after_deriving: Callable[[Sequence[Variable]], None] = lambda results: None,
 ) -> None:
     """Rewrite `ops` into the current block, but derive each gradient again where it stood.
@@ -127,7 +158,7 @@ def rewrite_and_derive(
     def derived(op: OperatorWithKernel) -> None:
         request, moved = requests[op], _moved(requests[op], values)
         with building_with(location=op.location, name_scope=""):
-            names = ["gradient" if inlined else x.name for x in request.results]
+            names = ["gradient" if replayed else x.name for x in request.results]
             results = derive(moved.targets, moved.seeds, moved.inputs, set(moved.stopped), names)
         values.update(zip(request.results, results, strict=True))  # pyright: ignore[reportArgumentType, reportCallIssue]
         after_deriving(request.results)
@@ -145,7 +176,7 @@ def rewrite_and_derive(
                     )
                 yield op
 
-    rewrite_ops(current_block(), rewritten(), values, rule, nested, inlined)
+    rewrite_ops(current_block(), rewritten(), values, rule, nested, replayed)
 
 
 def stays_in_test(x: Variable) -> bool:
@@ -153,7 +184,7 @@ def stays_in_test(x: Variable) -> bool:
     return isinstance(x, State) and x.update_in_test
 
 
-def _copy_for_test(source: Block, values: Values, inlined: bool = False) -> None:
+def _copy_for_test(source: Block, values: Values, replayed: bool = False) -> None:
     """Copy the forward ops in test mode, and the gradients that were asked for."""
     marks = [op for op in source.ops if any(x.reads_update for x in all_ops([op]))]
     late = dependents(source.ops, [x for op in marks for x in op.outputs])
@@ -161,7 +192,7 @@ def _copy_for_test(source: Block, values: Values, inlined: bool = False) -> None
     roots += [*source.outputs, *(x for request in source.requests for x in request.results)]
     kept = [op for op in source.ops if not op.writes_state or stays_in_test(op.inputs[0])]
     ops = needed_ops(kept, roots)
-    rewrite_and_derive(source, ops, values, _in_test_mode, _block_for_test, inlined)
+    rewrite_and_derive(source, ops, values, _in_test_mode, _block_for_test, replayed)
 
 
 def _differs_in_test(ops: Iterable[OperatorWithKernel]) -> bool:
@@ -176,7 +207,7 @@ def _in_test_mode(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variab
         results = [found] if isinstance(found, Variable) else list(found)
     elif isinstance(op, CompositeOp) and _differs_in_test([op]):
         inner = dict(zip(op.body.inputs, inputs, strict=True))
-        _copy_for_test(op.body, inner, inlined=True)
+        _copy_for_test(op.body, inner, replayed=True)
         results = [inner[x] for x in op.body.outputs]
     else:
         return None

@@ -9,22 +9,18 @@ import os
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from .calls import call, checked
+from .calls import checked
 from .dtypes import DType, DTypeLike, as_dtype
-from .errors import ArgumentError, Error, Location
-from .registry import register_function
-from .variable import Variable
+from .errors import ArgumentError, Location
 
 if TYPE_CHECKING:
     from .block import Block
     from .program import Program
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
 _ROOT = os.path.dirname(os.path.dirname(__file__))
 _FLOORS = ("framework", "ops", "compiler", "executor", "nn", "interop", "tools")
@@ -45,6 +41,7 @@ class Role(enum.Enum):
 
 
 class _Building(threading.local):
+    unguarded: ClassVar[Block]  # where ops go outside any `program_guard`; program.py makes it
     block: Block | None = None
     depth: int = 0  # how many blocks are being traced
     role: Role = Role.FORWARD
@@ -67,16 +64,8 @@ def building_with(**settings: Any) -> Iterator[None]:
         vars(building).update(before)
 
 
-@functools.cache
-def global_program() -> Program:
-    """Where ops go outside any `program_guard`."""
-    from .program import Program
-
-    return Program()
-
-
 def current_block() -> Block:
-    return building.block or global_program().global_block()
+    return building.block or building.unguarded
 
 
 @checked
@@ -104,17 +93,6 @@ def without_op_ids() -> Iterator[None]:
     ids.count = count
 
 
-@contextmanager
-@checked
-def program_guard(program: Program) -> Iterator[Program]:
-    """Build into `program` for the length of a `with` statement."""
-    from .program import require_program
-
-    require_program(program, "program_guard")
-    with building_with(block=program.global_block(), role=Role.FORWARD, name_scope=""):
-        yield program
-
-
 @checked
 def name_scope(name: str) -> AbstractContextManager[None]:
     """Put `name.` before the names that are generated in a `with` statement."""
@@ -136,41 +114,3 @@ def user_location() -> Location | None:
 def warn_at_user_line(message: str, category: type[Warning] = UserWarning) -> None:
     where = user_location() or Location("", 0)
     warnings.warn_explicit(message, category, where.file, where.line)
-
-
-def variables_in(values: Iterable[object]) -> Iterator[Variable]:
-    for value in values:
-        if isinstance(value, Variable):
-            yield value
-        elif isinstance(value, (list, tuple)):
-            yield from variables_in(value)
-
-
-def program_of(values: Iterable[object]) -> AbstractContextManager[None]:
-    """Outside any `program_guard`, build into the program of the first variable in `values`."""
-    first = None if building.block else next(variables_in(values), None)
-    return nullcontext() if first is None else building_with(block=first.program.global_block())
-
-
-def builds_ops(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorator: build into the operands' program, and let errors name this call and its line."""
-
-    @functools.wraps(function)
-    def build(*args: P.args, **kwargs: P.kwargs) -> R:
-        operands = (*args, *kwargs.values())
-        try:
-            with program_of(operands):
-                return call(function.__name__, function, args, kwargs)
-        except Error as error:
-            described = ", ".join(map(repr, variables_in(operands)))
-            error.blame(function.__name__, described, user_location())
-            raise
-
-    return build
-
-
-def op_function(function: Callable[P, R]) -> Callable[P, R]:
-    """Decorator for the public function of an op: `builds_ops`, and an entry in the registry."""
-    build = builds_ops(function)
-    register_function(build)
-    return build

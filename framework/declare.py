@@ -13,16 +13,15 @@ from .context import (
     Role,
     building,
     building_with,
-    builds_ops,
     current_block,
     default_main_program,
     dtype_or_default,
     user_location,
-    variables_in,
 )
 from .dims import Dim, Shape, format_shape, symbol
 from .dtypes import Array, DType, DTypeLike, cast_without_loss, computing_dtype, is_float
 from .errors import ArgumentError, DTypeError, ProgramError, ShapeError
+from .op_functions import builds_ops, variables_in
 from .registry import op_function_named
 from .scope import given_array
 from .shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size

@@ -10,13 +10,14 @@ import math
 import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ..proto import framework_pb2 as pb
 from . import dims
 from .attributes import check_attributes
-from .block import Block, GradientRequest
+from .block import Block, GradientRequest, Objective
 from .context import Role, building_with
 from .declare import checked_default
 from .desc_writer import FORMAT_VERSION, KINDS
@@ -25,10 +26,12 @@ from .dtypes import BOOL, Array, as_dtype, is_float
 from .errors import Error, FileError, Location
 from .limits import check_depth, check_ops, check_size
 from .operator import OperatorWithKernel
-from .program import Objective, Program
 from .registry import op_class
 from .shapes import TensorType, as_size
 from .variable import Data, Parameter, State, Variable
+
+if TYPE_CHECKING:
+    from .program import Program
 
 _CLASSES = {kind: cls for cls, kind in KINDS.items()}
 _FUNCTIONS = {"sum": operator.add, "product": operator.mul, **dims.CALLS}
@@ -44,12 +47,13 @@ def check_version(version: int) -> None:
         raise FileError("it has no format version, so it is cut short or is no opgraph program")
 
 
-def rebuild(desc: pb.ProgramDesc) -> Program:
+def rebuild(cls: type[Program], desc: pb.ProgramDesc) -> Program:
     check_version(desc.format_version)
     with _reading("it is too large"):
         check_ops(max((len(block.ops) for block in desc.blocks), default=0))
-    reader = _Reader(desc)
-    program, block = reader.program, reader.program.global_block()
+    with _reading("its default dtype"):
+        program = cls(desc.seed, desc.default_dtype or "float32")
+    reader, block = _Reader(desc, program), program.global_block()
     for position, expression in enumerate(desc.expressions):
         with _reading(f"size expression {position}"):
             reader.expressions.append(reader.expression(expression))
@@ -76,10 +80,8 @@ def _reading(what: str) -> Iterator[None]:
 class _Reader:
     """Reads blocks when they are first referred to, and each only once."""
 
-    def __init__(self, desc: pb.ProgramDesc) -> None:
-        self.desc = desc
-        with _reading("its default dtype"):
-            self.program = Program(desc.seed, desc.default_dtype or "float32")
+    def __init__(self, desc: pb.ProgramDesc, program: Program) -> None:
+        self.desc, self.program = desc, program
         self.expressions: list[Size] = []
         self.blocks: dict[int, Block] = {}
         self.unfinished: set[int] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from .dims import Dim, Factor, Monomial, Size
 from .dtypes import Array, is_supported
 from .errors import ArgumentError, Error, Location
 from .operator import OperatorWithKernel
-from .program import Program
 from .variable import Data, Parameter, State, Variable
+
+if TYPE_CHECKING:
+    from .program import Program
 
 FORMAT_VERSION = 2
 MAX_TUPLE_DEPTH = 32  # each level is two messages, and parsers stop at 100

@@ -106,3 +106,14 @@ def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
     close = difflib.get_close_matches(str(name), list(known), 3)
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
+
+
+def describe(given: object) -> str:
+    """What was given in a variable's place, and how to get a variable from it."""
+    if hasattr(given, "named_parameters") or hasattr(given, "global_block"):
+        return f"a {type(given).__name__}; give what the model computes, or its parameters()"
+    if callable(given):
+        return "a function; call it on variables, and give its result"
+    if hasattr(given, "__array__"):
+        return "an array; declare an input with og.data, and feed the array to a run"
+    return repr(given)

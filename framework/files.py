@@ -91,13 +91,13 @@ def load(path: PathLike) -> Program:
         return _load_archive(path)
     content = _read_graph(path)
     if path.suffix.lower() == ".pb":
-        return from_bytes(content, str(path))
+        return from_bytes(Program, content, str(path))
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         text = content.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError:
         raise FileError(f"cannot load {path}: it is no UTF-8 text") from None
-    return from_text(text.replace("\r\n", "\n").replace("\r", "\n"), str(path))
+    return from_text(Program, text.replace("\r\n", "\n").replace("\r", "\n"), str(path))
 
 
 @checked
@@ -182,7 +182,7 @@ def _load_archive(path: Path) -> Program:
     from .serialize import from_bytes
 
     with open_archive(path) as archive:
-        program = from_bytes(archive.graph(), str(path))
+        program = from_bytes(Program, archive.graph(), str(path))
         assert archive.manifest
         names, held = {x.name for x in program.states()}, set(archive.names)
         if names != held:

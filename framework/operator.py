@@ -11,7 +11,7 @@ import numpy as np
 from . import dims
 from .block import Block
 from .calls import OUR_MODULES
-from .context import Role, building, current_block, program_of, user_location
+from .context import Role, building, current_block, user_location
 from .dims import Dim, Shape, Size
 from .dtypes import FLOAT32, as_dtype, converted, is_half, widened
 from .errors import (
@@ -26,9 +26,11 @@ from .errors import (
 from .kernels import REFERENCE, Kernel
 from .labels import AxisLabels, broadcast_labels
 from .liveness import all_ops, free_symbols
+from .op_functions import program_of
 from .public import shows
 from .registry import op_function_named, registered_ops
 from .shapes import Requirement, TensorType, as_shape
+from .text import format_op
 from .variable import Variable
 
 if TYPE_CHECKING:
@@ -159,8 +161,6 @@ class OperatorWithKernel:
         return (value for value in self.attributes.values() if isinstance(value, Block))
 
     def __repr__(self) -> str:
-        from .text import format_op
-
         return format_op(self)
 
     # Building

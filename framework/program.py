@@ -4,15 +4,26 @@ from __future__ import annotations
 
 import os
 import weakref
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from . import habits
-from .block import Block, OpIds
-from .calls import checks_calls
-from .context import global_program
+from .block import Block, Objective, OpIds
+from .calls import checked, checks_calls
+from .clone import clone_program, keep_one_objective
+from .context import Role, building, building_with
+from .dot import render, to_dot
 from .dtypes import DType, DTypeLike, as_dtype, is_float
-from .errors import ArgumentError, DTypeError, FileError, NotFoundError, ProgramError, suggest
+from .errors import (
+    ArgumentError,
+    DTypeError,
+    FileError,
+    NotFoundError,
+    ProgramError,
+    describe,
+    suggest,
+)
 from .job import current_job
 from .public import shows
 from .scope import Scope
@@ -23,14 +34,6 @@ if TYPE_CHECKING:
     import networkx
 
 _OUTSIDE = "was built outside any program_guard; build it under `with og.program_guard(program):`"
-
-
-@dataclass(frozen=True, eq=False)
-class Objective:
-    """One call of `minimize`: its loss, and the gradients that its updates apply."""
-
-    loss: Variable
-    gradients: tuple[tuple[Parameter, Variable], ...]
 
 
 @checks_calls
@@ -88,7 +91,7 @@ class Program:
     def _hint(self, name: str) -> str:
         if (base := name.removesuffix("@GRAD")) in self._block.vars:
             return f"; build it with og.gradients(loss, {base!r})"
-        if name in global_program().global_block().vars:
+        if name in building.unguarded.vars:
             return f"; one {_OUTSIDE}"
         return suggest(name, self._block.vars) or f"; name one with .named({name!r}) as it is built"
 
@@ -108,7 +111,7 @@ class Program:
         """How to get what a user wants of a variable of another program."""
         if isinstance(x, State):
             return "make a layer or a parameter under the program_guard of the program that uses it"
-        if x.program is global_program():
+        if x.program is building.unguarded.program:
             return f"it {_OUTSIDE}"
         here = f", or give its name {x.name!r}" if x.name in self._block.vars else ""
         return f"build under that program's program_guard{here}"
@@ -130,8 +133,6 @@ class Program:
         it updates only state that is marked `update_in_test`. With `minimizing`, one of several
         losses, it takes a step on that loss alone, so that optimizers can take turns.
         """
-        from .clone import clone_program, keep_one_objective
-
         if for_test and minimizing is not None:
             raise ArgumentError("a test clone minimizes nothing; give for_test or minimizing")
         clone = clone_program(self, for_test)
@@ -154,7 +155,7 @@ class Program:
         """The checked program that a `ProgramDesc` message describes."""
         from .serialize import from_bytes
 
-        return from_bytes(data)
+        return from_bytes(Program, data)
 
     def to_networkx(self) -> networkx.DiGraph:
         """The global block as a graph with an edge for each read and each write.
@@ -180,8 +181,6 @@ class Program:
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         """What a notebook shows: a picture or, where Graphviz cannot make one, the ops and why."""
-        from .dot import render, to_dot
-
         try:
             picture = render(to_dot(self), "svg", timeout=30).decode()
         except FileError as error:
@@ -213,12 +212,13 @@ def require_original(given: Program, function: str) -> None:
         raise ProgramError(f"the program is data-parallel already; give {function} the original")
 
 
-def describe(given: object) -> str:
-    """What was given in a variable's place, and how to get a variable from it."""
-    if hasattr(given, "named_parameters") or isinstance(given, Program):
-        return f"a {type(given).__name__}; give what the model computes, or its parameters()"
-    if callable(given):
-        return "a function; call it on variables, and give its result"
-    if hasattr(given, "__array__"):
-        return "an array; declare an input with og.data, and feed the array to a run"
-    return repr(given)
+@contextmanager
+@checked
+def program_guard(program: Program) -> Iterator[Program]:
+    """Build into `program` for the length of a `with` statement."""
+    require_program(program, "program_guard")
+    with building_with(block=program.global_block(), role=Role.FORWARD, name_scope=""):
+        yield program
+
+
+type(building).unguarded = Program().global_block()

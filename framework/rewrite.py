@@ -47,15 +47,15 @@ def prune(source: Block, inputs: Sequence[Variable], outputs: Sequence[Variable]
     return block
 
 
-def inline(
+def replay(
     source: Block, inputs: Sequence[Variable], rule: Rule[Variable] | None = None
 ) -> list[Variable]:
     """Copy a closed block's ops into the current block, on `inputs`, and give its outputs."""
     given = dict(zip(source.inputs, map(current_block().resolve, inputs), strict=True))
-    return recompute(source.ops, given, source.outputs, rule)
+    return replay_ops(source.ops, given, source.outputs, rule)
 
 
-def recompute(
+def replay_ops(
     ops: Sequence[OperatorWithKernel],
     given: Mapping[Variable, Variable],
     outputs: Sequence[Variable],
@@ -63,7 +63,7 @@ def recompute(
 ) -> list[Variable]:
     """Copies of `outputs` in the current block, made by `ops` from the `given` values."""
     values = dict(given)
-    rewrite_ops(current_block(), needed_ops(ops, outputs, given), values, rule, inlined=True)
+    rewrite_ops(current_block(), needed_ops(ops, outputs, given), values, rule, replayed=True)
     return [values[x] for x in outputs]
 
 
@@ -90,24 +90,24 @@ def rewrite_ops(
     values: dict[Variable, T],
     rule: Rule[T] | None = None,
     nested: Pass | None = None,
-    inlined: bool = False,
+    replayed: bool = False,
 ) -> None:
     """Add to `block` what `rule` makes of `ops`, and to `values` what their outputs become.
 
-    `inlined` ops are part of something else, so they get new names and the caller's role.
+    `replayed` ops are part of something else, so they get new names and the caller's role.
     """
     with building_with(
         block=block, role=building.role, location=None, name_scope=building.name_scope
     ):
         for op in ops:
             building.location = op.location
-            if not inlined:
+            if not replayed:
                 building.role, building.name_scope = op.role, op.name_scope
             inputs: list[Any] = [values[x] for x in op.inputs]
             start, results = len(block.ops), rule(op, inputs) if rule else None
             if results is None:
-                results = copy_op(op.with_blocks(nested) if nested else op, inputs, not inlined)
-            elif not inlined:
+                results = copy_op(op.with_blocks(nested) if nested else op, inputs, not replayed)
+            elif not replayed:
                 _pass_on_names(op, results, set(block.ops[start:]))
             for old, new in zip(op.outputs, results, strict=True):
                 values.setdefault(old, new)  # pyright: ignore[reportArgumentType]

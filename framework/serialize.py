@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from typing import TYPE_CHECKING
 
 from google.protobuf import text_format
 from google.protobuf.message import DecodeError, EncodeError
@@ -12,7 +13,9 @@ from . import limits
 from .desc_reader import check_version, rebuild
 from .desc_writer import describe
 from .errors import ArgumentError, FileError, ProgramError
-from .program import Program
+
+if TYPE_CHECKING:
+    from .program import Program
 
 _TEXT_HEADER = "# proto-file: opgraph/proto/framework.proto\n# proto-message: opgraph.ProgramDesc\n"
 
@@ -38,15 +41,15 @@ def to_text(program: Program) -> str:
     return _TEXT_HEADER + text_format.MessageToString(_describe(program), as_utf8=True)
 
 
-def from_bytes(data: bytes, source: str = "the program") -> Program:
+def from_bytes(cls: type[Program], data: bytes, source: str = "the program") -> Program:
     """The checked program. Errors call the data `source`."""
     if not isinstance(data, (bytes, bytearray, memoryview)):
         raise ArgumentError(f"a serialized program is bytes, not {type(data).__name__}")
-    return _load(bytes(data), source)
+    return _load(cls, bytes(data), source)
 
 
-def from_text(text: str, source: str = "the program") -> Program:
-    return _load(text, source)
+def from_text(cls: type[Program], text: str, source: str = "the program") -> Program:
+    return _load(cls, text, source)
 
 
 def _describe(program: Program) -> pb.ProgramDesc:
@@ -58,9 +61,11 @@ def _describe(program: Program) -> pb.ProgramDesc:
         raise ProgramError(f"a name or a size in the program cannot be saved: {error}") from None
 
 
-def _load(content: bytes | str, source: str) -> Program:
+def _load(cls: type[Program], content: bytes | str, source: str) -> Program:
     try:
-        return rebuild(_parse_text(content) if isinstance(content, str) else _parse_bytes(content))
+        return rebuild(
+            cls, _parse_text(content) if isinstance(content, str) else _parse_bytes(content)
+        )
     except FileError as error:
         error.message = f"cannot load {source}: {error.message}"
         error.args = (error.message,)

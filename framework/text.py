@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .block import Block
 from .context import Role
 from .dims import format_shape
 from .variable import Data, Parameter, State
 
 if TYPE_CHECKING:
+    from .block import Block
     from .operator import OperatorWithKernel
 
 _KINDS = ((Data, "data"), (Parameter, "parameter"), (State, "state"))
@@ -30,6 +30,10 @@ def as_cell(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
+def _is_block(value: object) -> bool:
+    return hasattr(value, "ops")
+
+
 def format_attribute(value: object) -> str:
     if isinstance(value, tuple):
         return format_shape(map(format_attribute, value))
@@ -41,7 +45,7 @@ def format_attribute(value: object) -> str:
 def format_op(op: OperatorWithKernel) -> str:
     arguments = ["None" if x is None else x.name for x in op.arguments(op.inputs)]
     for name, value in op.attributes.items():
-        text = format_attribute(value) if not isinstance(value, Block) else None
+        text = format_attribute(value) if not _is_block(value) else None
         if text and text != format_attribute(getattr(type(op), name, ...)):
             arguments.append(f"{name}={text}")
     results = ", ".join(f"{x.name}: {x.type}" for x in op.outputs)
@@ -61,7 +65,7 @@ def format_block(block: Block, indent: str = "", declarations: bool = True) -> s
     for op in block.ops:
         lines.append(indent + format_op(op))
         for name, value in op.attributes.items():
-            if isinstance(value, Block):
+            if _is_block(value):
                 lines += [f"{indent}  {name}:", format_block(value, indent + "    ")]
     if block.outputs:
         lines.append(printable(f"{indent}return {', '.join(x.name for x in block.outputs)}"))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import habits
 from .calls import checks_calls
+from .context import user_location
 from .dims import Shape
 from .dtypes import Array, DType
 from .errors import CallError, Location, ProgramError, ShapeError
@@ -91,8 +92,6 @@ class Variable:
         return f"{self.name} {self.type}"
 
     def __bool__(self) -> bool:
-        from .context import user_location
-
         raise ProgramError(
             f"{self} has no value while the program is built, so Python cannot branch on it; "
             "use og.cond(pred, true_fn, false_fn), or og.where to choose element by element",

@@ -13,11 +13,10 @@ from onnx.backend import base
 
 from ..executor.executor import Executor
 from ..executor.feeds import checked_feeds
-from ..framework.context import program_guard
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
 from ..framework.place import CPUPlace, CUDAPlace
-from ..framework.program import Program
+from ..framework.program import Program, program_guard
 from .importer.inputs import declare_input, inputs_with_defaults
 from .importer.model import Imported, import_model
 from .importer.node import ValueNeeded

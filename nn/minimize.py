@@ -11,19 +11,13 @@ from .. import ops
 from ..compiler.loss_scale import skip_overflows
 from ..framework import habits
 from ..framework.backward import append_backward
+from ..framework.block import Objective
 from ..framework.calls import Checked
-from ..framework.context import (
-    Role,
-    building,
-    building_with,
-    builds_ops,
-    current_block,
-    warn_at_user_line,
-)
+from ..framework.context import Role, building, building_with, current_block, warn_at_user_line
 from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, DType, computing_dtype
 from ..framework.errors import ArgumentError, GradientError, ProgramError, ShapeError
-from ..framework.program import Objective
+from ..framework.op_functions import builds_ops
 from ..framework.public import shows
 from ..framework.variable import Parameter, Variable
 from .arguments import count, number

@@ -11,15 +11,10 @@ import numpy.typing as npt
 
 from ..framework import habits
 from ..framework.calls import OUR_MODULES, Checked, call
-from ..framework.context import (
-    building,
-    building_with,
-    program_of,
-    user_location,
-    variables_in,
-)
+from ..framework.context import building, building_with, user_location
 from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, CallError, Error, NotFoundError, ProgramError
+from ..framework.op_functions import program_of, variables_in
 from ..framework.variable import Parameter, State, Variable
 from .naming import is_taken, numbered, snake_case
 

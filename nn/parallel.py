@@ -16,7 +16,6 @@ import numpy as np
 from ..compiler.equal_dims import equal_dims, with_sizes
 from ..compiler.selection import decompose
 from ..executor.feeds import checked_feeds, is_on_gpu
-from ..executor.joint import JointPlan, JointProgram
 from ..executor.ranks import ranks
 from ..framework.block import Block
 from ..framework.calls import checked
@@ -32,15 +31,8 @@ from ..framework.scope import Scope
 from ..framework.shapes import TensorType
 from ..framework.variable import Data, State, Variable
 from .placement import WHOLE, Batch, Placement, Rows
-from .shares import (
-    collect,
-    hand_out,
-    set_on_any_rank,
-    share_name,
-    share_type,
-    shareable,
-    with_shares,
-)
+from .shared_state import collect, hand_out, set_on_any_rank
+from .shares import share_name, share_type, shareable, with_shares
 from .spreading import Spreader
 
 SIZES = "@sizes"  # An input without elements, whose shape tells a run what its feeds cannot.
@@ -104,7 +96,7 @@ def review_batch(program: Program, feed: Mapping[Any, Any], what: str) -> None:
             )
 
 
-class ParallelProgram(JointProgram):
+class ParallelProgram(Program):
     """It shares the scope of its `source`, and stands for that in fetches and files."""
 
     is_part = True
@@ -218,13 +210,16 @@ class ParallelProgram(JointProgram):
 
     # Running
 
-    def begin(self, plan: JointPlan, feed: Mapping[Any, Any], scope: Scope) -> Mapping[Any, Any]:
+    def begin(
+        self, collectives: str, fetches: Sequence[Variable], feed: Mapping[Any, Any], scope: Scope
+    ) -> Mapping[Any, Any]:
+        """Meet the other ranks at the start of a run, and give the feed to run on."""
         if scope not in self._started:
             self.hand_out_state(scope)
         feed = {key.name if isinstance(key, Variable) else key: x for key, x in feed.items()}
         count, described = self._describe(feed)
-        fetches = ", ".join(x.name for x in plan.plan.fetches) or "nothing"
-        what = f"a run of {self._name} that fetches {fetches} by {plan.description}, on {described}"
+        names = ", ".join(x.name for x in fetches) or "nothing"
+        what = f"a run of {self._name} that fetches {names} by {collectives}, on {described}"
         counts = self._meet_in_one_state(what, count or 0, scope)
         if count is None:
             return feed

@@ -1,31 +1,24 @@
-"""State across ranks: all start from rank 0's, and each may keep a share of the optimizer's."""
+"""Rewrites a graph so that each rank keeps and updates only its share of the optimizer's state."""
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Collection, Sequence
 
-import numpy as np
-
 from .. import ops
-from ..executor.ranks import ranks
 from ..framework.block import Block
 from ..framework.context import building_with
-from ..framework.dims import evaluate, evaluate_shape, product
-from ..framework.dtypes import INT32
+from ..framework.dims import evaluate, product
 from ..framework.job import current_job
 from ..framework.liveness import needed_ops
 from ..framework.operator import OperatorWithKernel
 from ..framework.rewrite import Values, close, copy_op, empty_like, rebuild_op, rewrite_ops
-from ..framework.scope import Scope
 from ..framework.shapes import TensorType
-from ..framework.variable import State, Variable
-from ..ops.collectives import AllGather, AllReduce
+from ..framework.variable import Variable
 from ..ops.views import pad_axis, slice_axis
 from .spreading import gathered
 
 
-def _count(x: Variable) -> int:
+def element_count(x: Variable) -> int:
     return evaluate(product(x.shape), {})
 
 
@@ -35,7 +28,7 @@ def share_name(name: str) -> str:
 
 def share_type(x: Variable) -> TensorType:
     """Shares are equal runs of the flattened value. The last ones may end in padding."""
-    return TensorType((-(-_count(x) // current_job().size),), x.dtype)
+    return TensorType((-(-element_count(x) // current_job().size),), x.dtype)
 
 
 def _is_pointwise(op: OperatorWithKernel, x: Variable) -> bool:
@@ -48,7 +41,7 @@ def shareable(graph: Block, names: Collection[str]) -> list[Variable]:
     found = {op.inputs[0] for op in needed if op.writes_state and op.inputs[0].name in names}
     for op in (op for op in needed if not op.writes_state):
         found.difference_update(x for x in op.inputs if not _is_pointwise(op, x))
-    return [x for x in graph.inputs if x in found and _count(x) > 1]
+    return [x for x in graph.inputs if x in found and element_count(x) > 1]
 
 
 def with_shares(source: Block, states: Collection[Variable]) -> Block:
@@ -61,7 +54,7 @@ def with_shares(source: Block, states: Collection[Variable]) -> Block:
     def whole(x: Variable) -> Variable:
         if x in shared and x not in wholes:
             flat = gathered(values[x], values[x].shape[0] * job.size)
-            wholes[x] = ops.reshape(slice_axis(flat, 0, 0, _count(x)), x.shape)
+            wholes[x] = ops.reshape(slice_axis(flat, 0, 0, element_count(x)), x.shape)
         return wholes.get(x, values[x])
 
     def share(x: Variable, like: Variable) -> Variable:
@@ -83,45 +76,3 @@ def with_shares(source: Block, states: Collection[Variable]) -> Block:
     rewrite_ops(graph, source.ops, values, rule)
     with building_with(block=graph):
         return close(graph, map(whole, source.outputs))
-
-
-def _held_by_first(scope: Scope, states: Sequence[State]) -> list[bool]:
-    return ranks().from_first(np.array([x.name not in scope.released for x in states])).tolist()
-
-
-def hand_out(scope: Scope, states: Sequence[State], shared: Collection[str]) -> None:
-    """Give every rank rank 0's value of each state that it has whole, or a share of that."""
-    job = ranks()
-    for state, held in zip(states, _held_by_first(scope, states), strict=True):
-        if not held:
-            continue
-        shape = evaluate_shape(state.shape, {})
-        value = job.from_first(np.empty(shape, state.dtype) if job.rank else scope.storage(state))
-        scope.declare(state)
-        if state.name in shared:
-            size = evaluate(share_type(state).shape[0], {})
-            own = value.reshape(-1)[size * job.rank :][:size]
-            scope[share_name(state.name)] = np.pad(own, (0, size - own.size))
-            scope.release(state)
-        elif job.rank:
-            scope[state.name] = value
-    scope.unshared.difference_update(x.name for x in states)
-
-
-def set_on_any_rank(scope: Scope, states: Sequence[State]) -> list[State]:
-    own = np.array([x.name in scope.unshared for x in states], INT32)
-    ranks().exchange(AllReduce(), own, counts := np.empty_like(own))
-    return list(itertools.compress(states, counts))
-
-
-def collect(scope: Scope, states: Sequence[State]) -> None:
-    """Make those that are in shares whole again on rank 0."""
-    job = ranks()
-    for state, held in zip(states, _held_by_first(scope, states), strict=True):
-        if not held:
-            share = scope[share_name(state.name)]
-            flat = np.empty(share.size * job.size, share.dtype)
-            job.exchange(AllGather(length=flat.size), share, flat)
-            if not job.rank:
-                scope[state.name] = flat[: _count(state)].reshape(evaluate_shape(state.shape, {}))
-                scope.unshared.discard(state.name)

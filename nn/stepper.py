@@ -14,15 +14,15 @@ import numpy as np
 from .. import ops
 from ..executor.executor import Executor
 from ..executor.ranks import ranks
-from ..framework.block import Block
-from ..framework.context import name_scope, program_guard
+from ..framework.block import Block, Objective
+from ..framework.context import name_scope
 from ..framework.declare import data
 from ..framework.dtypes import Array, cast_without_loss
 from ..framework.errors import GradientError, Location, ProgramError, RunError
 from ..framework.job import current_job
 from ..framework.liveness import dependents, needed_ops
 from ..framework.operator import OperatorWithKernel
-from ..framework.program import Objective, Program
+from ..framework.program import Program, program_guard
 from ..framework.rewrite import rebuild_op, rewrite_ops
 from ..framework.shapes import TensorType
 from ..framework.variable import Parameter, Variable

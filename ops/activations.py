@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import as_axis

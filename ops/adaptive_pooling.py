@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Shape, Size, product
 from ..framework.dtypes import INT64
 from ..framework.errors import ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import SizeLike, as_size
 from ..framework.variable import Variable

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Dim, Size
 from ..framework.dtypes import BOOL, INT32, DType, computing_dtype, is_float
 from ..framework.errors import ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .contraction import batched_contract

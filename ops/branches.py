@@ -8,12 +8,13 @@ from typing import Any
 
 from ..framework.backward import differentiate_block
 from ..framework.block import Block
-from ..framework.context import building_with, op_function
+from ..framework.context import building_with
 from ..framework.dtypes import Array
 from ..framework.errors import ProgramError
 from ..framework.interpreter import Run
 from ..framework.liveness import needed_ops
 from ..framework.lowering import Builder, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import Requirement, TensorType

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..framework import dims
-from ..framework.context import current_block, op_function
+from ..framework.context import current_block
 from ..framework.dims import Dim, Shape, Size
 from ..framework.dtypes import INT64, Array, ArrayModule, is_integer
 from ..framework.errors import RunError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_size

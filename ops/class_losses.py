@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 from ..framework.backward import differentiate_block
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Size, product
 from ..framework.dtypes import INT32, INT64, is_float
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import as_int, replaced
 from ..framework.variable import Variable

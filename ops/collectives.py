@@ -10,12 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..framework import dims
-from ..framework.context import op_function
 from ..framework.dims import Size, evaluate_shape
 from ..framework.dtypes import INT32, Array, computing_dtype, is_integer
 from ..framework.errors import ArgumentError, DTypeError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.job import current_job
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_axis, as_int, as_size

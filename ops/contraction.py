@@ -6,12 +6,12 @@ import math
 import string
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.dtypes import Array, ArrayModule, computing_dtype, is_half
 from ..framework.errors import ShapeError
 from ..framework.labels import AxisLabels
 from ..framework.lowering import Builder, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType

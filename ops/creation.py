@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from ..framework.context import dtype_or_default, op_function
+from ..framework.context import dtype_or_default
 from ..framework.dims import Dim, Shape, Size
 from ..framework.dtypes import (
     BOOL,
@@ -30,6 +30,7 @@ from ..framework.dtypes import (
 )
 from ..framework.errors import ArgumentError, DTypeError, ProgramError
 from ..framework.lowering import Builder, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, TensorType, as_shape

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ..framework.context import op_function
 from ..framework.dims import product
 from ..framework.dtypes import FLOAT64, Array, ArrayModule, DTypeLike, is_float
 from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Combiner, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import Axes, TensorType, as_axis

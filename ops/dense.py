@@ -5,8 +5,8 @@ from __future__ import annotations
 import string
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.errors import ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .contraction import contract

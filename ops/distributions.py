@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import dtype_or_default, op_function
+from ..framework.context import dtype_or_default
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, SizeLike, as_shape, as_size

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from ..framework.context import op_function
 from ..framework.dtypes import BOOL, Array, ArrayModule
 from ..framework.lowering import Builder, Indices, Scalar, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType

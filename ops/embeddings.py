@@ -11,10 +11,10 @@ import math
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dtypes import INT64, Number, extreme
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.lowering import Combiner, neutral
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import as_int

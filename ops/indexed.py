@@ -6,12 +6,12 @@ from typing import Any, Literal, get_args
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.dtypes import INT64, Array, ArrayModule, Number, is_float
 from ..framework.errors import ArgumentError, DTypeError, RunError, ShapeError
 from ..framework.labels import AxisLabels, Labels
 from ..framework.lowering import Builder, Combiner, Indices, Value, neutral
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType, as_axis, replaced

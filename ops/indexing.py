@@ -9,10 +9,10 @@ import numpy as np
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Dim, Size, product
 from ..framework.dtypes import BOOL, INT64
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import as_int
 from ..framework.variable import Variable

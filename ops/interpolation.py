@@ -8,10 +8,10 @@ from fractions import Fraction
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import FLOAT32, INT64, DType
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, as_size, replaced
 from ..framework.variable import Variable

@@ -7,12 +7,12 @@ from itertools import accumulate, pairwise
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import Array, ArrayModule
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, TensorType, as_axis, as_int, as_shape, as_size, replaced

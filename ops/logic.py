@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dtypes import BOOL, Array, ArrayModule
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .creation import cast

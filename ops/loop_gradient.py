@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..framework.backward import backpropagate
 from ..framework.block import Block, trace
@@ -16,15 +17,17 @@ from ..framework.composite import CompositeOp
 from ..framework.context import current_block
 from ..framework.dtypes import is_float
 from ..framework.operator import OperatorWithKernel
-from ..framework.rewrite import inline, recompute
+from ..framework.rewrite import replay, replay_ops
 from ..framework.shapes import TensorType
 from ..framework.variable import Variable
 from .control import read_in, remove_inputs
 from .creation import StopGradient, stop_gradient, zeros
 from .loop_totals import Totals
-from .loops import Scan
 from .residuals import Trip, is_cheap
 from .views import in_shape
+
+if TYPE_CHECKING:
+    from .loops import Scan
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ def scan_gradients(
     # What stands outside the loops for a value of one trip: the same value, or all trips' stacked.
     outside = {joint.inputs[i]: loop.inputs[i] for i in captured}
     moved = [x for op in trip.ops for x in op.outputs if x in trip.outside]
-    outside.update(zip(moved, recompute(trip.ops, outside, moved), strict=True))
+    outside.update(zip(moved, replay_ops(trip.ops, outside, moved), strict=True))
     stacks = {joint.inputs[i]: loop.inputs[i] for i in sequences}
     for i, x in joint.cotangents.items():
         if i >= loop.carries and (given := cotangents[i]) is not None:
@@ -156,7 +159,7 @@ def _opened(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
             return stopped_like(op.outputs, inputs)
         return None
 
-    return inline(block, stopped_like(block.inputs, inputs), rule)
+    return replay(block, stopped_like(block.inputs, inputs), rule)
 
 
 def _described(variables: Sequence[Variable]) -> list[tuple[str, TensorType]]:
@@ -168,7 +171,7 @@ def _twin(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Var
 
     def step(*inputs: Variable) -> list[Variable]:
         given = dict(zip(joint.inputs, inputs, strict=True))
-        return recompute(joint.block.ops, given, [*joint.carried, *values])
+        return replay_ops(joint.block.ops, given, [*joint.carried, *values])
 
     block = trace(step, _described(joint.inputs), current_block().ids)
     return loop.with_attributes(step=block)(*loop.inputs)[loop.carries :]
@@ -194,7 +197,7 @@ def _way_back(
         given = {x: value for x, value in outside.items() if not (x.op and is_cheap(x.op))}
         given.update(zip(first, inputs, strict=False))
         given.update(zip(stacks, inputs[len(carried) :], strict=True))
-        outputs = recompute(trip.ops, given, results)
+        outputs = replay_ops(trip.ops, given, results)
         for position in range(len(first), len(carried)):
             outputs[position] = inputs[position] + outputs[position]
         return outputs
@@ -203,7 +206,7 @@ def _way_back(
     offered = dict(zip(block.inputs[len(carried) :], stacks.values(), strict=False))
     remove_inputs(block, offered.keys() - read_in(block))
     xs = [offered[x] for x in block.inputs if x in offered]
-    return Scan(
+    return type(loop)(
         step=block,
         carries=len(carried),
         sequences=len(xs),

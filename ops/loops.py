@@ -7,12 +7,13 @@ from typing import Any, TypeVar
 
 from ..framework import dims
 from ..framework.block import Block
-from ..framework.context import building_with, default_main_program, dtype_or_default, op_function
+from ..framework.context import building_with, default_main_program, dtype_or_default
 from ..framework.dims import Size, evaluate_shape, symbols_of
 from ..framework.dtypes import FLOAT64, INT64, Array, result_dtype
 from ..framework.errors import ArgumentError, ProgramError, ShapeError
 from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Index, Value
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import SizeLike, TensorType, as_int, as_size
 from ..framework.variable import Variable
@@ -29,6 +30,7 @@ from .control import (
     trace_nest,
 )
 from .creation import cast
+from .loop_gradient import scan_gradients
 from .nests import layout, leaves, nested_like
 from .operands import as_variable
 from .weak import is_number, weakly_typed
@@ -109,8 +111,6 @@ class Scan(LoopOp):
     def backward(
         self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
     ) -> Sequence[Variable | None]:
-        from .loop_gradient import scan_gradients
-
         return scan_gradients(self, cotangents, wanted)
 
     def lower(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from ..framework.context import op_function
 from ..framework.dims import Size, product
 from ..framework.errors import ArgumentError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .activations import logsigmoid, sigmoid

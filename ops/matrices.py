@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.errors import ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import as_axes, as_int
 from ..framework.variable import Variable

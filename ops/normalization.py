@@ -13,10 +13,11 @@ import numpy as np
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import Role, building_with, op_function
+from ..framework.context import Role, building_with
 from ..framework.dims import Shape, Size, format_shape, product
 from ..framework.dtypes import computing_dtype
 from ..framework.errors import ArgumentError, ProgramError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, as_int, as_shape

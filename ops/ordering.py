@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.dtypes import INT64, Array, ArrayModule, is_float
 from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import SizeLike, TensorType, as_axis, as_size

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Shape, Size
 from ..framework.dtypes import Number
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import ShapeLike, SizeLike, as_axis, as_shape, as_size, replaced
 from ..framework.variable import Variable

@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Shape, product
 from ..framework.dtypes import INT32, INT64, extreme
 from ..framework.errors import ArgumentError
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import as_int

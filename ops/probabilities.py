@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dtypes import DTypeLike
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.variable import Variable

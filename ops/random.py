@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
-from ..framework.context import dtype_or_default, op_function
+from ..framework.context import dtype_or_default
 from ..framework.dims import Shape, evaluate_shape
 from ..framework.dtypes import (
     FLOAT32,
@@ -20,6 +20,7 @@ from ..framework.dtypes import (
 from ..framework.errors import DTypeError
 from ..framework.interpreter import Run
 from ..framework.lowering import Builder, Index, Indices, Scalar, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import OperatorWithKernel
 from ..framework.random import mix, signed
 from ..framework.registry import register

@@ -8,10 +8,11 @@ import numpy as np
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import dtype_or_default, op_function
+from ..framework.context import dtype_or_default
 from ..framework.dims import Dim, Size
 from ..framework.dtypes import FLOAT64, INT64, DType, DTypeLike
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.shapes import SizeLike, as_size
 from ..framework.variable import Variable

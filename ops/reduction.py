@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import ClassVar
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Shape, product
 from ..framework.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ..framework.errors import ArgumentError
 from ..framework.labels import AxisLabels
 from ..framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import Axes, TensorType, as_axes

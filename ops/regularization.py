@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .creation import full, identity

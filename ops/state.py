@@ -7,10 +7,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..framework.composite import CompositeOp
-from ..framework.context import Role, building_with, current_block, op_function
+from ..framework.context import Role, building_with, current_block
 from ..framework.dtypes import Array, cast_without_loss, is_float
 from ..framework.errors import DTypeError, ProgramError, ShapeError
 from ..framework.interpreter import Run
+from ..framework.op_functions import op_function
 from ..framework.operator import OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import TensorType

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import product
 from ..framework.dtypes import BOOL, DTypeLike
 from ..framework.errors import ArgumentError
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients
 from ..framework.registry import register
 from ..framework.shapes import Axes

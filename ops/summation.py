@@ -9,9 +9,9 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function
 from ..framework.dims import Size
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.op_functions import op_function
 from ..framework.registry import register
 from ..framework.variable import Variable
 from .contraction import contract

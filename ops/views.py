@@ -6,12 +6,13 @@ from collections.abc import Sequence
 
 from ..framework import dims
 from ..framework.composite import CompositeOp
-from ..framework.context import op_function, without_op_ids
+from ..framework.context import without_op_ids
 from ..framework.dims import Dim, Shape, Size, format_shape, product
 from ..framework.dtypes import Array, ArrayModule, Number
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.labels import AxisLabels, broadcast_labels, labels_beside
 from ..framework.lowering import Builder, Index, Indices, Scalar, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import op_function_named, register
 from ..framework.shapes import ShapeLike, TensorType, as_axes, as_axis, as_shape, replaced

@@ -14,9 +14,10 @@ from typing import Any, ParamSpec
 import numpy as np
 
 from ..framework.calls import checked
-from ..framework.context import building_with, dtype_or_default, op_function, without_op_ids
+from ..framework.context import building_with, dtype_or_default, without_op_ids
 from ..framework.dims import Dim
 from ..framework.dtypes import FLOAT64, is_float
+from ..framework.op_functions import op_function
 from ..framework.variable import Variable
 from .creation import Cast
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from ..framework.context import op_function
 from ..framework.dims import Size, ceil_divide
 from ..framework.dtypes import Array, ArrayModule
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.labels import AxisLabels, labels_beside
 from ..framework.lowering import Builder, Indices, Scalar, Value
+from ..framework.op_functions import op_function
 from ..framework.operator import Gradients, OperatorWithKernel
 from ..framework.registry import register
 from ..framework.shapes import SizeLike, TensorType, as_axis, as_int, as_size, replaced

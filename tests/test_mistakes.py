@@ -11,7 +11,7 @@ from click.testing import CliRunner
 
 import opgraph as og
 from opgraph import nn
-from opgraph.framework.context import global_program
+from opgraph.framework.context import building
 from opgraph.tools.main import main
 
 LINES = Path(__file__).with_name("mistakes.txt").read_text("utf-8").splitlines()
@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
     for name in ("model.py", "m.pt"):
         (folder / name).touch()
     yield folder
-    global_program.cache_clear()
+    type(building).unguarded = og.Program().global_block()
 
 
 @pytest.mark.parametrize("mistake", ROWS)

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import click
 
+from ..framework.clone import keep_predictions
 from ..framework.context import Role
 from ..framework.errors import ArgumentError
 from ..framework.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
-from ..framework.inference import keep_predictions
 from ..framework.program import Program
 from ..interop.exporter import export
 from .model import fetches_in, load_model, outputs_of

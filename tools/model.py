@@ -10,11 +10,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..framework.backward import gradients
-from ..framework.context import Role, program_guard
+from ..framework.context import Role
 from ..framework.dtypes import is_float
 from ..framework.errors import ArgumentError, Error, NotFoundError, suggest
 from ..framework.files import holds_state, is_onnx, load
-from ..framework.program import Program
+from ..framework.program import Program, program_guard
 from ..framework.registry import registered_ops
 from ..framework.variable import Parameter, Variable
 from ..interop.importer import from_onnx

@@ -17,11 +17,11 @@ import click
 
 from ..executor.executor import Executor
 from ..executor.ranks import ranks
-from ..framework.context import building_with, program_guard
+from ..framework.context import building_with
 from ..framework.errors import ArgumentError, Error, FileError, Location
 from ..framework.files import holds_state, load
 from ..framework.place import place_named
-from ..framework.program import Program
+from ..framework.program import Program, program_guard
 from ..framework.variable import Parameter
 from ..nn import optimizer
 from ..nn.callbacks import Callback, Checkpoint

@@ -11,7 +11,7 @@ from ...framework.block import Block, trace
 from ...framework.context import building_with
 from ...framework.dims import Size
 from ...framework.dtypes import INT64
-from ...framework.rewrite import recompute
+from ...framework.rewrite import replay_ops
 from ...framework.shapes import TensorType
 from ...framework.variable import Variable
 from ...ops.control import bound_in, drop_unused
@@ -62,4 +62,4 @@ class Body:
             values = [ops.full((), size, INT64) for size in sizes]
         outputs = [self.block.resolve(x) for x in self.outputs]
         given = dict(zip(self.block.inputs, [*inputs, *self.block.captures], strict=True))
-        return recompute(self.block.ops, given, [*outputs, *values])
+        return replay_ops(self.block.ops, given, [*outputs, *values])

@@ -13,12 +13,12 @@ import onnx
 
 from ... import ops
 from ...framework.block import Block
-from ...framework.context import building_with, current_block, program_guard
+from ...framework.context import building_with, current_block
 from ...framework.declare import create_global_var, create_parameter
 from ...framework.dims import Size
 from ...framework.dtypes import Array
 from ...framework.errors import DTypeError, Error, FileError, Location
-from ...framework.program import Program
+from ...framework.program import Program, program_guard
 from ...framework.variable import Parameter, State, Variable
 from ...ops.checks import check
 from . import schemas

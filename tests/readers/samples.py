@@ -20,7 +20,7 @@ from op_table.harness import Built, in_dtype
 import opgraph as og
 from opgraph.compiler.selection import decompose
 from opgraph.framework import archive, desc_reader, desc_writer
-from opgraph.framework.rewrite import inline, prune
+from opgraph.framework.rewrite import prune, replay
 from opgraph.proto.framework_pb2 import ProgramDesc
 from opgraph.tools.model import outputs_of
 
@@ -91,7 +91,7 @@ def _flat(program):
     inputs = program.inputs()
     graph = decompose(prune(program.global_block(), inputs, outputs_of(program)))
     with og.program_guard(og.Program()) as flat:
-        inline(graph, [og.data(x.name, x.shape, x.dtype) for x in inputs])
+        replay(graph, [og.data(x.name, x.shape, x.dtype) for x in inputs])
     return flat
 
 
@@ -106,7 +106,7 @@ def _with_true_types(desc):
     """Declare what the ops now give, so that they are not refused for that."""
     unchecked = mock.patch.object(desc_reader._Reader, "compare_outputs", lambda *_: None)
     with unchecked, contextlib.suppress(og.Error):
-        return desc_writer.describe(desc_reader.rebuild(desc))
+        return desc_writer.describe(desc_reader.rebuild(og.Program, desc))
     return desc
 
 
