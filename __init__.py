@@ -3,18 +3,16 @@
 import sys as _sys
 
 from . import nn
-from .compiler.precision import amp
-from .executor.divergence import compare_executors
+from .compiler.transforms.amp import amp
+from .executor.debug.divergence import compare_executors
+from .executor.debug.gradient_check import check_gradients
+from .executor.debug.numerics import check_numerics
 from .executor.executor import Executor
-from .executor.gradient_check import check_gradients
-from .executor.numerics import check_numerics
-from .framework import habits as _habits
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp
 from .framework.context import default_main_program, name_scope
 from .framework.declare import create_global_var, create_parameter, data
-from .framework.dims import Dim
 from .framework.errors import (
     ArgumentError,
     DeviceError,
@@ -29,21 +27,24 @@ from .framework.errors import (
     RunError,
     ShapeError,
 )
-from .framework.files import load, load_state, save
-from .framework.kernels import register_kernel
+from .framework.hints import habits as _habits
+from .framework.io.files import load, load_state, save
 from .framework.operator import OperatorWithKernel
-from .framework.place import CPUPlace, CUDAPlace
 from .framework.program import Program, program_guard
 from .framework.registry import register
-from .framework.scope import Scope
-from .framework.shapes import TensorType
+from .framework.runtime.kernels import register_kernel
+from .framework.runtime.place import CPUPlace, CUDAPlace
+from .framework.runtime.scope import Scope
+from .framework.types.dims import Dim
+from .framework.types.shapes import TensorType
 from .framework.variable import Parameter, Variable
-from .interop.exporter import to_onnx
-from .interop.importer import from_onnx
-from .nn import distributed, initializer, optimizer
-from .nn.callbacks import Callback, Checkpoint, EarlyStopping
-from .nn.monitor import GradientMonitor, GradientWarning
-from .nn.trainer import Trainer
+from .interop.onnx.exporter import to_onnx
+from .interop.onnx.importer import from_onnx
+from .nn import distributed, initializer
+from .nn.optim import optimizers as optimizer
+from .nn.training.callbacks import Callback, Checkpoint, EarlyStopping
+from .nn.training.monitor import GradientMonitor, GradientWarning
+from .nn.training.trainer import Trainer
 from .ops import *
 
 # These live in nn/, but `import opgraph.optimizer` works too.

@@ -6,10 +6,8 @@ from pathlib import Path
 from setuptools import setup
 from setuptools.command.build_py import build_py
 
-FOLDERS = ["proto", "framework", "ops", "compiler", "executor", "nn", "interop", "tools"]
-FOLDERS += ["executor.cpu", "executor.cpu.claims", "executor.cuda"]
-FOLDERS += ["interop.exporter", "interop.importer", "interop.importer.converters"]
-FOLDERS += ["interop.importer.converters.microsoft"]
+FLOORS = ["proto", "framework", "ops", "compiler", "executor", "nn", "interop", "tools"]
+FOLDERS = [".".join(x.parent.parts) for floor in FLOORS for x in Path(floor).rglob("__init__.py")]
 
 
 class BuildPackage(build_py):

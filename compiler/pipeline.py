@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from ..framework.block import Block
-from ..framework.dims import product
 from ..framework.errors import Error
+from ..framework.types.dims import product
 from ..framework.variable import Variable
-from .buckets import bucket_collectives
-from .buffering import to_nodes
-from .builder import StageBuilder
-from .equal_dims import unify_dims
-from .folding import split_setup
-from .fusion import fuse
-from .loop_merging import merge_loops
-from .loops import Buffer, Kind, LoopProgram
-from .merging import merge_equal_ops
-from .selection import Decision, select_kernels
-from .simplify import fold_constants, transpose_products
+from .ir.builder import StageBuilder
+from .ir.loops import Buffer, Kind, LoopProgram
+from .passes.equal_dims import unify_dims
+from .passes.loop_merging import merge_loops
+from .passes.merging import merge_equal_ops
+from .passes.selection import Decision, select_kernels
+from .passes.simplify import fold_constants, transpose_products
+from .passes.trimming import trim_control_flow
+from .passes.verify import verify
+from .schedule.buffering import to_nodes
+from .schedule.fusion import fuse
+from .schedule.setup import split_setup
+from .spmd.buckets import bucket_collectives
 from .target import Target
-from .trimming import trim_control_flow
-from .verify import verify
 
 # They run in this order, after kernel selection has left only primitives and selected ops.
 GRAPH_PASSES = (

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..framework.dims import Size
-from ..framework.dtypes import DType
 from ..framework.operator import OperatorWithKernel
+from ..framework.types.dims import Size
+from ..framework.types.dtypes import DType
 
 
 class Claim:

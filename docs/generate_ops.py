@@ -1,7 +1,6 @@
 """Writes ops.md, the op reference, from the registry: `python docs/generate_ops.py`."""
 
 import inspect
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -25,6 +24,27 @@ PyTorch's names for the operands work as keywords too: `input` for the first, `o
 `vec2` or `tensor` for `y`, `size` for `shape`, and `dims` for `perm` and `reps`.
 """
 
+# Each heading, and the files of ops/ whose functions stand under it.
+TOPICS = {
+    "Making tensors": "creation ranges",
+    "Random numbers": "random distributions",
+    "Shapes and axes": "views axes joining padding windows",
+    "Indexing": "indexing indexed",
+    "Arithmetic": "arithmetic aligned powers rounding piecewise",
+    "Exponentials and trigonometry": "exponential trigonometry",
+    "Comparisons and logic": "comparison elementwise logic",
+    "Reductions": "reduction statistics cumulative",
+    "Sorting": "ordering",
+    "Matrix products": "contraction matrices einsum",
+    "Activations": "activations softmax",
+    "Dense layers, attention and embeddings": "dense attention embeddings",
+    "Convolution, pooling and resizing": "convolution pooling adaptive_pooling interpolation",
+    "Normalization and dropout": "normalization dropout",
+    "Losses": "losses class_losses",
+    "Control flow and state": "branches loops state",
+    "Collectives": "collectives",
+}
+
 OP_TYPES = """\
 ## Op types
 
@@ -47,21 +67,18 @@ def call(function: Callable[..., object]) -> str:
 
 
 def functions() -> list[str]:
-    """A section for each family, with each function's other names beside it."""
+    """A section for each topic, with each function's other names beside it."""
     ours, names = set(registered_functions().values()), defaultdict(list)
     for name, value in sorted(vars(og.ops).items()):
         if callable(value) and value in ours:
             names[value].append(name)
-    families = defaultdict(list)
-    for function in sorted(names, key=lambda f: (f.__module__, f.__name__)):
+    topic_of = {file: topic for topic, files in TOPICS.items() for file in files.split()}
+    rows = {topic: [] for topic in TOPICS}
+    for function in sorted(names, key=lambda function: function.__name__):
         aliases = ", ".join(f"`{name}`" for name in names[function] if name != function.__name__)
         text = (function.__doc__ or "") + (f" Also named {aliases}." if aliases else "")
-        families[function.__module__].append([call(function), text])
-    return [
-        f"## {module.rpartition('.')[2].replace('_', ' ').capitalize()}\n\n"
-        f"{first_paragraph(sys.modules[module])}\n\n{table(['function', 'what it gives'], rows)}"
-        for module, rows in families.items()
-    ]
+        rows[topic_of[function.__module__.rpartition(".")[2]]].append([call(function), text])
+    return [f"## {topic}\n\n{table(['function', 'what it gives'], rows[topic])}" for topic in rows]
 
 
 def first_paragraph(documented: object) -> str:

@@ -9,21 +9,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from ..compiler.loops import Buffer, Kind, LoopProgram
+from ..compiler.ir.loops import Buffer, Kind, LoopProgram
+from ..compiler.passes.selection import Decision, Selected
 from ..compiler.pipeline import optimize, to_loops
-from ..compiler.selection import Decision, Selected
 from ..compiler.target import Claim, Target
 from ..framework.block import Block
-from ..framework.dims import symbols_of
 from ..framework.errors import RunError
 from ..framework.liveness import all_ops, needed_ops
 from ..framework.operator import OperatorWithKernel
 from ..framework.program import Program
 from ..framework.rewrite import prune
-from ..framework.scope import Scope
+from ..framework.runtime.scope import Scope
+from ..framework.types.dims import symbols_of
 from ..framework.variable import Variable
+from .distributed.ranks import Unexplained
 from .plan import Plan
-from .ranks import Unexplained
 
 _compile_lock = threading.RLock()
 os.register_at_fork(  # Else a child could inherit the lock from a thread that it does not have.

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..framework.calls import checks_calls
-from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError
-from ..framework.kernels import registrations
-from ..framework.place import CPUPlace, CUDAPlace, Place
+from ..framework.hints.calls import checks_calls
+from ..framework.hints.public import shows
 from ..framework.program import Program, require_program
-from ..framework.public import shows
-from ..framework.scope import Scope
-from ..framework.shapes import as_int
+from ..framework.runtime.kernels import registrations
+from ..framework.runtime.place import CPUPlace, CUDAPlace, Place
+from ..framework.runtime.scope import Scope
+from ..framework.types.dtypes import Array
+from ..framework.types.shapes import as_int
 from ..framework.variable import Variable
-from ..nn.parallel import ParallelProgram
+from .distributed.joint import JointPlan
+from .distributed.parallel import ParallelProgram
 from .feeds import as_feed, as_fetch_list, fed_names
-from .joint import JointPlan
 from .plan import Plan
 
 MOST_PLANS = 32  # for each program
@@ -54,7 +54,7 @@ class Executor:
         self.tf32, self.return_numpy = bool(tf32), bool(return_numpy)
         self._driver = None
         if isinstance(self.place, CUDAPlace):
-            from .cuda import driver
+            from .cuda.runtime import driver
 
             self._driver = driver.open_driver(as_int(self.place.device, "a GPU's number"))
 

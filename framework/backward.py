@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .block import Block, GradientRequest
 from .context import Role, building_with, current_block, warn_at_user_line
-from .dims import product
-from .dtypes import is_float
 from .errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
 from .op_functions import builds_ops
 from .registry import op_function_named
 from .rewrite import replay
+from .types.dims import product
+from .types.dtypes import is_float
 from .variable import Parameter, Variable
 
 if TYPE_CHECKING:

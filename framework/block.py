@@ -10,15 +10,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from . import habits
 from .context import building, building_with, current_block
 from .errors import ArgumentError, ProgramError
-from .limits import check_depth, check_ops, check_type
+from .hints import habits
+from .hints.public import shows
+from .io.text import format_block
 from .liveness import needed_ops
-from .public import shows
-from .random import mix
-from .shapes import TensorType
-from .text import format_block
+from .runtime.random import mix
+from .types.limits import check_depth, check_ops, check_type
+from .types.shapes import TensorType
 from .variable import Parameter, State, Variable
 
 if TYPE_CHECKING:

@@ -11,12 +11,12 @@ from .backward import derive
 from .block import Block, GradientRequest, Objective
 from .composite import CompositeOp
 from .context import Role, building_with, current_block
-from .dims import symbols_of
 from .errors import ProgramError
 from .liveness import all_ops, dependents, needed_ops
 from .operator import OperatorWithKernel
 from .registry import op_function_named
 from .rewrite import Pass, Rule, Values, empty_like, rewrite_ops
+from .types.dims import symbols_of
 from .variable import Data, State, Variable
 
 if TYPE_CHECKING:

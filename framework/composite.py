@@ -10,17 +10,17 @@ import numpy as np
 from .backward import differentiate_block
 from .block import Block, OpIds, trace
 from .context import current_block
-from .dtypes import computing_dtype, is_float, is_half
 from .errors import ProgramError
+from .hints.public import shows
 from .operator import OperatorWithKernel
-from .public import shows
 from .registry import op_function_named
-from .shapes import TensorType
+from .types.dtypes import computing_dtype, is_float, is_half
+from .types.shapes import TensorType
 from .variable import Variable
 
 if TYPE_CHECKING:
-    from .dtypes import Array
-    from .interpreter import Run
+    from .runtime.interpreter import Run
+    from .types.dtypes import Array
 
 
 @shows("decompose")

@@ -13,9 +13,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from .calls import checked
-from .dtypes import DType, DTypeLike, as_dtype
 from .errors import ArgumentError, Location
+from .hints.calls import checked
+from .types.dtypes import DType, DTypeLike, as_dtype
 
 if TYPE_CHECKING:
     from .block import Block

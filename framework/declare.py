@@ -18,13 +18,13 @@ from .context import (
     dtype_or_default,
     user_location,
 )
-from .dims import Dim, Shape, format_shape, symbol
-from .dtypes import Array, DType, DTypeLike, cast_without_loss, computing_dtype, is_float
 from .errors import ArgumentError, DTypeError, ProgramError, ShapeError
 from .op_functions import builds_ops, variables_in
 from .registry import op_function_named
-from .scope import given_array
-from .shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size
+from .runtime.scope import given_array
+from .types.dims import Dim, Shape, format_shape, symbol
+from .types.dtypes import Array, DType, DTypeLike, cast_without_loss, computing_dtype, is_float
+from .types.shapes import ShapeLike, SizeLike, TensorType, as_shape, as_size
 from .variable import Data, Parameter, State, Variable
 
 # An initializer builds the ops that compute a first value of the given shape and dtype.

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from .public import shows
+from .hints.public import shows
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias
 
-from .dims import Shape, Size
-from .dtypes import Array, DType, Number, extreme
+from .types.dims import Shape, Size
+from .types.dtypes import Array, DType, Number, extreme
 
 if TYPE_CHECKING:
     from .block import Block
@@ -46,7 +46,7 @@ class Builder(Protocol):
     def number(self, value: Number, dtype: DType) -> Scalar: ...
 
     def apply(self, function: str, *operands: Scalar) -> Scalar:
-        """One of the scalar functions that `compiler/expr.py` lists."""
+        """One of the scalar functions that `compiler/ir/expr.py` lists."""
 
     def cast(self, x: Scalar, dtype: DType) -> Scalar: ...
 

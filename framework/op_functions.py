@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec, TypeVar
 
-from .calls import call
 from .context import building, building_with, user_location
 from .errors import Error
+from .hints.calls import call
 from .registry import register_function
 from .variable import Variable
 

@@ -8,12 +8,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, datac
 
 import numpy as np
 
-from . import dims
 from .block import Block
-from .calls import OUR_MODULES
 from .context import Role, building, current_block, user_location
-from .dims import Dim, Shape, Size
-from .dtypes import FLOAT32, as_dtype, converted, is_half, widened
 from .errors import (
     ArgumentError,
     Error,
@@ -23,19 +19,23 @@ from .errors import (
     ProgramError,
     RunError,
 )
-from .kernels import REFERENCE, Kernel
+from .hints.calls import OUR_MODULES
+from .hints.public import shows
+from .io.text import format_op
 from .labels import AxisLabels, broadcast_labels
 from .liveness import all_ops, free_symbols
 from .op_functions import program_of
-from .public import shows
 from .registry import op_function_named, registered_ops
-from .shapes import Requirement, TensorType, as_shape
-from .text import format_op
+from .runtime.kernels import REFERENCE, Kernel
+from .types import dims
+from .types.dims import Dim, Shape, Size
+from .types.dtypes import FLOAT32, as_dtype, converted, is_half, widened
+from .types.shapes import Requirement, TensorType, as_shape
 from .variable import Variable
 
 if TYPE_CHECKING:
-    from .dtypes import Array
-    from .interpreter import Run
+    from .runtime.interpreter import Run
+    from .types.dtypes import Array
 
 Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
 T = TypeVar("T")

@@ -8,13 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from . import habits
 from .block import Block, Objective, OpIds
-from .calls import checked, checks_calls
 from .clone import clone_program, keep_one_objective
 from .context import Role, building, building_with
-from .dot import render, to_dot
-from .dtypes import DType, DTypeLike, as_dtype, is_float
 from .errors import (
     ArgumentError,
     DTypeError,
@@ -24,10 +20,14 @@ from .errors import (
     describe,
     suggest,
 )
-from .job import current_job
-from .public import shows
-from .scope import Scope
-from .shapes import as_int
+from .hints import habits
+from .hints.calls import checked, checks_calls
+from .hints.public import shows
+from .io.dot import render, to_dot
+from .runtime.job import current_job
+from .runtime.scope import Scope
+from .types.dtypes import DType, DTypeLike, as_dtype, is_float
+from .types.shapes import as_int
 from .variable import Data, Parameter, State, Variable
 
 if TYPE_CHECKING:
@@ -146,14 +146,14 @@ class Program:
 
     def serialize_to_string(self) -> bytes:
         """The graph, without its state, as a `ProgramDesc` message."""
-        from .serialize import to_bytes
+        from .io.serialize import to_bytes
 
         return to_bytes(self)
 
     @staticmethod
     def parse_from_string(data: bytes) -> Program:
         """The checked program that a `ProgramDesc` message describes."""
-        from .serialize import from_bytes
+        from .io.serialize import from_bytes
 
         return from_bytes(Program, data)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .calls import checked
 from .errors import NotFoundError, ProgramError
+from .hints.calls import checked
 
 if TYPE_CHECKING:
     from .operator import OperatorWithKernel

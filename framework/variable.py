@@ -7,15 +7,15 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from . import habits
-from .calls import checks_calls
 from .context import user_location
-from .dims import Shape
-from .dtypes import Array, DType
 from .errors import CallError, Location, ProgramError, ShapeError
-from .public import shows
+from .hints import habits
+from .hints.calls import checks_calls
+from .hints.public import shows
 from .registry import op_function_named
-from .shapes import TensorType
+from .types.dims import Shape
+from .types.dtypes import Array, DType
+from .types.shapes import TensorType
 
 if TYPE_CHECKING:
     from .block import Block

@@ -13,14 +13,14 @@ from onnx.backend import base
 
 from ..executor.executor import Executor
 from ..executor.feeds import checked_feeds
-from ..framework.dtypes import Array
 from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
-from ..framework.place import CPUPlace, CUDAPlace
 from ..framework.program import Program, program_guard
-from .importer.inputs import declare_input, inputs_with_defaults
-from .importer.model import Imported, import_model
-from .importer.node import ValueNeeded
-from .importer.schemas import NEWEST_IR, NEWEST_OPSET
+from ..framework.runtime.place import CPUPlace, CUDAPlace
+from ..framework.types.dtypes import Array
+from .onnx.importer.inputs import declare_input, inputs_with_defaults
+from .onnx.importer.model import Imported, import_model
+from .onnx.importer.node import ValueNeeded
+from .onnx.importer.schemas import NEWEST_IR, NEWEST_OPSET
 
 __all__ = ["Backend", "prepare", "run_model", "run_node", "supports_device"]
 

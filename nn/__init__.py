@@ -1,14 +1,14 @@
 """Layers, with PyTorch's class names, arguments and parameter shapes."""
 
-from .attention import *
-from .containers import *
-from .convolution import *
-from .embedding import *
-from .linear import *
-from .module import Module
-from .normalization import *
-from .recurrent import *
-from .stateless import *
+from .layers.attention import *
+from .layers.containers import *
+from .layers.convolution import *
+from .layers.embedding import *
+from .layers.linear import *
+from .layers.module import Module
+from .layers.normalization import *
+from .layers.recurrent import *
+from .layers.stateless import *
 
 # The classes alone, without the modules above.
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))  # pyright: ignore[reportUnsupportedDunderAll]

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from ..framework.errors import ArgumentError
-from ..framework.shapes import as_int
-from ..ops.options import as_real, require_choice
+from ..framework.types.shapes import as_int
+from ..ops.neural.options import as_real, require_choice
 
 
 def count(value: object, what: str, least: int = 1) -> int:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from ..executor.ranks import join_early
-from ..framework.calls import checked
-from ..framework.job import current_job
-from ..ops.collectives import all_gather, all_reduce, broadcast, reduce_scatter
-from .parallel import data_parallel
+from ..executor.distributed.parallel import data_parallel
+from ..executor.distributed.ranks import join_early
+from ..framework.hints.calls import checked
+from ..framework.runtime.job import current_job
+from ..ops.reduce.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 
 __all__ = [
     "all_gather",

@@ -6,10 +6,10 @@ import math
 from dataclasses import dataclass
 
 from .. import ops
-from ..framework.calls import Checked
-from ..framework.dims import Shape, format_shape
-from ..framework.dtypes import FLOAT64, DType
 from ..framework.errors import ArgumentError, ShapeError
+from ..framework.hints.calls import Checked
+from ..framework.types.dims import Shape, format_shape
+from ..framework.types.dtypes import FLOAT64, DType
 from ..framework.variable import Variable
 from .arguments import number, one_of
 

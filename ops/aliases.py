@@ -1,13 +1,13 @@
 """The other names that PyTorch and NumPy have for ops."""
 
-from .arithmetic import divide, multiply, negative, subtract
-from .axes import movedim
-from .comparison import equal, greater, greater_equal, less, less_equal, not_equal
-from .joining import concat
-from .piecewise import abs, clip
-from .reduction import max, min
-from .trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh
-from .views import expand, transpose
+from .math.arithmetic import divide, multiply, negative, subtract
+from .math.comparison import equal, greater, greater_equal, less, less_equal, not_equal
+from .math.piecewise import abs, clip
+from .math.trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh
+from .reduce.reduction import max, min
+from .tensor.axes import movedim
+from .tensor.joining import concat
+from .tensor.views import expand, transpose
 
 __all__ = [
     "absolute",

@@ -20,7 +20,7 @@ from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
 
 import opgraph as og
-from opgraph.compiler.loops import HostCall, all_steps
+from opgraph.compiler.ir.loops import HostCall, all_steps
 from opgraph.interop import onnx_backend
 
 LISTED = Path(__file__).with_name("onnx_passing.txt")

@@ -1,10 +1,11 @@
-"""A folder imports only from the floors below it."""
+"""A folder imports only from the floors below it, and no modules import each other in a circle."""
 
 import ast
 import subprocess
 import sys
 from pathlib import Path
 
+import networkx
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +54,34 @@ def test_imports_run_down(folder):
 )
 def test_an_import_upwards_is_found(line):
     assert imports_upwards(line, Path("ops/views.py"))
+
+
+def imported_modules(path):
+    """The modules that the one at `path` imports, inside functions too, but not for types alone."""
+    tree = ast.parse((ROOT / path).read_text("utf-8"))
+    guards = [
+        x for x in ast.walk(tree) if isinstance(x, ast.If) and "TYPE_CH" in ast.unparse(x.test)
+    ]
+    for_types = {node for guard in guards for node in ast.walk(guard)}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.level and node not in for_types:
+            base = Path(*path.parts[: -node.level], *(node.module or "").split("."))
+            for alias in node.names:
+                options = [base / f"{alias.name}.py", base / alias.name / "__init__.py"]
+                options += [Path(f"{base}.py"), base / "__init__.py"]
+                yield next(x for x in options if (ROOT / x).is_file())
+
+
+def test_no_imports_form_a_circle():
+    paths = [path.relative_to(ROOT) for floor in FLOORS for path in (ROOT / floor).rglob("*.py")]
+    graph = networkx.DiGraph((str(x), str(y)) for x in paths for y in imported_modules(x))
+    assert graph.has_edge("framework/program.py", "framework/io/serialize.py")
+    assert [x for x in networkx.strongly_connected_components(graph) if len(x) > 1] == []
+
+
+def test_no_folder_is_a_heap():
+    folders = [x.parent for floor in FLOORS for x in (ROOT / floor).rglob("__init__.py")]
+    assert [x for x in folders if len(list(x.glob("[a-z]*.py"))) > 16] == []
 
 
 def test_every_folder_of_the_package_has_a_floor():

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import opgraph as og
-from opgraph.framework import calls, habits
+from opgraph.framework.hints import calls, habits
 from opgraph.tools.main import main
 
 ROOT = Path(__file__).parents[1]

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import click
 
-from ..framework.dims import Shape
-from ..framework.dtypes import Array
 from ..framework.errors import FeedError, suggest
 from ..framework.program import Program
+from ..framework.types.dims import Shape
+from ..framework.types.dtypes import Array
 from ..framework.variable import Variable
-from .arrays import READABLE, Contents, read_arrays
+from .data.arrays import READABLE, Contents, read_arrays
+from .data.table import Table, listed, matching
 from .options import Command
-from .table import Table, listed, matching
 from .terminal import note
 
 _feed_option = click.option(

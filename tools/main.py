@@ -11,15 +11,15 @@ import click
 
 from .. import __version__
 from ..framework.errors import Error, MissingFeedError, suggest
-from .check import check
-from .convert import convert
-from .debug import debug
-from .draw import draw
-from .profile import profile
-from .run import run
-from .show import show
+from .commands.check import check
+from .commands.convert import convert
+from .commands.debug import debug
+from .commands.draw import draw
+from .commands.profile import profile
+from .commands.run import run
+from .commands.show import show
+from .commands.train import train
 from .terminal import plain
-from .train import train
 
 _OUR_FLAGS = {
     "--input": "--feed",

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from ..framework.backward import gradients
 from ..framework.context import Role
-from ..framework.dtypes import is_float
 from ..framework.errors import ArgumentError, Error, NotFoundError, suggest
-from ..framework.files import holds_state, is_onnx, load
+from ..framework.io.files import holds_state, is_onnx, load
 from ..framework.program import Program, program_guard
 from ..framework.registry import registered_ops
+from ..framework.types.dtypes import is_float
 from ..framework.variable import Parameter, Variable
-from ..interop.importer import from_onnx
-from .table import listed
+from ..interop.onnx.importer import from_onnx
+from .data.table import listed
 from .terminal import note
 
 

@@ -9,17 +9,17 @@ from contextlib import suppress
 import numpy as np
 
 from ..framework.block import Block
-from ..framework.calls import OUR_MODULES
 from ..framework.composite import CompositeOp
 from ..framework.context import Role
-from ..framework.dims import symbols_of
-from ..framework.dtypes import FLOAT32, FLOAT64, Array, is_float
 from ..framework.errors import Error
-from ..framework.interpreter import Run
+from ..framework.hints.calls import OUR_MODULES
 from ..framework.operator import OperatorWithKernel as Op
+from ..framework.runtime.interpreter import Run
+from ..framework.types.dims import symbols_of
+from ..framework.types.dtypes import FLOAT32, FLOAT64, Array, is_float
 from ..framework.variable import Variable
-from ..ops.control import ControlFlowOp
-from ..ops.creation import Cast, Full
+from ..ops.control.blocks import ControlFlowOp
+from ..ops.tensor.creation import Cast, Full
 
 _EVALUATED_BYTES = 1 << 16
 _GIVE_WHOLE = {"floor", "ceil", "round", "trunc", "sign"}

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import click
 
-from ..framework.text import printable
-from .results import as_json
+from ..framework.io.text import printable
+from .data.results import as_json
 
 
 def plain(text: str) -> str:

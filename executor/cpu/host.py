@@ -11,11 +11,11 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from ...compiler.target import Target, claims_on
-from ...framework.dims import Size, ceil_divide
-from ...framework.dtypes import DType
 from ...framework.errors import DeviceError
-from ...framework.job import current_job
-from ...framework.memory import control_groups, words_in
+from ...framework.runtime.allocation import control_groups, words_in
+from ...framework.runtime.job import current_job
+from ...framework.types.dims import Size, ceil_divide
+from ...framework.types.dtypes import DType
 from . import claims as claims
 
 CACHE_LINE = 64

@@ -11,23 +11,23 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...compiler.loops import Buffer, HostCall, Wait
+from ...compiler.ir.loops import Buffer, HostCall, Wait
 from ...compiler.target import Target
-from ...framework import dims
-from ...framework.dtypes import INT64, Array, DType
-from ...framework.interpreter import Run, check_requirements
 from ...framework.program import Program
-from ...framework.random import signed
-from ...framework.scope import Scope
+from ...framework.runtime.interpreter import Run, check_requirements
+from ...framework.runtime.random import signed
+from ...framework.runtime.scope import Scope
+from ...framework.types import dims
+from ...framework.types.dtypes import INT64, Array, DType
 from ...framework.variable import Variable
 from ..compiled import CompiledPlan, compiling
-from ..ranks import ranks
-from .assembler import STEP, Assembly
-from .folded import Folded
-from .guard import Guard, is_guarded
+from ..distributed.ranks import ranks
+from .codegen.assembler import STEP, Assembly
 from .host import Machine, target_of
-from .runtime import FAILED, FAILURE, pool_for, runtime_for
-from .workspace import Layout, Workspace, allocate, lay_out
+from .runtime.driver import FAILED, FAILURE, pool_for, runtime_for
+from .runtime.guard import Guard, is_guarded
+from .runtime.setup import Folded
+from .runtime.workspace import Layout, Workspace, allocate, lay_out
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64

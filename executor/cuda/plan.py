@@ -8,24 +8,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ...compiler.loops import Buffer, Control, HostCall, Step, Wait
-from ...framework import dims
-from ...framework.dims import Shape
-from ...framework.dtypes import Array, DType
-from ...framework.interpreter import Run, check_requirements
+from ...compiler.ir.loops import Buffer, Control, HostCall, Step, Wait
 from ...framework.program import Program
-from ...framework.random import signed
-from ...framework.scope import Scope
+from ...framework.runtime.interpreter import Run, check_requirements
+from ...framework.runtime.random import signed
+from ...framework.runtime.scope import Scope
+from ...framework.types import dims
+from ...framework.types.dims import Shape
+from ...framework.types.dtypes import Array, DType
 from ...framework.variable import Variable
+from ..arena import resized_by, with_derived
 from ..compiled import CompiledPlan, compiling
-from ..memory import resized_by, with_derived
-from .assembler import TARGET, Assembly
-from .driver import DeviceArray, Driver
-from .emitter import FAILED
+from .codegen.assembler import TARGET, Assembly
+from .codegen.emitter import FAILED
 from .reference import DeviceRun, has_gpu_kernel, start_collective
-from .replay import Replay
-from .storage import allocate, borrowed_feeds, on_host, replica_of, to_host
-from .workspace import Layout, Workspace, lay_out
+from .runtime.driver import DeviceArray, Driver
+from .runtime.graphs import Replay
+from .runtime.storage import allocate, borrowed_feeds, on_host, replica_of, to_host
+from .runtime.workspace import Layout, Workspace, lay_out
 
 MOST_KEPT = 128  # forms of feed, and sets of graphs
 UNFINISHED = -1  # in the host's copy of the failure flag, until the last graph overwrites it

@@ -6,19 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...framework.dims import evaluate_shape
-from ...framework.dtypes import Array
-from ...framework.interpreter import Run, check_requirements
-from ...framework.kernels import user_kernel
 from ...framework.operator import OperatorWithKernel, is_ours
-from ...framework.place import CUDAPlace
 from ...framework.program import Program
-from ...framework.scope import Scope
+from ...framework.runtime.interpreter import Run, check_requirements
+from ...framework.runtime.kernels import user_kernel
+from ...framework.runtime.place import CUDAPlace
+from ...framework.runtime.scope import Scope
+from ...framework.types.dims import evaluate_shape
+from ...framework.types.dtypes import Array
 from ...framework.variable import Variable
+from ..distributed.ranks import ranks
 from ..plan import Plan
-from ..ranks import ranks
-from .driver import DeviceArray, Driver
-from .storage import allocate, on_host, replica_of, to_device, to_host
+from .runtime.driver import DeviceArray, Driver
+from .runtime.storage import allocate, on_host, replica_of, to_device, to_host
 
 
 def has_gpu_kernel(op: OperatorWithKernel) -> bool:

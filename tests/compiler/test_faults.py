@@ -96,7 +96,9 @@ def test_a_dim_may_be_named_step(fed, agree):
 
 
 def test_a_scatter_without_loops_is_not_cut_into_stripes(fed, agree, monkeypatch):
-    monkeypatch.setattr("opgraph.compiler.nests.SMALL", 0)  # as if its one element were costly
+    monkeypatch.setattr(
+        "opgraph.compiler.schedule.nests.SMALL", 0
+    )  # as if its one element were costly
     (found,) = agree(og.scatter_add(fed(array=np.zeros(3)), 0, [1], fed(array=np.ones(1))))
     assert found.tolist() == [0, 1, 0]
 

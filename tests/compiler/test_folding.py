@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.compiler.loops import Contraction
+from opgraph.compiler.ir.loops import Contraction
 from opgraph.executor.cpu.plan import NativePlan
 
 rng = np.random.default_rng(0)

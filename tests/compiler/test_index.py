@@ -6,9 +6,9 @@ import random
 
 import pytest
 
-from opgraph.compiler.expr import Rewriter
-from opgraph.compiler.index import Quotient, Var, as_index, flatten, unflatten
-from opgraph.framework.dims import evaluate, symbol
+from opgraph.compiler.ir.expr import Rewriter
+from opgraph.compiler.ir.index import Quotient, Var, as_index, flatten, unflatten
+from opgraph.framework.types.dims import evaluate, symbol
 
 N, M = symbol("n"), symbol("m")
 

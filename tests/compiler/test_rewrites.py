@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.compiler.verify import verify
+from opgraph.compiler.passes.verify import verify
 from opgraph.executor.compiled import optimized_graph
 from opgraph.executor.cpu.host import host_machine, target_of
 from opgraph.executor.plan import Plan

@@ -5,9 +5,10 @@ import pytest
 
 import opgraph as og
 from opgraph.compiler.target import Claim
-from opgraph.executor.cpu.listing import listing
-from opgraph.framework import kernels, registry
+from opgraph.executor.debug.listing import listing
+from opgraph.framework import registry
 from opgraph.framework.registry import op_class
+from opgraph.framework.runtime import kernels
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
 

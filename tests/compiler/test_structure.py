@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.compiler.loops import Contraction, Kind, RowKernel, all_steps
-from opgraph.executor.cpu.assembler import emit_kernel
+from opgraph.compiler.ir.loops import Contraction, Kind, RowKernel, all_steps
+from opgraph.executor.cpu.codegen.assembler import emit_kernel
 from opgraph.executor.cpu.host import host_machine
-from opgraph.executor.cpu.workspace import lay_out
+from opgraph.executor.cpu.runtime.workspace import lay_out
 
 
 def temporaries(plan):

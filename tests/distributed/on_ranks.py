@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.compiler import buckets
-from opgraph.compiler.loops import Contraction, HostCall
+from opgraph.compiler.ir.loops import Contraction, HostCall
+from opgraph.compiler.spmd import buckets
 from opgraph.executor.cpu.host import own_cores, usable_cores
-from opgraph.executor.ranks import ranks
-from opgraph.nn.batches import share_of
+from opgraph.executor.distributed.ranks import ranks
+from opgraph.nn.training.batches import share_of
 
 from . import models
 

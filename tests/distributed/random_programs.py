@@ -17,7 +17,7 @@ from fuzz.values import Step, error_within
 
 import opgraph as og
 from opgraph.framework.operator import communicates
-from opgraph.nn.batches import share_of
+from opgraph.nn.training.batches import share_of
 
 COMPILED_EVERY = 5  # seeds
 

@@ -13,9 +13,9 @@ from distributed import models
 from opgraph.compiler.target import Target
 from opgraph.executor.compiled import CompiledPlan, optimized_graph
 from opgraph.executor.plan import Plan
-from opgraph.framework.dims import evaluate, product, symbols_of
-from opgraph.framework.job import Job, current_job
-from opgraph.nn.batches import Batches, share_of
+from opgraph.framework.runtime.job import Job, current_job
+from opgraph.framework.types.dims import evaluate, product, symbols_of
+from opgraph.nn.training.batches import Batches, share_of
 from opgraph.tools.main import main
 
 SLURM = "SLURM_PROCID=9 SLURM_STEP_NUM_TASKS=11 SLURM_LOCALID=1 SLURM_NODEID=2"

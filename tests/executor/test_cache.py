@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 
 from opgraph.executor.cache import DiskCache
-from opgraph.executor.cpu import jit
 from opgraph.executor.cpu.host import host_machine
-from opgraph.executor.cpu.jit import cache_key
+from opgraph.executor.cpu.runtime import jit
+from opgraph.executor.cpu.runtime.jit import cache_key
 
 # Prints its result, and how many kernels it had to compile.
 SCRIPT = """

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import opgraph as og
-from opgraph.framework.place import place_named
+from opgraph.framework.runtime.place import place_named
 
 
 def test_without_cupy_the_error_says_how_to_get_it(monkeypatch):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.executor import memory
-from opgraph.executor.cpu import assembler
-from opgraph.executor.cpu.emitter import Emitter
+from opgraph.executor import arena as memory
+from opgraph.executor.cpu.codegen import assembler
+from opgraph.executor.cpu.codegen.emitter import Emitter
 
 
 @pytest.fixture(autouse=True)

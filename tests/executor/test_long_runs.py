@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.executor.cpu import jit
 from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.runtime import jit
 
 
 def model(scale):

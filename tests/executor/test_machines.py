@@ -9,15 +9,15 @@ import pytest
 from fuzz.memory import fenced_copy, strict_memory
 
 import opgraph as og
-from opgraph.compiler.loops import Control, HostCall, all_steps
+from opgraph.compiler.ir.loops import Control, HostCall, all_steps
 from opgraph.compiler.target import Target
 from opgraph.executor.compiled import loop_program, optimized_graph
-from opgraph.executor.cpu import jit
-from opgraph.executor.cpu.assembler import emit_kernel
+from opgraph.executor.cpu.codegen.assembler import emit_kernel
+from opgraph.executor.cpu.codegen.strips import Strip
 from opgraph.executor.cpu.host import Machine, host_machine, usable_cores
 from opgraph.executor.cpu.plan import NativePlan
-from opgraph.executor.cpu.runtime import runtime_text
-from opgraph.executor.cpu.strips import Strip
+from opgraph.executor.cpu.runtime import jit
+from opgraph.executor.cpu.runtime.driver import runtime_text
 from opgraph.executor.plan import Plan
 
 

@@ -3,9 +3,9 @@
 import itertools
 import random
 
-from opgraph.compiler.loops import Buffer
-from opgraph.executor.memory import place_buffers
-from opgraph.framework.dtypes import UINT8
+from opgraph.compiler.ir.loops import Buffer
+from opgraph.executor.arena import place_buffers
+from opgraph.framework.types.dtypes import UINT8
 
 
 def test_buffers_that_live_together_never_overlap():

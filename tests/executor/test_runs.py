@@ -8,7 +8,7 @@ from fuzz.memory import strict_memory
 from lookups import LOOKUPS
 
 import opgraph as og
-from opgraph.executor.cpu import jit
+from opgraph.executor.cpu.runtime import jit
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)

@@ -7,7 +7,7 @@ import pytest
 
 import opgraph as og
 from opgraph import initializer, nn, optimizer
-from opgraph.ops.control import call_back
+from opgraph.ops.control.blocks import call_back
 
 VALUES = np.arange(1, 7, dtype="float32").reshape(2, 3)
 

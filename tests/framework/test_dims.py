@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.framework import dims
+from opgraph.framework.types import dims
 
 a, b, c = map(dims.symbol, "abc")
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.framework.dtypes import cast_without_loss
+from opgraph.framework.types.dtypes import cast_without_loss
 
 
 @pytest.mark.parametrize(

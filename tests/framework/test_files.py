@@ -16,7 +16,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import opgraph as og
-from opgraph.framework import archive, limits, serialize
+from opgraph.framework.io import archive, serialize
+from opgraph.framework.types import limits
 
 FEED = {"x": np.random.default_rng(0).normal(size=(6, 4))}
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.framework import limits, memory
-from opgraph.framework.desc_writer import describe
-from opgraph.framework.dims import evaluate
+from opgraph.framework.io.desc_writer import describe
+from opgraph.framework.runtime import allocation as memory
+from opgraph.framework.types import limits
+from opgraph.framework.types.dims import evaluate
 
 MIB = 2**20
 

@@ -3,7 +3,7 @@
 import pytest
 
 import opgraph as og
-from opgraph.framework.kernels import user_kernel
+from opgraph.framework.runtime.kernels import user_kernel
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import opgraph as og
-from opgraph.framework import dims, serialize
+from opgraph.framework.io import serialize
+from opgraph.framework.types import dims
 from opgraph.proto import framework_pb2 as pb
 
 MODEL = """

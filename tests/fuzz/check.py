@@ -20,21 +20,21 @@ from .memory import fenced_copy, strict_memory
 from .values import Step, check_gradients, check_values
 
 SCALED_DOWN = {
-    "compiler.groups.CHUNK_WORK": 100,
-    "compiler.groups.FEWEST_ROWS": 2,
-    "compiler.groups.GPU_CHUNK_WORK": 100,
-    "compiler.groups.GPU_FEWEST_ROWS": 2,
-    "compiler.nests.ENOUGH_ROWS": 2,
-    "compiler.nests.SMALL": 4,
-    "compiler.products.LEAST_PER_PART": 8,
-    "compiler.transposes.FEWEST_ELEMENTS": 16,
+    "compiler.schedule.groups.CHUNK_WORK": 100,
+    "compiler.schedule.groups.FEWEST_ROWS": 2,
+    "compiler.schedule.groups.GPU_CHUNK_WORK": 100,
+    "compiler.schedule.groups.GPU_FEWEST_ROWS": 2,
+    "compiler.schedule.nests.ENOUGH_ROWS": 2,
+    "compiler.schedule.nests.SMALL": 4,
+    "compiler.schedule.products.LEAST_PER_PART": 8,
+    "compiler.schedule.transposes.FEWEST_ELEMENTS": 16,
     "executor.cpu.claims.winograd.FEWEST_CHANNELS": 1,
     "executor.cpu.claims.winograd.SHORTEST_SIDE": 1,
-    "executor.cpu.contraction.CHUNK_WORK": 100,
-    "executor.cpu.contraction.DEEPEST": 8,
-    "executor.cpu.contraction.FIRST_CACHE": 0,
-    "executor.cuda.rows.MOST_BLOCKS": 3,
-    "executor.cuda.rows.SHARED_BYTES": 256,
+    "executor.cpu.codegen.contraction.CHUNK_WORK": 100,
+    "executor.cpu.codegen.contraction.DEEPEST": 8,
+    "executor.cpu.codegen.contraction.FIRST_CACHE": 0,
+    "executor.cuda.codegen.rows.MOST_BLOCKS": 3,
+    "executor.cuda.codegen.rows.SHARED_BYTES": 256,
 }
 VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse4": (16, 16), "neon": (16, 32)}
 

@@ -11,8 +11,8 @@ from functools import partial
 import numpy as np
 
 import opgraph as og
-from opgraph.framework import dims
-from opgraph.framework.dtypes import as_dtype, converted, is_float
+from opgraph.framework.types import dims
+from opgraph.framework.types.dtypes import as_dtype, converted, is_float
 
 from .recipes import RECIPES, Unfit, Value
 from .rows import ROWS, use_row

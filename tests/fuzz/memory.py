@@ -8,8 +8,9 @@ from unittest import mock
 
 import numpy as np
 
-from opgraph.executor.cpu import plan, workspace
-from opgraph.framework.memory import ALIGNMENT
+from opgraph.executor.cpu import plan
+from opgraph.executor.cpu.runtime import workspace
+from opgraph.framework.runtime.allocation import ALIGNMENT
 
 _FENCE = 16 * mmap.PAGESIZE
 _protect = ctypes.CDLL(None).mprotect

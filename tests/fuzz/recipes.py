@@ -4,9 +4,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 import opgraph as og
-from opgraph.framework import dims
-from opgraph.framework.dtypes import is_float
-from opgraph.framework.shapes import replaced
+from opgraph.framework.types import dims
+from opgraph.framework.types.dtypes import is_float
+from opgraph.framework.types.shapes import replaced
 
 RECIPES, WEIGHTS = {}, {}  # by name
 

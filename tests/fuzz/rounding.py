@@ -11,9 +11,15 @@ from functools import reduce
 import numpy as np
 
 import opgraph as og
-from opgraph.framework.dtypes import FLOAT32, computing_dtype, converted, float_limits, is_float
-from opgraph.ops.control import ControlFlowOp
-from opgraph.ops.elementwise import ElementwiseOp
+from opgraph.framework.types.dtypes import (
+    FLOAT32,
+    computing_dtype,
+    converted,
+    float_limits,
+    is_float,
+)
+from opgraph.ops.control.blocks import ControlFlowOp
+from opgraph.ops.math.elementwise import ElementwiseOp
 
 UNKNOWN = np.nan  # the radius of an element that may be anything. Arithmetic hands it on.
 LONGEST_CHAIN = 1024  # of float32 additions in a sum or a matrix product, since those are blocked

@@ -6,7 +6,7 @@ from op_table import Case, rows
 from op_table.harness import as_list, in_dtype
 
 from opgraph import cast, clip, constant
-from opgraph.framework.dtypes import is_float
+from opgraph.framework.types.dtypes import is_float
 
 from .recipes import Unfit, Value
 

@@ -7,9 +7,9 @@ import numpy as np
 
 import opgraph as og
 from opgraph.executor.cpu.claims import winograd
-from opgraph.framework.dtypes import FLOAT32
-from opgraph.framework.interpreter import Run
-from opgraph.ops.control import ControlFlowOp
+from opgraph.framework.runtime.interpreter import Run
+from opgraph.framework.types.dtypes import FLOAT32
+from opgraph.ops.control.blocks import ControlFlowOp
 
 from .rounding import Ball, are_whole, in_float64, rule_for, unit, wide
 

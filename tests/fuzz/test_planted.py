@@ -8,10 +8,10 @@ import pytest
 import opgraph as og
 from fuzz.campaign import Worker
 from fuzz.sketch import shrunk, sketch_of
-from opgraph.compiler import buffering
-from opgraph.compiler.merging import ValueNumbers
-from opgraph.executor import memory
-from opgraph.executor.cpu import arithmetic, assembler, contraction, functions, sweeps
+from opgraph.compiler.passes.merging import ValueNumbers
+from opgraph.compiler.schedule import buffering
+from opgraph.executor import arena as memory
+from opgraph.executor.cpu.codegen import arithmetic, assembler, contraction, functions, sweeps
 from opgraph.framework.registry import op_class
 
 MOST_PROGRAMS = 1000

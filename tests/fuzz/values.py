@@ -6,13 +6,13 @@ from functools import cached_property
 import numpy as np
 
 import opgraph as og
-from opgraph.compiler.selection import decompose
-from opgraph.compiler.trimming import trim
+from opgraph.compiler.passes.selection import decompose
+from opgraph.compiler.passes.trimming import trim
 from opgraph.executor.plan import Plan
-from opgraph.framework.dtypes import is_float
-from opgraph.framework.interpreter import Run
 from opgraph.framework.liveness import needed_ops
 from opgraph.framework.rewrite import prune
+from opgraph.framework.runtime.interpreter import Run
+from opgraph.framework.types.dtypes import is_float
 
 from .rounding import Ball, Undecided, distance, unit, wide
 from .runs import BoundedRun, Float64Run, ShakenRun

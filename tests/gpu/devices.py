@@ -8,8 +8,8 @@ import pytest
 
 import opgraph as og
 from opgraph.executor.compiled import CompiledPlan
-from opgraph.executor.cuda import driver
-from opgraph.executor.cuda.assembler import TARGET, Assembly
+from opgraph.executor.cuda.codegen.assembler import TARGET, Assembly
+from opgraph.executor.cuda.runtime import driver
 
 from .emulator import Emulator
 

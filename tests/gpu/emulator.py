@@ -16,9 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from opgraph.executor.cuda.calls import STREAMS, Clear, Copy, Gemm, Launch
-from opgraph.executor.cuda.prelude import module_text
-from opgraph.executor.ranks import ranks
+from opgraph.executor.cuda.codegen.prelude import module_text
+from opgraph.executor.cuda.runtime.calls import STREAMS, Clear, Copy, Gemm, Launch
+from opgraph.executor.distributed.ranks import ranks
 
 HERE = Path(__file__).parent
 FLAGS = [

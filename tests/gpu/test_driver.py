@@ -14,9 +14,9 @@ import pytest
 
 import opgraph as og
 from gpu.emulator import Emulator
-from opgraph.executor.cuda import driver
-from opgraph.executor.cuda.calls import Clear, Copy, Gemm, Launch, Matrices, Node
-from opgraph.framework.dtypes import bfloat16
+from opgraph.executor.cuda.runtime import driver
+from opgraph.executor.cuda.runtime.calls import Clear, Copy, Gemm, Launch, Matrices, Node
+from opgraph.framework.types.dtypes import bfloat16
 
 
 @functools.cache

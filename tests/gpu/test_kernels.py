@@ -9,9 +9,9 @@ import opgraph as og
 from gpu.devices import drivers, emulated_only, executor_on, kernel_texts
 from gpu.emulator import Emulator
 from gpu.shapes import SHAPES
-from opgraph.executor.cuda import assembler, rows
-from opgraph.executor.cuda.calls import Gemm, Launch
-from opgraph.framework.dtypes import bfloat16
+from opgraph.executor.cuda.codegen import assembler, rows
+from opgraph.executor.cuda.runtime.calls import Gemm, Launch
+from opgraph.framework.types.dtypes import bfloat16
 
 
 @pytest.fixture

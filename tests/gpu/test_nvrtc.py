@@ -7,11 +7,11 @@ from gpu.devices import kernel_texts
 from gpu.models import MODELS
 from gpu.shapes import SHAPES
 from gpu.table import BATCHES, programs_of, texts_of
-from opgraph.compiler.loops import Buffer, Sort
-from opgraph.executor.cuda.driver import compile_cubin
-from opgraph.executor.cuda.prelude import module_text
-from opgraph.executor.cuda.sorting import sort_passes
-from opgraph.framework.dtypes import INT64
+from opgraph.compiler.ir.loops import Buffer, Sort
+from opgraph.executor.cuda.codegen.prelude import module_text
+from opgraph.executor.cuda.codegen.sorting import sort_passes
+from opgraph.executor.cuda.runtime.driver import compile_cubin
+from opgraph.framework.types.dtypes import INT64
 
 _compiled = set()
 

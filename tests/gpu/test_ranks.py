@@ -14,7 +14,7 @@ from distributed.jobs import run_checks
 
 import opgraph as og
 from gpu.devices import REAL
-from opgraph.executor.cuda import driver
+from opgraph.executor.cuda.runtime import driver
 
 KEY = bytes(range(driver.NCCL_UNIQUE_ID_BYTES))
 

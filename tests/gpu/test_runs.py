@@ -10,8 +10,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 import opgraph as og
 from gpu.devices import REAL, drivers, emulated_only, executor_on
 from gpu.emulator import Emulator, OnDevice
-from opgraph.executor.cuda import replay
-from opgraph.executor.cuda.calls import Clear, Task, overlapped
+from opgraph.executor.cuda.runtime import graphs as replay
+from opgraph.executor.cuda.runtime.calls import Clear, Task, overlapped
 
 
 @pytest.fixture(params=[True, False], ids=["compiled", "uncompiled"])

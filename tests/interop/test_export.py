@@ -15,8 +15,8 @@ from op_table.harness import assert_all_close
 import opgraph as og
 from opgraph import nn
 from opgraph.framework import registry
-from opgraph.framework.job import Job
-from opgraph.interop.exporter import writer
+from opgraph.framework.runtime.job import Job
+from opgraph.interop.onnx.exporter import writer
 
 
 @pytest.fixture
@@ -177,7 +177,7 @@ def test_own_composites_export_and_all_own_kernels_are_listed(program, own_ops):
 
 
 def test_a_collective_is_refused_among_other_ranks(program, monkeypatch):
-    monkeypatch.setattr("opgraph.interop.exporter.movement.current_job", lambda: Job(0, 2))
+    monkeypatch.setattr("opgraph.interop.onnx.exporter.movement.current_job", lambda: Job(0, 2))
     with pytest.raises(og.ProgramError, match="all_reduce, which needs other ranks"):
         og.to_onnx(program, "m.onnx", [og.all_reduce(og.data("x", [2]))])
 

@@ -6,7 +6,7 @@ import pytest
 from op_table.exported import Exported
 
 import opgraph as og
-from opgraph.ops.checks import bind_dim, check
+from opgraph.ops.tensor.checks import bind_dim, check
 
 
 def in_branch(x, y):

@@ -23,7 +23,7 @@ from op_table.halves import error_in_places, half_cases
 from op_table.harness import Built, as_list, assert_all_close, declared_shapes, in_dtype
 
 import opgraph as og
-from opgraph.framework.dtypes import as_dtype, is_float
+from opgraph.framework.types.dtypes import as_dtype, is_float
 
 CASES = {key: replace(case, runs=1) for key, case in rows(Case).items()}
 ALL = bool(os.environ.get("OPGRAPH_TEST_ALL"))

@@ -151,7 +151,7 @@ def test_a_malformed_graph_is_refused(path, body, message):
 
 
 def test_calls_cannot_fill_the_memory_with_one_constant(path, monkeypatch):
-    monkeypatch.setattr("opgraph.interop.importer.graph._MAX_CALLED_BYTES", 12)
+    monkeypatch.setattr("opgraph.interop.onnx.importer.graph._MAX_CALLED_BYTES", 12)
     constant = functions(1, lambda _: "c = Constant<value_floats = [1.0, 2.0]>()")
     with pytest.raises(og.FileError, match=r"node 2 \(F0\): .*constants of all calls"):
         imported(model_of(SIGNATURE + "{ a = local.F0(x) y = local.F0(a) }" + constant), path)

@@ -155,7 +155,7 @@ class Uncompiled(og.Executor):
 
 def test_the_manuals_examples_log_the_fetched_gradients(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("opgraph.nn.trainer.Executor", Uncompiled)
+    monkeypatch.setattr("opgraph.nn.training.trainer.Executor", Uncompiled)
     page = (Path(__file__).parents[2] / "docs" / "training.md").read_text("utf-8")
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     feed = {"x": RNG.normal(size=(32, 64)), "y": RNG.integers(10, size=32)}
@@ -223,7 +223,7 @@ def test_a_log_that_cannot_be_written_is_refused(tmp_path, monkeypatch):
 
 
 def test_the_monitor_keeps_only_its_last_records(monkeypatch):
-    monkeypatch.setattr("opgraph.nn.monitor.MOST_RECORDS", 4)
+    monkeypatch.setattr("opgraph.nn.training.monitor.MOST_RECORDS", 4)
     monitor = og.GradientMonitor(vanishing=0)
     og.Trainer(net(), callbacks=[monitor], executor=REFERENCE).fit(FEED, steps=3)
     assert [record.step for record in monitor.records] == [1, 2, 2, 2]

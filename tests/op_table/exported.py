@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 import opgraph as og
-from opgraph.framework.random import run_key, signed
+from opgraph.framework.runtime.random import run_key, signed
 
 
 def session_of(path):
@@ -43,7 +43,7 @@ class Exported:
 
         with (
             tempfile.TemporaryDirectory() as folder,
-            mock.patch("opgraph.interop.exporter.model.run_key", first_key),
+            mock.patch("opgraph.interop.onnx.exporter.model.run_key", first_key),
         ):
             og.to_onnx(program, path := Path(folder, "model.onnx"), fetches)
             self.model, self.session = onnx.load(path), session_of(path)

@@ -3,7 +3,7 @@
 import numpy as np
 
 import opgraph as og
-from opgraph.framework.dtypes import float_limits, is_float
+from opgraph.framework.types.dtypes import float_limits, is_float
 
 from . import Case, normal, rows
 from .harness import Built, dtypes_of, in_dtype

@@ -4,7 +4,7 @@ import numpy as np
 
 import opgraph as og
 from opgraph.executor.feeds import bind_dims
-from opgraph.framework.dims import evaluate_shape, symbols_of
+from opgraph.framework.types.dims import evaluate_shape, symbols_of
 
 from . import normal
 

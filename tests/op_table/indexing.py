@@ -3,7 +3,7 @@
 import numpy as np
 
 import opgraph as og
-from opgraph.ops.indexed import Scatter
+from opgraph.ops.tensor.indexed import Scatter
 
 from . import NAN, Case, Refusal, alike, booleans, integers, normal
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 import opgraph as og
-from opgraph.ops.scaling import ScaleGradient
+from opgraph.ops.math.scaling import ScaleGradient
 
 from . import INF, NAN, SPECIAL, Case, Refusal, alike, integers, normal
 

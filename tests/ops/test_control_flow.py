@@ -8,8 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import opgraph as og
-from opgraph.ops.branches import Cond
-from opgraph.ops.loops import Scan, WhileLoop
+from opgraph.ops.control.branches import Cond
+from opgraph.ops.control.loops import Scan, WhileLoop
 
 
 @pytest.fixture(autouse=True)

@@ -5,10 +5,10 @@ import pytest
 from op_table import Case, rows
 from op_table.harness import Built, in_dtype
 
-from opgraph.compiler.selection import decompose
+from opgraph.compiler.passes.selection import decompose
 from opgraph.executor.feeds import bind_dims
-from opgraph.framework.interpreter import Run
 from opgraph.framework.rewrite import prune
+from opgraph.framework.runtime.interpreter import Run
 
 COMBINERS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 

@@ -5,13 +5,13 @@ import pytest
 from op_table import normal
 
 import opgraph as og
-from opgraph.compiler.loop_merging import merge_loops
+from opgraph.compiler.passes.loop_merging import merge_loops
+from opgraph.compiler.passes.selection import decompose
 from opgraph.compiler.pipeline import optimize
-from opgraph.compiler.selection import decompose
 from opgraph.executor.cpu.host import host_machine, target_of
-from opgraph.framework.interpreter import Run
 from opgraph.framework.rewrite import prune
-from opgraph.ops.loops import Scan
+from opgraph.framework.runtime.interpreter import Run
+from opgraph.ops.control.loops import Scan
 
 
 @pytest.fixture(autouse=True)

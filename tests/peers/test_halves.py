@@ -12,7 +12,7 @@ from op_table.halves import (
 )
 from op_table.harness import as_list
 
-from opgraph.framework.dtypes import as_dtype
+from opgraph.framework.types.dtypes import as_dtype
 
 CASES = {key: case for key, case in half_cases().items() if case.torch}
 

@@ -1,7 +1,7 @@
 import pytest
 
 import opgraph as og
-from opgraph.framework.dtypes import as_dtype
+from opgraph.framework.types.dtypes import as_dtype
 
 
 @pytest.fixture(params=["float16", "bfloat16"])

@@ -8,7 +8,7 @@ import pytest
 from op_table import integers, normal
 
 import opgraph as og
-from opgraph.ops.indexed import Scatter
+from opgraph.ops.tensor.indexed import Scatter
 
 REFERENCE = og.Executor(compile=False)
 IMAGES = {"x": normal(16, 2, 4, 4), "y": integers(0, 3, 16)}

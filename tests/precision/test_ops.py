@@ -6,12 +6,12 @@ from op_table import normal
 from op_table.halves import error_in_places, half_cases, outputs_and_gradients, rounded_inputs
 
 import opgraph as og
-from opgraph.compiler.expr import Apply, Fold, walk
-from opgraph.compiler.loops import Contraction, Kind, RowKernel
+from opgraph.compiler.ir.expr import Apply, Fold, walk
+from opgraph.compiler.ir.loops import Contraction, Kind, RowKernel
 from opgraph.compiler.pipeline import optimize, to_loops
 from opgraph.compiler.target import Target
-from opgraph.framework.dtypes import as_dtype, is_half
 from opgraph.framework.rewrite import prune
+from opgraph.framework.types.dtypes import as_dtype, is_half
 
 CASES = half_cases()
 # Every sixth row, in the two dtypes by turns. Some of those are compiled.

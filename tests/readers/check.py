@@ -12,9 +12,10 @@ import numpy as np
 import opgraph as og
 from opgraph.executor.cpu.host import host_machine
 from opgraph.executor.cpu.plan import NativePlan
-from opgraph.framework import dims, memory
-from opgraph.framework.dot import to_dot
-from opgraph.framework.dtypes import is_float
+from opgraph.framework.io.dot import to_dot
+from opgraph.framework.runtime import allocation as memory
+from opgraph.framework.types import dims
+from opgraph.framework.types.dtypes import is_float
 from opgraph.tools.feeds import read_feeds
 from opgraph.tools.model import load_model, outputs_of
 

@@ -18,8 +18,8 @@ from op_table import Case, rows
 from op_table.harness import Built, in_dtype
 
 import opgraph as og
-from opgraph.compiler.selection import decompose
-from opgraph.framework import archive, desc_reader, desc_writer
+from opgraph.compiler.passes.selection import decompose
+from opgraph.framework.io import archive, desc_reader, desc_writer
 from opgraph.framework.rewrite import prune, replay
 from opgraph.proto.framework_pb2 import ProgramDesc
 from opgraph.tools.model import outputs_of

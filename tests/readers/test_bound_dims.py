@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.ops.checks import BindDim
+from opgraph.ops.tensor.checks import BindDim
 
 
 def bind(name, size):

@@ -9,9 +9,9 @@ import pytest
 from onnx_texts import imported, model_of
 
 import opgraph as og
-from opgraph.framework import memory
-from opgraph.framework.desc_writer import describe
-from opgraph.tools.arrays import read_arrays
+from opgraph.framework.io.desc_writer import describe
+from opgraph.framework.runtime import allocation as memory
+from opgraph.tools.data.arrays import read_arrays
 from readers.check import check_file
 from readers.samples import SAMPLES, SLOW_TO_START
 

@@ -10,9 +10,9 @@ from gpu.devices import kernel_texts
 from onnx_texts import imported, model_of
 
 import opgraph as og
-from opgraph.executor.cpu.listing import listing
-from opgraph.framework.desc_writer import describe
-from opgraph.framework.dot import to_dot
+from opgraph.executor.debug.listing import listing
+from opgraph.framework.io.desc_writer import describe
+from opgraph.framework.io.dot import to_dot
 from opgraph.tools.main import main
 from readers.samples import ONNX_GRAPHS, training_program
 

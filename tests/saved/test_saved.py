@@ -11,7 +11,7 @@ from op_table.harness import op_types
 from saved.write_recipes import next_values
 
 import opgraph as og
-from opgraph.framework import archive, desc_writer
+from opgraph.framework.io import archive, desc_writer
 from opgraph.framework.registry import registered_ops
 from opgraph.proto.framework_pb2 import ProgramDesc
 

@@ -111,7 +111,7 @@ def test_a_fault_in_a_table_is_named(text, selection, message):
 
 @pytest.mark.parametrize("row", ["k,{}.5,2", '"k,";{},5;"2"', " k  {}.5 2"])
 def test_a_long_table_is_read_in_stretches(monkeypatch, row):
-    monkeypatch.setattr("opgraph.tools.delimited.CELLS_AT_ONCE", 10)
+    monkeypatch.setattr("opgraph.tools.data.delimited.CELLS_AT_ONCE", 10)
     lines = [row.format(number) for number in range(800)]
     lines[600] = lines[600][::-1].replace("2", "?", 1)[::-1]
     lines.insert(500, "")

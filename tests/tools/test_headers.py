@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.tools.arrays import read_arrays
+from opgraph.tools.data.arrays import read_arrays
 from opgraph.tools.feeds import read_feeds
 
 # A slash ends a row.

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 import opgraph as og
-from opgraph.executor.profile import profile
+from opgraph.executor.debug.profile import profile
 
 
 def test_it_lists_kernels_with_their_ops_and_writes_a_trace(opgraph):

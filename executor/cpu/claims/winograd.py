@@ -15,16 +15,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ....compiler import expr
-from ....compiler.builder import StageBuilder
-from ....compiler.expr import Expr, apply, number
-from ....compiler.index import Index, typical
-from ....compiler.stages import Stage
+from ....compiler.ir import expr
+from ....compiler.ir.builder import StageBuilder
+from ....compiler.ir.expr import Expr, apply, number
+from ....compiler.ir.index import Index, typical
+from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
-from ....framework.dims import ceil_divide, is_at_most
-from ....framework.dtypes import FLOAT32, FLOAT64, INT64
 from ....framework.lowering import Indices
-from ....ops.convolution import Conv
+from ....framework.types.dims import ceil_divide, is_at_most
+from ....framework.types.dtypes import FLOAT32, FLOAT64, INT64
+from ....ops.neural.convolution import Conv
 
 FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as the products save.
 SHORTEST_SIDE = 4  # Smaller images are mostly padding, and wait for the larger weights to load.

@@ -1,0 +1,1 @@
+"""The loop IR, and the stages that a graph is lowered to on the way there."""

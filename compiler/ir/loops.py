@@ -1,0 +1,228 @@
+"""The loop IR: buffers, and the kernels and other steps that a back end runs on them."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import TypeAlias
+
+from ...framework.lowering import Combiner
+from ...framework.operator import OperatorWithKernel
+from ...framework.types.dims import Shape, Size
+from ...framework.types.dtypes import Array, DType
+from .expr import Checked, Expr, Read, Rewriter, loaded_values, reads_of, walk
+from .index import Index, Var
+
+Origins: TypeAlias = tuple[OperatorWithKernel, ...]
+
+TILE = 8  # the most elements along a side of a transposing copy's tile
+CHUNK = Var(2**62)  # the number of the chunk of rows that a thread works on
+
+
+class Kind(enum.Enum):
+    """Where a buffer's memory comes from."""
+
+    TEMPORARY = "temporary"  # the plan's arena
+    SCRATCH = "scratch"  # the thread that runs a kernel; it holds one row or one tile
+    INPUT = "input"
+    OUTPUT = "output"
+    STATE = "state"
+    LITERAL = "literal"
+    KEY = "key"  # the run's random key
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    name: str
+    dtype: DType
+    size: Size  # in elements
+    kind: Kind = Kind.TEMPORARY
+    array: Array | None = None  # of a literal
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """`buffer[index] = value`, or with a combiner, the two combined.
+
+    If it `starts`, the element is taken to be neutral when the loops that `index` ignores begin.
+    """
+
+    buffer: Buffer
+    index: Index
+    value: Expr
+    combiner: Combiner | None = None
+    starts: bool = False
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [self.value, *loaded_values([self.index])]
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        return reads_of(self.roots)
+
+    @cached_property
+    def indices(self) -> list[Index]:
+        return [self.index, *(index for x in walk(self.roots) for index in x.indices)]
+
+    @cached_property
+    def can_fail(self) -> bool:
+        return any(isinstance(x, Checked) for x in walk(self.roots))
+
+    def rewritten(self, rewrite: Rewriter) -> Store:
+        return replace(self, index=rewrite.index(self.index), value=rewrite(self.value))
+
+
+@dataclass(frozen=True, eq=False)
+class Sweep:
+    """Nested loops around stores. An iteration computes all their values, and then stores them."""
+
+    variables: tuple[Var, ...]  # outermost first
+    stores: tuple[Store, ...]
+    ordered: frozenset[Var] = frozenset()  # the loops whose iterations cannot run side by side
+    # A copy whose source is contiguous along the first of two loops, and its target along the last.
+    tiled: bool = False
+
+    def rewritten(self, rewrite: Rewriter) -> Sweep:
+        return replace(self, stores=tuple(store.rewritten(rewrite) for store in self.stores))
+
+
+def _buffers_of(sweeps: Iterable[Sweep]) -> Iterator[Buffer]:
+    for sweep in sweeps:
+        for store in sweep.stores:
+            yield store.buffer
+            yield from (read.source for read in store.reads)
+
+
+@dataclass(frozen=True, eq=False)
+class RowKernel:
+    """Each chunk of rows runs `prologue`, and then `sweeps` for one row after another.
+
+    Chunks may run side by side. A lone sweep that lists `row` among its own variables runs once for
+    the whole chunk.
+    """
+
+    row: Var
+    rows_per_chunk: Size
+    chunks: Size
+    prologue: tuple[Sweep, ...]
+    sweeps: tuple[Sweep, ...]
+    origins: Origins
+
+    def buffers(self) -> Iterator[Buffer]:
+        return _buffers_of((*self.prologue, *self.sweeps))
+
+
+@dataclass(frozen=True, eq=False)
+class Contraction:
+    """For each batch, row and column, the sum of `a * b` over `inner`, handed to `epilogue`.
+
+    `a` is read in place, at an index whose terms each depend on one of the variables. `b` lies in
+    panels of `panel_width` columns, at `b_start + panel * panel_stride + inner * inner_stride`.
+    The sum is cut into parts of `inner_per_part`, and `epilogue` reads a part's sum from `total`.
+    """
+
+    part: Var
+    batch: Var
+    row: Var
+    column: Var
+    inner: Var
+    inner_per_part: Size
+    a: Read
+    b: Buffer
+    b_start: Index
+    panel_width: int
+    panel_stride: Size
+    inner_stride: Size
+    total: Buffer
+    epilogue: tuple[Store, ...]
+    origins: Origins
+    streams_b: bool = False  # No kernel of the run has just made it, so it comes from far memory.
+
+    def buffers(self) -> Iterator[Buffer]:
+        yield self.b
+        yield from (read.source for read in reads_of([self.a, *loaded_values([self.b_start])]))
+        yield from _buffers_of([Sweep((), self.epilogue)])
+
+
+@dataclass(frozen=True, eq=False)
+class Sort:
+    """Writes to `order` the stable order of each row of the int64 `keys`."""
+
+    keys: Buffer
+    order: Buffer
+    rows: Size
+    length: Size
+    origins: Origins
+
+    def buffers(self) -> Iterator[Buffer]:
+        yield from (self.keys, self.order)
+
+
+class Wait(OperatorWithKernel):
+    """Ends the collectives that have been started. Its call holds on to their buffers.
+
+    The `last` one comes before any update, and waits until all ranks know that they cannot fail.
+    """
+
+    type = "wait"
+    communicates = True
+    last: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class HostCall:
+    """Runs an op's reference kernel on buffers in row-major order."""
+
+    op: OperatorWithKernel
+    inputs: tuple[tuple[Buffer, Shape], ...]
+    outputs: tuple[tuple[Buffer, Shape], ...]
+    key: Buffer | None
+    overlaps: bool = False  # A collective is only started, and a later `Wait` ends it.
+
+    def buffers(self) -> Iterator[Buffer]:
+        yield from (buffer for buffer, _ in (*self.inputs, *self.outputs))
+        yield from [self.key] if self.key else []
+
+
+@dataclass(frozen=True, eq=False)
+class Control:
+    """A branch runs `first` if the bool in `condition` holds, else `second`.
+
+    A loop runs `first`, and then for as long as `condition` holds, `second` and `first` again.
+    """
+
+    condition: Buffer
+    first: tuple[Step, ...]
+    second: tuple[Step, ...]
+    repeats: bool
+    trips: Size | None = None  # of a loop, if sizes alone decide them
+
+    def buffers(self) -> Iterator[Buffer]:
+        yield self.condition
+        for step in (*self.first, *self.second):
+            yield from step.buffers()
+
+
+Kernel: TypeAlias = RowKernel | Contraction | Sort
+Step: TypeAlias = RowKernel | Contraction | Sort | HostCall | Control
+
+
+def all_steps(steps: Sequence[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        if isinstance(step, Control):
+            yield from all_steps((*step.first, *step.second))
+
+
+@dataclass(frozen=True, eq=False)
+class LoopProgram:
+    steps: tuple[Step, ...]
+    inputs: tuple[Buffer, ...]  # one for each input of the graph
+    outputs: tuple[Buffer, ...]
+    key: Buffer
+    derived: Mapping[str, Size]  # dims of the compiler's own, such as numbers of chunks
+    kept: tuple[Buffer, ...] = ()  # temporaries that outlive a run, and so lie in no arena
+    setup: LoopProgram | None = None  # fills those, from state that `steps` never write

@@ -1,0 +1,134 @@
+"""Stages: a graph's values as functions of their indices, before any has been given memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from ...framework.lowering import Combiner
+from ...framework.operator import OperatorWithKernel
+from ...framework.types.dims import Shape, Size, product
+from ...framework.types.dtypes import DType
+from .expr import Expr, Read, Rewriter, loaded_values, read, reads_of
+from .index import Index, Var, as_index, fresh_indices
+from .loops import Buffer
+
+
+@dataclass(eq=False)
+class Stage:
+    """A value. The compiler gives it a `buffer`, or inlines it into those that read it."""
+
+    shape: Shape
+    dtype: DType
+    name: str
+    depth: int = 0  # of the innermost region in which it changes
+    axes: tuple[Index, ...] = ()
+    element: Expr | None = None  # at `axes`, if one expression says it all
+    is_view: bool = False  # so cheap that reads see straight through it
+    buffer: Buffer | None = None
+    strides: tuple[Size, ...] = ()
+    overwrites: Stage | None = None  # it is this stage with some elements changed
+
+    def __post_init__(self) -> None:
+        self.axes = self.axes or fresh_indices(self.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.shape)
+
+    def binding(self, indices: Sequence[Index]) -> dict[Var, Index]:
+        pairs = zip(self.axes, indices, strict=True)
+        return {var: index for axis, index in pairs for var in axis.variables}
+
+    def __getitem__(self, indices: Sequence[Index | Size]) -> Expr:
+        pairs = zip(self.shape, indices, strict=True)
+        at = [as_index(0 if size == 1 else index) for size, index in pairs]
+        if self.is_view and self.element:
+            return Rewriter(self.binding(at))(self.element)
+        return read(self, at)
+
+    def lay_out(self, buffer: Buffer, order: Sequence[int] | None = None) -> None:
+        """Store it densely in `buffer`, with its axes in `order`, the slowest first."""
+        order = range(len(self.shape)) if order is None else order
+        sizes = [self.shape[axis] for axis in order]
+        found = {axis: product(sizes[at + 1 :]) for at, axis in enumerate(order)}
+        self.buffer, self.strides = buffer, tuple(found[axis] for axis in range(len(self.shape)))
+
+
+@dataclass(eq=False)
+class Definition:
+    """For all values of `variables`: `stage[target] = value`, or combined with it."""
+
+    stage: Stage
+    variables: tuple[Var, ...]
+    target: tuple[Index, ...]
+    value: Expr
+    origin: OperatorWithKernel | None
+    combiner: Combiner | None = None
+    reduced: tuple[Var, ...] = ()  # with these, the stage starts from the neutral value
+    ordered: tuple[Var, ...] = ()  # steps of these may touch one element, so they go in order
+    scatters: bool = False  # changes some elements of what an earlier definition gave
+    commits: bool = False  # overwrites state or a carry, after all else in its region has read it
+
+    def reads(self) -> list[Read]:
+        return reads_of([self.value, *loaded_values(self.target)])
+
+
+@dataclass(eq=False)
+class Product:
+    """`stage` is the sum of `x * y` over the `inner` variables."""
+
+    stage: Stage
+    x: Expr
+    y: Expr
+    inner: tuple[Var, ...]
+    origin: OperatorWithKernel | None
+    depths: dict[Stage, int]  # of what it reads, kept since a carry's changes when its loop ends
+
+
+@dataclass(eq=False)
+class Sorting:
+    """`stage` is the stable order of each row of the int64 `keys`."""
+
+    stage: Stage
+    keys: Stage
+    origin: OperatorWithKernel | None
+
+
+@dataclass(eq=False)
+class KernelCall:
+    """An op that runs its reference kernel."""
+
+    op: OperatorWithKernel
+    inputs: list[Stage]
+    outputs: list[Stage]
+    key: Stage | None
+
+
+@dataclass(eq=False)
+class Choice:
+    """A branch runs one of `regions`. A loop runs the first, and while `condition` holds, both."""
+
+    condition: Stage
+    regions: tuple[Region, Region]
+    repeats: bool
+    trips: Size | None = None
+
+
+Item: TypeAlias = Definition | Product | Sorting | KernelCall | Choice
+
+
+@dataclass(eq=False)
+class Region:
+    """Items that run together, in an order in which they can."""
+
+    floor: int  # the depth of the outermost region into which its items may be hoisted
+    items: list[Item] = field(default_factory=list)
+
+    def walk(self) -> Iterator[tuple[Region, Item]]:
+        for item in self.items:
+            if isinstance(item, Choice):
+                for region in item.regions:
+                    yield from region.walk()
+            yield self, item

@@ -1,0 +1,165 @@
+"""The loop IR as text."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from ...framework.io.text import printable
+from ..passes.selection import DECOMPOSED, GENERATED, Decision
+from .expr import Apply, Checked, Expr, Fold, Guard, Number, Position, Read, walk
+from .index import Atom, Index, Loaded, Quotient, Var
+from .loops import (
+    CHUNK,
+    Buffer,
+    Contraction,
+    Control,
+    HostCall,
+    LoopProgram,
+    Origins,
+    RowKernel,
+    Step,
+    Sweep,
+)
+
+
+def format_origins(origins: Origins) -> str:
+    """The user's ops that went into a kernel, with their lines."""
+    lines: dict[str, dict[str, None]] = {}
+    for op in origins:
+        lines.setdefault(str(op.location or "?"), {})[(op.part_of or op).type] = None
+    return printable("; ".join(f"{', '.join(types)} at {line}" for line, types in lines.items()))
+
+
+def format_program(program: LoopProgram) -> str:
+    if program.setup is None:
+        return format_steps(program.steps)
+    once = _indented(format_steps(program.setup.steps).splitlines())
+    return "\n".join(["once, until the state changes:", *once, format_steps(program.steps)])
+
+
+def format_steps(steps: Sequence[Step]) -> str:
+    return "\n".join(line for step in steps for line in _Printer().step(step))
+
+
+def _indented(lines: Iterable[str]) -> Iterator[str]:
+    return (f"  {line}" for line in lines)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self._names: dict[object, str] = {CHUNK: "chunk"}
+        self._counts: Counter[str] = Counter()
+
+    def _name(self, thing: object, prefix: str) -> str:
+        if thing not in self._names:
+            self._names[thing] = f"{prefix}{self._counts[prefix]}"
+            self._counts[prefix] += 1
+        return self._names[thing]
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, Var):
+            return self._name(atom, "i")
+        if isinstance(atom, Loaded):
+            return self.expr(atom.value)
+        sign = "//" if isinstance(atom, Quotient) else "%"
+        return f"(({self.index(atom.dividend)}) {sign} {atom.divisor})"
+
+    def index(self, index: Index) -> str:
+        terms = [
+            self._atom(atom)
+            + ("" if scale == 1 else f"*({scale})" if " " in str(scale) else f"*{scale}")
+            for atom, scale in index.terms.items()
+        ]
+        return " + ".join([*terms, *[str(index.offset)] * (index.offset != 0 or not terms)])
+
+    def _element(self, buffer: Buffer, index: Index) -> str:
+        marker = "" if buffer.kind.value == "temporary" else f"{buffer.kind.value} "
+        return f"{marker}{buffer.name}[{self.index(index)}]"
+
+    def expr(self, x: Expr) -> str:
+        if x in self._names:
+            return self._names[x]
+        match x:
+            case Number():
+                return f"{x.value:.6g}" if isinstance(x.value, float) else str(x.value)
+            case Position():
+                return f"({self.index(x.index)})"
+            case Read():
+                return self._element(x.source, x.at[0])
+            case Apply():
+                name = str(x.dtype) if x.function == "cast" else x.function
+                return f"{name}({', '.join(map(self.expr, x.operands))})"
+            case Guard():
+                tests = " and ".join(f"{self.index(condition)} >= 0" for condition in x.conditions)
+                return f"({self.expr(x.value)} if {tests} else {self.expr(x.otherwise)})"
+            case Fold():
+                return f"{x.combiner}({self.expr(x.value)} for {self._loop(x.var)})"
+        assert isinstance(x, Checked)
+        return f"checked({self.expr(x.value)}, {self.expr(x.valid)})"
+
+    def _loop(self, var: Var) -> str:
+        return f"{self._name(var, 'i')} < {var.extent}"
+
+    def sweep(self, sweep: Sweep) -> Iterator[str]:
+        lines = []
+        nodes = list(walk(root for store in sweep.stores for root in store.roots))
+        uses = Counter([*(c for x in nodes for c in x.children), *(s.value for s in sweep.stores)])
+        header = [f"for {', '.join(map(self._loop, sweep.variables))}:"] if sweep.variables else []
+
+        def define_shared(x: Expr) -> None:
+            if x not in self._names and isinstance(x, (Apply, Guard, Fold, Checked)):
+                for child in x.children:
+                    define_shared(child)
+                if uses[x] > 1:
+                    text = self.expr(x)
+                    lines.append(f"{self._name(x, 't')} = {text}")
+
+        for store in sweep.stores:
+            define_shared(store.value)
+            sign = f"{store.combiner}=" if store.combiner else "="
+            target = self._element(store.buffer, store.index)
+            lines.append(f"{target} {sign} {self.expr(store.value)}")
+        yield from [*header, *_indented(lines)] if header else lines
+
+    def step(self, step: Step) -> Iterator[str]:
+        if isinstance(step, Control):
+            first, second = (
+                list(_indented(format_steps(s).splitlines())) for s in (step.first, step.second)
+            )
+            if step.repeats:
+                yield from ["loop:", *first, f"  stop unless {step.condition.name}", *second]
+            else:
+                yield from [f"if {step.condition.name}:", *first, "else:", *second]
+        elif isinstance(step, HostCall):
+            kind = "start" if step.overlaps else "collective" if step.op.communicates else None
+            yield f"{kind or 'reference kernel'}  # {format_origins((step.op,))}"
+        elif isinstance(step, RowKernel):
+            self._names[step.row] = "row"
+            yield f"rows {step.row.extent}:  # {format_origins(step.origins)}"
+            for sweep in (*step.prologue, *step.sweeps):
+                yield from _indented(self.sweep(sweep))
+        elif isinstance(step, Contraction):
+            names = ("part", "batch", "row", "column", "inner")
+            loops = {getattr(step, name): name for name in names}
+            self._names.update(loops)
+            extents = ", ".join(self._loop(var) for var in loops if var.extent != 1)
+            yield f"contraction {extents}:  # {format_origins(step.origins)}"
+            yield f"  total = sum({self.expr(step.a)} * {step.b.name})"
+            yield from _indented(self.sweep(Sweep((), step.epilogue)))
+        else:
+            yield f"sort {step.rows} rows of {step.length}  # {format_origins(step.origins)}"
+
+
+def format_decisions(decisions: Sequence[Decision]) -> str:
+    """Each op with what computes it. Of its parts, only those that had a choice are listed."""
+    lines: list[str] = []
+    for decision in reversed(decisions):
+        op, indent = decision.op, "  " * decision.depth
+        own = [f"{indent}{op.type}({', '.join(x.name for x in op.inputs)}): {decision.chosen}"]
+        own[0] += f"  # {op.location}" if op.location and not decision.depth else ""
+        own += [f"{indent}  not {name}: {reason}" for name, reason in decision.refusals]
+        has_choice = decision.refusals or decision.chosen not in (DECOMPOSED, GENERATED)
+        if has_choice or not decision.depth or (lines and lines[-1].startswith(indent + " ")):
+            lines += reversed(own)
+    return "\n".join(map(printable, reversed(lines)))

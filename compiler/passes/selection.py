@@ -1,0 +1,148 @@
+"""Kernel selection: decides how each op is computed, and takes apart those that have no kernel.
+
+An op's candidates are tried in this order, and it gets the first that applies:
+
+1. a kernel that the user has registered for it;
+2. a claim of the target: a tuned kernel or a library call;
+3. its decomposition, whose parts are then selected for in turn;
+4. generated code, for a primitive, or else its reference kernel, which runs in Python.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...framework.block import Block
+from ...framework.composite import CompositeOp
+from ...framework.context import current_block
+from ...framework.operator import OperatorWithKernel
+from ...framework.rewrite import Rule, copy_op, replay, rewrite
+from ...framework.runtime.kernels import UserKernel, user_kernels
+from ...framework.types.shapes import TensorType
+from ...framework.variable import Variable
+from ..ir.builder import StageBuilder
+from ..ir.stages import Stage
+from ..target import Claim, Target
+
+DECOMPOSED, GENERATED = "its decomposition", "generated code"
+
+
+class Selected(OperatorWithKernel):
+    """Stands for an op that has got a kernel, so that later passes do not look into it.
+
+    It has the op's type and attributes, and the kernel's name as one more. No file holds one.
+    """
+
+    def __init__(self, op: OperatorWithKernel, candidate: UserKernel | Claim) -> None:
+        vars(self).update(vars(op), type=op.type, random=op.random, selected=candidate.name)
+        vars(self)["attribute_names"] = (*op.attribute_names, "selected")
+        vars(self)["can_fail"] = op.can_fail or (isinstance(candidate, Claim) and candidate.retries)
+        self._op, self.candidate = op, candidate
+
+    def infer(self, *inputs: Variable | None) -> tuple[TensorType, ...]:
+        return tuple(x.type for x in self.outputs)
+
+    def lower(self, b: StageBuilder, *inputs: Stage | None) -> Any:
+        attributes = {name: getattr(self, name) for name in self._op.attribute_names}
+        op = self._op.with_attributes(**attributes, inputs=self.inputs, outputs=self.outputs)
+        if isinstance(self.candidate, Claim):
+            return self.candidate.lower(b, op, *inputs)
+        return self.result(b.call_kernel(op, [x for x in inputs if x is not None]))
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What an op got, and why each earlier candidate did not apply."""
+
+    op: OperatorWithKernel
+    depth: int  # how many ops it is part of
+    chosen: str
+    refusals: Sequence[tuple[str, str]]
+
+
+def select_kernels(
+    source: Block,
+    target: Target,
+    fixed: Iterable[Variable] = (),
+    decisions: list[Decision] | None = None,
+    depth: int = 0,
+) -> Block:
+    """The graph as primitives and `Selected` ops. The `fixed` inputs are alike in every run."""
+    is_fixed = _FixedValues({x.name for x in fixed})
+
+    def rule(
+        op: OperatorWithKernel, inputs: list[Variable], depth: int
+    ) -> Sequence[Variable] | None:
+        candidate, refusals = _first_candidate(op, target, lambda: list(map(is_fixed, inputs)))
+        if decisions is not None:
+            chosen = candidate.name if candidate else _last_resort(op)
+            decisions.append(Decision(op, depth, chosen, refusals))
+        if candidate:
+            return copy_op(Selected(op, candidate), inputs)
+        if isinstance(op, CompositeOp):
+            return _parts(op, inputs, partial(rule, depth=depth + 1))
+        nested = op.with_blocks(lambda x: select_kernels(x, target, (), decisions, depth + 1))
+        return None if nested is op else copy_op(nested, inputs)
+
+    return rewrite(source, partial(rule, depth=depth))
+
+
+def decompose(source: Block) -> Block:
+    """Replace composites by primitives, but for those that a user's kernel may yet compute."""
+
+    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
+        if isinstance(op, CompositeOp) and not user_kernels(op):
+            return _parts(op, inputs, rule)
+        return copy_op(op.with_blocks(decompose), inputs)
+
+    return rewrite(source, rule)
+
+
+def _parts(op: CompositeOp, inputs: list[Variable], rule: Rule[Variable]) -> list[Variable]:
+    ops = current_block().ops
+    start, results = len(ops), replay(op.body, inputs, rule)
+    for part in ops[start:]:  # Listings and profiles then speak of what the user built.
+        part.location, part.part_of = op.location, op.part_of or op
+    return results
+
+
+class _FixedValues:
+    """Tells which variables of a growing graph are computed from the named inputs alone."""
+
+    def __init__(self, names: Container[str]) -> None:
+        self._names, self._found, self._seen = names, set[Variable](), 0
+
+    def __call__(self, x: Variable) -> bool:
+        for op in x.block.ops[self._seen :]:
+            if not (op.random or op.symbols) and all(map(self._holds, op.inputs)):
+                self._found.update(op.outputs)
+        self._seen = len(x.block.ops)
+        return self._holds(x)
+
+    def _holds(self, x: Variable) -> bool:
+        return x in self._found if x.op else x.name in self._names
+
+
+def _first_candidate(
+    op: OperatorWithKernel, target: Target, fixed: Callable[[], list[bool]]
+) -> tuple[UserKernel | Claim | None, list[tuple[str, str]]]:
+    """The kernel or claim that applies, if any, and the reasons against those before it."""
+    refusals = []
+    for candidate in (*user_kernels(op), *(x for x in target.claims if type(op) is x.op)):
+        if isinstance(candidate, Claim):
+            reason = candidate.refusal(op, fixed())
+        else:
+            reason = candidate.refusal(op, target.place)
+        if reason is None:
+            return candidate, refusals
+        refusals.append((candidate.name, reason))
+    return None, refusals
+
+
+def _last_resort(op: OperatorWithKernel) -> str:
+    if isinstance(op, CompositeOp):
+        return DECOMPOSED
+    return GENERATED if hasattr(op, "lower") or op.writes_state else "its reference kernel"

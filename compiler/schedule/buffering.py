@@ -1,0 +1,186 @@
+"""Turns stages into nests over buffers: inlines, picks each buffer's layout, and orders commits."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeAlias
+
+from ...framework.types.dims import Size, product
+from ...framework.types.shapes import COMPILERS_DIMS
+from ..ir import expr
+from ..ir.expr import Expr, Read, Rewriter, reads_of
+from ..ir.index import Index, combine, flatten
+from ..ir.loops import Buffer, Contraction, HostCall, Sort, Store
+from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
+from ..target import Target
+from .inlining import choose_inlining
+from .nests import Nest, in_stripes, memory_order, reduction_nests, without_divisions
+from .products import lower_product
+from .transposes import with_the_grain
+
+
+@dataclass(frozen=True, eq=False)
+class Nested:
+    """A branch or a loop whose regions are not yet fused."""
+
+    condition: Buffer
+    regions: tuple[list[Node], list[Node]]
+    repeats: bool
+    trips: Size | None
+
+
+Node: TypeAlias = Nest | Contraction | Sort | HostCall | Nested
+
+
+def to_nodes(top: Region, target: Target) -> list[Node]:
+    _patch_in_place(top)
+    return _Buffering(top, target).region(top)
+
+
+def _patch_in_place(top: Region) -> None:
+    """Where state is assigned a scatter into itself, write only the scattered elements."""
+    definitions = [(region, item) for region, item in top.walk() if isinstance(item, Definition)]
+    readers = Counter(read.source for _, item in definitions for read in item.reads())
+    for _, item in top.walk():
+        if isinstance(item, Product):
+            readers.update(read.source for read in reads_of([item.x, item.y]))
+        elif isinstance(item, KernelCall):
+            readers.update(item.inputs)
+    patches = {item.stage: (region, item) for region, item in definitions if item.stage.overwrites}
+    for region, commit in definitions:
+        if not commit.commits or not isinstance(commit.value, Read):
+            continue
+        scattered = commit.value.source
+        whole = commit.value.at == commit.target and readers[scattered] == 1
+        if whole and scattered.overwrites is commit.stage and patches[scattered][0] is region:
+            patch = replace(patches[scattered][1], stage=commit.stage, commits=True)
+            region.items = [
+                patch if item is commit else item
+                for item in region.items
+                if not (isinstance(item, Definition) and item.stage is scattered)
+            ]
+
+
+class _Buffering:
+    def __init__(self, top: Region, target: Target) -> None:
+        self._inlining = choose_inlining(top)
+        self._target = target
+        self._reads: dict[tuple[Stage, tuple[Index, ...]], Expr] = {}
+        self._open: list[list[Node]] = []  # the nodes of the enclosing regions so far
+        self._numbers = itertools.count()
+
+    def _read(self, stage: Stage, indices: Sequence[Index]) -> Expr:
+        key = (stage, tuple(indices))
+        if key not in self._reads:
+            if stage in self._inlining.inlined and stage.element:
+                self._reads[key] = Rewriter(stage.binding(indices), self._read)(stage.element)
+            else:
+                self._reads[key] = expr.read(stage.buffer, [_address(stage, indices)])
+        return self._reads[key]
+
+    def region(self, region: Region) -> list[Node]:
+        nodes: list[Node] = []
+        commits: list[Nest] = []
+        copies: dict[Hashable, Buffer] = {}
+        self._open.append(nodes)
+        for item in (item for item in region.items if item in self._inlining.live):
+            match item:
+                case Definition():
+                    for nest in self._definition(item, copies):
+                        (commits if nest.commits else nodes).append(nest)
+                case Product():
+                    self._product(item, region)
+                case Sorting():
+                    *rows, length = item.stage.shape
+                    keys, order = _buffer(item.keys), _buffer(item.stage)
+                    origins = (item.origin,) if item.origin else ()
+                    nodes.append(Sort(keys, order, product(rows), length, origins))
+                case KernelCall():
+                    inputs, outputs = (
+                        tuple((_buffer(x), x.shape) for x in side)
+                        for side in (item.inputs, item.outputs)
+                    )
+                    nodes.append(HostCall(item.op, inputs, outputs, item.key and item.key.buffer))
+                case Choice():
+                    first, second = map(self.region, item.regions)
+                    condition = _buffer(item.condition)
+                    nodes.append(Nested(condition, (first, second), item.repeats, item.trips))
+        self._open.pop()
+        return [*nodes, *_safe_commits(commits, in_loop=bool(self._open))]
+
+    def _definition(self, item: Definition, copies: dict[Hashable, Buffer]) -> list[Nest]:
+        stage, rewrite = item.stage, Rewriter({}, self._read)
+        if stage.buffer is None and item.ordered:  # It reads itself, so it needs its memory first.
+            stage.lay_out(Buffer(stage.name, stage.dtype, stage.size))
+        value, order = rewrite(item.value), list(item.variables)
+        if stage.buffer is None:
+            order = memory_order(order, reads_of([value]))
+            stage.lay_out(Buffer(stage.name, stage.dtype, stage.size), _axis_order(item, order))
+        index = _address(stage, [rewrite.index(index) for index in item.target])
+        if not (item.reduced or item.ordered or item.scatters):
+            order = memory_order(order, [expr.read(stage.buffer, [index])])
+        if any(var.extent == 0 for var in order):
+            return []
+        store = Store(_buffer(stage), index, value, item.combiner)
+        origins = tuple(dict.fromkeys(reversed(self._inlining.origins[item])))
+        nest = without_divisions(
+            Nest(tuple(order), store, origins, frozenset(item.ordered), item.commits, item.scatters)
+        )
+        if item.reduced:
+            return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}")
+        if self._target.is_gpu:
+            return [nest]
+        return [in_stripes(nest)] if nest.patches else with_the_grain(nest, copies)
+
+    def _product(self, item: Product, region: Region) -> None:
+        x, y = map(Rewriter({}, self._read), (item.x, item.y))
+        assert isinstance(x, Read) and isinstance(y, Read)
+        lowered = lower_product(item, x, y, self._target)
+        depths = {stage.buffer: depth for stage, depth in item.depths.items()}
+        for nest in lowered.before:  # Weights are packed once, outside the loops that use them.
+            depth = max(region.floor, *(depths[read.source] for read in nest.store.reads))
+            self._open[min(depth, len(self._open) - 1)].append(without_divisions(nest))
+        self._open[-1] += [lowered.kernel, *lowered.after]
+
+
+def _buffer(stage: Stage) -> Buffer:
+    assert stage.buffer is not None
+    return stage.buffer
+
+
+def _address(stage: Stage, indices: Sequence[Index]) -> Index:
+    return combine(zip(indices, stage.strides, strict=True))
+
+
+def _axis_order(item: Definition, loops: Sequence[object]) -> list[int]:
+    """The order of the stage's axes in which `loops` write it from front to back."""
+    place = {
+        axis: [loops.index(var) for var in index.variables]
+        for axis, index in enumerate(item.target)
+    }
+    moving = iter(sorted((axis for axis in place if place[axis]), key=place.__getitem__))
+    return [next(moving) if place[axis] else axis for axis in place]
+
+
+def _safe_commits(commits: list[Nest], in_loop: bool) -> list[Nest]:
+    """All commits must see the old values, so one that could see a new one goes through a buffer.
+
+    A loop's last commit counts its trips, which the others may read since they come before it.
+    """
+    written = {nest.store.buffer for nest in (commits[:-1] if in_loop else commits)}
+    staged, final = [], []
+    for nest in commits:
+        store = nest.store
+        own = None if nest.patches else expr.read(store.buffer, [store.index])
+        if store.value is own:
+            continue
+        if any(read.source in written and read is not own for read in store.reads):
+            held = Buffer(f"{store.buffer.name}.next", store.value.dtype, nest.count)
+            index = flatten(nest.variables)
+            staged.append(Nest(nest.variables, Store(held, index, store.value), nest.origins))
+            nest = replace(nest, store=replace(store, value=expr.read(held, [index])))
+        final.append(nest)
+    return [*staged, *final]

@@ -1,0 +1,269 @@
+"""Groups of nests that become one kernel: what may join them, and the kernel that they give."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+
+from ...framework.types import dims
+from ...framework.types.dims import Size, ceil_divide, exact_quotient
+from ..ir import expr
+from ..ir.expr import Expr, Rewriter
+from ..ir.index import Index, Var, count_of, few, flatten, typical, unflatten
+from ..ir.loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
+from ..target import Target
+from .nests import MOST_SUMMED_ROWS, Nest, merged_loops, sums_too_many
+
+MOST_MEMBERS = 24
+TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.
+FEWEST_ROWS = 8  # Fusing into fewer would cost more in idle threads than it saves.
+LONGEST_SCRATCH = 1 << 18  # in bytes
+CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
+MOST_CHUNKS = 64
+GPU_FEWEST_ROWS = 128
+GPU_CHUNK_WORK = 4096
+GPU_MOST_CHUNKS = 1024
+GPU_SUMMED_ROWS = 128
+
+IsPrivate = Callable[[Buffer], bool]
+
+
+def _conflicts(earlier: Nest, later: Nest) -> Iterable[tuple[Buffer, Index, Index]]:
+    """The pairs of accesses to one buffer whose order matters."""
+    for writer, reader in ((earlier, later), (later, earlier)):
+        for buffer, index in reader.accesses:
+            if buffer is writer.store.buffer:
+                yield buffer, writer.store.index, index
+
+
+def _origins(nests: Iterable[Nest], first: Origins = ()) -> Origins:
+    return tuple(dict.fromkeys([*first, *(op for nest in nests for op in nest.origins)]))
+
+
+def _forwarded(store: Store, earlier: Sequence[Store]) -> Store:
+    """Take what `earlier` stores write straight from their values, not from memory."""
+    known = {(s.buffer, s.index): s.value for s in earlier if s.combiner is None}
+
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        return known.get((buffer, at[0])) or expr.read(buffer, at)
+
+    if not any((read.source, read.at[0]) in known for read in store.reads):
+        return store
+    return store.rewritten(Rewriter({}, on_read))
+
+
+class RowGroup:
+    """Nests that can be cut into the same rows, each row needing only its own from the others."""
+
+    def __init__(self, first: Nest, target: Target) -> None:
+        self.members, self._gpu = [first], target.is_gpu
+        self._row = Var(self._rows_of(first))
+        self._cuts = [_cut(first, self._row)]
+
+    def _rows_of(self, nest: Nest) -> Size:
+        return count_of(nest.variables[: nest.row_loops]) if self._gpu else nest.rows
+
+    def add(self, nest: Nest) -> bool:
+        if len(self.members) >= MOST_MEMBERS or nest.alone or self.members[0].alone:
+            return False
+        members = [*self.members, nest]
+        small = all(member.is_small for member in members)
+        coarser = [count_of(nest.parallel[:count]) for count in range(len(nest.parallel), -1, -1)]
+        enough = GPU_FEWEST_ROWS if self._gpu else FEWEST_ROWS
+        fewest = min(enough, max(few(self._rows_of(member)) for member in members))
+        if self._gpu and any(member.ordered for member in members):
+            fewest = enough  # Alone, a scatter is shared out by its targets too.
+        for rows in dict.fromkeys([self._row.extent, self._rows_of(nest), *coarser]):
+            if not small and few(rows) < fewest:
+                continue
+            same = rows == self._row.extent
+            row = self._row if same else Var(rows)
+            found = [*self._cuts, nest.for_row(row)] if same else [m.for_row(row) for m in members]
+            cuts = [cut for cut in found if cut and _sums_briefly(cut, row)]
+            if len(cuts) == len(members) and all(
+                _in_row(written, buffer, row) and _in_row(read, buffer, row)
+                for at in range(len(cuts) - 1 if same else 1, len(cuts))
+                for earlier in cuts[:at]
+                for buffer, written, read in _conflicts(earlier, cuts[at])
+            ):
+                self.members, self._row, self._cuts = members, row, cuts
+                return True
+        return False
+
+    def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> RowKernel:
+        row = self._row
+        sweeps = [merged_loops(s) for s in _without_private(_sweeps(self._cuts), row, is_private)]
+        partials = [nest for nest in self.members if nest.chunks]
+        multiple = 1
+        if len(sweeps) == 1 and row.extent != 1 and not any(nest.ordered for nest in self.members):
+            flat = merged_loops(replace(sweeps[0], variables=(row, *sweeps[0].variables)))
+            if len(flat.variables) == 1:  # Nothing tells the rows apart, so one loop does it all.
+                row, sweeps, multiple = flat.variables[0], [flat], 64
+        work = sum(nest.work for nest in self.members)
+        per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
+        least, most = (GPU_CHUNK_WORK, GPU_MOST_CHUNKS) if self._gpu else (CHUNK_WORK, MOST_CHUNKS)
+        rows = dims.maximum(ceil_divide(least, per_row), ceil_divide(row.extent, most))
+        if partials and multiple == 1:
+            terms = max(typical(_terms_per_row(cut)) for cut in self._cuts)
+            summed = GPU_SUMMED_ROWS if self._gpu else MOST_SUMMED_ROWS
+            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), max(summed // max(terms, 1), 1))
+        rows = ceil_divide(rows, multiple) * multiple
+        chunks = ceil_divide(row.extent, rows)
+        derived.update({nest.chunks: chunks for nest in partials if nest.chunks})
+        prologue = tuple(_cleared(nest.store) for nest in partials)
+        return RowKernel(row, rows, chunks, prologue, tuple(sweeps), _origins(self.members))
+
+
+def _cut(nest: Nest, row: Var) -> Nest:
+    cut = nest.for_row(row)
+    assert cut is not None
+    return cut
+
+
+def _terms_per_row(cut: Nest) -> Size:
+    """How many terms one row adds, one by one, to each of its chunk's partial results."""
+    has_columns = len(cut.parallel) < len(cut.variables)
+    return count_of(cut.parallel) if cut.chunks and has_columns else 1
+
+
+def _sums_briefly(cut: Nest, row: Var) -> bool:
+    short = row.extent != 1 and not sums_too_many(_terms_per_row(cut))
+    return short or not cut.chunks
+
+
+def _in_row(index: Index, buffer: Buffer, row: Var) -> bool:
+    """Whether the index stays in the row's own share of the buffer."""
+    if row.extent == 1:
+        return True
+    share = exact_quotient(buffer.size, row.extent)
+    return share is not None and (index - row.index * share).within(share)
+
+
+def _cleared(partial: Store) -> Sweep:
+    assert partial.combiner is not None
+    column = Var(partial.index.terms[CHUNK])
+    start = expr.neutral(partial.combiner, partial.buffer.dtype)
+    return Sweep((column,), (Store(partial.buffer, flatten([CHUNK, column]), start),))
+
+
+def _sweeps(cuts: Sequence[Nest]) -> list[Sweep]:
+    """Put each nest into the first sweep that has its loops and that its inputs allow."""
+    groups: list[list[Nest]] = []
+    for nest in cuts:
+        chosen = None
+        for group in reversed(groups):
+            aligned = _aligned(nest, group[0])
+            if aligned and all(_can_share(member, aligned) for member in group):
+                chosen = group, aligned
+            if any(True for member in group for _ in _conflicts(member, nest)):
+                break
+        if chosen:
+            chosen[0].append(chosen[1])
+        else:
+            groups.append([nest])
+    sweeps = []
+    for group in groups:
+        stores: list[Store] = []
+        for nest in group:
+            if (store := _forwarded(nest.store, stores)).value.height > TALLEST and stores:
+                sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered))
+                store, stores = nest.store, []
+            stores.append(store)
+        sweeps.append(Sweep(group[0].variables, tuple(stores), group[0].ordered, group[0].tiled))
+    return sweeps
+
+
+def _aligned(nest: Nest, other: Nest) -> Nest | None:
+    """`nest` in the loops of `other`, if it has ones like them."""
+    if nest.patches or other.patches:
+        return None
+    if [var.extent for var in nest.variables] != [var.extent for var in other.variables]:
+        return None
+    pairs = zip(nest.variables, other.variables, strict=True)
+    return nest.rewritten(other.variables, {mine: theirs.index for mine, theirs in pairs})
+
+
+def _can_share(earlier: Nest, later: Nest) -> bool:
+    """Whether one iteration of each needs nothing but the same iteration of the other."""
+    return all(
+        written == read and earlier.store.combiner is None
+        for _, written, read in _conflicts(earlier, later)
+    )
+
+
+def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -> list[Sweep]:
+    """Keep buffers that no other kernel uses out of memory: drop them, or hold one row of them."""
+    loaded: set[Buffer] = set()
+
+    def is_live(store: Store) -> bool:
+        return store.buffer in loaded or store.can_fail or not is_private(store.buffer)
+
+    for sweep in reversed(sweeps):  # What only dead stores read is dead too.
+        for store in filter(is_live, reversed(sweep.stores)):
+            loaded.update(read.source for read in store.reads)
+    scratch: dict[Buffer, Buffer] = {}
+    for buffer in loaded:
+        share = exact_quotient(buffer.size, row.extent)
+        fits = share is not None and typical(share) * buffer.dtype.itemsize <= LONGEST_SCRATCH
+        if share is not None and fits and row.extent != 1 and is_private(buffer):
+            scratch[buffer] = Buffer(buffer.name, buffer.dtype, share, Kind.SCRATCH)
+
+    def moved(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
+        if buffer not in scratch:
+            return buffer, index
+        return scratch[buffer], index - row.index * scratch[buffer].size
+
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        buffer, index = moved(buffer, at[0])
+        return expr.read(buffer, [index])
+
+    rewrite, result = Rewriter({}, on_read if scratch else None), []
+    for sweep in sweeps:
+        stores = []
+        for store in filter(is_live, sweep.rewritten(rewrite).stores):
+            buffer, index = moved(store.buffer, store.index)
+            stores.append(replace(store, buffer=buffer, index=index))
+        result += [replace(sweep, stores=tuple(stores))] if stores else []
+    return result
+
+
+class EpilogueGroup:
+    """A contraction, and elementwise nests that run on each tile of its result, in cache."""
+
+    def __init__(self, head: Contraction) -> None:
+        self._head = head
+        self.members: list[Nest] = []
+        self._cuts = [Nest((), head.epilogue[0], ())]
+
+    def add(self, nest: Nest) -> bool:
+        head, flat = self._head, self._cuts[0].store.index
+        if len(self.members) >= MOST_MEMBERS or nest.store.combiner or nest.ordered or nest.alone:
+            return False
+        if sum(cut.store.value.height for cut in (*self._cuts, nest)) > TALLEST:
+            return False
+        operands = {head.b, *(read.source for read in expr.reads_of([head.a]))}
+        same_size = nest.count == self._cuts[0].store.buffer.size
+        if nest.store.buffer in operands or nest.store.can_fail or not same_size:
+            return False
+        dense = {cut.store.buffer for cut in self._cuts if cut.store.index == flat}
+        index = next((index for buffer, index in nest.accesses if buffer in dense), None)
+        if index is None:
+            return False
+        order = sorted(nest.variables, key=lambda var: -typical(index.terms.get(var, 0)))
+        if flatten(order) != index:
+            return False
+        cut = nest.rewritten((), unflatten(flat, order))
+        strides = [index.stride(head.column) for index in cut.store.indices]
+        if strides[0] != 1 or None in strides or not all(_can_share(m, cut) for m in self._cuts):
+            return False
+        self.members.append(nest)
+        self._cuts.append(cut)
+        return True
+
+    def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> Contraction:
+        stores: list[Store] = []
+        for cut in self._cuts:
+            stores.append(_forwarded(cut.store, stores))
+        kept = tuple(store for store in stores if not is_private(store.buffer))
+        origins = _origins(self.members, self._head.origins)
+        return replace(self._head, epilogue=kept, origins=origins)

@@ -1,0 +1,117 @@
+"""Decides which stages get memory. All others are inlined, which is what fuses elementwise ops."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from ...framework.operator import OperatorWithKernel
+from ..ir.expr import Checked, Guard, Read, Rewriter, cost_of, reads_of, walk
+from ..ir.index import Index, count_of, is_tangled, typical
+from ..ir.stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
+
+CHEAP = 5  # Up to this cost, computing a value again is no worse than storing and loading it.
+DEEPEST = 40  # Bounds the size of one expression, and with it every recursion over expressions.
+GUARD_DEPTH = 8  # Two guards share no code, so each level of them may double a kernel.
+MOST_SITES = 12
+
+
+@dataclass(frozen=True)
+class Site:
+    """A place where a stage is needed: in which stored definition, and at which indices."""
+
+    root: Definition
+    at: tuple[Index, ...]
+
+
+@dataclass(frozen=True)
+class Inlining:
+    live: set[Item]  # the items that run
+    inlined: set[Stage]
+    origins: dict[Definition, list[OperatorWithKernel]]  # the ops that each definition computes
+
+
+def choose_inlining(top: Region) -> Inlining:
+    """Visit readers before what they read, so that all sites of a stage are known at its turn."""
+    items = list(top.walk())
+    region_of = {item: region for region, item in items}
+    cheap = _cheap_stages([item for _, item in items])
+    sites: dict[Stage, dict[Site, int]] = defaultdict(dict)  # each with the depth of inlining
+    stored: set[Stage] = set()
+    result = Inlining(set(), set(), defaultdict(list))
+    for region, item in reversed(items):
+        if not isinstance(item, Definition):
+            may_be_unread = isinstance(item, (Product, Sorting))
+            if not may_be_unread or item.stage in stored or sites[item.stage]:
+                result.live.add(item)
+                stored.update(read.source for read in _reads(item))
+                stored.update([item.keys] if isinstance(item, Sorting) else [])
+            continue
+        stage, uses = item.stage, sites[item.stage]
+        if not (uses or stage in stored or stage.buffer or isinstance(item.value, Checked)):
+            continue
+        nearby = all(region_of[site.root] is region for site in uses)
+        if stage.element and stage not in stored and _inlines(stage, uses, cheap, nearby):
+            result.inlined.add(stage)
+            guarded = any(isinstance(x, Guard) for x in walk([item.value]))
+            own = max(item.value.height, GUARD_DEPTH if guarded else 1)
+            places = [
+                (s.root, Rewriter(stage.binding(s.at)), depth + own) for s, depth in uses.items()
+            ]
+        else:
+            result.live.add(item)
+            places = [(item, Rewriter({}), 0)]
+        reads = item.reads()
+        for root, rewrite, depth in places:
+            result.origins[root] += [item.origin] if item.origin else []
+            for read in reads:
+                site = Site(root, tuple(map(rewrite.index, read.at)))
+                sites[read.source][site] = max(depth, sites[read.source].get(site, 0))
+    return result
+
+
+def _reads(item: Item) -> list[Read]:
+    if isinstance(item, Definition):
+        return item.reads()
+    return reads_of([item.x, item.y]) if isinstance(item, Product) else []
+
+
+def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], nearby: bool) -> bool:
+    if max(uses.values()) >= DEEPEST or len(uses) > MOST_SITES:
+        return False
+    if any(is_tangled(site.at) for site in uses):
+        return False
+    if cheap.get(stage):  # It reads no memory at all.
+        return True
+    size = typical(stage.size)
+    counts = [typical(count_of(site.root.variables)) for site in uses]
+    # The sites of a window or of two halves may well compute each element once between them.
+    return nearby and (max(counts) if stage in cheap else sum(counts)) <= 1.5 * size
+
+
+def _cheap_stages(items: Iterable[Item]) -> dict[Stage, bool]:
+    """The stages worth computing more than once, each with whether it reads no memory.
+
+    That takes little arithmetic on at most one large input, counting what only that stage reads.
+    """
+    reads = {item: _reads(item) for item in items if not isinstance(item, (KernelCall, Choice))}
+    readers = Counter(source for found in reads.values() for source in {r.source for r in found})
+    summaries: dict[Stage, tuple[int, frozenset[Stage]]] = {}
+    cheap: dict[Stage, bool] = {}
+    for item, found in reads.items():
+        if not isinstance(item, Definition) or not item.stage.element:
+            continue
+        stage, cost, sources = item.stage, cost_of([item.value]), set()
+        large = typical(stage.size) / 2
+        for source in {read.source for read in found}:
+            absorbed = readers[source] == 1 and typical(source.size) > large
+            if source in summaries and (absorbed or cheap.get(source)):
+                cost += summaries[source][0]
+                sources |= summaries[source][1]
+            else:
+                sources.add(source)
+        summaries[stage] = cost, frozenset(sources if cost <= CHEAP else ())
+        if cost <= CHEAP and sum(typical(source.size) > large for source in sources) <= 1:
+            cheap[stage] = not sources
+    return cheap

@@ -1,0 +1,266 @@
+"""Nests: one store in its own loops. They are what the fusion pass orders and groups."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from ...framework.lowering import Combiner
+from ...framework.types import dims
+from ...framework.types.dims import Size, exact_quotient
+from ...framework.types.dtypes import FLOAT32, FLOAT64
+from ..ir import expr
+from ..ir.expr import Expr, Read, Rewriter, cost_of
+from ..ir.index import (
+    Index,
+    Loaded,
+    Quotient,
+    Remainder,
+    Var,
+    count_of,
+    few,
+    flatten,
+    typical,
+    unflatten,
+)
+from ..ir.loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
+
+SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
+SHORTEST_LAST_AXIS = 8
+ENOUGH_ROWS = 16  # to share among threads
+MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
+STRIPE_BYTES = 128  # Processors fetch cache lines in pairs.
+SMALL = 4096  # Work that is not worth a second thread, in elements.
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    variables: tuple[Var, ...]  # outermost first
+    store: Store
+    origins: Origins
+    ordered: frozenset[Var] = frozenset()
+    commits: bool = False
+    scatters: bool = False
+    alone: bool = False  # It prepares an operand, so it runs by itself, just before that is needed.
+    tiled: bool = False  # See `Sweep.tiled`.
+    chunks: str | None = None  # If each chunk makes a partial result: the dim that counts them.
+
+    @cached_property
+    def count(self) -> Size:
+        return count_of(self.variables)
+
+    @cached_property
+    def work(self) -> Size:
+        """Roughly its cost, in additions."""
+        return self.count * (cost_of(self.store.roots) + 2 * len(self.store.reads) + 2)
+
+    @property
+    def is_small(self) -> bool:
+        return isinstance(self.work, int) and self.work <= 8 * SMALL
+
+    @cached_property
+    def accesses(self) -> list[tuple[Buffer, Index]]:
+        """What it reads. A store that changes only some elements counts as reading them."""
+        found = [(read.source, read.at[0]) for read in self.store.reads]
+        return [*found, (self.store.buffer, self.store.index)] if self.patches else found
+
+    @property
+    def patches(self) -> bool:
+        return bool(self.ordered) or self.scatters
+
+    @cached_property
+    def parallel(self) -> tuple[Var, ...]:
+        """The leading variables that may be cut into rows."""
+        if self.tiled:
+            return self.variables[:-2]
+        for at, var in enumerate(self.variables):
+            reduced = self.store.combiner is not None and var not in self.store.index.variables
+            if var in self.ordered or reduced != bool(self.chunks):
+                return self.variables[:at]
+        return self.variables
+
+    @cached_property
+    def row_loops(self) -> int:
+        """How many loops make the most rows that still have a loop of their own."""
+        return len(self.parallel) - (len(self.parallel) == len(self.variables) > 1)
+
+    @cached_property
+    def rows(self) -> Size:
+        """The number of rows that it would choose: as many as leaves them long."""
+        count = self.row_loops
+        while (
+            not self.tiled
+            and typical(count_of(self.variables[count:])) < SHORTEST_ROW
+            and few(count_of(self.variables[: max(count - 1, 0)])) >= ENOUGH_ROWS
+            and not (self.chunks and sums_too_many(count_of(self.parallel[count - 1 :])))
+        ):
+            count -= 1
+        return count_of(self.variables[:count])
+
+    def rewritten(self, variables: Sequence[Var], binding: dict[Var, Index]) -> Nest:
+        indices = (binding.get(var, var.index) for var in self.ordered)
+        ordered = frozenset(var for index in indices for var in index.variables)
+        store = self.store.rewritten(Rewriter(binding))
+        return replace(self, variables=tuple(variables), store=store, ordered=ordered)
+
+    def split(self, var: Var, inner_extent: Size, outer_extent: Size) -> Nest:
+        outer, inner, at = Var(outer_extent), Var(inner_extent), self.variables.index(var)
+        variables = (*self.variables[:at], outer, inner, *self.variables[at + 1 :])
+        return self.rewritten(variables, {var: flatten([outer, inner])})
+
+    def for_row(self, row: Var) -> Nest | None:
+        """What it does for one row, or None if it cannot be cut into that many."""
+        left = row.extent
+        for at, var in enumerate((*self.parallel, None)):
+            if left == 1:
+                binding = unflatten(row.index, self.variables[:at])
+                return self.rewritten(self.variables[at:], binding)
+            if var is None:
+                break
+            if (rest := exact_quotient(left, var.extent)) is None:
+                inner = exact_quotient(var.extent, left)
+                return None if inner is None else self.split(var, inner, left).for_row(row)
+            left = rest
+        return None
+
+
+def sums_too_many(terms: Size) -> bool:
+    return not dims.is_at_most(terms, MOST_SUMMED_ROWS)
+
+
+def without_divisions(nest: Nest) -> Nest:
+    """Split each loop whose variable is divided by something that divides its extent."""
+    if nest.tiled:
+        return nest
+    for atom in (atom for index in nest.store.indices for atom in index.atoms()):
+        if isinstance(atom, (Quotient, Remainder)):
+            for var, scale in atom.dividend.terms.items():
+                if isinstance(var, Var) and var in nest.variables:
+                    inner = exact_quotient(atom.divisor, scale)
+                    if not inner or not dims.is_at_most(0, inner):
+                        continue
+                    if (outer := exact_quotient(var.extent, inner)) and 1 not in (inner, outer):
+                        return without_divisions(nest.split(var, inner, outer))
+    return nest
+
+
+def in_stripes(nest: Nest) -> Nest:
+    """Share out a scatter of whole rows by columns, which keeps each element's updates in order."""
+    if nest.parallel or nest.is_small or nest.ordered.issuperset(nest.variables[-1:]):
+        return nest
+    width = STRIPE_BYTES // nest.store.buffer.dtype.itemsize
+    stripes = exact_quotient(nest.variables[-1].extent, width)
+    if stripes is None or stripes == 1:
+        return nest
+    nest = nest.split(nest.variables[-1], width, stripes)
+    *others, stripe, column = nest.variables
+    return replace(nest, variables=(stripe, *others, column))
+
+
+def merged_loops(sweep: Sweep) -> Sweep:
+    """Make one loop of each two neighbours that step through all memory as one."""
+    for at in reversed(range(len(sweep.variables) - 1)):
+        outer, inner = sweep.variables[at : at + 2]
+        indices = (index for store in sweep.stores for index in store.indices)
+        free = sweep.ordered.isdisjoint((outer, inner)) and not sweep.tiled
+        if free and all(_step_as_one(index, outer, inner) for index in indices):
+            both = Var(outer.extent * inner.extent)
+            rewrite = Rewriter({outer: Index({}), inner: both.index})
+            variables = (*sweep.variables[:at], both, *sweep.variables[at + 2 :])
+            sweep = replace(sweep.rewritten(rewrite), variables=variables)
+    return sweep
+
+
+def _step_as_one(index: Index, outer: Var, inner: Var) -> bool:
+    dividends = (a.dividend for a in index.atoms() if isinstance(a, (Quotient, Remainder)))
+    return all(
+        part.terms.get(outer, 0) == part.terms.get(inner, 0) * inner.extent
+        for part in (index, *dividends)
+    )
+
+
+def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
+    """The order of loops that walks the largest of `reads` from front to back."""
+
+    def weight(read: Read) -> tuple[int, int, bool]:
+        touched = count_of(var for var in variables if var in read.variables)
+        size = typical(read.source.size) * read.dtype.itemsize
+        return typical(touched), size, read.source.kind is Kind.STATE
+
+    largest = max(reads, key=weight, default=None)
+    strides = _typical_strides(largest.at[0]) if largest else {}
+    moving = iter(sorted(filter(strides.__contains__, variables), key=lambda var: -strides[var]))
+    order = [next(moving) if var in strides else var for var in variables]
+    # A short loop that it ignores, such as a window's taps, would make for short vectors.
+    last = max((at for at, var in enumerate(order) if var in strides), default=0)
+    lengths = [typical(var.extent) for var in order[last:]]
+    if len(lengths) > 1 and lengths[-1] < SHORTEST_LAST_AXIS <= lengths[0]:
+        order.append(order.pop(last))
+    return order
+
+
+def _typical_strides(index: Index) -> dict[Var, float]:
+    """The least that each variable moves the index by."""
+    strides: dict[Var, float] = {}
+    for atom, scale in index.terms.items():
+        if isinstance(atom, Var):
+            found = {atom: 1.0}
+        elif isinstance(atom, Loaded):
+            found = dict.fromkeys(atom.variables, 1.0)
+        else:
+            divisor = max(typical(atom.divisor), 1) if isinstance(atom, Quotient) else 1
+            found = {v: max(s / divisor, 1) for v, s in _typical_strides(atom.dividend).items()}
+        for var, stride in found.items():
+            strides[var] = min(strides.get(var, float("inf")), stride * abs(typical(scale)))
+    return strides
+
+
+def folded(combiner: Combiner, variables: Sequence[Var], value: Expr) -> Expr:
+    """`value` combined over loops of its own. A float32 sum that may be long runs in float64."""
+    count, dtype = count_of(variables), value.dtype
+    if dtype == FLOAT32 and combiner == "add" and not dims.is_at_most(count, 128):
+        value = expr.cast(value, FLOAT64)
+    for var in reversed(variables):
+        value = expr.fold(combiner, var, value)
+    return expr.cast(value, dtype)
+
+
+def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
+    """Choose how a reduction runs, from where its reduced loops lie in memory order."""
+    store, combiner = nest.store, nest.store.combiner
+    assert combiner is not None
+    kept = [var for var in nest.variables if var in store.index.variables]
+    reduced = [var for var in nest.variables if var not in kept]
+    width, depth = count_of(kept), count_of(reduced)
+    if kept and dims.is_at_most(width, 4) and typical(depth) > 8 * SMALL and len(reduced) > 1:
+        # So few rows would leave threads idle, so the outermost reduced loop is cut up instead.
+        others = (var for var in nest.variables if var is not reduced[0])
+        nest = replace(nest, variables=(reduced[0], *others))
+    along_rows, leads = nest.variables[-1] in reduced, nest.variables[0] in reduced
+    if along_rows:
+        if nest.is_small or not leads:
+            return [replace(nest, variables=(*kept, *reduced), store=replace(store, starts=True))]
+    elif (
+        not leads
+        or nest.is_small
+        or dims.is_at_most(depth, 32)
+        or (typical(depth) <= 64 and typical(width) >= 4 * SMALL)
+    ):
+        value = folded(combiner, reduced, store.value)
+        return [replace(nest, variables=tuple(kept), store=Store(store.buffer, store.index, value))]
+    # Each chunk of rows reduces into a row of its own, and a second nest combines those.
+    leading = list(itertools.takewhile(reduced.__contains__, nest.variables))
+    inner, value = reduced[len(leading) :], store.value
+    if not along_rows:  # The chunk's row has no spare bits, so it takes one term for each row.
+        inner, value = [], folded(combiner, inner, value) if inner else value
+    nest, count = replace(nest, variables=(*leading, *kept, *inner)), dims.symbol(chunks)
+    partial = Buffer(f"{store.buffer.name}.partial", store.buffer.dtype, count * width)
+    first = Store(partial, CHUNK.index * width + flatten(kept), value, combiner)
+    chunk = Var(count)
+    total = folded(combiner, [chunk], expr.read(partial, [flatten([chunk, *kept])]))
+    return [
+        replace(nest, store=first, chunks=chunks),
+        Nest(tuple(kept), Store(store.buffer, store.index, total), nest.origins[-1:]),
+    ]

@@ -1,0 +1,81 @@
+"""Finds the work that depends only on state which a program never updates, to do it only once.
+
+That is what folds a batch norm's statistics, and packs weights for their products.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ...framework.types import dims
+from ...framework.types.dims import Size
+from ..ir.expr import Fold, walk
+from ..ir.index import Index, Quotient, Remainder
+from ..ir.loops import Buffer, Contraction, Kind
+from .buffering import Node
+from .fusion import effects
+from .nests import Nest
+
+
+def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Buffer, ...]]:
+    """The nodes that can run once, the others, and the buffers that the first leave for these."""
+    touched = {node: effects(node) for node in nodes}
+    writers: dict[Buffer, list[Node]] = defaultdict(list)
+    for node, (_, writes) in touched.items():
+        for buffer in dict.fromkeys(writes):
+            writers[buffer].append(node)
+    folded: set[Buffer] = set()
+    chunk_counts: set[str | None] = set()  # dims of the compiler's own that are fixed numbers
+
+    def is_fixed(buffer: Buffer) -> bool:
+        return buffer in folded or (
+            buffer.kind in (Kind.STATE, Kind.LITERAL) and buffer not in writers
+        )
+
+    def can_fold(node: Node, target: Buffer) -> bool:
+        if not isinstance(node, (Nest, Contraction)) or target.kind is not Kind.TEMPORARY:
+            return False
+        if not all(is_fixed(buffer) or buffer is target for buffer in touched[node][0]):
+            return False
+        if isinstance(node, Nest) and node.store.can_fail:
+            return False
+        return dims.symbols_of(_sizes(node)) <= {*chunk_counts, getattr(node, "chunks", None)}
+
+    for node, (_, writes) in touched.items():
+        for buffer in writes:
+            if node is writers[buffer][-1] and all(can_fold(n, buffer) for n in writers[buffer]):
+                folded.add(buffer)
+                chunk_counts.update(getattr(n, "chunks", None) for n in writers[buffer])
+    once = {node for buffer in folded for node in writers[buffer]}
+    rest = [node for node in nodes if node not in once]
+    kept = dict.fromkeys(b for node in rest for b in touched[node][0] if b in folded)
+    rest = [
+        replace(node, streams_b=True) if isinstance(node, Contraction) and node.b in kept else node
+        for node in rest
+    ]
+    return [node for node in nodes if node in once], rest, tuple(kept)
+
+
+def _sizes(node: Nest | Contraction) -> Iterator[Size]:
+    """Every size that its result depends on."""
+    if isinstance(node, Nest):
+        store, variables, indices = node.store, list(node.variables), []
+    else:
+        store, indices = node.epilogue[0], [*node.a.at, node.b_start]
+        variables = [node.part, node.batch, node.row, node.column, node.inner]
+    variables += [x.var for x in walk(store.roots) if isinstance(x, Fold)]
+    yield store.buffer.size
+    yield from (var.extent for var in variables)
+    for index in (*store.indices, *indices):
+        yield from _index_sizes(index)
+
+
+def _index_sizes(index: Index) -> Iterator[Size]:
+    yield index.offset
+    for atom, scale in index.terms.items():
+        yield scale
+        if isinstance(atom, (Quotient, Remainder)):
+            yield atom.divisor
+            yield from _index_sizes(atom.dividend)

@@ -1,0 +1,78 @@
+"""Keeps vector loads contiguous where a nest reads a buffer across its grain.
+
+Such a read becomes a copy of its own, which a back end runs tile by tile.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from ...framework.types.dims import exact_quotient, is_at_most
+from ..ir import expr
+from ..ir.expr import Expr, Guard, Read, Rewriter, reads_of, walk
+from ..ir.index import Index, Var, count_of, flatten, typical, unflatten
+from ..ir.loops import TILE, Buffer, Store
+from .nests import Nest
+
+FEWEST_ELEMENTS = 1024
+STRIPE = 16  # One row of a transposing copy takes whole cache lines of this many elements.
+
+
+def tiled(nest: Nest, along_source: Sequence[Var], along_target: Sequence[Var]) -> Nest | None:
+    """A copy in the form for tiles, given the loops that run through each side contiguously."""
+    source, target = Var(count_of(along_source)), Var(count_of(along_target))
+    fills_tiles = all(is_at_most(TILE, var.extent) for var in (source, target))
+    if nest.store.buffer.dtype.itemsize != 4 or not fills_tiles:
+        return None
+    binding = unflatten(source.index, along_source) | unflatten(target.index, along_target)
+    others = [var for var in nest.variables if var not in binding]
+    nest = replace(nest.rewritten([*others, source, target], binding), alone=True, tiled=True)
+    reads_in_order = all(read.at[0].stride(source) == 1 for read in nest.store.reads)
+    if nest.store.index.stride(target) != 1 or not reads_in_order:
+        return None
+    stripes = exact_quotient(source.extent, STRIPE)
+    if stripes is None or stripes == 1 or is_at_most(target.extent, 4 * STRIPE):
+        return nest
+    return nest.split(source, STRIPE, stripes)
+
+
+def with_the_grain(nest: Nest, copies: dict[Hashable, Buffer]) -> list[Nest]:
+    """`nest`, after the copies that it needs and that `copies` does not hold yet."""
+    guards = (x for x in walk(nest.store.roots) if isinstance(x, Guard))
+    guarded = set(reads_of(guard.value for guard in guards))
+    before: list[Nest] = []
+    moved: dict[Expr, Expr] = {}
+    for read in (read for read in nest.store.reads if read not in guarded):
+        (index,), loops = read.at, [var for var in nest.variables if var in read.variables]
+        if len(loops) != len(index.terms) or any(var not in index.terms for var in loops):
+            continue
+        key = (read.source, index.offset, *((var.extent, index.terms[var]) for var in loops))
+        if key not in copies and (copy := _transposing_copy(read, loops, nest)):
+            before.append(copy)
+            copies[key] = copy.store.buffer
+        if key in copies:
+            moved[read] = expr.read(copies[key], [flatten(loops)])
+
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        return moved.get(found := expr.read(buffer, at), found)
+
+    if moved:
+        nest = replace(nest, store=nest.store.rewritten(Rewriter({}, on_read)))
+    return [*before, nest]
+
+
+def _transposing_copy(read: Read, loops: list[Var], reader: Nest) -> Nest | None:
+    if typical(count_of(loops)) < FEWEST_ELEMENTS or loops[-1] is not reader.variables[-1]:
+        return None
+    run: list[Var] = []  # the loops that walk the source contiguously, until there are enough
+    while not is_at_most(TILE, count_of(run)):
+        following = [
+            var for var in loops if read.at[0].terms[var] == count_of(run) and var not in run
+        ]
+        if not following:
+            return None
+        run.insert(0, following[0])
+    copy = Buffer(f"{read.source.name}.transposed", read.dtype, count_of(loops))
+    nest = Nest(tuple(loops), Store(copy, flatten(loops), read), reader.origins[:1])
+    return tiled(nest, run, loops[max(map(loops.index, run)) + 1 :])

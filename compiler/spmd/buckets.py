@@ -1,0 +1,122 @@
+"""Joins small collectives into buckets, and orders them so that kernels run while they travel."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...framework.block import Block
+from ...framework.context import building_with
+from ...framework.operator import OperatorWithKernel, communicates
+from ...framework.rewrite import close, empty_like, rewrite_ops
+from ...framework.types.dims import evaluate, product
+from ...framework.types.dtypes import DType
+from ...framework.variable import Variable
+from ...ops.reduce.collectives import AllGather, AllReduce
+from ...ops.tensor.joining import concat, split_axis
+from ...ops.tensor.views import reshape
+
+BUCKET_BYTES = 4 << 20
+
+
+class _Kind(NamedTuple):
+    """What the collectives of one bucket have in common."""
+
+    type: str
+    dtype: DType
+    copies: int  # of the input's size, in the output
+    urgent: bool  # More is to be reduced after it, as after a batch norm's statistics.
+
+
+def _count(x: Variable) -> int:
+    return evaluate(product(x.shape), {})
+
+
+def _kinds(ops: Sequence[OperatorWithKernel]) -> dict[OperatorWithKernel, _Kind]:
+    """The collectives that may be moved and joined."""
+    kinds, awaited = {}, set[Variable]()
+    for op in reversed(ops):
+        urgent = not awaited.isdisjoint(op.outputs)
+        if urgent or (communicates(op) and not isinstance(op, AllGather)):
+            awaited.update(op.inputs)
+        if isinstance(op, (AllReduce, AllGather)) and op.alike and not op.symbols:
+            (x,), (out,) = op.inputs, op.outputs
+            if isinstance(size := product(x.shape), int) and size:
+                kinds[op] = _Kind(op.type, x.dtype, _count(out) // size, urgent)
+    return kinds
+
+
+def _in_buckets(
+    ops: Sequence[OperatorWithKernel], kinds: dict[OperatorWithKernel, _Kind]
+) -> Iterator[list[OperatorWithKernel]]:
+    """The ops in a new order: each alone, or in a bucket.
+
+    A bucket leaves as soon as it is full, and what reads it waits until nothing else can run.
+    """
+    makers: dict[Variable | str | None, int] = {}
+    followers, waits = [[] for _ in ops], [0] * len(ops)
+    for at, op in enumerate(ops):
+        for before in {makers[key] for key in (*op.inputs, *op.symbols) if key in makers}:
+            followers[before].append(at)
+            waits[at] += 1
+        makers.update(dict.fromkeys((*op.outputs, op.binds), at))
+    ready = sorted((op not in kinds, at) for at, op in enumerate(ops) if not waits[at])
+    filling: dict[_Kind, list[int]] = defaultdict(list)
+    room: dict[_Kind, int] = {}
+    sent: dict[bool, list[int]] = {True: [], False: []}
+
+    def finish(at: int) -> None:
+        for follower in followers[at]:
+            waits[follower] -= 1
+            if not waits[follower]:
+                heapq.heappush(ready, (ops[follower] not in kinds, follower))
+
+    def send(kind: _Kind) -> list[OperatorWithKernel]:
+        del room[kind]
+        sent[kind.urgent] += filling[kind]
+        return [ops[at] for at in filling.pop(kind)]
+
+    while ready or filling or any(sent.values()):
+        if not ready:
+            urgent = bool(sent[True]) or any(kind.urgent for kind in filling)
+            yield from [send(kind) for kind in list(filling) if kind.urgent == urgent]
+            while sent[urgent]:
+                finish(sent[urgent].pop())
+        elif kind := kinds.get(ops[at := heapq.heappop(ready)[1]]):
+            filling[kind].append(at)
+            size = _count(ops[at].outputs[0]) * kind.dtype.itemsize
+            room[kind] = room.get(kind, BUCKET_BYTES) - size
+            yield from [send(kind)] if room[kind] <= 0 else []
+        else:
+            yield [ops[at]]
+            finish(at)
+
+
+def _joined(ops: Sequence[OperatorWithKernel], xs: list[Variable], copies: int) -> list[Variable]:
+    """The results of several collectives, from one."""
+    first, counts = ops[0], [_count(x) for x in xs]
+    with building_with(role=first.role, location=first.location):
+        flat = concat([reshape(x, [count]) for x, count in zip(xs, counts, strict=True)])
+        if isinstance(first, AllGather):
+            first = first.with_attributes(length=copies * sum(counts))
+        else:
+            first = first.with_attributes(in_place=True)
+        parts = split_axis(reshape(first(flat), [copies, sum(counts)]), 1, counts)
+        return [reshape(x, op.outputs[0].shape) for x, op in zip(parts, ops, strict=True)]
+
+
+def bucket_collectives(source: Block) -> Block:
+    """Start those of `data_parallel` as early as they can, in buckets. A user's own stay put."""
+    if not any(op.communicates for op in source.ops) or not (kinds := _kinds(source.ops)):
+        return source
+    graph, values = empty_like(source)
+    for ops in _in_buckets(source.ops, kinds):
+        if len(ops) > 1:
+            with building_with(block=graph):
+                results = _joined(ops, [values[op.inputs[0]] for op in ops], kinds[ops[0]].copies)
+            values.update(zip((op.outputs[0] for op in ops), results, strict=True))
+        else:
+            rewrite_ops(graph, ops, values)
+    return close(graph, [values[x] for x in source.outputs])

@@ -1,0 +1,1 @@
+"""Passes that a user asks for, and that give a new program."""

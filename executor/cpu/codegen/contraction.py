@@ -1,0 +1,227 @@
+"""Emits contractions: matrix products and convolutions, as blocks of strips with an epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from ....compiler.ir.index import Var, typical
+from ....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
+from ....framework.types import dims
+from ....framework.types.dims import Size, ceil_divide, evaluate
+from ....framework.types.dtypes import INT64
+from ..host import CACHE_LINE
+from .emitter import Emitter
+from .llvm import Value, constant, element_of
+from .strips import DEEPEST, LOOKAHEAD, ROWS, Strip
+from .sweeps import Span, emit_sweep
+
+BLOCK_BYTES = 256 << 10  # of `b`, which stays in the second cache while the strips pass
+STREAMED_BYTES = 1536  # of `b` for each row: while one small block is used, the next one arrives
+MOST_ROWS, MOST_COLUMNS = 32 * ROWS, 512  # of a chunk
+CHUNK_WORK = 400_000  # multiplications that pay for handing a chunk to another thread
+CHUNKS_PER_THREAD = 8
+WIDE = 16  # A chunk is cut this much wider than high: long rows stream best through an epilogue.
+FIRST_CACHE = 32 << 10
+LONGEST_PREFETCHED = 512  # of the rows of `a`, in bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Tiling:
+    """How a contraction is cut into chunks. It changes no bit, so it may depend on the threads."""
+
+    kernel: Contraction
+
+    @property
+    def depth(self) -> Size:
+        """The length of a block of the inner loop. This does decide how sums round."""
+        length = self.kernel.inner_per_part
+        return dims.maximum(ceil_divide(length, dims.maximum(ceil_divide(length, DEEPEST), 1)), 1)
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        k = self.kernel
+        return dims.symbols_of(var.extent for var in (k.part, k.batch, k.row, k.column, k.inner))
+
+    def numbers(self, sizes: Mapping[str, int], threads: int) -> dict[str, int]:
+        k, width = self.kernel, self.kernel.panel_width
+        extents = (k.part.extent * k.batch.extent, k.row.extent, k.column.extent, k.inner_per_part)
+        groups, rows, columns, inner = dims.evaluate_shape(extents, sizes)
+        strips, panels = -(-rows // ROWS), -(-columns // width)
+        budget = min(BLOCK_BYTES, rows * STREAMED_BYTES) if k.streams_b else BLOCK_BYTES
+        fitting = budget // (evaluate(self.depth, sizes) * width * k.b.dtype.itemsize)
+        widest = min(max(fitting, 1), MOST_COLUMNS // width)
+        down, across = max(-(-rows // MOST_ROWS), 1), max(-(-panels // widest), 1)
+        worthwhile = groups * rows * columns * inner // CHUNK_WORK
+        wanted = min(CHUNKS_PER_THREAD * threads, worthwhile) if threads > 1 else 1
+        while groups * down * across < wanted and (down < strips or across < panels):
+            if across < panels and (down >= strips or columns / across > WIDE * rows / down):
+                across += 1
+            else:
+                down += 1
+        height, breadth = max(-(-strips // down), 1) * ROWS, max(-(-panels // across), 1) * width
+        down, across = -(-rows // height), -(-columns // breadth)
+        chunks = groups * down * across
+        return {
+            "height": height,
+            "breadth": breadth,
+            "down": down,
+            "across": across,
+            "chunks": chunks,
+        }
+
+
+@dataclass(frozen=True)
+class _Range:
+    start: Value
+    stop: Value
+
+
+def emit_contraction(e: Emitter, kernel: Contraction) -> Tiling:
+    tiling = Tiling(kernel)
+    _ContractionEmitter(e, kernel, tiling).emit()
+    return tiling
+
+
+class _ContractionEmitter:
+    def __init__(self, e: Emitter, kernel: Contraction, tiling: Tiling) -> None:
+        self._e, self._f, self._k, self._tiling = e, e.f, kernel, tiling
+        self._dtype, self._element = kernel.b.dtype, element_of(kernel.b.dtype)
+        index = kernel.a.at[0]
+        self._row_offset = index.part(lambda atom: kernel.row in atom.variables)
+        self._inner_offset = index.part(lambda atom: kernel.inner in atom.variables)
+        self._a_start = index - self._row_offset - self._inner_offset
+        self._sums = Buffer("sums", self._dtype, MOST_ROWS * MOST_COLUMNS, Kind.SCRATCH)
+        self._offsets = e.argument(Buffer("offsets", INT64, DEEPEST + LOOKAHEAD, Kind.SCRATCH))
+        self._rows = e.f.local(f"[{ROWS} x ptr]")
+        steps = (abs(typical(scale)) for scale in self._inner_offset.terms.values())
+        self._a_is_large = typical(kernel.a.source.size) * self._dtype.itemsize > FIRST_CACHE
+        copies = (
+            min(steps, default=1) * self._dtype.itemsize >= CACHE_LINE
+            and self._a_is_large
+            and typical(kernel.column.extent) > 2 * kernel.panel_width
+        )
+        self._strip = Strip(self._dtype, ROWS, kernel.panel_width, copies, kernel.streams_b)
+
+    def _number(self, name: str) -> Value:
+        return self._e.argument((self._tiling, name))
+
+    def _range(self, start: Value, length: Value | int, limit: Value | int) -> _Range:
+        return _Range(start, self._f.min(self._f.add(start, length), limit))
+
+    def _length(self, span: _Range) -> Value:
+        return self._f.sub(span.stop, span.start)
+
+    @contextmanager
+    def _in_chunk(self, chunk: Value) -> Iterator[tuple[_Range, _Range, _Range]]:
+        """Sets the batch and the part, and yields the rows, the columns and the inner steps."""
+        e, f, k = self._e, self._f, self._k
+        part, numbers = chunk, []
+        batches = dims.maximum(k.batch.extent, 1)
+        for count in (self._number("across"), self._number("down"), e.size(batches)):
+            numbers.append(f.binary("urem", part, count))
+            part = f.binary("udiv", part, count)
+
+        def share(number: Value, length: Value, var: Var) -> _Range:
+            return self._range(f.mul(number, length), length, e.limit(var.extent))
+
+        columns = share(numbers[0], self._number("breadth"), k.column)
+        rows = share(numbers[1], self._number("height"), k.row)
+        with e.scope({k.batch: numbers[2], k.part: part}):
+            yield rows, columns, share(part, e.size(k.inner_per_part), k.inner)
+
+    def _b_at(self, column: Value, step: Value) -> Value:
+        e, f, k = self._e, self._f, self._k
+        skipped = f.mul(f.binary("udiv", column, k.panel_width), e.limit(k.panel_stride))
+        offset = f.add(skipped, f.mul(step, e.limit(k.inner_stride)))
+        return e.address(k.b, f.add(e.first_lane(k.b_start), offset))
+
+    def emit(self) -> None:
+        following = Value("ptr", 1, "null")
+        if self._k.streams_b:
+            with self._in_chunk(self._f.add(self._e.chunk, 1)) as (_, columns, inner):
+                following = self._b_at(columns.start, inner.start)
+        with self._in_chunk(self._e.chunk) as ranges:
+            self._chunk(*ranges, following)
+
+    def _chunk(self, rows: _Range, columns: _Range, inner: _Range, following: Value) -> None:
+        """`following` is where the next chunk starts in `b`."""
+        e, f, k = self._e, self._f, self._k
+        a = e.address(k.a.source, e.first_lane(self._a_start))
+        strips = f.binary("udiv", f.add(self._length(rows), ROWS - 1), ROWS)
+        pace = f.binary("udiv", f.add(strips, CACHE_LINE - 1), strips)
+        panels = f.binary("udiv", f.add(self._length(columns), k.panel_width - 1), k.panel_width)
+        depth, breadth = e.size(self._tiling.depth), self._number("breadth")
+        # With one block, each strip is finished at once, so all of them use the same sums.
+        row_stride = f.select(f.compare("sle", self._length(inner), depth), constant(0), breadth)
+        # An empty sum still takes one turn, which writes its zeros.
+        stop = f.intrinsic("smax", inner.stop, f.add(inner.start, 1))
+        with f.loop(inner.start, stop, depth) as start:
+            block = self._range(start, depth, inner.stop)
+            adds = f.compare("ne", start, inner.start)
+            ends = f.compare("sge", block.stop, inner.stop)
+            self._fill_offsets(block)
+            b_block = self._b_at(columns.start, start)
+            ahead = f.cell(f.select(ends, following, self._b_at(columns.start, block.stop)))
+            with f.loop(rows.start, rows.stop, ROWS) as row:
+                strip = self._range(row, ROWS, rows.stop)
+                sums = e.address(self._sums, f.mul(f.sub(row, rows.start), row_stride))
+                self._fill_rows(a, strip)
+                self._prefetch_rows(a, strip.stop)
+                f.call(
+                    self._routine(self._length(strip)), "void",
+                    self._rows, self._offsets, self._length(block),
+                    b_block, e.size(k.inner_stride), e.size(k.panel_stride), panels,
+                    sums, breadth, adds, ahead.get(), pace,
+                )  # fmt: skip
+                ahead.set(f.offset(ahead.get(), "i8", f.mul(f.mul(pace, depth), self._strip.lines)))
+                with f.when(ends):
+                    self._epilogue(sums, strip, columns)
+
+    def _fill_offsets(self, block: _Range) -> None:
+        e, f = self._e, self._f
+        with f.loop(block.start, block.stop) as step, e.scope({self._k.inner: step}):
+            entry = f.offset(self._offsets, "i64", f.sub(step, block.start))
+            f.store(e.first_lane(self._inner_offset), entry, 8)
+
+    def _row_of(self, a: Value, row: Value) -> Value:
+        with self._e.scope({self._k.row: row}):
+            return self._f.offset(a, self._element, self._e.first_lane(self._row_offset))
+
+    def _fill_rows(self, a: Value, strip: _Range) -> None:
+        """The spare rows of a short strip repeat its last one."""
+        f = self._f
+        with f.loop(0, ROWS) as turn:
+            row = f.min(f.add(strip.start, turn), f.sub(strip.stop, 1))
+            f.store(self._row_of(a, row), f.offset(self._rows, "ptr", turn), 8)
+
+    def _prefetch_rows(self, a: Value, first: Value) -> None:
+        """Short rows end before the processor has noticed that they are being read."""
+        e, f, k = self._e, self._f, self._k
+        size = k.inner.extent * self._dtype.itemsize
+        short = isinstance(size, int) and size <= LONGEST_PREFETCHED
+        if not short or self._inner_offset != k.inner.index or not self._a_is_large:
+            return
+        with f.loop(first, f.min(f.add(first, ROWS), e.limit(k.row.extent))) as row:
+            start = self._row_of(a, row)
+            for offset in range(0, typical(size), CACHE_LINE):
+                f.prefetch(f.offset(start, "i8", offset))
+
+    def _routine(self, count: Value) -> Value:
+        """The last strip may be short, and then has a routine with fewer rows."""
+        e, f, extent = self._e, self._f, self._k.row.extent
+        routine = e.argument(self._strip, "ptr")
+        for rows in (4, 2):
+            if not isinstance(extent, int) or rows - 2 < extent % ROWS <= rows:
+                shorter = e.argument(replace(self._strip, rows=rows, copies=False), "ptr")
+                routine = f.select(f.compare("sle", count, rows), shorter, routine)
+        return routine
+
+    def _epilogue(self, sums: Value, strip: _Range, columns: _Range) -> None:
+        e, f, k = self._e, self._f, self._k
+        with f.loop(strip.start, strip.stop) as row, e.scope({k.row: row}):
+            shift = f.sub(f.mul(f.sub(row, strip.start), self._number("breadth")), columns.start)
+            e.addresses[k.total] = f.offset(sums, self._element, shift)
+            span = Span(columns.start, columns.stop, k.column.extent)
+            emit_sweep(e, Sweep((k.column,), k.epilogue), {k.column: span})

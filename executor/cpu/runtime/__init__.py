@@ -1,0 +1,1 @@
+"""Loading native code, and the memory and threads that it runs on."""

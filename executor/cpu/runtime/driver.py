@@ -1,0 +1,230 @@
+"""The native driver that walks a plan's instructions, and the threads that share its chunks.
+
+Each thread is dealt a range of a kernel's chunks, and takes them from the front, so it meets the
+same rows from kernel to kernel. When it runs out it takes from the back of the others' ranges. The
+caller works too, so a worker that sleeps or has lost its core holds nobody up.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import enum
+import functools
+import os
+import threading
+
+from ....framework.errors import DeviceError
+from ....framework.runtime.allocation import aligned_empty
+from ....framework.types.dtypes import INT64
+from ..codegen.llvm import Function, Value, constant, module_text
+from ..host import Machine
+from . import jit
+
+# The slots that every plan begins with.
+FAILED, SCRATCH, SCRATCH_STRIDE, FIRST_FREE_SLOT = range(4)
+FAILURE = -1  # what the driver gives when a kernel has failed
+
+
+class Opcode(enum.IntEnum):
+    """An instruction is four words: one of these, and its operands."""
+
+    STOP = 0  # hands control to Python
+    LAUNCH = 1  # a kernel's address, the slot of its number of chunks, the address of its arguments
+    JUMP = 2  # a target
+    JUMP_UNLESS = 3  # a target, the slot of a bool's address
+    COUNT = 4  # the slot of an int64's address, which it adds 1 to
+
+
+# The words of a pool. What different threads write lies on cache lines of its own.
+_LINE = 16
+_THREADS, _NEXT_NUMBER, _MUTEX, _CONDITION, _SLEEPERS, _JOB, _DONE, _RANGES = range(
+    0, 8 * _LINE, _LINE
+)
+_YIELD_EVERY = 256  # spins; another process may want the core
+_SPINS = 8192  # before a worker sleeps: a few hundred microseconds
+_PATIENCE = 64  # jumps and chunks, before Python gets a turn to notice an interrupt
+
+
+def _at(f: Function, pool: Value, word: Value | int) -> Value:
+    return f.offset(pool, "i64", word)
+
+
+def _range_of(f: Function, pool: Value, thread: Value) -> Value:
+    """A thread's range: its next chunk in the high half of a word, and its end in the low half."""
+    return _at(f, pool, f.add(f.mul(thread, _LINE), _RANGES))
+
+
+def _read(f: Function, address: Value) -> Value:
+    return f.emit("i64", 1, f"load atomic i64, {address} seq_cst, align 8")
+
+
+def _increase(f: Function, address: Value, amount: Value) -> Value:
+    return f.emit("i64", 1, f"atomicrmw add {address}, {amount} seq_cst")
+
+
+def _halves(f: Function, word: Value) -> tuple[Value, Value]:
+    return f.binary("lshr", word, 32), f.binary("and", word, 0xFFFFFFFF)
+
+
+def _relax(f: Function, machine: Machine, spins: Value) -> None:
+    if machine.triple.startswith("x86"):
+        f.call("llvm.x86.sse2.pause", "void")
+    elif machine.triple.startswith(("aarch64", "arm64")):
+        f.call("llvm.aarch64.isb", "void", constant(15, "i32"))
+    with f.when(f.compare("eq", f.binary("urem", spins, _YIELD_EVERY), _YIELD_EVERY - 1)):
+        f.call("sched_yield", "i32")
+
+
+def _drain() -> Function:
+    """Run chunks until no range has any. A claimed chunk keeps the job from changing."""
+    f = Function("drain", ["ptr", "i64"])
+    pool, me = f.parameters
+    threads, finished = f.word(pool, _THREADS), f.cell(0)
+    with f.loop(0, threads) as distance, f.forever() as empty:
+        address = _range_of(f, pool, f.binary("urem", f.add(me, distance), threads))
+        word, own = _read(f, address), f.compare("eq", distance, 0)
+        front, back = _halves(f, word)
+        f.jump(empty, f.compare("uge", front, back))
+        rest = f.select(own, f.add(word, 1 << 32), f.sub(word, 1))
+        swap = f.emit("{ i64, i1 }", 1, f"cmpxchg {address}, {word}, {rest} seq_cst seq_cst")
+        with f.when(f.emit("i1", 1, f"extractvalue {swap}, 1")):
+            kernel, slots, arguments = (f.word(pool, _JOB + at, "ptr") for at in range(3))
+            scratch = f.word(slots, SCRATCH, "ptr")
+            scratch = f.offset(scratch, "i8", f.mul(me, f.word(slots, SCRATCH_STRIDE)))
+            f.call(kernel, "void", slots, arguments, f.select(own, front, f.sub(back, 1)), scratch)
+            finished.set(f.add(finished.get(), 1))
+    _increase(f, _at(f, pool, _DONE), finished.get())
+    return f
+
+
+def _worker(machine: Machine) -> Function:
+    f = Function("worker", ["ptr"], "ptr")
+    (pool,) = f.parameters
+    me = _increase(f, _at(f, pool, _NEXT_NUMBER), constant(1))
+    mine, mutex, sleepers = _range_of(f, pool, me), _at(f, pool, _MUTEX), _at(f, pool, _SLEEPERS)
+    with f.forever():
+        work = f.new_label()
+        with f.loop(0, _SPINS) as spins:
+            f.jump(work, f.compare("ult", *_halves(f, _read(f, mine))))
+            _relax(f, machine, spins)
+        f.call("pthread_mutex_lock", "i32", mutex)
+        _increase(f, sleepers, constant(1))
+        with f.when(f.compare("uge", *_halves(f, _read(f, mine)))):
+            f.call("pthread_cond_wait", "i32", _at(f, pool, _CONDITION), mutex)
+        _increase(f, sleepers, constant(-1))
+        f.call("pthread_mutex_unlock", "i32", mutex)
+        f.place(work)
+        f.call("drain", "void", pool, me)
+    return f
+
+
+def _share_out(machine: Machine) -> Function:
+    f = Function("share_out", ["ptr", "ptr", "ptr", "ptr", "i64"])
+    pool, *job, chunks = f.parameters
+    for at, value in enumerate(job):
+        f.store(value, _at(f, pool, _JOB + at), 8)
+    threads, done, mutex = f.word(pool, _THREADS), _at(f, pool, _DONE), _at(f, pool, _MUTEX)
+    target = f.add(_read(f, done), chunks)
+    with f.loop(0, threads) as thread:
+        front, back = (
+            f.binary("udiv", f.add(f.mul(chunks, f.add(thread, n)), f.sub(threads, 1)), threads)
+            for n in (0, 1)
+        )
+        word = f.binary("or", f.binary("shl", front, 32), back)
+        f.do(f"store atomic {word}, {_range_of(f, pool, thread)} release, align 8")
+    f.do("fence seq_cst")
+    with f.when(f.compare("ne", _read(f, _at(f, pool, _SLEEPERS)), 0)):
+        f.call("pthread_mutex_lock", "i32", mutex)
+        f.call("pthread_cond_broadcast", "i32", _at(f, pool, _CONDITION))
+        f.call("pthread_mutex_unlock", "i32", mutex)
+    f.call("drain", "void", pool, 0)
+    finished = f.new_label()
+    with f.loop(0, 2**62) as spins:
+        f.jump(finished, f.compare("eq", _read(f, done), target))
+        _relax(f, machine, spins)
+    f.place(finished)
+    return f
+
+
+def _driver() -> Function:
+    """`drive(code, start, slots, pool, single)` gives the instruction to go on from, or FAILURE."""
+    f = Function("drive", ["ptr", "i64", "ptr", "ptr", "i64"], "i64")
+    code, start, slots, pool, single = f.parameters
+    counter, spent = f.cell(start), f.cell(0)
+    with f.forever():
+        here = counter.get()
+        instruction = _at(f, code, f.mul(here, 4))
+        opcode, first, second = (f.word(instruction, at) for at in range(3))
+        counter.set(f.add(here, 1))
+        with f.when(f.compare("eq", opcode, Opcode.STOP.value)):
+            f.give(here)
+        with f.when(f.compare("eq", opcode, Opcode.LAUNCH.value)):
+            kernel, arguments = f.word(instruction, 1, "ptr"), f.word(instruction, 3, "ptr")
+            chunks, null = f.word(slots, second), Value("ptr", 1, "null")
+            shared = f.binary("and", f.compare("sgt", chunks, 1), f.compare("ne", pool, null))
+            with f.when(shared):
+                f.call("share_out", "void", pool, kernel, slots, arguments, chunks)
+            with f.loop(0, f.select(shared, constant(0), chunks)) as chunk:
+                f.call(kernel, "void", slots, arguments, chunk, f.word(slots, SCRATCH, "ptr"))
+            with f.when(f.compare("ne", f.word(slots, FAILED), 0)):
+                f.give(FAILURE)
+            spent.set(f.add(spent.get(), f.binary("and", chunks, -2)))  # A lone one is brief.
+        with f.when(f.compare("eq", opcode, Opcode.JUMP.value)):
+            counter.set(first)
+            spent.set(f.add(spent.get(), 1))
+            goes_back = f.compare("slt", first, here)  # No state is written until loops have ended.
+            with f.when(f.binary("and", goes_back, f.compare("uge", spent.get(), _PATIENCE))):
+                f.give(first)
+        with f.when(f.compare("eq", opcode, Opcode.JUMP_UNLESS.value)):
+            holds = f.compare("ne", f.load(f.word(slots, second, "ptr"), "i8"), 0)
+            counter.set(f.select(holds, counter.get(), first))
+        with f.when(f.compare("eq", opcode, Opcode.COUNT.value)):
+            address = f.word(slots, first, "ptr")
+            f.store(f.add(f.word(address, 0), 1), address, 8)
+        with f.when(f.compare("ne", single, 0)):
+            f.give(counter.get())
+    return f
+
+
+def runtime_text(machine: Machine) -> str:
+    return module_text(_drain(), _worker(machine), _share_out(machine), _driver())
+
+
+def _keep_forever(thing: object) -> None:
+    """Workers use their code and their pool until the process has gone, after Python has."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+class Runtime:
+    def __init__(self, machine: Machine) -> None:
+        library = jit.load(runtime_text(machine), machine, ("drive", "worker"))
+        _keep_forever(library)
+        word = ctypes.c_int64
+        self.drive = ctypes.CFUNCTYPE(word, word, word, word, word, word)(library.address("drive"))
+        self.worker = library.address("worker")
+
+
+class Pool:
+    """Native threads, which never hold the GIL. One run uses them at a time."""
+
+    def __init__(self, runtime: Runtime, threads: int) -> None:
+        self.lock = threading.Lock()
+        words = aligned_empty((_RANGES + threads * _LINE,), INT64)
+        words[:] = 0
+        words[_THREADS], words[_NEXT_NUMBER] = threads, 1
+        _keep_forever(words)
+        self.address: int = words.ctypes.data
+        libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
+        libc.pthread_mutex_init(pointer(self.address + 8 * _MUTEX), None)
+        libc.pthread_cond_init(pointer(self.address + 8 * _CONDITION), None)
+        worker, pool = pointer(runtime.worker), pointer(self.address)
+        for _ in range(threads - 1):
+            if code := libc.pthread_create(ctypes.byref(pointer()), None, worker, pool):
+                raise DeviceError(
+                    f"cannot start {threads} threads: {os.strerror(code)}; ask for fewer"
+                )
+
+
+runtime_for = functools.cache(Runtime)
+pool_for = functools.cache(Pool)
+os.register_at_fork(after_in_child=pool_for.cache_clear)  # A child has none of the threads.

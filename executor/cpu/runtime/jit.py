@@ -1,0 +1,109 @@
+"""Turns LLVM IR into code in this process. Equal texts share one copy, in memory and on disk."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import weakref
+from dataclasses import dataclass
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from ....framework.errors import DeviceError
+from ...cache import DiskCache, cache_folder
+from ..host import Machine
+
+_PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
+# Small code reaches its constants by 32-bit offsets. JITLink maps an object in one piece, and calls
+# libm through stubs. llvmlite's default linker maps each section apart, and aborts the process when
+# a large array lies between two of them.
+_CODE_MODEL, _USE_JIT_LINK = ("pic", "small"), True
+_LIBRARIES_PER_ENGINE = 64  # An engine keeps 8 KiB for each library that it ever had.
+_library_numbers = itertools.count()
+_disk_cache = functools.cache(DiskCache)
+
+
+@dataclass(frozen=True)
+class Library:
+    """Loaded code. It is unloaded when the last reference to it goes."""
+
+    _tracker: llvm.ResourceTracker
+
+    def address(self, name: str) -> int:
+        return self._tracker[name]
+
+
+@functools.cache
+def target_machine(machine: Machine) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, 2, *_CODE_MODEL)
+
+
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> llvm.LLJIT:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=_USE_JIT_LINK)
+
+
+@functools.cache  # llvmlite never frees one.
+def _passes() -> llvm.ModulePassManager:
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_simplify_cfg_pass()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    return passes
+
+
+def optimized(text: str, target: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+    """The generators vectorise, unroll and hoist by themselves, so two cheap passes are enough."""
+    module = llvm.parse_assembly(text, context)
+    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.verify()
+    _passes().run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+def object_code(text: str, machine: Machine) -> bytes:
+    target = target_machine(machine)
+    with llvm.create_context() as context, optimized(text, target, context) as module:
+        return target.emit_object(module)
+
+
+def assembly(text: str, machine: Machine) -> str:
+    target = target_machine(machine)
+    with llvm.create_context() as context, optimized(text, target, context) as module:
+        return target.emit_assembly(module)
+
+
+def cache_key(text: str, machine: Machine) -> str:
+    tools = (llvmlite.__version__, llvm.llvm_version_info, _PIPELINE, _CODE_MODEL, _USE_JIT_LINK)
+    return hashlib.sha256(repr((text, machine, tools)).encode()).hexdigest()
+
+
+@functools.lru_cache(maxsize=512)
+def load(text: str, machine: Machine, exports: tuple[str, ...] = ("kernel",)) -> Library:
+    cache, key = _disk_cache(cache_folder()), cache_key(text, machine)
+    if (code := cache.get(key)) is None:
+        code = object_code(text, machine)
+        cache.put(key, code)
+    builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in exports:
+        builder.export_symbol(name)
+    generation, number = divmod(next(_library_numbers), _LIBRARIES_PER_ENGINE)
+    engine = _engine(generation)
+    try:
+        tracker = builder.link(engine, f"library{number}")
+    except RuntimeError as error:
+        raise DeviceError(
+            f"cannot load a compiled kernel: {error}; the process may have no address space left, "
+            "or be forbidden to map code. Executor(compile=False) needs no kernels"
+        ) from None
+    library = Library(tracker)
+    # The engine must outlive the code, and the collector would end the two in any order.
+    weakref.finalize(library, lambda _: tracker.close(), engine).atexit = False
+    return library

@@ -1,0 +1,138 @@
+"""Assembles the loop IR into CUDA kernels for all sizes, and into calls for the sizes of a run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from ....compiler.ir.index import Index, Var
+from ....compiler.ir.loops import (
+    Buffer,
+    Contraction,
+    Control,
+    Kernel,
+    Kind,
+    LoopProgram,
+    RowKernel,
+    Sort,
+    Step,
+    all_steps,
+)
+from ....compiler.target import Target
+from ....framework.types import dims
+from ....framework.types.dims import Size
+from ....framework.types.dtypes import INT64
+from ...arena import lifetimes
+from ..runtime.calls import Clear, Extent, Gemm, Launch, Matrices, Task
+from .emitter import LARGEST_NARROW, Source
+from .rows import row_source, with_fitting_scratch
+from .sorting import sort_passes
+
+TARGET = Target(
+    panel_width=lambda dtype, columns: 1, is_gpu=True, multiplies_halves=True, place="cuda"
+)
+
+Evaluate = Callable[[Size], int]
+
+
+def _fitted(steps: Sequence[Step]) -> tuple[Step, ...]:
+    def fit(step: Step) -> Step:
+        if isinstance(step, Control):
+            return replace(step, first=_fitted(step.first), second=_fitted(step.second))
+        return with_fitting_scratch(step) if isinstance(step, RowKernel) else step
+
+    return tuple(map(fit, steps))
+
+
+class Assembly:
+    def __init__(self, program: LoopProgram) -> None:
+        self.program, self.steps = program, _fitted(program.steps)
+        steps = list(all_steps(self.steps))
+        self.sources = {step: row_source(step) for step in steps if isinstance(step, RowKernel)}
+        self.lifetimes = lifetimes(self.steps)
+        self._spares: dict[Sort, Buffer] = {}
+        for sort in (step for step in steps if isinstance(step, Sort)):
+            spare = self._spares[sort] = Buffer("spare", INT64, sort.order.size)
+            self.lifetimes[spare] = self.lifetimes[sort.order][0], self.lifetimes[sort.keys][1]
+        self.written = frozenset().union(*(source.written for source in self.sources.values()))
+        used = dict.fromkeys(buffer for step in self.steps for buffer in step.buffers())
+        self.literals = [buffer for buffer in used if buffer.kind is Kind.LITERAL]
+
+    def tasks(
+        self, kernel: Kernel, value: Evaluate, addresses: Mapping[Buffer, int], tf32: bool
+    ) -> list[Task]:
+        """What runs a kernel: nothing, if it has no elements."""
+
+        def extent(buffer: Buffer) -> Extent:
+            start = addresses[buffer]
+            return start, start + value(buffer.size) * buffer.dtype.itemsize
+
+        if isinstance(kernel, Contraction):
+            call = _product(kernel, value, addresses, tf32)
+            reads = [extent(kernel.a.source), extent(kernel.b)]
+            return [Task(call, reads, [extent(kernel.epilogue[0].buffer)])] if call else []
+        if isinstance(kernel, Sort):
+            shape = value(kernel.rows), value(kernel.length)
+            sources = sort_passes(kernel, self._spares[kernel], *shape)
+        else:
+            sources = [self.sources[kernel]]
+        return [
+            Task(
+                _launch(source, value, addresses),
+                [extent(key) for key in source.arguments if isinstance(key, Buffer)],
+                [extent(buffer) for buffer in source.written],
+            )
+            for source in sources
+            if value(source.blocks) > 0
+        ]
+
+
+def is_wide(source: Source, value: Evaluate) -> bool:
+    return any(abs(value(size)) >= LARGEST_NARROW for size in source.magnitudes)
+
+
+def _launch(source: Source, value: Evaluate, addresses: Mapping[Buffer, int]) -> Launch:
+    arguments = (addresses[x] if isinstance(x, Buffer) else value(x) for x in source.arguments)
+    text = source.text(is_wide(source, value))
+    return Launch(text, value(source.blocks), source.threads, tuple(arguments))
+
+
+def _product(
+    kernel: Contraction, value: Evaluate, addresses: Mapping[Buffer, int], tf32: bool
+) -> Gemm | Clear | None:
+    """cuBLAS goes by columns, so it is asked for the transposed result: b' times a'."""
+    loops = (kernel.batch, kernel.row, kernel.column, kernel.inner)
+    batch, rows, columns, inner = (value(var.extent) for var in loops)
+    result = kernel.epilogue[0].buffer
+    if not batch * rows * columns:
+        return None
+    if not inner:
+        return Clear(addresses[result], batch * rows * columns * result.dtype.itemsize)
+
+    def matrices(buffer: Buffer, index: Index, down: Var, across: Var) -> Matrices:
+        step, leading = (value(index.terms[var]) for var in (down, across))
+        # With a single row or column both steps can be 1, and only one reading is valid.
+        transposed = step != 1 or leading < value(down.extent)
+        start = addresses[buffer] + value(index.offset) * buffer.dtype.itemsize
+        stride = value(index.terms.get(kernel.batch, 0))
+        return Matrices(start, buffer.dtype, transposed, step if transposed else leading, stride)
+
+    b = Index({kernel.column: kernel.panel_stride, kernel.inner: kernel.inner_stride})
+    return Gemm(
+        matrices(kernel.b, b + kernel.b_start, kernel.column, kernel.inner),
+        matrices(kernel.a.source, kernel.a.at[0], kernel.inner, kernel.row),
+        Matrices(addresses[result], result.dtype, False, columns, rows * columns),
+        *(columns, rows, inner, batch, tf32),
+    )
+
+
+def evaluator(sizes: Mapping[str, int]) -> Evaluate:
+    """Evaluates sizes, each once."""
+    known: dict[Size, int] = {}
+
+    def value(size: Size) -> int:
+        if size not in known:
+            known[size] = dims.evaluate(size, sizes)
+        return known[size]
+
+    return value

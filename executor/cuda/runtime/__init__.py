@@ -1,0 +1,1 @@
+"""The driver, device memory, and CUDA graphs."""

@@ -1,0 +1,105 @@
+"""The device memory of a plan, and the pinned memory through which its feeds and fetches go."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....compiler.ir.loops import Buffer
+from ....framework.types import dims
+from ....framework.types.dtypes import UINT8, Array
+from ...arena import place_buffers, with_derived
+from ..codegen.assembler import Assembly
+from ..codegen.emitter import FAILED
+from .calls import Task, copy_task
+from .driver import Driver
+from .storage import allocate, to_device
+
+ALIGNMENT = 256  # cuBLAS picks its kernels by the alignment of addresses, up to this.
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where buffers lie in one block: feeds, the key, the failure flag, fetches, and the arena.
+
+    So one copy takes in all up to the flag, which it clears, and one brings back all from it on.
+    """
+
+    sizes: Mapping[str, int]
+    offsets: dict[Buffer, int]
+    sent: int  # where the first copy ends
+    received: int  # where the second ends
+    total: int
+
+
+def lay_out(assembly: Assembly, sizes: Mapping[str, int], staged: Collection[Buffer]) -> Layout:
+    """`staged` are the inputs and outputs that pass through the host."""
+    program, offsets = assembly.program, {}
+    known = with_derived(program.derived, sizes)
+
+    def bytes_of(buffers: Iterable[Buffer]) -> dict[Buffer, int]:
+        counts = {buffer: dims.substitute(buffer.size, known) for buffer in buffers}
+        return {
+            buffer: -(-max(count, 1) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
+            for buffer, count in counts.items()
+            if isinstance(count, int)
+        }
+
+    def append(buffers: Iterable[Buffer], end: int) -> int:
+        for buffer, size in bytes_of(buffers).items():
+            offsets[buffer], end = end, end + size
+        return end
+
+    sent = append([*(b for b in program.inputs if b in staged), program.key, FAILED], 0)
+    received = append([b for b in program.outputs if b in staged], sent)
+    placed, arena = place_buffers(assembly.lifetimes, bytes_of(assembly.lifetimes))
+    offsets.update((buffer, received + offset) for buffer, offset in placed.items())
+    return Layout(known, offsets, sent, received, received + arena)
+
+
+class Workspace:
+    """It grows to fit the largest layout."""
+
+    def __init__(self, assembly: Assembly, driver: Driver) -> None:
+        self._driver = driver
+        self._literals = {
+            b: to_device(driver, b.array) for b in assembly.literals if b.array is not None
+        }
+        self._block, self._capacity = None, 0
+        self._outbox = self._inbox = np.empty(0, UINT8)
+        self.bases = (0, 0, 0)  # the addresses of the block, the outbox and the inbox
+
+    def use(self, layout: Layout) -> None:
+        driver, returned = self._driver, layout.received - layout.offsets[FAILED]
+        fits = len(self._outbox) >= layout.sent and len(self._inbox) >= returned
+        if fits and self._capacity >= layout.total:
+            return
+        if self._capacity < layout.total:
+            self._block, self._capacity = None, 0
+            self._block, self._capacity = allocate(driver, (layout.total,), UINT8), layout.total
+        self._outbox, self._inbox = (
+            box if len(box) >= size else driver.pinned(size)
+            for box, size in ((self._outbox, layout.sent), (self._inbox, returned))
+        )
+        self.bases = driver.address(self._block), self._outbox.ctypes.data, self._inbox.ctypes.data
+
+    def addresses(self, layout: Layout) -> dict[Buffer, int]:
+        found = {buffer: self.bases[0] + offset for buffer, offset in layout.offsets.items()}
+        return found | {b: self._driver.address(array) for b, array in self._literals.items()}
+
+    def outgoing(self, layout: Layout, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        """Where the host puts what `send` takes to a buffer."""
+        return np.ndarray(shape, buffer.dtype, self._outbox, layout.offsets[buffer])
+
+    def incoming(self, layout: Layout, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        offset = layout.offsets[buffer] - layout.offsets[FAILED]
+        return np.ndarray(shape, buffer.dtype, self._inbox, offset)
+
+    def send(self, layout: Layout) -> Task:
+        return copy_task(self.bases[0], self.bases[1], layout.sent)
+
+    def receive(self, layout: Layout) -> Task:
+        start = layout.offsets[FAILED]
+        return copy_task(self.bases[2], self.bases[0] + start, layout.received - start)

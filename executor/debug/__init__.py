@@ -1,0 +1,1 @@
+"""Looking into a run: listings, profiles, and the sources of wrong numbers."""

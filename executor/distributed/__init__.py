@@ -1,0 +1,1 @@
+"""Running one program on several ranks."""

@@ -1,0 +1,1 @@
+"""What is public, and messages for calls and habits from other frameworks."""

@@ -1,0 +1,1 @@
+"""Programs as files, as text and as pictures."""

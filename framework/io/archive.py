@@ -1,0 +1,156 @@
+"""The `.opg` container: a safetensors file of state, with the graph as one more tensor.
+
+Its one metadata key holds a manifest as sorted JSON, since safetensors writes several keys in
+varying order.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from ..errors import FileError
+from ..runtime.allocation import require_memory
+from ..types.dtypes import Array, bfloat16
+from .atomic import replacing
+
+FORMAT_VERSION = 1
+GRAPH_TENSOR = "__program__"
+OF_CLONES = "__clones__/"  # before the names of state that only a clone of the program has
+METADATA_KEY = "opgraph"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """What a `.opg` file says of itself."""
+
+    step: int
+    checksums: dict[str, int]  # the CRC-32 of each tensor
+    optimizer_state: list[str]  # the tensors that only training needs
+    format_version: int = FORMAT_VERSION
+
+    def to_json(self) -> str:
+        fields = asdict(self)
+        return _sorted_json({**fields, "checksum": zlib.crc32(_sorted_json(fields).encode())})
+
+    @staticmethod
+    def from_json(text: str, path: Path) -> Manifest:
+        try:
+            fields = json.loads(text)
+            if (version := fields["format_version"]) > FORMAT_VERSION:
+                raise FileError(
+                    f"cannot load {path}: it has format version {version}, and this opgraph reads "
+                    f"up to {FORMAT_VERSION}; upgrade opgraph"
+                )
+            optimizer_state = list(map(str, fields["optimizer_state"]))
+            manifest = Manifest(int(fields["step"]), dict(fields["checksums"]), optimizer_state)
+            if manifest.to_json() == _sorted_json(fields) and 0 <= manifest.step < 2**63:
+                return manifest
+        except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+            pass
+        raise FileError(f"cannot load {path}: its metadata is damaged")
+
+
+def _sorted_json(fields: object) -> str:
+    return json.dumps(fields, sort_keys=True, separators=(",", ":"))
+
+
+def _as_stored(array: Array) -> Array:
+    """safetensors takes an array's memory as it lies, whatever its strides say."""
+    return np.asarray(array, array.dtype.newbyteorder("<"), order="C")
+
+
+def _checksum(array: Array) -> int:
+    return zlib.crc32(_as_stored(array).reshape(-1).view(np.uint8).data)
+
+
+def write_archive(
+    path: Path,
+    graph: bytes,
+    state: Mapping[str, Array],
+    step: int,
+    optimizer_state: Iterable[str],
+    of_clones: Mapping[str, Array],
+) -> None:
+    for name in state:
+        if name in (GRAPH_TENSOR, "__metadata__") or name.startswith(OF_CLONES):
+            raise FileError(f"cannot write {path}: the format reserves {name!r}; rename that state")
+    tensors = {name: _as_stored(array) for name, array in state.items()}
+    tensors |= {OF_CLONES + name: _as_stored(array) for name, array in of_clones.items()}
+    tensors[GRAPH_TENSOR] = np.frombuffer(graph, np.uint8)
+    checksums = {name: _checksum(array) for name, array in tensors.items()}
+    manifest = Manifest(step, checksums, sorted(optimizer_state))
+    with replacing(path) as temporary:
+        try:
+            save_file(tensors, temporary, {METADATA_KEY: manifest.to_json()})
+        except SafetensorError as error:
+            raise FileError(f"cannot write {path}: {error}") from error
+
+
+class Archive:
+    """An open safetensors file. Its manifest is None if opgraph did not write it."""
+
+    def __init__(self, path: Path, file: Any) -> None:
+        self.path, self._file = path, file
+        text = (file.metadata() or {}).get(METADATA_KEY)
+        self.manifest = None if text is None else Manifest.from_json(text, path)
+        names = set(file.keys())
+        listed = self.manifest.checksums.keys() if self.manifest else names - {GRAPH_TENSOR}
+        if odd := names ^ listed:
+            raise FileError(
+                f"cannot load {path}: it is damaged: its tensors and its metadata "
+                f"disagree on {min(odd)!r}"
+            )
+        clones = {name for name in names if self.manifest and name.startswith(OF_CLONES)}
+        self.names = sorted(names - {GRAPH_TENSOR} - clones)
+        self.of_clones = {name.removeprefix(OF_CLONES): name for name in sorted(clones)}
+
+    def graph(self) -> bytes:
+        if self.manifest is None or GRAPH_TENSOR not in self.manifest.checksums:
+            raise FileError(
+                f"cannot load {self.path}: it holds tensors but no program; build the program, "
+                "then call og.load_state(program, path)"
+            )
+        return self.read(GRAPH_TENSOR).tobytes()
+
+    def read(self, name: str) -> Array:
+        """One tensor, checked."""
+        stored = self._file.get_slice(name).get_dtype()
+        elements = math.prod(self._file.get_slice(name).get_shape())
+        size = elements * max(int("".join(filter(str.isdigit, stored[:3])) or 8) // 8, 1)
+        require_memory(2 * size, f"loading {name!r} from {self.path}")  # A scope will copy it.
+        if stored == "BF16":
+            bfloat16()  # This makes the type known to NumPy.
+        try:
+            array = self._file.get_tensor(name)
+        except (TypeError, ValueError, AttributeError):
+            raise FileError(
+                f"cannot load {self.path}: {name!r} has the dtype {stored}, which is not supported"
+            ) from None
+        if self.manifest and _checksum(array) != self.manifest.checksums[name]:
+            raise FileError(f"cannot load {self.path}: it is damaged: {name!r} fails its checksum")
+        return array
+
+
+@contextmanager
+def open_archive(path: Path) -> Iterator[Archive]:
+    try:
+        path.open("rb").close()  # Python says better than safetensors why a file does not open.
+        with safe_open(path, framework="np") as file:
+            yield Archive(path, file)
+    except OSError as error:
+        raise FileError(f"cannot load {path}: {error.strerror or error}") from None
+    except SafetensorError as error:
+        raise FileError(
+            f"cannot load {path}: it is damaged, cut short, or no safetensors file ({error})"
+        ) from None

@@ -1,0 +1,277 @@
+"""Builds a program from a `ProgramDesc`, trusting nothing in it.
+
+Each op is added as if it were being built, so its own rules check it and infer its outputs again.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...proto import framework_pb2 as pb
+from ..block import Block, GradientRequest, Objective
+from ..context import Role, building_with
+from ..declare import checked_default
+from ..errors import Error, FileError, Location
+from ..operator import OperatorWithKernel
+from ..registry import op_class
+from ..types import dims
+from ..types.dims import Size, format_shape
+from ..types.dtypes import BOOL, Array, as_dtype, is_float
+from ..types.limits import check_depth, check_ops, check_size
+from ..types.shapes import TensorType, as_size
+from ..variable import Data, Parameter, State, Variable
+from .attributes import check_attributes
+from .desc_writer import FORMAT_VERSION, KINDS
+
+if TYPE_CHECKING:
+    from ..program import Program
+
+_CLASSES = {kind: cls for cls, kind in KINDS.items()}
+_FUNCTIONS = {"sum": operator.add, "product": operator.mul, **dims.CALLS}
+
+
+def check_version(version: int) -> None:
+    if version > FORMAT_VERSION:
+        raise FileError(
+            f"it has format version {version}, and this opgraph reads up to {FORMAT_VERSION}; "
+            "upgrade opgraph"
+        )
+    if version < 1:
+        raise FileError("it has no format version, so it is cut short or is no opgraph program")
+
+
+def rebuild(cls: type[Program], desc: pb.ProgramDesc) -> Program:
+    check_version(desc.format_version)
+    with _reading("it is too large"):
+        check_ops(max((len(block.ops) for block in desc.blocks), default=0))
+    with _reading("its default dtype"):
+        program = cls(desc.seed, desc.default_dtype or "float32")
+    reader, block = _Reader(desc, program), program.global_block()
+    for position, expression in enumerate(desc.expressions):
+        with _reading(f"size expression {position}"):
+            reader.expressions.append(reader.expression(expression))
+    reader.fill(block, 0)
+    with _reading("an objective"):
+        program.objectives = [_objective(objective, block) for objective in desc.objectives]
+    block.ids.count = desc.op_ids_taken
+    return program
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    """Say where the fault is. An op's rules may raise anything on values that no function makes."""
+    try:
+        yield
+    except RecursionError:
+        raise
+    except Error as error:
+        raise FileError(f"{what}: {error.message}", error.location) from None
+    except Exception as error:
+        raise FileError(f"{what}: its values make no sense ({error!r})") from error
+
+
+class _Reader:
+    """Reads blocks when they are first referred to, and each only once."""
+
+    def __init__(self, desc: pb.ProgramDesc, program: Program) -> None:
+        self.desc, self.program = desc, program
+        self.expressions: list[Size] = []
+        self.blocks: dict[int, Block] = {}
+        self.unfinished: set[int] = set()
+
+    def block(self, index: int) -> Block:
+        if index in self.unfinished:
+            raise FileError(f"block {index} contains itself")
+        if index not in self.blocks:
+            check_depth(len(self.unfinished))
+            self.blocks[index] = Block(self.program, self.program.global_block().ids)
+            self.fill(self.blocks[index], index)
+        return self.blocks[index]
+
+    def fill(self, block: Block, index: int) -> None:
+        if index >= len(self.desc.blocks):
+            raise FileError(f"there is no block {index}")
+        desc = self.desc.blocks[index]
+        self.unfinished.add(index)
+        saved = _by_name(desc)
+        self.declare_sources(block, desc, saved)
+        for position, op in enumerate(desc.ops):
+            with _reading(f"op {position} ({op.type})" + (f" of block {index}" if index else "")):
+                self.add_op(block, op, saved)
+        for name in saved:
+            if name not in block.vars:
+                raise FileError(f"no op makes the variable {name!r}")
+        with _reading(f"block {index}"):
+            block.outputs = [_find(block, name) for name in desc.outputs]
+            block.requests = [_request(request, block) for request in desc.requests]
+        self.unfinished.remove(index)
+
+    def declare_sources(
+        self, block: Block, desc: pb.BlockDesc, saved: dict[str, pb.VarDesc]
+    ) -> None:
+        """Declare the variables that no op makes."""
+        is_global, inputs = block is self.program.global_block(), set(desc.inputs)
+        if is_global and desc.inputs:
+            raise FileError("the global block cannot have inputs of its own")
+        if len(inputs) != len(desc.inputs):
+            raise FileError("a block lists one of its inputs twice")
+        for name, var in saved.items():
+            if var.kind == pb.VarDesc.VALUE and name not in inputs:
+                continue
+            with _reading(f"the variable {name!r}"):
+                if var.kind not in _CLASSES or (var.kind != pb.VarDesc.VALUE and not is_global):
+                    raise FileError("its kind is unknown, or belongs in the global block")
+                x = _CLASSES[var.kind](block, name, self.tensor_type(var))
+                x.stop_gradient, x.declared_at = var.stop_gradient, _location(var)
+                block.declare(x)
+                if isinstance(x, State):
+                    self.set_up_state(x, var)
+                elif isinstance(x, Data) and var.HasField("default"):
+                    x.default = checked_default(x, _array(var.default))
+        block.inputs = [_find(block, name) for name in desc.inputs]
+
+    def set_up_state(self, state: State, var: pb.VarDesc) -> None:
+        if dims.symbols_of(state.shape):
+            raise FileError(f"state needs fixed sizes, not {format_shape(state.shape)}")
+        if isinstance(state, Parameter):
+            if not is_float(state.dtype):
+                raise FileError(f"a parameter must be a float, not {state.dtype}")
+            state.trainable = not var.frozen
+        state.feedable, state.update_in_test = var.feedable, var.update_in_test
+        state.aliases = tuple(var.aliases)
+        if var.HasField("initializer"):
+            block = state.initializer = self.block(var.initializer)
+            if block.inputs or [x.type for x in block.outputs] != [state.type]:
+                raise FileError(f"its initializer does not give one {state.type} from nothing")
+        self.program.scope.declare(state)
+
+    def add_op(self, block: Block, desc: pb.OpDesc, saved: dict[str, pb.VarDesc]) -> None:
+        cls = op_class(desc.type)
+        attributes = {item.name: self.value(item.value) for item in desc.attributes}
+        if len(attributes) != len(desc.attributes):
+            raise FileError("it has one attribute twice")
+        op = cls(**attributes)
+        check_attributes(op)
+        op.id, op.name_scope = desc.id, desc.name_scope
+        op.role = Role[pb.OpDesc.Role.Name(desc.role)]
+        op.location = _location(desc)
+        inputs = [_find(block, name) if name else None for name in desc.inputs]
+        with building_with(
+            block=block, role=op.role, name_scope=op.name_scope, location=op.location
+        ):
+            op.attach(block, inputs, list(desc.outputs))
+        self.compare_outputs(op, desc, saved)
+
+    def compare_outputs(
+        self, op: OperatorWithKernel, desc: pb.OpDesc, saved: dict[str, pb.VarDesc]
+    ) -> None:
+        if len(op.outputs) != len(desc.outputs):
+            raise FileError(f"it has {len(op.outputs)} outputs, not {len(desc.outputs)}")
+        for x in op.outputs:
+            if x.name not in saved:
+                raise FileError(f"its output {x.name!r} is not declared")
+            if (declared := self.tensor_type(saved[x.name])) != x.type:
+                raise FileError(f"it gives {x}, which is declared as {declared}", op.location)
+            x.stop_gradient = saved[x.name].stop_gradient
+
+    def tensor_type(self, var: pb.VarDesc) -> TensorType:
+        shape, dtype = tuple(map(self.size, var.shape)), as_dtype(var.dtype)
+        if any(isinstance(size, int) and size < 0 for size in shape):
+            raise FileError(f"no tensor has the shape {format_shape(shape)}")
+        return TensorType(shape, dtype)
+
+    def value(self, desc: pb.ValueDesc) -> object:
+        match kind := desc.WhichOneof("kind"):
+            case None:
+                return None
+            case "big_integer":
+                return int(desc.big_integer)
+            case "dtype":
+                return as_dtype(desc.dtype)
+            case "dim":
+                return self.size(desc.dim)
+            case "tuple":
+                return tuple(map(self.value, desc.tuple.items))
+            case "array":
+                return _array(desc.array)
+            case "block":
+                return self.block(desc.block)
+            case _:
+                return getattr(desc, kind)
+
+    def size(self, desc: pb.SizeDesc) -> Size:
+        match desc.WhichOneof("kind"):
+            case "number":
+                return desc.number
+            case "name":
+                return as_size(desc.name)
+            case "expression" if desc.expression < len(self.expressions):
+                return self.expressions[desc.expression]
+        raise FileError("a size is empty, or names an expression that does not come before it")
+
+    def expression(self, desc: pb.ExpressionDesc) -> Size:
+        function = _FUNCTIONS[pb.ExpressionDesc.Function.Name(desc.function).lower()]
+
+        def combine(left: Size, right: Size) -> Size:
+            check_size(size := function(left, right))
+            return size
+
+        return functools.reduce(combine, map(self.size, desc.operands))
+
+
+def _by_name(desc: pb.BlockDesc) -> dict[str, pb.VarDesc]:
+    saved: dict[str, pb.VarDesc] = {}
+    for var in desc.vars:
+        if var.name in saved:
+            raise FileError(f"the variable {var.name!r} is declared twice")
+        saved[var.name] = var
+    return saved
+
+
+def _location(desc: pb.OpDesc | pb.VarDesc) -> Location | None:
+    return Location(desc.file, desc.line) if desc.file else None
+
+
+def _find(block: Block, name: str) -> Variable:
+    if name not in block.vars:
+        raise FileError(f"{name!r} is used, but nothing before that makes it")
+    return block.vars[name]
+
+
+def _array(desc: pb.ArrayDesc) -> Array:
+    dtype, shape, data = as_dtype(desc.dtype), tuple(desc.shape), desc.data
+    if math.prod(shape) * dtype.itemsize != len(data):
+        raise FileError(f"{len(data)} bytes are no array of {TensorType(shape, dtype)}")
+    stored = np.dtype("u1") if dtype == BOOL else dtype.newbyteorder("<")
+    array = np.frombuffer(data, stored).astype(dtype, copy=False).reshape(shape)
+    array.flags.writeable = False
+    return array
+
+
+def _request(desc: pb.GradientRequestDesc, block: Block) -> GradientRequest:
+    targets, inputs, results, stopped = (
+        tuple(_find(block, name) for name in names)
+        for names in (desc.targets, desc.inputs, desc.results, desc.stopped)
+    )
+    seeds = tuple(_find(block, name) if name else None for name in desc.seeds)
+    paired = len(seeds) == len(targets) and [x.type for x in inputs] == [g.type for g in results]
+    if not paired or not results or any(g.op is None for g in results):
+        raise FileError(f"the gradients of {', '.join(desc.targets)} do not fit their inputs")
+    return GradientRequest(targets, seeds, inputs, results, stopped)
+
+
+def _objective(desc: pb.ObjectiveDesc, block: Block) -> Objective:
+    pairs: list[tuple[Parameter, Variable]] = []
+    for names in zip(desc.parameters, desc.gradients, strict=True):
+        parameter, gradient = (_find(block, name) for name in names)
+        if not isinstance(parameter, Parameter) or gradient.type != parameter.type:
+            raise FileError(f"{parameter} and {gradient} are no parameter and its gradient")
+        pairs.append((parameter, gradient))
+    return Objective(_find(block, desc.loss), tuple(pairs))

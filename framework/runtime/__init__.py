@@ -1,0 +1,1 @@
+"""What running needs on any back end: scopes, places, kernels and the reference interpreter."""

@@ -1,0 +1,204 @@
+"""Arithmetic, logic, comparisons, casts and activations."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from ..... import ops
+from .....framework.types.dtypes import FLOAT64, INT64, Array, DType, computing_dtype, is_float
+from .....framework.types.shapes import as_axis
+from .....framework.variable import Variable
+from .....ops.neural.spatial import per_channel
+from ...importer.node import Node, converter
+from ...importer.reading import dtype_of
+from ...importer.stacks import Passed
+from ..precision import cast_all, rounding_once, widest
+
+_UNARY = {
+    **{
+        name.capitalize(): getattr(ops, name)
+        for names in (
+            "abs neg reciprocal sqrt exp floor ceil round relu sigmoid",
+            "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
+        )
+        for name in names.split()
+    },
+    "Erf": lambda x: ops.cast(ops.erf(x), x.dtype),
+    "IsNaN": ops.isnan,
+    "Sign": lambda x: ops.where(ops.isnan(x), x, ops.sign(x)) if is_float(x.dtype) else ops.sign(x),
+    "Not": ops.logical_not,
+    "BitwiseNot": ops.bitwise_not,
+    "HardSwish": ops.hardswish,
+    "Softplus": ops.softplus,
+}
+_BINARY: dict[str, Callable[[Variable, Variable], Variable]] = {
+    "Add": ops.add,
+    "Sub": ops.subtract,
+    "Mul": ops.multiply,
+    "Div": lambda x, y: ops.divide(x, y, rounding_mode=None if is_float(x.dtype) else "trunc"),
+    "Max": ops.maximum,
+    "Min": ops.minimum,
+    "And": ops.logical_and,
+    "Or": ops.logical_or,
+    "Xor": ops.logical_xor,
+    "BitwiseAnd": ops.bitwise_and,
+    "BitwiseOr": ops.bitwise_or,
+    "BitwiseXor": ops.bitwise_xor,
+    "Equal": ops.equal,
+    "Less": ops.less,
+    "LessOrEqual": ops.less_equal,
+    "Greater": ops.greater,
+    "GreaterOrEqual": ops.greater_equal,
+}
+
+
+@converter(*_UNARY)
+def unary(node: Node, x: Variable) -> Variable:
+    return _UNARY[node.op_type](x)
+
+
+@converter("Identity")
+def identity(node: Node, x: Passed) -> list[Passed]:
+    model, name = node.graph.model, node.proto.output[0]
+    if not node.graph.depth and name in model.roles.copies:
+        x = model.stored(name, model.tensors.read(model.roles.copies[name]))
+    return [x]
+
+
+def _broadcast(node: Node, x: Variable, *others: Variable) -> list[Variable]:
+    """Before opset 7 an attribute could say at which axis of `x` the second operand starts."""
+    if node.get("broadcast") and (axis := node.get("axis")) is not None:
+        later = x.ndim - as_axis(axis, x.ndim) - others[0].ndim
+        others = (ops.reshape(others[0], others[0].shape + (1,) * later),)
+    return node.broadcast(x, *others)
+
+
+@converter(*_BINARY)
+def binary(node: Node, *operands: Variable) -> Variable:
+    return functools.reduce(_BINARY[node.op_type], _broadcast(node, *operands))
+
+
+@converter("Sum", "Mean")
+@rounding_once
+def total(node: Node, *operands: Variable) -> Variable:
+    result = functools.reduce(ops.add, node.broadcast(*operands))
+    return result / len(operands) if node.op_type == "Mean" else result
+
+
+@converter("BitShift")
+def bit_shift(node: Node, x: Variable, y: Variable) -> Variable:
+    left = node.choice("direction", "LEFT", "RIGHT") == "LEFT"
+    return (ops.bitwise_left_shift if left else ops.bitwise_right_shift)(*node.broadcast(x, y))
+
+
+@converter("Mod")
+def mod(node: Node, x: Variable, y: Variable) -> Variable:
+    return (ops.fmod if node["fmod"] else ops.remainder)(*node.broadcast(x, y))
+
+
+@converter("Pow")
+def power(node: Node, x: Variable, y: Variable) -> Variable:
+    """The exponent has a type of its own, and keeps all its digits: one of them says the sign."""
+    is_lone = y.shape in ((), (1,) * min(x.ndim, 1))
+    fixed = node.constant(y) if is_float(x.dtype) and is_lone else None
+    if fixed is not None and _fits(fixed, computing_dtype(x.dtype)):
+        return ops.pow(x, float(fixed.item()))
+    dtype = widest(node, x, y) if is_float(x.dtype) == is_float(y.dtype) else FLOAT64
+    return ops.cast(ops.pow(*cast_all(dtype, *_broadcast(node, x, y))), x.dtype)
+
+
+def _fits(number: Array, dtype: DType) -> bool:
+    with np.errstate(over="ignore"):
+        return number.astype(dtype).item() == number.item()
+
+
+@converter("Where")
+def where(node: Node, condition: Variable, x: Variable, y: Variable) -> Variable:
+    return ops.where(*node.broadcast(condition, x, y))
+
+
+@converter("IsInf")
+def is_inf(node: Node, x: Variable) -> Variable:
+    positive, negative = bool(node["detect_positive"]), bool(node["detect_negative"])
+    return ((x == math.inf) & positive) | ((x == -math.inf) & negative)
+
+
+@converter("Cast", since=6)
+def cast(node: Node, x: Variable) -> Variable:
+    return ops.cast(x, dtype_of(node["to"]))
+
+
+@converter("CastLike")
+def cast_like(node: Node, x: Variable, like: Variable) -> Variable:
+    return ops.cast(x, like.dtype)
+
+
+@converter("Clip")
+def clip(
+    node: Node, x: Variable, low: Variable | None = None, high: Variable | None = None
+) -> Variable:
+    if node.opset < 11:
+        return ops.clip(x, node.get("min", -math.inf), node.get("max", math.inf))
+    bounds = [None if bound is None else ops.reshape(bound, ()) for bound in (low, high)]
+    return x if low is None and high is None else ops.clip(x, *bounds)
+
+
+@converter("LeakyRelu")
+def leaky_relu(node: Node, x: Variable) -> Variable:
+    return ops.leaky_relu(x, node["alpha"])
+
+
+@converter("PRelu")
+def prelu(node: Node, x: Variable, slope: Variable) -> Variable:
+    if node.opset < 7 and slope.ndim == 1:  # It did not broadcast yet, but went by channels.
+        slope = per_channel(slope, x)
+    return ops.where(x > 0, x, x * ops.expand(slope, x.shape))
+
+
+@converter("Elu")
+def elu(node: Node, x: Variable) -> Variable:
+    return ops.elu(x, node["alpha"])
+
+
+@converter("Softsign")
+@rounding_once
+def softsign(node: Node, x: Variable) -> Variable:
+    return x / (1 + abs(x))
+
+
+@converter("ThresholdedRelu")
+@rounding_once
+def thresholded_relu(node: Node, x: Variable) -> Variable:
+    return ops.where(x > node["alpha"], x, 0)
+
+
+@converter("Selu")
+@rounding_once
+def selu(node: Node, x: Variable) -> Variable:
+    return ops.elu(x, node["alpha"]) * node["gamma"]
+
+
+@converter("HardSigmoid")
+@rounding_once
+def hard_sigmoid(node: Node, x: Variable) -> Variable:
+    return ops.clip(x * node["alpha"] + node["beta"], 0, 1)
+
+
+@converter("Shrink")
+@rounding_once
+def shrink(node: Node, x: Variable) -> Variable:
+    """Its function would round the attributes for integers, where only the result should be."""
+    real = x if is_float(x.dtype) else ops.cast(x, FLOAT64)
+    limit, bias = node["lambd"], node["bias"]
+    moved, bias = (x, int(bias)) if x.dtype == INT64 and bias.is_integer() else (real, bias)
+    above = ops.where(real > limit, moved - bias, 0)
+    return ops.cast(ops.where(real < -limit, moved + bias, above), x.dtype)
+
+
+@converter("Gelu")
+def gelu(node: Node, x: Variable) -> Variable:
+    return ops.gelu(x, node.choice("approximate", "none", "tanh"))

@@ -1,0 +1,1 @@
+"""Converters of the ops that shape and index."""

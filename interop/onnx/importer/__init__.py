@@ -1,0 +1,19 @@
+"""ONNX models as programs."""
+
+from __future__ import annotations
+
+from ....framework.hints.calls import checked
+from ....framework.io.files import PathLike, as_path
+from ....framework.program import Program
+from ..extra import require_onnx
+
+
+@checked
+def from_onnx(path: PathLike) -> Program:
+    """The program of an ONNX file, with its names and dims, and its float weights as parameters."""
+    path = as_path(path)
+    require_onnx(f"load {path}")
+    from .model import import_model
+    from .reading import read_model
+
+    return import_model(read_model(path), path).program

@@ -1,0 +1,115 @@
+"""Reading a model's file, its tensors and their external data, none of which is trusted."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import TensorProto, helper, numpy_helper
+
+from ....framework.errors import DTypeError, FileError
+from ....framework.runtime.allocation import require_memory
+from ....framework.types.dims import format_shape
+from ....framework.types.dtypes import Array, DType, as_dtype, is_supported
+from ....framework.types.limits import MOST_AXES, MOST_GRAPH_BYTES
+
+_MAX_REREADS = 4  # Tied weights share their bytes, but a small file must not fill the memory.
+
+
+def read_model(path: Path) -> onnx.ModelProto:
+    """The message in a file, without its external data."""
+    try:
+        if (size := path.stat().st_size) > MOST_GRAPH_BYTES or not path.is_file():
+            raise FileError(
+                f"cannot load {path}: an ONNX model is a file of less than 2 GiB, and this has "
+                f"{size:,} bytes"
+            )
+        return onnx.ModelProto.FromString(path.read_bytes())
+    except OSError as error:
+        raise FileError(f"cannot load {path}: {error.strerror or error}") from None
+    except (DecodeError, UnicodeDecodeError):
+        hint = "; og.load reads opgraph's own files" if path.suffix.lower() == ".opg" else ""
+        raise FileError(f"cannot load {path}: it is damaged, or is no ONNX model{hint}") from None
+
+
+def dtype_of(code: int) -> DType:
+    """The dtype of one of ONNX's element types."""
+    if code not in TensorProto.DataType.values() or code == TensorProto.UNDEFINED:
+        raise DTypeError(f"{code} is no element type of ONNX")
+    dtype = np.dtype(helper.tensor_dtype_to_np_dtype(code))
+    if not is_supported(dtype):
+        raise DTypeError(f"the type {TensorProto.DataType.Name(code).lower()} is not supported")
+    return as_dtype(dtype)
+
+
+class TensorReader:
+    """Reads the tensors of the model at `path`, whose external data must lie in its folder."""
+
+    def __init__(self, path: Path | None) -> None:
+        # Caches keep a model and its data as links into one store, which is then its folder too.
+        homes = [path.parent, Path(os.path.realpath(path)).parent] if path else []
+        self.folders = [Path(os.path.realpath(home)) for home in homes]
+        self.taken: Counter[Path] = Counter()  # bytes, from each file
+
+    def read(self, tensor: TensorProto) -> Array:
+        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+        what = f"the tensor {tensor.name!r}"
+        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+            raise FileError(
+                f"{what} has the impossible shape {format_shape(shape[: MOST_AXES + 1])}"
+            )
+        try:
+            if tensor.data_location == TensorProto.EXTERNAL:
+                content = self._external(tensor, math.prod(shape) * dtype.itemsize, what)
+                array = np.frombuffer(content, dtype).reshape(shape)
+            else:
+                array = numpy_helper.to_array(tensor)
+        except (ValueError, OverflowError):
+            raise FileError(
+                f"{what} does not hold {dtype}{format_shape(shape)}, as it says"
+            ) from None
+        return np.asarray(array.view(np.uint8) != 0) if dtype.kind == "b" else array
+
+    def _external(self, tensor: TensorProto, size: int, what: str) -> bytes:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        what += f" has its data in {location!r}"
+        offset, length = entries.get("offset", "0"), entries.get("length", str(size))
+        if not (offset.isdigit() and length.isdigit()) or int(length) != size:
+            raise FileError(
+                f"{what}, {length} bytes at offset {offset}, but its shape needs {size}"
+            )
+        try:
+            path = self._located(location, what)
+            total = path.stat().st_size
+            if int(offset) + size > total:
+                raise FileError(f"{what}, which ends before the {size} bytes at offset {offset}")
+            self.taken[path] += size
+            if self.taken[path] > _MAX_REREADS * total:
+                raise FileError(f"{what}, whose bytes too many other tensors claim as well")
+            require_memory(2 * size, f"{what}, and")  # A parameter will copy it.
+            with path.open("rb") as file:
+                file.seek(int(offset))
+                return file.read(size)
+        except OSError as error:
+            raise FileError(f"{what}: {error.strerror or error}") from None
+
+    def _located(self, location: str, what: str) -> Path:
+        if not self.folders:
+            raise FileError(f"{what}, but the model has no folder; load that data first")
+        if not isinstance(location, str) or "\0" in location:
+            raise FileError(f"{what}, which is no file's name")
+        path = Path(os.path.realpath(self.folders[0] / location))
+        climbs = os.path.isabs(location) or os.pardir in Path(os.path.normpath(location)).parts
+        if climbs or not any(map(path.is_relative_to, self.folders)):
+            raise FileError(
+                f"{what}, which is outside the model's folder; put the file itself there"
+            )
+        if not path.is_file():
+            raise FileError(f"{what}, but there is no such file")
+        return path

@@ -1,0 +1,185 @@
+"""ONNX's sequences as plain tensors, which is how they pass through a branch or a loop.
+
+A sequence of a fixed length is a tuple of variables. Any other is a `Stack`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from .... import ops
+from ....framework.errors import ArgumentError, DTypeError, ShapeError
+from ....framework.types import dims
+from ....framework.types.dims import Size
+from ....framework.types.dtypes import INT64
+from ....framework.types.shapes import as_axis
+from ....framework.variable import Variable
+from ....ops.tensor.checks import bind_dim, check
+from ....ops.tensor.creation import iota
+from ....ops.tensor.views import pad_axis, slice_axis
+
+Tensors: TypeAlias = tuple[Variable, ...]
+Items: TypeAlias = "Tensors | Stack"  # one of ONNX's sequences
+Passed: TypeAlias = "Variable | Items"  # what a subgraph takes and gives
+
+_UNEVEN = "tensors that are joined must agree on axis {0}, but one has {value} and another more"
+
+
+class EmptySequence(ArgumentError):
+    """An op needs an item of a sequence that has none, so not even the item's type is known."""
+
+
+def resized(x: Variable, axis: int, size: Size) -> Variable:
+    """`x`, cut off or padded with zeros at the end of an axis."""
+    if not dims.is_at_most(x.shape[axis], size):
+        x = slice_axis(x, axis, 0, dims.minimum(x.shape[axis], size))
+    return x if x.shape[axis] == size else pad_axis(x, axis, 0, size)
+
+
+@dataclass(frozen=True)
+class Stack:
+    """A sequence as one tensor, with an item at each position of its first axis.
+
+    Items may differ in size. They are then padded at the end, and for such an axis of the items
+    `sizes` has the true size of each. For the other axes it has None.
+    """
+
+    padded: Variable
+    sizes: tuple[Variable | None, ...]
+
+    @staticmethod
+    def even(x: Variable) -> Stack:
+        return Stack(x, (None,) * (x.ndim - 1))
+
+    @staticmethod
+    def of(*sequences: Items) -> Stack:
+        """The items of all the sequences, one after the other."""
+        parts: list[Stack] = []
+        for items in sequences:
+            parts += [items] if isinstance(items, Stack) else [Stack.even(x[None]) for x in items]
+        if not parts:
+            raise EmptySequence("the sequence is empty")
+        if len({(part.padded.ndim, part.padded.dtype) for part in parts}) > 1:
+            raise ShapeError(
+                "the items of a sequence need one rank and one type, unless its length and all "
+                "positions are known on import"
+            )
+        return parts[0] if len(parts) == 1 else _joined(parts)
+
+    @property
+    def length(self) -> Size:
+        return self.padded.shape[0]
+
+    @property
+    def uneven(self) -> dict[int, Variable]:
+        return {axis: sizes for axis, sizes in enumerate(self.sizes) if sizes is not None}
+
+    def with_sizes(self, axes: Collection[int]) -> Stack:
+        """The same sequence, with `sizes` for at least these axes."""
+        sizes = [
+            ops.full(self.length, size, INT64) if known is None and axis in axes else known
+            for axis, (size, known) in enumerate(
+                zip(self.padded.shape[1:], self.sizes, strict=True)
+            )
+        ]
+        return Stack(self.padded, tuple(sizes))
+
+    def select(self, positions: Variable) -> Stack:
+        return _rebuilt(self, (ops.index_select(x, 0, positions) for x in tensors_of([self])))
+
+    def item(self, position: Variable) -> Variable:
+        x = ops.index_select(self.padded, 0, position)
+        for axis, sizes in self.uneven.items():
+            x = slice_axis(x, axis, 0, bind_dim(ops.index_select(sizes, 0, position), "computed"))
+        return x
+
+    def stacked(self, but: int | None = None) -> Variable:
+        """All items without their padding. They must agree in size, except on the axis `but`."""
+        x = self.padded
+        for axis, sizes in self.uneven.items():
+            if axis != but:
+                largest = ops.max(pad_axis(sizes, 0, 0, sizes.shape[0] + 1))
+                sizes = check(sizes, sizes == largest, _UNEVEN, axis)
+                size = ops.sum(sizes) // dims.maximum(self.length, 1)
+                x = slice_axis(x, axis + 1, 0, bind_dim(size, "computed"))
+        return x
+
+    def concatenated(self, axis: int) -> Variable:
+        axis = as_axis(axis, len(self.sizes))
+        x = ops.flatten(ops.movedim(self.stacked(but=axis), 0, axis), axis, axis + 1)
+        if (sizes := self.sizes[axis]) is None:
+            return x
+        filled = iota(self.padded.shape[axis + 1]) < sizes[:, None]
+        return ops.index_select(x, axis, ops.nonzero(ops.flatten(filled), as_tuple=True)[0])
+
+
+def _joined(parts: Sequence[Stack]) -> Stack:
+    columns = list(zip(*(part.padded.shape[1:] for part in parts), strict=True))
+    uneven = {axis for axis, column in enumerate(columns) if len(set(column)) > 1}
+    uneven.update(*(part.uneven for part in parts))
+    parts = [part.with_sizes(uneven) for part in parts]
+    rows = [tensors_of([part]) for part in parts]
+    for axis in sorted(uneven):
+        largest = functools.reduce(dims.maximum, dict.fromkeys(columns[axis]))
+        for row in rows:
+            row[0] = resized(row[0], axis + 1, largest)
+    return _rebuilt(parts[0], map(ops.concat, zip(*rows, strict=True)))
+
+
+def tensors_of(values: Iterable[Passed]) -> list[Variable]:
+    """The variables that these values are made of."""
+    found: list[Variable] = []
+    for x in values:
+        if isinstance(x, Stack):
+            found += [x.padded, *x.uneven.values()]
+        else:
+            found += x if isinstance(x, tuple) else [x]
+    return found
+
+
+def only_tensors(values: Sequence[Passed]) -> list[Variable]:
+    if not all(isinstance(x, Variable) for x in values):
+        raise DTypeError("it gives a sequence as an output, which must be a tensor")
+    return tensors_of(values)
+
+
+def values_like(models: Iterable[Passed], tensors: Iterable[Variable]) -> list[Passed]:
+    """The inverse of `tensors_of`, for values that have the forms of `models`."""
+    rest = iter(tensors)
+
+    def like(model: Passed) -> Passed:
+        if isinstance(model, Stack):
+            return _rebuilt(model, rest)
+        return tuple(next(rest) for _ in model) if isinstance(model, tuple) else next(rest)
+
+    return [like(model) for model in models]
+
+
+def _rebuilt(model: Stack, tensors: Iterator[Variable]) -> Stack:
+    return Stack(next(tensors), tuple(None if x is None else next(tensors) for x in model.sizes))
+
+
+def in_common_form(value: Passed, other: Passed, local: Collection[str]) -> Passed:
+    """`value`, in a form that can hold `other` too. It is `value` itself if its own can.
+
+    `other` may belong to another block, and have dims that are `local` to that.
+    """
+    if isinstance(value, Variable) != isinstance(other, Variable):
+        raise DTypeError("a value cannot be a tensor at one time and a sequence at another")
+    if isinstance(value, Variable) or isinstance(other, Variable):
+        return value
+    if isinstance(value, tuple) and isinstance(other, tuple) and len(value) == len(other):
+        return value
+    if isinstance(other, Stack):
+        shapes, uneven = [other.padded.shape[1:]], set(other.uneven)
+    else:
+        shapes, uneven = [x.shape for x in other], set()
+    if not tensors_of([value]):
+        shape = [size if dims.symbols_of([size]).isdisjoint(local) else 0 for size in shapes[0]]
+        value = Stack.even(ops.zeros((0, *shape), tensors_of([other])[0].dtype))
+    elif isinstance(value, tuple):
+        value = Stack.of(value)
+    return value if uneven <= value.uneven.keys() else value.with_sizes(uneven)

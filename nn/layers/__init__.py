@@ -1,0 +1,1 @@
+"""Layers, all built of ops."""

@@ -1,0 +1,154 @@
+"""What a Trainer calls as it goes: the base class, checkpoints and early stopping."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...framework.errors import ArgumentError, FileError, RunError
+from ...framework.hints.calls import Checked
+from ...framework.io.atomic import check_writable
+from ...framework.io.files import PathLike, as_path, save
+from ...framework.runtime.job import current_job
+from ...framework.types.dtypes import Array
+from ..arguments import count, number, one_of
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+
+class Callback(metaclass=Checked):
+    """The base of callbacks. Override the methods that you need."""
+
+    every: int = 1  # `on_after_backward` is called where `trainer.step` is a multiple of this
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        """Before the first step, and after a resume."""
+
+    def on_after_backward(self, trainer: Trainer, grads: dict[str, Array]) -> None:
+        """Between the backward pass and the update: the weights are still the old ones.
+
+        `grads` has each trained parameter's gradient by the parameter's name: dense, and before
+        accumulation and clipping. What it holds afterwards is applied.
+        """
+
+    def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        """After each update, with the batch's loss and metrics."""
+
+    def on_epoch_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        """After each epoch and its validation, with the means."""
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        """After the last step, or a stop. It is not called after an error."""
+
+    def close(self) -> None:
+        """Last of all, after an error too."""
+
+
+def _written(trainer: Trainer) -> dict[str, Array]:
+    """The state that steps change: the scope's own arrays. Only rank 0 gets what is in shares."""
+    trainer._collect_state()
+    program, scope = trainer.program, trainer.program.scope
+    held = [x for x in program.states() if x.name not in scope.released]
+    return {x.name: scope.storage(x) for x in held if x in program.global_block().writes}
+
+
+class Checkpoint(Callback):
+    """Saves the program to a `.opg` file: every `every` steps or else each epoch, and at the end.
+
+    State that training has made non-finite is an error, and is not saved.
+    """
+
+    def __init__(self, path: PathLike, every: int | None = None) -> None:
+        self.path = as_path(path, "a checkpoint")
+        if self.path.suffix.lower() != ".opg":
+            raise FileError(f"cannot write a checkpoint to {self.path}: only .opg keeps state")
+        self._interval = None if every is None else count(every, "every")
+        self.saved_step: int | None = None
+        self._exempt: set[str] = set()
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        if not current_job().rank:
+            check_writable(self.path)
+        self.saved_step = None
+        self._exempt = set(self._not_finite(trainer))  # a running minimum, for one
+
+    def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        if self._interval and trainer.step % self._interval == 0:
+            self._save(trainer)
+
+    def on_epoch_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        if not self._interval:
+            self._save(trainer)
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        self._save(trainer)
+
+    @staticmethod
+    def _not_finite(trainer: Trainer) -> list[str]:
+        return [name for name, array in _written(trainer).items() if not np.isfinite(array).all()]
+
+    def _save(self, trainer: Trainer) -> None:
+        # A finite loss can still have a gradient that is not.
+        if spoilt := [x for x in self._not_finite(trainer) if x not in self._exempt]:
+            raise RunError(
+                f"{spoilt[0]} is not finite after {trainer.step:,} steps, so it is not saved"
+            )
+        if not current_job().rank:
+            save(trainer.program, self.path)
+        self.saved_step = trainer.step
+
+
+class EarlyStopping(Callback):
+    """Stops once `monitor` has not improved by more than `min_delta` for `patience` epochs.
+
+    With `restore_best`, the fit ends with the state and the step of the best epoch.
+    """
+
+    def __init__(
+        self,
+        monitor: str = "val_loss",
+        patience: int = 3,
+        min_delta: float = 0.0,
+        mode: str = "min",
+        restore_best: bool = False,
+    ) -> None:
+        self.monitor = monitor
+        self.patience = count(patience, "patience")
+        self.min_delta = number(min_delta, "min_delta", 0)
+        self.restore_best = bool(restore_best)
+        self._sign = 1 if one_of(mode, "mode", ["min", "max"]) == "min" else -1
+        self._reset()
+
+    def _reset(self) -> None:
+        self.best = self._sign * math.inf
+        self.best_step: int | None = None
+        self._waited = 0
+        self._state: dict[str, Array] = {}
+
+    def on_fit_start(self, trainer: Trainer) -> None:
+        if self.monitor not in trainer.metric_names:
+            raise ArgumentError(
+                f"EarlyStopping watches {self.monitor!r}, but this fit measures "
+                f"{', '.join(trainer.metric_names)}; name one of those, or give fit validation data"
+            )
+        self._reset()
+
+    def on_epoch_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
+        value = metrics[self.monitor]
+        if self._sign * (self.best - value) > self.min_delta:
+            self.best, self.best_step, self._waited = value, trainer.step, 0
+            if self.restore_best:
+                self._state = {name: x.copy() for name, x in _written(trainer).items()}
+            return
+        self._waited += 1
+        if self._waited >= self.patience:
+            trainer.stop()
+
+    def on_fit_end(self, trainer: Trainer) -> None:
+        if self.restore_best and self.best_step is not None:
+            trainer.program.scope.update(self._state)
+            trainer.program.scope.step = self.best_step

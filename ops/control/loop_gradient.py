@@ -1,0 +1,215 @@
+"""The gradient of a scan, made of two more scans.
+
+The first is the scan's twin: it takes the same steps, and stacks what the way back needs.
+(`merge_loops` makes one loop of the two.) The second runs the other way and carries the cotangents.
+Both are plain scans of the original inputs, so the result can be differentiated again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ...framework.backward import backpropagate
+from ...framework.block import Block, trace
+from ...framework.composite import CompositeOp
+from ...framework.context import current_block
+from ...framework.operator import OperatorWithKernel
+from ...framework.rewrite import replay, replay_ops
+from ...framework.types.dtypes import is_float
+from ...framework.types.shapes import TensorType
+from ...framework.variable import Variable
+from ..tensor.creation import StopGradient, stop_gradient, zeros
+from ..tensor.views import in_shape
+from .blocks import read_in, remove_inputs
+from .loop_totals import Totals
+from .residuals import Trip, is_cheap
+
+if TYPE_CHECKING:
+    from .loops import Scan
+
+
+@dataclass(frozen=True)
+class _Joint:
+    """A step and its gradient in one block, which takes the step's inputs and then cotangents."""
+
+    block: Block
+    inputs: Sequence[Variable]  # the step's
+    carried: Sequence[Variable]  # the step's next carries
+    cotangents: Mapping[int, Variable]  # by the position of the step's output
+    gradients: Mapping[int, Variable]  # by the position of the step's input
+
+
+def scan_gradients(
+    loop: Scan, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+) -> list[Variable | None]:
+    """A gradient for each input of `loop` that is `wanted` and reached."""
+    joint = _differentiate_step(loop, cotangents, _active_inputs(loop, wanted))
+    _, sequences, captured = loop.parts(range(len(loop.inputs)))
+    trip = Trip(joint.block, [joint.inputs[i] for i in captured], [*joint.cotangents.values()])
+    totals = Totals(trip, [joint.gradients[i] for i in captured if i in joint.gradients])
+
+    # What stands outside the loops for a value of one trip: the same value, or all trips' stacked.
+    outside = {joint.inputs[i]: loop.inputs[i] for i in captured}
+    moved = [x for op in trip.ops for x in op.outputs if x in trip.outside]
+    outside.update(zip(moved, replay_ops(trip.ops, outside, moved), strict=True))
+    stacks = {joint.inputs[i]: loop.inputs[i] for i in sequences}
+    for i, x in joint.cotangents.items():
+        if i >= loop.carries and (given := cotangents[i]) is not None:
+            stacks[x] = given
+
+    carries = [i for i in joint.cotangents if i < loop.carries]
+    sliced = [joint.gradients[i] for i in sequences if i in joint.gradients]
+    to_stack = [x for x in dict.fromkeys([*totals.stacked, *sliced]) if x not in stacks]
+    forward = [x for x in to_stack if x not in trip.backward]
+    ys = [x for x in to_stack if x in trip.backward]
+    results = [*(joint.gradients[i] for i in carries), *totals.accumulated, *ys]
+    forward += trip.residuals(results, {*stacks, *forward})
+    stacks.update(zip(forward, _twin(loop, joint, forward), strict=True))
+
+    first = {joint.cotangents[i]: cotangents[i] for i in carries}
+    outputs = iter(_way_back(loop, trip, first, totals.accumulated, results, stacks, outside))
+    found = {i: next(outputs) for i in carries}
+    sums = {x: next(outputs) for x in totals.accumulated}
+    stacks.update(zip(ys, outputs, strict=True))
+    sums = totals.build(loop.length, sums, stacks, outside)
+    for i, x in joint.gradients.items():
+        if i >= loop.carries:
+            found[i] = (stacks if i in sequences else sums)[x]
+    return [found.get(i) if want else None for i, want in enumerate(wanted)]
+
+
+def _active_inputs(loop: Scan, wanted: Sequence[bool]) -> list[bool]:
+    """The inputs of the step that change with the `wanted` ones, on some trip."""
+    step = loop.step
+    active = {x for x, want in zip(step.inputs, wanted, strict=True) if want}
+    while True:
+        changing = set(active)
+        for op in step.ops:
+            if not changing.isdisjoint(op.inputs):
+                changing.update(x for x in op.outputs if is_float(x.dtype))
+        more = {step.inputs[i] for i in range(loop.carries) if step.outputs[i] in changing}
+        if more <= active:
+            return [x in active for x in step.inputs]
+        active |= more
+
+
+def _differentiate_step(
+    loop: Scan, cotangents: Sequence[Variable | None], active: Sequence[bool]
+) -> _Joint:
+    """The step with its gradient, taking cotangents for only those carries that ever have one."""
+    seeded = {
+        i for i, g in enumerate(cotangents) if g is not None and (i >= loop.carries or active[i])
+    }
+    while True:
+        joint = _trace_joint(loop, sorted(seeded), active)
+        reached = {i for i in joint.gradients if i < loop.carries}
+        if reached <= seeded:
+            return joint
+        seeded |= reached
+
+
+def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _Joint:
+    step, count, ids = loop.step, len(loop.inputs), current_block().ids
+    reached: list[int] = []
+
+    def build(*values: Variable) -> list[Variable]:
+        outputs = _opened(step, values[:count])
+        ops = list(current_block().ops)
+        stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
+        asked = {i: values[i] for i in range(count) if active[i]}
+        targets = [outputs[i] for i in seeded]
+        found = backpropagate(ops, targets, values[count:], [*asked.values()], stopped)
+        gradients = {i: g for i, g in zip(asked, found, strict=True) if g is not None}
+        for i in seeded:  # A carry that the step overwrites still has to hand something back.
+            if i < loop.carries and i not in gradients:
+                gradients[i] = zeros(values[i].shape, values[i].dtype)
+        reached.extend(gradients)
+        return [*outputs[: loop.carries], *gradients.values()]
+
+    like = [*step.inputs[: loop.carries], *step.outputs[loop.carries :]]
+    inputs = [*_described(step.inputs), *(("cotangent", like[i].type) for i in seeded)]
+    rough = trace(build, inputs, ids)
+    block = trace(lambda *values: _opened(rough, values), inputs, ids)  # The rules call composites.
+    return _Joint(
+        block,
+        block.inputs[:count],
+        block.outputs[: loop.carries],
+        dict(zip(seeded, block.inputs[count:], strict=True)),
+        dict(zip(reached, block.outputs[loop.carries :], strict=True)),
+    )
+
+
+def _opened(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
+    """A copy of the block in the plainest ops that have the same gradients.
+
+    Composites without a rule of their own are opened, and ops that change nothing are left out.
+    """
+
+    def stopped_like(olds: Sequence[Variable], news: Sequence[Variable]) -> list[Variable]:
+        pairs = zip(olds, news, strict=True)
+        return [stop_gradient(x) if old.stop_gradient > x.stop_gradient else x for old, x in pairs]
+
+    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
+        if isinstance(op, CompositeOp) and not hasattr(op, "grad"):
+            if type(op).backward is CompositeOp.backward:
+                return stopped_like(op.outputs, _opened(op.body, inputs))
+        elif op.changes_nothing() and not isinstance(op, StopGradient):
+            return stopped_like(op.outputs, inputs)
+        return None
+
+    return replay(block, stopped_like(block.inputs, inputs), rule)
+
+
+def _described(variables: Sequence[Variable]) -> list[tuple[str, TensorType]]:
+    return [(x.name, x.type) for x in variables]
+
+
+def _twin(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Variable]:
+    """The forward `values` of all trips, from a scan that takes the same steps as `loop`."""
+
+    def step(*inputs: Variable) -> list[Variable]:
+        given = dict(zip(joint.inputs, inputs, strict=True))
+        return replay_ops(joint.block.ops, given, [*joint.carried, *values])
+
+    block = trace(step, _described(joint.inputs), current_block().ids)
+    return loop.with_attributes(step=block)(*loop.inputs)[loop.carries :]
+
+
+def _way_back(
+    loop: Scan,
+    trip: Trip,
+    first: Mapping[Variable, Variable | None],
+    accumulated: Sequence[Variable],
+    results: Sequence[Variable],
+    stacks: Mapping[Variable, Variable],
+    outside: Mapping[Variable, Variable],
+) -> Sequence[Variable]:
+    """The scan whose trips give `results`: the next cotangents, the `accumulated`, and slices."""
+    carried = [*first, *accumulated]
+    start = [
+        zeros(x.shape, x.dtype) if g is None else in_shape(g, x.shape)
+        for x, g in [*first.items(), *((x, None) for x in accumulated)]
+    ]
+
+    def step(*inputs: Variable) -> list[Variable]:
+        given = {x: value for x, value in outside.items() if not (x.op and is_cheap(x.op))}
+        given.update(zip(first, inputs, strict=False))
+        given.update(zip(stacks, inputs[len(carried) :], strict=True))
+        outputs = replay_ops(trip.ops, given, results)
+        for position in range(len(first), len(carried)):
+            outputs[position] = inputs[position] + outputs[position]
+        return outputs
+
+    block = trace(step, _described([*carried, *stacks]))
+    offered = dict(zip(block.inputs[len(carried) :], stacks.values(), strict=False))
+    remove_inputs(block, offered.keys() - read_in(block))
+    xs = [offered[x] for x in block.inputs if x in offered]
+    return type(loop)(
+        step=block,
+        carries=len(carried),
+        sequences=len(xs),
+        length=loop.length,
+        reverse=not loop.reverse,
+    )(*start, *xs, *block.captures)

@@ -1,0 +1,327 @@
+"""The loops: `scan` runs a block a known number of times, `while_loop` as long as a test holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from ...framework.block import Block
+from ...framework.context import building_with, default_main_program, dtype_or_default
+from ...framework.errors import ArgumentError, ProgramError, ShapeError
+from ...framework.lowering import Builder, Index, Value
+from ...framework.op_functions import op_function
+from ...framework.registry import register
+from ...framework.runtime.interpreter import Run
+from ...framework.types import dims
+from ...framework.types.dims import Size, evaluate_shape, symbols_of
+from ...framework.types.dtypes import FLOAT64, INT64, Array, result_dtype
+from ...framework.types.shapes import SizeLike, TensorType, as_int, as_size
+from ...framework.variable import Variable
+from ..math.weak import is_number, weakly_typed
+from ..operands import as_variable
+from ..tensor.checks import bind_dim
+from ..tensor.creation import cast
+from .blocks import (
+    PREDICATE,
+    ControlFlowOp,
+    as_predicate,
+    as_type,
+    bound_in,
+    call_back,
+    set_outputs,
+    share_captures,
+    trace_nest,
+)
+from .loop_gradient import scan_gradients
+from .trees import layout, leaves, nested_like
+
+__all__ = ["scan", "while_loop"]
+
+T = TypeVar("T")
+
+
+class LoopOp(ControlFlowOp):
+    """The first `carries` outputs of `step` are its first inputs on the next trip."""
+
+    step: Block
+    carries: int
+
+    def check_step(self, types: Sequence[TensorType]) -> list[TensorType]:
+        """The types of the carries, once `step` is known to take `types` and to keep those."""
+        self.check_block(self.step, f"the body of {self.type}", types)
+        if not 0 <= as_int(self.carries, "carries") <= min(len(types), len(self.step.outputs)):
+            raise ProgramError(f"the body of {self.type} does not have {self.carries} carries")
+        for position in range(self.carries):
+            before, after = self.step.inputs[position], self.step.outputs[position]
+            what = (
+                f"loop variable {position} must keep its type, but it starts as {before.type} "
+                f"and the body gives {after}"
+            )
+            self.require_alike(before, after, what)
+        return list(types[: self.carries])
+
+
+@register
+class Scan(LoopOp):
+    """Runs `step` at each of `length` positions, from the last one down if `reverse`.
+
+    Its inputs are the first carries, `sequences` tensors of which each trip sees one slice, and the
+    captured variables. It gives the last carries, then the other outputs stacked by position.
+    """
+
+    type = "scan"
+    length: Size
+    sequences: int = 0
+    reverse: bool = False
+
+    def parts(self, values: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
+        """One value for each input, split into carries, sequences and captures."""
+        middle = self.carries + self.sequences
+        return values[: self.carries], values[self.carries : middle], values[middle:]
+
+    def infer(self, *inputs: Variable) -> tuple[TensorType, ...]:
+        counts = as_int(self.carries, "carries"), as_int(self.sequences, "sequences")
+        if min(counts) < 0 or sum(counts) > len(inputs):
+            raise ProgramError(f"scan has {len(inputs)} inputs, not {counts[0]} + {counts[1]}")
+        self.length = as_size(self.length)
+        self.require_at_most(0, self.length, "the length of scan cannot be negative")
+        carries, xs, captured = self.parts(inputs)
+        slices = [_slice_type(x) for x in xs]
+        for x in xs:
+            self.require_equal(x.shape[0], self.length, f"scan cannot take its steps along {x}")
+        kept = self.check_step([*(x.type for x in carries), *slices, *(x.type for x in captured)])
+        ys = self.step.outputs[self.carries :]
+        return (*kept, *(TensorType((self.length, *y.shape), y.dtype) for y in ys))
+
+    def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        carries, xs, captured = self.parts(arrays)
+        ys = [
+            run.xp.empty(evaluate_shape(y.shape, run.sizes), y.dtype)
+            for y in self.outputs[self.carries :]
+        ]
+        positions = range(dims.evaluate(self.length, run.sizes))
+        for position in reversed(positions) if self.reverse else positions:
+            slices = [x[position, ...] for x in xs]
+            results = run.iteration(position).call(self.step, [*carries, *slices, *captured])
+            carries = results[: self.carries]
+            for y, result in zip(ys, results[self.carries :], strict=True):
+                y[position] = result
+        return [*carries, *ys]
+
+    def backward(
+        self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+    ) -> Sequence[Variable | None]:
+        return scan_gradients(self, cotangents, wanted)
+
+    def lower(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:
+        first, xs, captured = self.parts(inputs)
+
+        def trip(position: Index, carries: list[Value]) -> tuple[list[Value], list[Value]]:
+            def sliced(x: Value) -> Value:
+                return b.compute(x.shape[1:], lambda i: x[(position, *i)])
+
+            results = b.call(self.step, [*carries, *map(sliced, xs), *captured])
+            return results[: self.carries], results[self.carries :]
+
+        last, ys, _ = b.loop(first, trip, self.length, self.reverse)
+        return (*last, *ys)
+
+
+@register
+class WhileLoop(LoopOp):
+    """Runs `step` for as long as `condition` holds. Both take the carries and the captures.
+
+    It gives the last carries, then the number of trips.
+    """
+
+    type = "while_loop"
+    condition: Block
+
+    def infer(self, *inputs: Variable) -> tuple[TensorType, ...]:
+        types = [x.type for x in inputs]
+        self.check_block(self.condition, "the condition of while_loop", types)
+        if [x.type for x in self.condition.outputs] != [PREDICATE]:
+            raise ProgramError(f"the condition gives {self.condition.outputs}, not one bool")
+        kept = self.check_step(types)
+        if len(self.step.outputs) != self.carries:
+            raise ProgramError(f"the body gives {self.step.outputs} for {self.carries} carries")
+        return (*kept, TensorType((), INT64))
+
+    def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
+        trips = 0
+        carries, captured = arrays[: self.carries], arrays[self.carries :]
+        while run.iteration(trips).call(self.condition, [*carries, *captured])[0]:
+            carries = run.iteration(trips).call(self.step, [*carries, *captured])
+            trips += 1
+        return [*carries, run.xp.asarray(trips, INT64)]
+
+    def backward(
+        self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+    ) -> Sequence[Variable | None]:
+        # Once the trips are counted, the same work is a scan, which can stack each trip's values.
+        trips = bind_dim(self.outputs[-1], "trips")
+        again = Scan(step=self.step, carries=self.carries, length=trips)
+        again.inputs = self.inputs
+        return again.backward(cotangents[:-1], wanted)
+
+    def lower(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:
+        captured = inputs[self.carries :]
+        last, _, trips = b.loop(
+            inputs[: self.carries],
+            lambda _, carries: (b.call(self.step, [*carries, *captured]), []),
+            lambda carries: b.call(self.condition, [*carries, *captured])[0],
+        )
+        return (*last, trips)
+
+
+def _slice_type(x: Variable) -> TensorType:
+    if not x.ndim:
+        raise ShapeError(
+            f"scan steps along the first axis of each of xs, and {x} has none "
+            "(a list is a group of tensors; make a list of numbers an array)"
+        )
+    return TensorType(x.shape[1:], x.dtype)
+
+
+class _Carries:
+    """The values that a loop starts from. One that is a number takes the type that the body gives.
+
+    If the body gives it none, as with a clock `t + 0.1`, it has the default dtype. But a loop that
+    works in float64 carries it as float64, and shows it weakly typed, so that it loses no digits.
+    """
+
+    def __init__(self, first: Sequence[Any]) -> None:
+        self._first, self._exact = first, set[int]()
+        self.values = [as_variable(x) for x in first]
+
+    def shown(self, values: Sequence[Variable]) -> list[Variable]:
+        """The carries, and whatever follows them, as the user's code gets them."""
+        return [weakly_typed(x) if at in self._exact else x for at, x in enumerate(values)]
+
+    def trace(
+        self, step: Callable[..., tuple[Any, Any]], slices: Sequence[TensorType]
+    ) -> tuple[Block, Any]:
+        """The block of `step(*carries, *slices) -> (carries, y)`, and its `y`.
+
+        When a carry changes its type the body is traced again, unless it creates state, which
+        would then exist twice.
+        """
+        variables, retries = default_main_program().global_block().vars, 2 * len(self._first) + 1
+        while True:
+            declared = len(variables)
+            inputs = [*(("carry", x.type) for x in self.values), *(("x", type) for type in slices)]
+            block, (results, y) = trace_nest(
+                lambda *values: step(*self.shown(values)), inputs, "the body of a loop"
+            )
+            if not retries or len(variables) != declared or not self._retype(block, results):
+                break
+            retries -= 1
+        with building_with(block=block):
+            results = [cast(x, FLOAT64) if at in self._exact else x for at, x in enumerate(results)]
+        types = [*(x.type for x in self.values), *(None for _ in leaves(y))]
+        set_outputs(block, [*results, *leaves(y)], types)
+        return block, y
+
+    def _retype(self, block: Block, results: Sequence[Any]) -> bool:
+        """Give the numbers the types that this trace calls for, and tell whether any changed."""
+        numbers = {at: x for at, x in enumerate(self.values) if is_number(self._first[at])}
+        if self._exact:
+            return False
+        types = {
+            at: type
+            for at, x in numbers.items()
+            if (type := _widened(x, results[at], block)) != x.type
+        }
+        if not types and any(x.dtype == FLOAT64 for x in block.inputs):
+            narrow = TensorType((), dtype_or_default())
+            self._exact = {
+                at for at, x in numbers.items() if x.type == narrow and x.dtype != FLOAT64
+            }
+            types = dict.fromkeys(self._exact, TensorType((), FLOAT64))
+        for at, type in types.items():
+            self.values[at] = as_type(self._first[at], type)
+        return bool(types)
+
+
+def _widened(carry: Variable, result: Any, block: Block) -> TensorType:
+    """The type of a carry that starts as a number, given what the body makes of it."""
+    if not isinstance(result, Variable) or symbols_of(result.shape).intersection(bound_in(block)):
+        return carry.type
+    return TensorType(carry.shape or result.shape, result_dtype([result.dtype], [carry.dtype]))
+
+
+def _next_carries(first: Any, returned: Any) -> list[Any]:
+    if layout(returned) != layout(first):
+        raise ProgramError(
+            f"the body must give its loop variables as it gets them, as {layout(first)}, "
+            f"but gives {layout(returned)}"
+        )
+    return leaves(returned)
+
+
+@op_function
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: SizeLike | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Call `step(carry, x) -> (carry, y)` on each slice of `xs`, and give `(carry, ys)`.
+
+    Each of `init`, `xs` and `y` is a variable, None, or tuples, lists or dicts of those. Without
+    `xs`, give `length`. With `reverse` the last slice comes first; `ys` keeps the order of `xs`.
+    """
+    if not callable(step):
+        raise ArgumentError(f"the step of scan must be a function, not {step!r}")
+    first, sequences = leaves(init), [as_variable(x) for x in leaves(xs)]
+    slices = [_slice_type(x) for x in sequences]
+    if length is None and not sequences:
+        raise ArgumentError("scan needs xs or a length, to know how many steps to take")
+
+    def flat_step(*values: Variable) -> tuple[list[Any], Any]:
+        arguments = nested_like(init, values), nested_like(xs, values[len(first) :])
+        result = call_back(step, arguments, "scan calls step(carry, x)")
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise ProgramError(f"the step of scan must give (carry, y), not {result!r}")
+        return _next_carries(init, result[0]), result[1]
+
+    carries = _Carries(first)
+    block, y = carries.trace(flat_step, slices)
+    outputs = Scan(
+        step=block,
+        carries=len(first),
+        sequences=len(sequences),
+        length=sequences[0].shape[0] if length is None else as_size(length),
+        reverse=bool(reverse),
+    )(*carries.values, *sequences, *block.captures)
+    return nested_like(init, carries.shown(outputs)), nested_like(y, outputs[len(first) :])
+
+
+@op_function
+def while_loop(
+    cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Sequence[Any]
+) -> list[Any]:
+    """Replace `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds, and give them."""
+    if not callable(cond) or not callable(body):
+        raise ArgumentError(f"while_loop takes two functions, not {cond!r} and {body!r}")
+    if not isinstance(loop_vars, (tuple, list)) or not leaves(loop_vars):
+        raise ArgumentError(f"loop_vars must be a list of at least one value, not {loop_vars!r}")
+    first = list(loop_vars)
+
+    def flat_body(*values: Variable) -> tuple[list[Any], None]:
+        result = call_back(body, nested_like(first, values), "while_loop calls body(*loop_vars)")
+        return _next_carries(first, [result] if layout([result]) == layout(first) else result), None
+
+    def flat_cond(*values: Variable) -> Variable:
+        shown = nested_like(first, carries.shown(values))
+        result = call_back(cond, shown, "while_loop calls cond(*loop_vars)")
+        return as_predicate(result, "the condition of while_loop")
+
+    carries = _Carries(leaves(first))
+    step, _ = carries.trace(flat_body, ())
+    condition, holds = trace_nest(flat_cond, [("carry", x.type) for x in carries.values], "cond")
+    set_outputs(condition, [holds], [None])
+    captured = share_captures(step, condition)
+    loop = WhileLoop(condition=condition, step=step, carries=len(carries.values))
+    return nested_like(first, carries.shown(loop(*carries.values, *captured)))

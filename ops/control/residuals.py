@@ -1,0 +1,105 @@
+"""Which values of a loop's trips its gradient keeps, and which it computes again."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Sequence
+
+from ...framework.block import Block
+from ...framework.composite import CompositeOp
+from ...framework.operator import OperatorWithKernel
+from ...framework.types import dims
+from ...framework.types.dtypes import is_float
+from ...framework.variable import Variable
+from .blocks import ControlFlowOp
+
+_TYPICAL_SIZE = 64  # stands for a named dim when the sizes of values are compared
+
+
+def is_cheap(op: OperatorWithKernel) -> bool:
+    """Whether computing the op again, fused into its readers, beats writing and reading it."""
+    if isinstance(op, CompositeOp):
+        return all(map(is_cheap, op.body.ops))
+    on_integers = op.is_elementwise and not op.can_fail and not is_float(op.outputs[0].dtype)
+    return op.is_cheap or op.is_view or on_integers
+
+
+class Trip:
+    """One trip of a loop together with its gradient, and what each value there depends on."""
+
+    def __init__(
+        self, block: Block, captured: Sequence[Variable], cotangents: Sequence[Variable]
+    ) -> None:
+        self.ops = block.ops
+        self.binders = {op.binds: op for op in block.ops if op.binds}
+        self.backward = set(cotangents)  # known only on the way back
+        self.varying = set(block.inputs).difference(captured)
+        self.outside = set(captured)  # may be computed before the loop, even if that makes no trip
+        for op in block.ops:
+            sources = self.sources(op)
+            if not self.backward.isdisjoint(sources):
+                self.backward.update(op.outputs)
+            if op.random or not self.varying.isdisjoint(sources):
+                self.varying.update(op.outputs)
+            elif self.outside.issuperset(sources) and self._can_move(op):
+                self.outside.update(op.outputs)
+
+    def _can_move(self, op: OperatorWithKernel) -> bool:
+        own_dims = op.binds or not op.symbols.isdisjoint(self.binders)
+        return not (own_dims or op.can_fail or isinstance(op, ControlFlowOp))
+
+    def sources(self, op: OperatorWithKernel) -> list[Variable]:
+        """The op's inputs, and the values that size the dims that it uses."""
+        found, ops = [], [op]
+        for reader in ops:
+            found += reader.inputs
+            names = sorted(reader.symbols & self.binders.keys())
+            ops += [self.binders[name] for name in names if self.binders[name] not in ops]
+        return found
+
+    def can_stack(self, x: Variable) -> bool:
+        """Whether `x` has the same shape on every trip."""
+        return dims.symbols_of(x.shape).isdisjoint(self.binders)
+
+    def residuals(self, outputs: Iterable[Variable], free: Collection[Variable]) -> list[Variable]:
+        """The forward values to stack so that the way back can compute `outputs` cheaply.
+
+        They are the cut of the fewest bytes between the values that are costly or impossible to
+        compute again and those that the way back reads. The `free` ones are stacked anyway.
+        """
+        import networkx
+
+        def is_candidate(x: Variable) -> bool:
+            return x in self.varying and x not in self.backward and x not in free
+
+        graph = networkx.DiGraph()
+        graph.add_nodes_from(["costly", "read"])
+        read = [x for x in self._read_on_the_way_back(outputs) if is_candidate(x)]
+        values, numbers = list(read), {x: number for number, x in enumerate(read)}
+        graph.add_edges_from((("kept", number), "read") for number in numbers.values())
+        for number, x in enumerate(values):  # An edge without a capacity cannot be cut.
+            cost = {"capacity": _bytes(x)} if self.can_stack(x) else {}
+            graph.add_edge(("made", number), ("kept", number), **cost)
+            if x.op is None or (cost and not is_cheap(x.op)):
+                graph.add_edge("costly", ("made", number))
+                continue
+            for source in filter(is_candidate, self.sources(x.op)):
+                if source not in numbers:
+                    numbers[source] = len(values)
+                    values.append(source)
+                graph.add_edge(("kept", numbers[source]), ("made", number))
+        _, (before, after) = networkx.minimum_cut(graph, "costly", "read")
+        return [x for n, x in enumerate(values) if ("made", n) in before and ("kept", n) in after]
+
+    def _read_on_the_way_back(self, outputs: Iterable[Variable]) -> list[Variable]:
+        read = dict.fromkeys(outputs)
+        for op in reversed(self.ops):
+            if any(x in read and x in self.backward for x in op.outputs):
+                read.update(dict.fromkeys(self.sources(op)))
+        return list(read)
+
+
+def _bytes(x: Variable) -> int:
+    """About the size of `x`, plus one, so that of two equal cuts that of fewer values wins."""
+    count = dims.product(x.shape)
+    typical = dict.fromkeys(dims.symbols_of([count]), _TYPICAL_SIZE)
+    return abs(dims.evaluate(count, typical)) * x.dtype.itemsize + 1

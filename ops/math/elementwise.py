@@ -1,0 +1,86 @@
+"""Base classes of the ops that apply one scalar function to every element, and `where`."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from ...framework.lowering import Builder, Indices, Scalar, Value
+from ...framework.op_functions import op_function
+from ...framework.operator import Gradients, OperatorWithKernel
+from ...framework.registry import register
+from ...framework.types.dtypes import BOOL, Array, ArrayModule
+from ...framework.types.shapes import TensorType
+from ...framework.variable import Variable
+from ..operands import Operand, as_variable, promoted, require_dtype
+from ..tensor.views import stretched
+
+__all__ = ["where"]
+
+
+def broadcast_read(x: Value, indices: Indices) -> Scalar:
+    """The element of `x` that broadcasting puts at `indices`."""
+    trailing = indices[len(indices) - len(x.shape) :]
+    return x[[0 if size == 1 else i for size, i in zip(x.shape, trailing, strict=True)]]
+
+
+class ElementwiseOp(OperatorWithKernel):
+    """Broadcasts inputs of one dtype, and lowers to the scalar function named like its `type`."""
+
+    is_elementwise = True
+    kinds: ClassVar[str] = "bif"  # of the dtypes that it takes: bool, integer, float
+    predicate: ClassVar[bool] = False  # gives bools
+
+    def __call__(self, *inputs: Any) -> Any:
+        if len(inputs) > 1 and all(isinstance(x, Variable) for x in inputs):
+            return super().__call__(*stretched(inputs))
+        return super().__call__(*inputs)
+
+    def _infer(self, *inputs: Variable) -> TensorType:
+        dtype = require_dtype(self.type, self.kinds, *inputs)
+        return TensorType(self.broadcast(*inputs), BOOL if self.predicate else dtype)
+
+    def lower(self, b: Builder, *inputs: Value) -> Value:
+        return b.compute(
+            self.outputs[0].shape,
+            lambda i: b.apply(self.type, *(broadcast_read(x, i) for x in inputs)),
+        )
+
+
+class UnaryOp(ElementwiseOp):
+    def infer(self, x: Variable) -> TensorType:
+        return self._infer(x)
+
+
+class BinaryOp(ElementwiseOp):
+    def infer(self, x: Variable, y: Variable) -> TensorType:
+        return self._infer(x, y)
+
+
+@register
+class Where(ElementwiseOp):
+    """`x` where the condition holds, else `y`. Gradients too are selected, not multiplied."""
+
+    type = "where"
+    is_cheap = True
+    linear_inputs = ((1, 2),)
+    only_moves = True
+
+    def infer(self, condition: Variable, x: Variable, y: Variable) -> TensorType:
+        require_dtype("the condition of where", "b", condition)
+        return TensorType(self.broadcast(condition, x, y), require_dtype(self.type, "bif", x, y))
+
+    def kernel(self, xp: ArrayModule, condition: Array, x: Array, y: Array) -> Array:
+        return xp.where(condition, x, y)
+
+    def grad(self, g: Variable, out: Variable, condition: Variable, *_: Variable) -> Gradients:
+        return None, where(condition, g, 0), where(condition, 0, g)
+
+
+@op_function
+def where(condition: Operand, x: Operand, y: Operand) -> Variable:
+    """`x` where `condition` holds, else `y`.
+
+    Both sides are computed and differentiated, so `where(x > 0, log(x), 0)` has a NaN gradient at
+    0. Guard the input too: `where(x > 0, log(where(x > 0, x, 1)), 0)`.
+    """
+    return Where()(as_variable(condition), *promoted(x, y))

@@ -1,0 +1,221 @@
+"""Powers, and logarithms to other bases."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+import numpy as np
+
+from ...framework.composite import CompositeOp
+from ...framework.errors import ArgumentError
+from ...framework.operator import Gradients
+from ...framework.registry import register
+from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, is_float
+from ...framework.variable import Variable
+from ..operands import Operand, as_float, common_dtype, promoted, require_dtype
+from ..tensor.creation import cast, ones_like, zeros_like
+from .arithmetic import maximum
+from .elementwise import BinaryOp, where
+from .exponential import exp, log, log1p, sqrt
+from .piecewise import abs, isinf
+from .rounding import round
+from .weak import math_function
+
+__all__ = ["exp2", "log2", "log10", "logaddexp", "pow", "reciprocal", "rsqrt", "square"]
+
+
+@register
+class Pow(BinaryOp):
+    """`x` to the power of `y`. An integer to a negative power is truncated towards 0."""
+
+    type = "pow"
+    kinds = "if"
+
+    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
+        if is_float(x.dtype):
+            # NumPy takes a square root for a lone 0.5, which differs at minus infinity.
+            return xp.where((x == -math.inf) & (y == 0.5), -x, xp.power(x, y))
+        whole = xp.power(x, xp.where(y < 0, y & 1, y))
+        return xp.where((y < 0) & (xp.abs(x) != 1), xp.zeros_like(whole), whole)
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        for_base = where(y == 0, 0, g * (y * pow(x, y - 1)))
+        return for_base, g * where((x == 0) & (y >= 0), 0, out * log(x))
+
+
+@register
+class FixedPow(CompositeOp):
+    """`x` to a fixed power. The common ones are products, quotients and square roots."""
+
+    type = "fixed_pow"
+    exponent: int | float
+
+    def decompose(self, x: Variable) -> Variable:
+        require_dtype("pow", "if", x)
+        if not is_float(x.dtype) and not (isinstance(self.exponent, int) and self.exponent >= 0):
+            raise ArgumentError(
+                f"pow cannot raise the integers {x} to the power {self.exponent}; cast them first"
+            )
+        match self.exponent:
+            case 0:
+                return ones_like(x)
+            case 1:
+                return x
+            case 2:
+                return x * x
+            case 3:
+                return x * x * x
+            case 4:
+                return square(x * x)
+            case 0.5:
+                return sqrt(x)
+            case -0.5 | -1 | -2:
+                return 1 / pow(x, -self.exponent)
+        return Pow()(*promoted(x, self.exponent))
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        match self.exponent:
+            case 0:
+                return zeros_like(x)
+            case 1:
+                return g
+            case 2:
+                return g * (2 * x)
+            case -0.5:  # x ** -1.5, which is positive at -0 and 0 at minus infinity
+                return g * (-0.5 * where(x == -math.inf, 0, abs(out) ** 3))
+        return g * (self.exponent * pow(x, self.exponent - 1))
+
+
+@register
+class Rsqrt(CompositeOp):
+    """One over the square root."""
+
+    type = "rsqrt"
+
+    def decompose(self, x: Variable) -> Variable:
+        return 1 / sqrt(x)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return -0.5 * g * (out * out * out)
+
+
+@register
+class Reciprocal(CompositeOp):
+    """One over `x`."""
+
+    type = "reciprocal"
+
+    def decompose(self, x: Variable) -> Variable:
+        return 1 / x
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return -g * (out * out)
+
+
+@register
+class Exp2(CompositeOp):
+    """2 to the power of `x`."""
+
+    type = "exp2"
+
+    def decompose(self, x: Variable) -> Variable:
+        return pow(2.0, x)
+
+
+class LogarithmOp(CompositeOp):
+    """A logarithm that is exact at the powers of its base, as a quotient of two logs is not."""
+
+    base: ClassVar[int]
+
+    def decompose(self, x: Variable) -> Variable:
+        dtype = require_dtype(self.type, "f", x)
+        quotient = log(cast(x, FLOAT64)) / math.log(self.base)
+        if dtype != FLOAT64:
+            return cast(quotient, dtype)
+        nearest = round(quotient)
+        return where(pow(self.base, nearest) == x, nearest, quotient)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return g / (x * math.log(self.base))
+
+
+@register
+class Log2(LogarithmOp):
+    """The logarithm to base 2."""
+
+    type = "log2"
+    base = 2
+
+
+@register
+class Log10(LogarithmOp):
+    """The logarithm to base 10."""
+
+    type = "log10"
+    base = 10
+
+
+@register
+class LogAddExp(CompositeOp):
+    """`log(exp(x) + exp(y))`, without overflow."""
+
+    type = "logaddexp"
+
+    def decompose(self, x: Variable, y: Variable) -> Variable:
+        return where(isinf(x) & (x == y), x, maximum(x, y) + log1p(exp(-abs(x - y))))
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        return g / (1 + exp(y - x)), g / (1 + exp(x - y))
+
+
+@math_function
+def pow(x: Operand, exponent: Operand) -> Variable:
+    """`x` to the power of `exponent`. Small literal powers cost only a few multiplications."""
+    if isinstance(exponent, np.generic):
+        exponent = exponent.item()
+    if isinstance(exponent, (int, float)):
+        return FixedPow(exponent=exponent)(cast(x, common_dtype(x, exponent)))
+    return Pow()(*promoted(x, exponent))
+
+
+@math_function
+def square(x: Operand) -> Variable:
+    """`x * x`."""
+    return pow(x, 2)
+
+
+@math_function
+def rsqrt(x: Operand) -> Variable:
+    """One over the square root."""
+    return Rsqrt()(as_float(x))
+
+
+@math_function
+def reciprocal(x: Operand) -> Variable:
+    """One over `x`."""
+    return Reciprocal()(as_float(x))
+
+
+@math_function
+def exp2(x: Operand) -> Variable:
+    """2 to the power of `x`."""
+    return Exp2()(as_float(x))
+
+
+@math_function
+def log2(x: Operand) -> Variable:
+    """The logarithm to base 2."""
+    return Log2()(as_float(x))
+
+
+@math_function
+def log10(x: Operand) -> Variable:
+    """The logarithm to base 10."""
+    return Log10()(as_float(x))
+
+
+@math_function
+def logaddexp(x: Operand, y: Operand) -> Variable:
+    """`log(exp(x) + exp(y))`, without overflow."""
+    return LogAddExp()(*promoted(x, y, floating=True))

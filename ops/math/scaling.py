@@ -1,0 +1,39 @@
+"""The op that scales gradients on their way into float16, and back on their way out."""
+
+from __future__ import annotations
+
+from ...framework.errors import ShapeError
+from ...framework.lowering import Builder, Value
+from ...framework.operator import Gradients, OperatorWithKernel
+from ...framework.registry import register
+from ...framework.types.dtypes import Array, ArrayModule
+from ...framework.types.shapes import TensorType
+from ...framework.variable import Variable
+from ..operands import require_dtype
+
+
+@register
+class ScaleGradient(OperatorWithKernel):
+    """The same value, whose gradient is multiplied by a number, or with `inverse` divided."""
+
+    type = "scale_gradient"
+    is_view = is_elementwise = True
+    linear_inputs = ((0,),)
+    only_moves = True
+    inverse: bool = False
+
+    def infer(self, x: Variable, scale: Variable) -> TensorType:
+        if scale.ndim:
+            raise ShapeError(f"scale_gradient scales by one number, not by {scale}")
+        return TensorType(x.shape, require_dtype(self.type, "f", x, scale))
+
+    def kernel(self, xp: ArrayModule, x: Array, scale: Array) -> Array:
+        return x
+
+    def grad(self, g: Variable, out: Variable, x: Variable, scale: Variable) -> Gradients:
+        # The gradient of this gradient crosses the same border the other way.
+        scaled = g * (1 / scale if self.inverse else scale)
+        return ScaleGradient(inverse=not self.inverse)(scaled, scale), None
+
+    def lower(self, b: Builder, x: Value, scale: Value) -> Value:
+        return x

@@ -1,0 +1,118 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+
+from ...framework.composite import CompositeOp
+from ...framework.errors import ShapeError
+from ...framework.op_functions import op_function
+from ...framework.registry import register
+from ...framework.types.dims import Dim, Size
+from ...framework.types.dtypes import BOOL, INT32, DType, computing_dtype, is_float
+from ...framework.variable import Variable
+from ..linalg.contraction import batched_contract
+from ..math.elementwise import where
+from ..math.exponential import sqrt
+from ..operands import Operand, require_dtype
+from ..tensor.creation import as_array, cast, iota
+from ..tensor.views import reshape
+from .dropout import dropout
+from .options import as_real, float_inputs, require_broadcast
+from .softmax import Softmax
+
+__all__ = ["scaled_dot_product_attention"]
+
+
+@register
+class Attention(CompositeOp):
+    """`softmax(query @ key.T * scale + mask) @ value`. A query that may see no key gives zeros."""
+
+    type = "scaled_dot_product_attention"
+    is_product = True
+    dropout_p: float = 0.0
+    is_causal: bool = False
+    scale: float | None = None
+    enable_gqa: bool = False
+
+    def decompose(
+        self, query: Variable, key: Variable, value: Variable, mask: Variable | None
+    ) -> Variable:
+        require_dtype(self.type, "f", query, key, value)
+        for x in (query, key, value):
+            if x.ndim < 2 + self.enable_gqa:
+                heads = "heads, " * self.enable_gqa
+                raise ShapeError(f"attention takes [..., {heads}length, features], not {x}")
+        what = f"the query {query} and the key {key} differ in their features"
+        self.require_equal(query.shape[-1], key.shape[-1], what)
+        what = f"the key {key} and the value {value} differ in length"
+        self.require_equal(key.shape[-2], value.shape[-2], what)
+        # Scores in half precision would overflow, and exp would magnify their rounding.
+        scores = self._product(query, key, ("qe", "ke", "qk"), unrounded=True)
+        scores = scores * self._scale(query.shape[-1], scores.dtype)
+        # The backward pass repeats these ops, and the compiler merges them with the originals.
+        weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
+        weights = cast(dropout(weights, self.dropout_p), value.dtype)
+        return self._product(weights, value, ("qk", "kv", "qv"))
+
+    def _scale(self, features: Size, dtype: DType) -> Variable | float:
+        if self.scale is not None:
+            return as_real(self.scale, "scale")
+        if isinstance(features, Dim):
+            return 1 / sqrt(cast(features, dtype))
+        return 1 / math.sqrt(max(features, 1))
+
+    def _masked(self, scores: Variable, mask: Variable | None) -> Variable:
+        if mask is not None:
+            require_broadcast(self, mask, scores.shape, "mask")
+            if mask.dtype == BOOL:
+                scores = where(mask, scores, -math.inf)
+            else:
+                require_dtype("an attention mask that is not of bools", "f", mask)
+                scores = scores + cast(mask, scores.dtype)
+        if self.is_causal:
+            queries, keys = (cast(iota(size), INT32) for size in scores.shape[-2:])
+            scores = where(reshape(queries, (*queries.shape, 1)) >= keys, scores, -math.inf)
+        return scores
+
+    def _product(
+        self, x: Variable, y: Variable, labels: tuple[str, str, str], unrounded: bool = False
+    ) -> Variable:
+        """A product of matrices by their labels. Heads of `x` may share one of `y`."""
+        mismatch = f"{y} differs from the query in batch or heads (for fewer, pass enable_gqa)"
+        if not self.enable_gqa or y.shape[-3] in (1, x.shape[-3]):
+            return batched_contract(self, x, y, labels, mismatch, unrounded)
+        heads, groups = x.shape[-3], y.shape[-3]
+        what = f"the {heads} heads of the query do not divide among the {groups} of {y}"
+        self.require_equal(heads, heads // groups * groups, what)
+        x = reshape(x, (*x.shape[:-3], groups, heads // groups, *x.shape[-2:]))
+        grouped = f"r{labels[0]}", labels[1], f"r{labels[2]}"
+        found = batched_contract(self, x, y, grouped, mismatch, unrounded)
+        return reshape(found, (*found.shape[:-4], heads, *found.shape[-2:]))
+
+
+@op_function
+def scaled_dot_product_attention(
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Variable:
+    """`softmax(query @ key.T * scale + mask) @ value`, on [..., heads, length, features].
+
+    A mask of bools is True where a query may see a key; one of floats is added to the scores. With
+    `is_causal`, query i sees only keys up to i. A query that may see no key gives zeros. `scale` is
+    `1 / sqrt(features)` by default. With `enable_gqa`, keys and values may have fewer heads.
+    """
+    inputs = float_inputs(query, key, value, required=3)
+    if attn_mask is not None and not isinstance(attn_mask, Variable):
+        is_added = is_float(as_array(attn_mask).dtype)
+        attn_mask = as_array(attn_mask, computing_dtype(inputs[0].dtype) if is_added else None)
+    op = Attention(
+        dropout_p=dropout_p, is_causal=bool(is_causal), scale=scale, enable_gqa=bool(enable_gqa)
+    )
+    return op(*inputs, attn_mask)

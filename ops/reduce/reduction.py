@@ -1,0 +1,181 @@
+"""The primitive reductions, and the mean."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from ...framework.composite import CompositeOp
+from ...framework.errors import ArgumentError
+from ...framework.labels import AxisLabels
+from ...framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
+from ...framework.op_functions import op_function
+from ...framework.operator import Gradients, OperatorWithKernel
+from ...framework.registry import register
+from ...framework.types.dims import Shape, product
+from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
+from ...framework.types.shapes import Axes, TensorType, as_axes
+from ...framework.variable import Variable
+from ..operands import Operand, as_variable, require_dtype
+from ..tensor.creation import cast
+from ..tensor.views import expand, reshape
+
+__all__ = ["max", "mean", "min", "sum"]
+
+
+def reduced_axes(x: Variable, axis: Axes) -> tuple[int, ...]:
+    """Sorted axes. As in PyTorch, a 0-d tensor accepts the axes 0 and -1."""
+    if isinstance(axis, Variable):
+        raise ArgumentError(
+            f"an axis is an integer, not {axis}; og.maximum and og.minimum take two tensors"
+        )
+    return tuple(sorted(as_axes(axis, x.ndim if axis is None else x.ndim or 1)))
+
+
+def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
+    """`shape` with 1 for each of `axes`."""
+    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+
+
+def accumulable(x: Operand, dtype: DTypeLike | None) -> Variable:
+    """`x` in the dtype of its sum or product: `dtype`, or else int64 unless it is a float."""
+    x = as_variable(x)
+    return cast(x, (x.dtype if is_float(x.dtype) else INT64) if dtype is None else dtype)
+
+
+class ReduceOp(OperatorWithKernel):
+    """Combines the elements along `axes`."""
+
+    combiner: ClassVar[Combiner]
+    kinds: ClassVar[str] = "if"
+    axes: tuple[int, ...]
+    keepdims: bool = False
+
+    def axis_labels(self) -> AxisLabels:
+        axes = range(self.inputs[0].ndim)
+        kept = [None if a in self.axes else a for a in axes if self.keepdims or a not in self.axes]
+        return AxisLabels([axes], kept, self.combiner)
+
+    def infer(self, x: Variable) -> TensorType:
+        self.axes = reduced_axes(x, self.axes)[: x.ndim]
+        shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
+        dtype = require_dtype(self.type, self.kinds, x)
+        return TensorType(kept_shape(x.shape, self.axes) if self.keepdims else shape, dtype)
+
+    def restored(self, reduced: Variable, x: Variable) -> Variable:
+        """A value of the result's shape, made to broadcast against the input."""
+        return reduced if self.keepdims else reshape(reduced, kept_shape(x.shape, self.axes))
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        kept = [axis for axis in range(len(x.shape)) if self.keepdims or axis not in self.axes]
+
+        def element(outer: Indices, inner: Indices) -> Scalar:
+            at = dict(zip(kept, outer, strict=True)) | dict(zip(self.axes, inner, strict=True))
+            return x[[at[axis] for axis in range(len(x.shape))]]
+
+        extents = tuple(x.shape[axis] for axis in self.axes)
+        return b.reduce(self.combiner, self.outputs[0].shape, extents, element)
+
+
+@register
+class Sum(ReduceOp):
+    """The sum along axes."""
+
+    type = "sum"
+    linear_inputs = ((0,),)
+    combiner = "add"
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        # NumPy adds pairwise only along the last axis, so long float32 columns need more bits.
+        wide = FLOAT64 if is_float(x.dtype) else x.dtype
+        return xp.sum(x, self.axes, wide, keepdims=self.keepdims).astype(x.dtype)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return expand(self.restored(g, x), x.shape)
+
+
+class ExtremeOp(ReduceOp):
+    kinds = "bif"
+    allow_empty: bool = False  # then the result for no elements is the value that any would beat
+
+    def infer(self, x: Variable) -> TensorType:
+        result = super().infer(x)
+        for axis in () if self.allow_empty else self.axes:
+            what = f"{self.type} of nothing is undefined, and axis {axis} of {x} has size 0"
+            self.require_at_most(1, x.shape[axis], what)
+        return result
+
+    def of_nothing(self, xp: ArrayModule, x: Array) -> Array:
+        shape = xp.sum(x, self.axes, keepdims=self.keepdims).shape
+        return xp.full(shape, neutral(self.combiner, x.dtype), x.dtype)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        hit = cast(x == self.restored(out, x), x.dtype)
+        return self.restored(g, x) / sum(hit, self.axes, keepdims=True) * hit
+
+
+@register
+class Max(ExtremeOp):
+    """The largest element along axes. NaN wins; tied elements share the gradient evenly."""
+
+    type = "max"
+    combiner = "maximum"
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.max(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
+
+
+@register
+class Min(ExtremeOp):
+    """The smallest element along axes. NaN wins; tied elements share the gradient evenly."""
+
+    type = "min"
+    combiner = "minimum"
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return xp.min(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
+
+
+@register
+class Mean(CompositeOp):
+    """The mean along axes. That of nothing is NaN."""
+
+    type = "mean"
+    axes: tuple[int, ...]
+    keepdims: bool = False
+
+    def decompose(self, x: Variable) -> Variable:
+        require_dtype(self.type, "f", x)
+        total = sum(x, self.axes, self.keepdims)
+        return total / product(x.shape[axis] for axis in reduced_axes(x, self.axes)[: x.ndim])
+
+
+@op_function
+def sum(
+    x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Variable:
+    """The sum along `axis`, by default of everything. Integers and bools give int64."""
+    x = accumulable(x, dtype)
+    return Sum(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+
+
+@op_function
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The largest element along `axis`, like PyTorch's `amax`."""
+    x = as_variable(x)
+    return Max(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+
+
+@op_function
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The smallest element along `axis`, like PyTorch's `amin`."""
+    x = as_variable(x)
+    return Min(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+
+
+@op_function
+def mean(
+    x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Variable:
+    """The mean along `axis`, by default of everything."""
+    x = as_variable(x) if dtype is None else cast(x, dtype)
+    return Mean(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)

@@ -1,0 +1,162 @@
+"""Adding, removing, merging and reordering axes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ...framework.composite import CompositeOp
+from ...framework.errors import ArgumentError, ShapeError
+from ...framework.op_functions import op_function
+from ...framework.registry import register
+from ...framework.types import dims
+from ...framework.types.dims import Size, product
+from ...framework.types.shapes import (
+    Axes,
+    ShapeLike,
+    SizeLike,
+    as_axes,
+    as_axis,
+    as_shape,
+    as_size,
+    replaced,
+)
+from ...framework.variable import Variable
+from ..operands import Operand, as_variable
+from .views import reshape, resolved_shape, slice_axis, transpose
+
+__all__ = ["flatten", "flip", "movedim", "narrow", "squeeze", "swapaxes", "unflatten", "unsqueeze"]
+
+
+def axis_of(x: Variable, axis: int) -> int:
+    """`axis` counted from the front. As in PyTorch, a 0-d tensor accepts 0 and -1."""
+    return as_axis(axis, max(x.ndim, 1))
+
+
+def wrapped(position: Size, size: Size) -> Size:
+    """A position that counts from the end if it is negative."""
+    return position + size * dims.minimum(dims.maximum(-position, 0), 1)
+
+
+@register
+class Squeeze(CompositeOp):
+    """Removes those of `axes` whose size is a literal 1."""
+
+    type = "squeeze"
+    axes: tuple[int, ...]
+
+    def decompose(self, x: Variable) -> Variable:
+        axes = as_axes(self.axes, max(x.ndim, 1))
+        return reshape(x, [s for axis, s in enumerate(x.shape) if s != 1 or axis not in axes])
+
+
+@register
+class Unsqueeze(CompositeOp):
+    """Adds axes of size 1, at the given positions of the result."""
+
+    type = "unsqueeze"
+    axes: tuple[int, ...]
+
+    def decompose(self, x: Variable) -> Variable:
+        shape = list(x.shape)
+        for axis in sorted(as_axes(self.axes, x.ndim + len(self.axes))):
+            shape.insert(axis, 1)
+        return reshape(x, shape)
+
+
+@register
+class Flatten(CompositeOp):
+    """Merges the axes from `start` to `end`, both included."""
+
+    type = "flatten"
+    start: int = 0
+    end: int = -1
+
+    def decompose(self, x: Variable) -> Variable:
+        start, stop = axis_of(x, self.start), axis_of(x, self.end) + 1
+        if start >= stop:
+            raise ShapeError(
+                f"flatten cannot start at axis {self.start} of {x} and end at {self.end}"
+            )
+        return reshape(x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
+
+
+@register
+class Flip(CompositeOp):
+    """Reverses the order along axes."""
+
+    type = "flip"
+    axes: tuple[int, ...]
+
+    def decompose(self, x: Variable) -> Variable:
+        for axis in as_axes(self.axes, max(x.ndim, 1))[: x.ndim]:
+            x = slice_axis(x, axis, x.shape[axis] - 1, x.shape[axis], -1)
+        return x
+
+
+def axis_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(axes) if isinstance(axes, Sequence) else (axes,)
+
+
+@op_function
+def squeeze(x: Operand, axis: Axes = None) -> Variable:
+    """Without the axes of size 1: all, or those among `axis`. A named dim always stays."""
+    x = as_variable(x)
+    return Squeeze(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
+
+
+@op_function
+def unsqueeze(x: Operand, axis: int | Sequence[int]) -> Variable:
+    """With a new axis of size 1 at `axis` of the result, or at each of several."""
+    return Unsqueeze(axes=axis_tuple(axis))(as_variable(x))
+
+
+@op_function
+def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Variable:
+    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    return Flatten(start=start_dim, end=end_dim)(as_variable(x))
+
+
+@op_function
+def unflatten(x: Operand, axis: int, sizes: ShapeLike) -> Variable:
+    """`axis` cut into axes of the given sizes, of which one may be -1."""
+    x = as_variable(x)
+    axis = as_axis(axis, x.ndim)
+    parts = resolved_shape(as_shape(sizes), x.shape[axis], x)
+    return reshape(x, replaced(x.shape, axis, *parts))
+
+
+@op_function
+def swapaxes(x: Operand, axis0: int, axis1: int) -> Variable:
+    """Two axes exchanged, like PyTorch's `transpose`."""
+    x = as_variable(x)
+    first, second = axis_of(x, axis0), axis_of(x, axis1)
+    swapped = {first: second, second: first}
+    return transpose(x, [swapped.get(axis, axis) for axis in range(x.ndim)])
+
+
+@op_function
+def movedim(x: Operand, source: int | Sequence[int], destination: int | Sequence[int]) -> Variable:
+    """The axes `source` moved to `destination`. The others keep their order."""
+    x = as_variable(x)
+    sources, destinations = as_axes(source, x.ndim), as_axes(destination, x.ndim)
+    if len(sources) != len(destinations):
+        raise ArgumentError(f"movedim cannot move the axes {source} to {destination}")
+    order = [axis for axis in range(x.ndim) if axis not in sources]
+    for position, axis in sorted(zip(destinations, sources, strict=True)):
+        order.insert(position, axis)
+    return transpose(x, order)
+
+
+@op_function
+def flip(x: Operand, axis: Axes = None) -> Variable:
+    """The elements in reverse order along `axis`, by default along all."""
+    x = as_variable(x)
+    return Flip(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
+
+
+@op_function
+def narrow(x: Operand, axis: int, start: SizeLike, length: SizeLike) -> Variable:
+    """Exactly `length` elements along `axis`, from `start` on."""
+    x = as_variable(x)
+    axis = as_axis(axis, x.ndim)
+    return slice_axis(x, axis, wrapped(as_size(start), x.shape[axis]), as_size(length))

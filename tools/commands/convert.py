@@ -1,0 +1,85 @@
+"""`opgraph convert`: writes a program in another format, or only the part that predicts."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import click
+
+from ...framework.clone import keep_predictions
+from ...framework.context import Role
+from ...framework.errors import ArgumentError
+from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
+from ...framework.program import Program
+from ...interop.onnx.exporter import export
+from ..model import fetches_in, load_model, outputs_of
+from ..options import PATH, model_parameters
+from ..terminal import counted, note, say
+
+
+@click.command()
+@model_parameters
+@click.argument("output", type=PATH)
+@click.option(
+    "--inference",
+    is_flag=True,
+    help="Keep only what computes the fetches, in test mode: no updates, no optimizer state, and "
+    "no unused inputs. An .onnx OUTPUT implies it.",
+)
+@click.option(
+    "--fetch",
+    "fetches",
+    multiple=True,
+    metavar="NAME",
+    help="A result that --inference keeps. May be repeated. Default: the outputs, but for losses "
+    "and other single numbers.",
+)
+def convert(
+    model: Path, plugins: tuple[str, ...], output: Path, inference: bool, fetches: tuple[str, ...]
+) -> None:
+    """Write a program in another format, or export it for inference.
+
+    MODEL and OUTPUT are .opg (graph and state), .pb or .pbtxt (graph alone), or .onnx files.
+
+    \b
+    Examples:
+      opgraph convert digits.opg digits.pbtxt
+      opgraph convert digits.opg predict.opg --inference --fetch logits
+      opgraph convert digits.opg digits.onnx --fetch logits --fetch x@GRAD
+    """
+    inference = inference or is_onnx(output)
+    if fetches and not inference:
+        raise click.UsageError("--fetch chooses what --inference keeps; add that option")
+    program = saved = load_model(model, plugins)
+    if os.path.exists(output) and os.path.samefile(model, output):
+        raise ArgumentError(f"{output} is the file to convert; write to another")
+    kept = []
+    if inference:
+        program = saved.clone(for_test=True)
+        kept = fetches_in(program, saved, fetches or _predictions(saved))
+        keep_predictions(program, kept)
+    if is_onnx(output):
+        graph = export(program, output, kept)
+        inputs, outputs = ([x.name for x in side] for side in (graph.inputs, graph.outputs))
+        contents = f"{counted(len(graph.nodes), 'node')}; outputs: {', '.join(outputs)}"
+    else:
+        save(program, output)
+        inputs = [x.name for x in program.inputs()]
+        contents = counted(len(program.global_block().ops), "op")
+    graph_only = output.suffix.lower() in GRAPH_SUFFIXES
+    if program.states() and graph_only and holds_state(model):
+        note(f"{output} holds the graph only, without the weights; .opg holds both")
+    if program.states() and not graph_only and not holds_state(model):
+        note(f"{model} holds a graph only, so {output} has freshly initialised parameters")
+    say(f"Wrote {output}: {contents}; inputs: {', '.join(inputs) or 'none'}")
+
+
+def _predictions(program: Program) -> list[str]:
+    losses = {objective.loss for objective in program.objectives}
+    outputs = [x for x in outputs_of(program) if x not in losses]
+    if losses:
+        outputs = [x for x in outputs if x.shape and x.op and x.op.role is Role.FORWARD]
+    if not outputs:
+        raise ArgumentError("the program has no output but its loss; name one with --fetch")
+    return [x.name for x in outputs]
