@@ -80,8 +80,8 @@ class CompiledPlan(Plan):
         self,
         program: Program,
         fetches: Sequence[Variable],
-        fed: frozenset[str],
         target: Target,
+        fed: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(program, fetches, fed)
         with compiling():

@@ -73,7 +73,7 @@ class NativePlan(CompiledPlan):
         fed: frozenset[str] = frozenset(),
         target: Target | None = None,
     ) -> None:
-        super().__init__(program, fetches, fed, target or target_of(machine))
+        super().__init__(program, fetches, target or target_of(machine), fed)
         with compiling():
             self.assembly = Assembly(self.loops, machine, self.is_step)
             self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)

@@ -76,9 +76,9 @@ class CUDAPlan(CompiledPlan):
         driver: Driver,
         tf32: bool,
         return_numpy: bool,
-        fed: frozenset[str],
+        fed: frozenset[str] = frozenset(),
     ) -> None:
-        super().__init__(program, fetches, fed, TARGET)
+        super().__init__(program, fetches, TARGET, fed)
         with compiling():
             self.assembly = Assembly(self.loops)
         self._driver, self._tf32, self._return_numpy = driver, tf32, return_numpy

@@ -43,14 +43,14 @@ def weakly_typed(exact: Variable) -> Variable:
 def math_function(function: Callable[P, Variable]) -> Callable[P, Variable]:
     """`op_function`, for an elementwise op. If all its operands are numbers, so is its result."""
 
-    function = checked(function)
+    plain: Callable[..., Variable] = checked(function)
 
     @functools.wraps(function)
     def build(*args: Any, **kwargs: Any) -> Variable:
         if not _are_numbers((*args, *kwargs.values())):
-            return function(*args, **kwargs)
+            return plain(*args, **kwargs)
         with building_with(float_dtype=FLOAT64):
-            result = function(*map(_exact, args), **{key: _exact(x) for key, x in kwargs.items()})
+            result = plain(*map(_exact, args), **{key: _exact(x) for key, x in kwargs.items()})
         return weakly_typed(_exact(result))
 
     return op_function(build)

@@ -135,8 +135,8 @@ def test_the_command_reports_another_rank_s_mistake_once(tmp_path, train):
 )
 def test_a_rank_that_goes_ends_the_job(first, second, words):
     code = f"""
-import time, opgraph as og, opgraph.executor.ranks
-opgraph.executor.ranks.GRACE_SECONDS = 0.2
+import time, opgraph as og, opgraph.executor.distributed.ranks
+opgraph.executor.distributed.ranks.GRACE_SECONDS = 0.2
 run = lambda: og.Executor(compile=False).run(og.default_main_program(), {{}}, og.all_reduce(1))
 if og.distributed.get_rank():
     {second}

@@ -122,7 +122,7 @@ def test_sparse_gradients_travel_as_rows(name):
 
 def test_a_rank_draws_and_stores_only_its_rows():
     parallel = og.distributed.data_parallel(models.built("weighted_classes_and_dropout")[0])
-    steps = CompiledPlan(parallel, [], frozenset(), Target(lambda *_: 8)).loops.steps
+    steps = CompiledPlan(parallel, [], Target(lambda *_: 8)).loops.steps
     named = symbols_of(buffer.size for step in steps for buffer in step.buffers())
     assert "@own_rows" in named and "batch" not in named
 

@@ -19,7 +19,7 @@ from opgraph.executor.cpu.runtime.jit import cache_key
 SCRIPT = """
 from unittest import mock
 import opgraph as og
-from opgraph.executor.cpu import jit
+from opgraph.executor.cpu.runtime import jit
 with mock.patch.object(jit, "object_code", wraps=jit.object_code) as compiler:
     y = og.sum(og.data("x", [3], "float32") * 2)
     print(*og.Executor().run(og.default_main_program(), {"x": [1, 2, 3]}, [y]), compiler.call_count)

@@ -12,7 +12,8 @@ KERNEL = '''
 import ctypes, mmap, resource
 import numpy as np
 import opgraph as og
-from opgraph.executor.cpu import host, jit
+from opgraph.executor.cpu import host
+from opgraph.executor.cpu.runtime import jit
 
 TEXT = """
 declare double @sin(double)

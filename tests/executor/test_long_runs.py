@@ -41,7 +41,7 @@ def test_threads_share_an_executor_from_the_first_run_of_their_programs(exe):
 
 def test_no_thread_sees_state_that_is_half_initialized(monkeypatch):
     """The other thread comes just when the first has its memory, and has not yet filled it."""
-    program, seen, allocate = model(5), [], og.framework.scope.aligned_empty
+    program, seen, allocate = model(5), [], og.framework.runtime.scope.aligned_empty
     (weights,) = program.parameters()
 
     def allocate_and_meet(*arguments):
@@ -49,7 +49,7 @@ def test_no_thread_sees_state_that_is_half_initialized(monkeypatch):
         seen.append(program.scope.storage(weights))
         return allocate(*arguments)
 
-    monkeypatch.setattr(og.framework.scope, "aligned_empty", allocate_and_meet)
+    monkeypatch.setattr(og.framework.runtime.scope, "aligned_empty", allocate_and_meet)
     assert program.scope.storage(weights) is seen[0] and np.all(seen[0] == 5)
 
 

@@ -43,7 +43,7 @@ else:
 def test_a_child_forked_while_another_thread_compiles_can_compile():
     script = """
 import time, warnings
-from opgraph.executor.cpu import jit
+from opgraph.executor.cpu.runtime import jit
 warnings.simplefilter("ignore", DeprecationWarning)
 compiling, load = threading.Event(), jit.load
 def slow_load(*arguments):

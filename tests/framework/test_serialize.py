@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,7 +46,7 @@ def model():
 @pytest.fixture(params=["bytes", "text"])
 def reloaded(request):
     def reload(program):
-        loaded = getattr(serialize, f"from_{request.param}")(
+        loaded = partial(getattr(serialize, f"from_{request.param}"), og.Program)(
             getattr(serialize, f"to_{request.param}")(program)
         )
         assert loaded.serialize_to_string() == program.serialize_to_string()
@@ -253,7 +254,7 @@ def test_a_false_description_is_refused_with_its_cause(model, cause):
     desc = pb.ProgramDesc.FromString(model.serialize_to_string())
     FAULTS[cause](desc)
     with pytest.raises(og.FileError, match=f"cannot load model.pb: .*{cause}"):
-        serialize.from_bytes(desc.SerializeToString(), "model.pb")
+        serialize.from_bytes(og.Program, desc.SerializeToString(), "model.pb")
 
 
 def test_no_part_of_a_message_is_a_program(program):
@@ -278,4 +279,4 @@ def test_a_changed_byte_gives_a_program_or_a_refusal(model):
 
 def test_newer_text_is_refused_for_its_version_not_for_its_fields():
     with pytest.raises(og.FileError, match=r"version 7.*upgrade"):
-        serialize.from_text("novelty: 1\nformat_version: 7\n")
+        serialize.from_text(og.Program, "novelty: 1\nformat_version: 7\n")

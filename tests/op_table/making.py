@@ -19,7 +19,8 @@ def accumulate(x):
 def doubled(x):
     total = og.create_global_var([x.shape[1]], 0, x.dtype)
     og.assign(total, og.sum(x, 0))
-    return total + og.assign(total, 2 * og.next_value(total))
+    og.assign(total, 2 * og.next_value(total))
+    return total + og.sum(x, 0)
 
 
 def assign_twice(x):
@@ -150,7 +151,7 @@ ROWS = [
         edges=[[SPECIAL[:12].reshape(4, 3)], [np.ones((3, 3), bool)]],
     ),
     Case("assign", accumulate, [X], lambda x: 2 + 4 * x.sum(0), named=[0], fixed=[0], runs=3),
-    Case("next_value", doubled, [X], lambda x: 4 * x.sum(0), named=[0], fixed=[0], runs=2),
+    Case("next_value", doubled, [X], lambda x: 3 * x.sum(0), named=[0], fixed=[0], runs=2),
     Refusal("list_of_variables", lambda x: og.add(x, [x, x]), [X], ["og.stack"]),
     Refusal("constant_of_text", lambda: og.constant("one"), [], ["'one'"]),
     Refusal("full_beyond_its_dtype", lambda: og.full([2], 300, "uint8"), [], ["uint8", "300"]),

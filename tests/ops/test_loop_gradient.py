@@ -100,7 +100,7 @@ def second_order(function):
     """The feed, and the outputs of `function` with their first and second gradients."""
     inputs = [og.data(f"x{i}", x.shape, "float64") for i, x in enumerate(SAMPLES)]
     inputs[0] = og.data("steps", ["n", 2, 3], "float64")
-    found = [og.ops.nests.leaves(function(*inputs))]
+    found = [og.ops.control.trees.leaves(function(*inputs))]
     for _ in range(2):
         gradients = og.gradients([og.sin(x) for x in found[-1]], inputs)
         found.append([g for g in gradients if g is not None])

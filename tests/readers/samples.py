@@ -170,7 +170,7 @@ def opg(rng, path):
     elif kind == 1:
         name, other = rng.choices(list(state), k=2)
         state[rng.choice([name, name, "extra"])] = state.pop(other).astype(rng.choice("fdeiIF?"))
-    archive.write_archive(path, graph, state, 3, [])
+    archive.write_archive(path, graph, state, 3, [], {})
     return path.read_bytes() if kind < 2 else _as_safetensors(rng, path.read_bytes())
 
 

@@ -29,7 +29,12 @@ def with_tails(message, tail):
         if field.message_type:
             for inner in value if hasattr(value, "extend") else [value]:
                 with_tails(inner, tail)
-        elif field.type != field.TYPE_STRING or field.name in ("type", "dtype", "text"):
+        elif field.type != field.TYPE_STRING or field.name in (
+            "type",
+            "dtype",
+            "default_dtype",
+            "text",
+        ):
             continue
         elif not isinstance(value, str):
             value[:] = [name and name + tail for name in value]
