@@ -11,7 +11,7 @@ from op_table.exported import Exported
 
 import opgraph as og
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 sys.path.append(str(ROOT / "benchmarks"))
 
 from with_opgraph import prepare, training_program  # noqa: E402
