@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from ...framework.lowering import Builder, Indices, Scalar, Value
-from ...framework.op_functions import op_function
 from ...framework.operator import Gradients, OperatorWithKernel
 from ...framework.registry import register
 from ...framework.types.dtypes import BOOL, Array, ArrayModule
@@ -13,6 +12,7 @@ from ...framework.types.shapes import TensorType
 from ...framework.variable import Variable
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.views import stretched
+from .weak import math_function
 
 __all__ = ["where"]
 
@@ -76,7 +76,7 @@ class Where(ElementwiseOp):
         return None, where(condition, g, 0), where(condition, 0, g)
 
 
-@op_function
+@math_function
 def where(condition: Operand, x: Operand, y: Operand) -> Variable:
     """`x` where `condition` holds, else `y`.
 

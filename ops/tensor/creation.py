@@ -13,7 +13,7 @@ from ...framework.errors import ArgumentError, DTypeError, ProgramError
 from ...framework.lowering import Builder, Value
 from ...framework.op_functions import op_function
 from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
+from ...framework.registry import op_function_named, register
 from ...framework.types.dims import Dim, Shape, Size
 from ...framework.types.dtypes import (
     BOOL,
@@ -245,9 +245,15 @@ def constant(array: npt.ArrayLike | Dim, dtype: DTypeLike | None = None) -> Vari
 
 
 @op_function
-def full(shape: ShapeLike, fill_value: Number | Dim, dtype: DTypeLike | None = None) -> Variable:
+def full(
+    shape: ShapeLike, fill_value: Number | Dim | Variable, dtype: DTypeLike | None = None
+) -> Variable:
     """`fill_value` in every element."""
-    value = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
+    if isinstance(fill_value, Variable) and not fill_value.ndim:  # such as `1 / dim`
+        return op_function_named("expand")(
+            cast(fill_value, fill_value.dtype if dtype is None else dtype), shape
+        )
+    value: Any = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     if dtype is None:
         dtype = dtype_of_number(value)
     return Full(shape=as_shape(shape), value=value, dtype=as_dtype(dtype))()
@@ -267,7 +273,7 @@ def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
 
 @op_function
 def full_like(
-    x: Variable | npt.ArrayLike, fill_value: Number | Dim, dtype: DTypeLike | None = None
+    x: Variable | npt.ArrayLike, fill_value: Number | Dim | Variable, dtype: DTypeLike | None = None
 ) -> Variable:
     """`fill_value` in the shape and dtype of `x`, whose values are not needed."""
     model = x if isinstance(x, Variable) else as_array(x)

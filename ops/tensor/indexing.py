@@ -16,7 +16,7 @@ from ...framework.types.dims import Dim, Size, product
 from ...framework.types.dtypes import BOOL, INT64
 from ...framework.types.shapes import as_int
 from ...framework.variable import Variable
-from ..math.arithmetic import maximum, minimum
+from ..math.arithmetic import Add, maximum, minimum
 from ..math.elementwise import where
 from ..math.rounding import FloorDivide, Remainder
 from ..operands import Operand, as_indices, as_variable, require_dtype
@@ -24,7 +24,7 @@ from ..reduce.cumulative import cumsum
 from ..reduce.reduction import sum
 from .axes import flatten, movedim, unsqueeze, wrapped
 from .checks import bind_dim, check, one_integer
-from .creation import as_array, cast, constant, iota, zeros
+from .creation import Full, as_array, cast, constant, iota, zeros
 from .indexed import index_select, scatter
 from .joining import stack, unbind
 from .views import broadcast_tensors, in_shape, slice_axis
@@ -178,9 +178,8 @@ def _entries(item: Any) -> Iterator[tuple[Entry, Variable | None]]:
 
 
 def _slice_bound(bound: Any) -> Size | Variable | None:
-    if isinstance(bound, Variable):
-        return one_integer(bound, "a slice's bound")
-    return bound if bound is None or isinstance(bound, Dim) else as_int(bound, "a slice's bound")
+    is_kept = bound is None or isinstance(bound, (Dim, Variable))
+    return bound if is_kept else as_int(bound, "a slice's bound")
 
 
 def _with_bound_dims(key: Sequence[Entry], x: Variable) -> Iterator[Entry]:
@@ -189,15 +188,27 @@ def _with_bound_dims(key: Sequence[Entry], x: Variable) -> Iterator[Entry]:
     for entry in key:
         if isinstance(entry, tuple) and len(entry) == 3 and 0 <= axis < x.ndim:
             *bounds, step = entry
-            entry = (*(_as_dim(bound, x.shape[axis], step) for bound in bounds), step)
+            start, stop = (_as_dim(bound, x.shape[axis], step) for bound in bounds)
+            if step > 0 and start is not None and stop is not None and _is_next(*bounds):
+                stop = dims.minimum(stop, start + 1)  # This changes nothing, but lets it broadcast.
+            entry = start, stop, step
         axis += 0 if entry is None else x.ndim - used if entry is _REST else 1
         yield entry
+
+
+def _is_next(start: object, stop: object) -> bool:
+    """Whether the bounds are those of `x[i : i + 1]`."""
+    if not isinstance(stop, Variable) or not isinstance(stop.op, Add):
+        return False
+    first, one = stop.op.inputs
+    return first is start and isinstance(one.op, Full) and one.op.value == 1
 
 
 def _as_dim(bound: Size | Variable | None, size: Size, step: int) -> Size | None:
     """A dim cannot be negative, so it counts from the end of the axis where the slice starts."""
     if not isinstance(bound, Variable):
         return bound
+    bound = one_integer(bound, "a slice's bound")
     position = where(bound < 0, bound + size, bound)
     distance = position if step > 0 else size - 1 - position
     distance = bind_dim(minimum(maximum(distance, 0), size), "bound")

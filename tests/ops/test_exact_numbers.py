@@ -37,6 +37,8 @@ def test_a_weak_number_follows_wherever_it_goes(program, exe):
         og.cast(third, "float64"),
         og.assign(state, third),
         og.where(x > 0, third, x)[0],
+        og.full_like(x, third)[0],
+        x[0] * og.where(og.greater(x.shape[0], 2), third, 0.0),
         og.stack([third, x[0]])[0],
         og.clip(x, max=third)[0],
         og.cond(x[0] > 0, lambda: third, lambda: x[0]),

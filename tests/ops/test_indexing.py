@@ -87,6 +87,13 @@ def test_the_bounds_of_a_slice_may_be_variables(program, exe, step):
         np.testing.assert_equal(found, expected)
 
 
+def test_one_row_at_a_fed_position_broadcasts(program, exe):
+    x, i, array = og.data("x", ["n"]), og.data("i", [], "int32"), np.arange(4.0)
+    for at in (0, 3, -2):
+        (found,) = exe.run(program, {"x": array, "i": at}, [x - x[i : i + 1]])
+        np.testing.assert_equal(found, array - array[at])
+
+
 def test_a_variable_serves_wherever_a_size_does(program, exe):
     x, n = og.arange(6.0), og.data("n", [], "int64")
     fetches = [og.arange(n), og.ones([n]), og.narrow(x, 0, 1, n), og.reshape(x, [n, -1])]
