@@ -97,7 +97,8 @@ def op_row(name: str, op: type[og.OperatorWithKernel]) -> list[str]:
     }
     attributes = ", ".join(f"`{attribute}`" for attribute in op.attribute_names)
     kind = ", ".join(trait for trait, holds in traits.items() if holds)
-    return [f"`{name}`", kind, attributes, first_paragraph(op)]
+    documented = op if op.__doc__ else registered_functions()[name]
+    return [f"`{name}`", kind, attributes, first_paragraph(documented)]
 
 
 def render() -> str:

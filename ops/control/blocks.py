@@ -12,12 +12,12 @@ from ...framework.block import Block, trace
 from ...framework.context import building_with
 from ...framework.errors import ArgumentError, CallError, DTypeError, ProgramError, ShapeError
 from ...framework.hints.calls import was_refused
-from ...framework.operator import OperatorWithKernel
 from ...framework.runtime.interpreter import Run
 from ...framework.types.dims import Dim, symbols_of
 from ...framework.types.dtypes import BOOL, cast_without_loss, is_float
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
+from ..base import OperatorWithKernel, Variable
+from ..families import require_same_shape
 from ..math.weak import is_number
 from ..operands import as_variable
 from ..tensor.creation import as_array, cast, constant, full
@@ -64,10 +64,7 @@ class ControlFlowOp(OperatorWithKernel):
         """Need one dtype and one shape, and give the better known form of it."""
         if first.dtype != second.dtype:
             raise DTypeError(f"{what}; cast one")
-        if first.ndim != second.ndim:
-            raise ShapeError(f"{what}: their ranks differ")
-        sizes = zip(first.shape, second.shape, strict=True)
-        return TensorType(tuple(self.require_equal(a, b, what) for a, b in sizes), first.dtype)
+        return TensorType(require_same_shape(self, first.shape, second.shape, what), first.dtype)
 
 
 def inside(run: Run) -> Run:

@@ -12,13 +12,10 @@ from ...framework.context import building_with
 from ...framework.errors import ProgramError
 from ...framework.liveness import needed_ops
 from ...framework.lowering import Builder, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import OperatorWithKernel
-from ...framework.registry import register
 from ...framework.runtime.interpreter import Run
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import Requirement, TensorType
-from ...framework.variable import Variable
+from ..base import OperatorWithKernel, Variable, op_function, register
 from ..math.weak import is_number
 from ..operands import common_dtype
 from ..tensor.creation import as_array
@@ -35,8 +32,6 @@ from .blocks import (
     trace_nest,
 )
 from .trees import layout, leaves, nested_like
-
-__all__ = ["cond"]
 
 _COMPARISONS = {"==": "equal", "<=": "less_equal"}
 
@@ -112,35 +107,6 @@ class Cond(ControlFlowOp):
         return tuple(b.branch(predicate, (if_true, if_false)))
 
 
-def outer_requirements(block: Block) -> list[Requirement]:
-    """The block's conditions on dims that it does not bind itself."""
-    local, ops = bound_in(block), needed_ops(block.ops, block.outputs)
-    return [x for op in ops for x in op.requirements if x.symbols.isdisjoint(local)]
-
-
-def _lower_branch(
-    b: Builder, block: Block, guard: Sequence[Requirement], inputs: Sequence[Value]
-) -> list[Value]:
-    """A branch's results. With sizes that it cannot take the run fails, and it reads nothing."""
-    if not guard:
-        return b.call(block, inputs)
-    tests = [
-        b.apply(_COMPARISONS[x.relation], b.position(x.left), b.position(x.right)) for x in guard
-    ]
-    holds = b.compute((), lambda _: reduce(partial(b.apply, "bitwise_and"), tests))
-
-    def zeros(x: Variable) -> Value:
-        return b.compute(x.shape, lambda _: b.number(0, x.dtype))
-
-    arms = (lambda: b.call(block, inputs), lambda: [zeros(x) for x in block.outputs])
-    return b.branch(b.checked(holds, lambda _: holds[()]), arms)
-
-
-def _choose(predicate: Variable, if_true: Block, if_false: Block) -> tuple[Variable, ...]:
-    captured = share_captures(if_true, if_false)
-    return Cond(if_true=if_true, if_false=if_false)(predicate, *captured)
-
-
 def _common_type(one: Any, other: Any) -> TensorType:
     """The type that numbers and arrays take as one result of the two branches."""
     for x in (one, other):
@@ -193,3 +159,32 @@ def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any] | No
     for state, value in zip(states, outputs[len(types) :], strict=True):
         _assign_outside(state, value, [own[state] for own in assigns if state in own])
     return nested_like(ones, outputs)
+
+
+def outer_requirements(block: Block) -> list[Requirement]:
+    """The block's conditions on dims that it does not bind itself."""
+    local, ops = bound_in(block), needed_ops(block.ops, block.outputs)
+    return [x for op in ops for x in op.requirements if x.symbols.isdisjoint(local)]
+
+
+def _lower_branch(
+    b: Builder, block: Block, guard: Sequence[Requirement], inputs: Sequence[Value]
+) -> list[Value]:
+    """A branch's results. With sizes that it cannot take the run fails, and it reads nothing."""
+    if not guard:
+        return b.call(block, inputs)
+    tests = [
+        b.apply(_COMPARISONS[x.relation], b.position(x.left), b.position(x.right)) for x in guard
+    ]
+    holds = b.compute((), lambda _: reduce(partial(b.apply, "bitwise_and"), tests))
+
+    def zeros(x: Variable) -> Value:
+        return b.compute(x.shape, lambda _: b.number(0, x.dtype))
+
+    arms = (lambda: b.call(block, inputs), lambda: [zeros(x) for x in block.outputs])
+    return b.branch(b.checked(holds, lambda _: holds[()]), arms)
+
+
+def _choose(predicate: Variable, if_true: Block, if_false: Block) -> tuple[Variable, ...]:
+    captured = share_captures(if_true, if_false)
+    return Cond(if_true=if_true, if_false=if_false)(predicate, *captured)

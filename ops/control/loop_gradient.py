@@ -13,13 +13,11 @@ from typing import TYPE_CHECKING
 
 from ...framework.backward import backpropagate
 from ...framework.block import Block, trace
-from ...framework.composite import CompositeOp
 from ...framework.context import current_block
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import replay, replay_ops
 from ...framework.types.dtypes import is_float
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
+from ..base import CompositeOp, OperatorWithKernel, Variable
 from ..tensor.creation import StopGradient, stop_gradient, zeros
 from ..tensor.views import in_shape
 from .blocks import read_in, remove_inputs

@@ -9,10 +9,9 @@ from __future__ import annotations
 import string
 from collections.abc import Mapping, Sequence
 
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import copy_op
 from ...framework.types.dims import Size, is_at_most
-from ...framework.variable import Variable
+from ..base import OperatorWithKernel, Variable
 from ..linalg.contraction import Contract, contract
 from ..math.elementwise import where
 from ..reduce.reduction import Sum, sum

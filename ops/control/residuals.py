@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from ...framework.block import Block
-from ...framework.composite import CompositeOp
-from ...framework.operator import OperatorWithKernel
 from ...framework.types import dims
 from ...framework.types.dtypes import is_float
-from ...framework.variable import Variable
+from ..base import CompositeOp, OperatorWithKernel, Variable
 from .blocks import ControlFlowOp
 
 _TYPICAL_SIZE = 64  # stands for a named dim when the sizes of values are compared

@@ -5,22 +5,16 @@ from __future__ import annotations
 import math
 import string
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ShapeError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import Array, ArrayModule, computing_dtype, is_half
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..operands import Operand, promoted, require_dtype
 from ..tensor.creation import cast
 from ..tensor.views import reshape, stretched
-
-__all__ = ["matmul"]
 
 
 @register
@@ -91,8 +85,6 @@ class Contract(OperatorWithKernel):
 
 @register
 class Matmul(CompositeOp):
-    """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
-
     type = "matmul"
     is_product = True
 
@@ -104,6 +96,12 @@ class Matmul(CompositeOp):
         self.require_equal(x.shape[-1], y.shape[-min(y.ndim, 2)], what)
         rows, columns = "m" * (x.ndim > 1), "n" * (y.ndim > 1)
         return batched_contract(self, x, y, (f"{rows}k", f"k{columns}", rows + columns), what)
+
+
+@op_function
+def matmul(x: Operand, y: Operand) -> Variable:
+    """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
+    return Matmul()(*stretched(promoted(x, y), own_axes=2))
 
 
 def contract(equation: str, x: Variable, y: Variable, *, unrounded: bool = False) -> Variable:
@@ -132,9 +130,3 @@ def batched_contract(
     y = reshape(y, (*reversed(right.values()), *y.shape[-len(second) :]))
     first, second = "".join(reversed(left)) + first, "".join(reversed(right)) + second
     return contract(f"{first},{second}->{batch}{result}", x, y, unrounded=unrounded)
-
-
-@op_function
-def matmul(x: Operand, y: Operand) -> Variable:
-    """The matrix product. Leading axes broadcast, and a vector counts as a row or a column."""
-    return Matmul()(*stretched(promoted(x, y), own_axes=2))

@@ -4,16 +4,11 @@ from __future__ import annotations
 
 import string
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..neural.options import float_inputs, given, require_shape
 from ..operands import Operand, require_dtype
 from .contraction import contract
-
-__all__ = ["linear"]
 
 
 @register

@@ -8,19 +8,14 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types.dims import Size
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..operands import promoted, require_dtype
 from ..reduce.reduction import sum
 from ..tensor.views import reshape, transpose
 from .contraction import contract
 from .matrices import diagonal
-
-__all__ = ["einsum"]
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _FIRST_SPARE = 0x3B1  # The axes of an ellipsis get Greek labels, which no equation can hold.
@@ -80,6 +75,21 @@ class Einsum(CompositeOp):
         return sizes
 
 
+@op_function
+def einsum(equation: str, *operands: Any) -> Variable:
+    """The sum of products that `equation` describes, such as "bij,bjk->bik".
+
+    It takes any number of operands, `...`, repeated labels and an implicit result, and a size of 1
+    broadcasts.
+    """
+    if not isinstance(equation, str) or not operands:
+        raise ArgumentError("einsum takes an equation as a string, and then its operands")
+    match operands:
+        case [[*listed]] if any(isinstance(x, Variable) for x in listed):  # all in one list
+            return einsum(equation, *listed)
+    return Einsum(equation=equation)(*promoted(*operands))
+
+
 def _parsed(equation: str, operands: Sequence[Variable]) -> tuple[list[str], str]:
     """A label for each axis of each operand and of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
@@ -136,18 +146,3 @@ def _with_cheapest_contracted(terms: list[Term], result: str, sizes: dict[str, S
     labels = "".join(label for label in needed if label in x.labels + y.labels)
     joined = Term(labels, contract(f"{x.labels},{y.labels}->{labels}", x.value, y.value))
     return [joined, *(term for i, term in enumerate(terms) if i not in pair)]
-
-
-@op_function
-def einsum(equation: str, *operands: Any) -> Variable:
-    """The sum of products that `equation` describes, such as "bij,bjk->bik".
-
-    It takes any number of operands, `...`, repeated labels and an implicit result, and a size of 1
-    broadcasts.
-    """
-    if not isinstance(equation, str) or not operands:
-        raise ArgumentError("einsum takes an equation as a string, and then its operands")
-    match operands:
-        case [[*listed]] if any(isinstance(x, Variable) for x in listed):  # all in one list
-            return einsum(equation, *listed)
-    return Einsum(equation=equation)(*promoted(*operands))

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.shapes import as_axes, as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, promoted
 from ..reduce.reduction import sum
@@ -18,8 +15,6 @@ from ..tensor.indexed import index_select
 from ..tensor.padding import pad
 from ..tensor.ranges import eye
 from .contraction import contract
-
-__all__ = ["bmm", "diag", "diagonal", "dot", "mm", "outer", "trace"]
 
 
 @register
@@ -39,14 +34,6 @@ class Diagonal(CompositeOp):
         return index_select(flatten(x, -2), -1, places)
 
 
-def _ranked(name: str, rank: int, *operands: Operand) -> list[Variable]:
-    variables = promoted(*operands)
-    for x in variables:
-        if x.ndim != rank:
-            raise ShapeError(f"{name} takes tensors of rank {rank}, not {x}")
-    return variables
-
-
 @op_function
 def diagonal(x: Operand, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Variable:
     """The diagonal of `axis1` and `axis2`, `offset` above the main one, as the last axis."""
@@ -63,6 +50,14 @@ def diag(x: Operand, diagonal: int = 0) -> Variable:
         raise ShapeError(f"diag takes a vector or a matrix, not {x}")
     down, right = max(-offset, 0), max(offset, 0)
     return pad(where(eye(x.shape[0], dtype="bool"), x, False), (right, down, down, right))
+
+
+def _ranked(name: str, rank: int, *operands: Operand) -> list[Variable]:
+    variables = promoted(*operands)
+    for x in variables:
+        if x.ndim != rank:
+            raise ShapeError(f"{name} takes tensors of rank {rank}, not {x}")
+    return variables
 
 
 @op_function

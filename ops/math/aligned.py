@@ -2,23 +2,23 @@
 
 from __future__ import annotations
 
-from ...framework.composite import CompositeOp
+import operator
+from typing import Any, ClassVar
+
 from ...framework.errors import ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, promoted
 from ..tensor.views import in_shape
 
-__all__ = ["elementwise_add", "elementwise_div", "elementwise_mul", "elementwise_sub"]
-
 
 class AlignedOp(CompositeOp):
+    """Reshapes `y` so that broadcasting puts its first dim at `axis` of `x`, and combines them."""
+
+    combine: ClassVar[Any]  # a function of Python's `operator`
     axis: int = -1
 
-    def aligned(self, x: Variable, y: Variable) -> Variable:
-        """`y` in the shape in which broadcasting puts its first dim at `axis` of `x`."""
+    def decompose(self, x: Variable, y: Variable) -> Variable:
         what = f"{self.type} cannot line up {y} with {x} from axis {self.axis}"
         if not -1 <= as_int(self.axis, "the axis") <= x.ndim:
             raise ShapeError(f"{what}: the axis is -1, or counts from the front of {x.name}")
@@ -32,7 +32,7 @@ class AlignedOp(CompositeOp):
         for ours, theirs in zip(reversed(x.shape), reversed(shape), strict=False):
             if 1 not in (ours, theirs):
                 self.require_equal(theirs, ours, what)
-        return in_shape(y, shape)
+        return self.combine(x, in_shape(y, shape))
 
 
 @register
@@ -40,39 +40,7 @@ class ElementwiseAdd(AlignedOp):
     """The sum, with the dims of `y` lined up from `axis`."""
 
     type = "elementwise_add"
-
-    def decompose(self, x: Variable, y: Variable) -> Variable:
-        return x + self.aligned(x, y)
-
-
-@register
-class ElementwiseSub(AlignedOp):
-    """The difference, with the dims of `y` lined up from `axis`."""
-
-    type = "elementwise_sub"
-
-    def decompose(self, x: Variable, y: Variable) -> Variable:
-        return x - self.aligned(x, y)
-
-
-@register
-class ElementwiseMul(AlignedOp):
-    """The product, with the dims of `y` lined up from `axis`."""
-
-    type = "elementwise_mul"
-
-    def decompose(self, x: Variable, y: Variable) -> Variable:
-        return x * self.aligned(x, y)
-
-
-@register
-class ElementwiseDiv(AlignedOp):
-    """The true quotient, with the dims of `y` lined up from `axis`."""
-
-    type = "elementwise_div"
-
-    def decompose(self, x: Variable, y: Variable) -> Variable:
-        return x / self.aligned(x, y)
+    combine = operator.add
 
 
 @op_function
@@ -81,10 +49,26 @@ def elementwise_add(x: Operand, y: Operand, axis: int = -1) -> Variable:
     return ElementwiseAdd(axis=axis)(*promoted(x, y))
 
 
+@register
+class ElementwiseSub(AlignedOp):
+    """The difference, with the dims of `y` lined up from `axis`."""
+
+    type = "elementwise_sub"
+    combine = operator.sub
+
+
 @op_function
 def elementwise_sub(x: Operand, y: Operand, axis: int = -1) -> Variable:
     """`x - y`, with the dims lined up as in `elementwise_mul`."""
     return ElementwiseSub(axis=axis)(*promoted(x, y))
+
+
+@register
+class ElementwiseMul(AlignedOp):
+    """The product, with the dims of `y` lined up from `axis`."""
+
+    type = "elementwise_mul"
+    combine = operator.mul
 
 
 @op_function
@@ -95,6 +79,14 @@ def elementwise_mul(x: Operand, y: Operand, axis: int = -1) -> Variable:
     shape [N] scale each row of `x`.
     """
     return ElementwiseMul(axis=axis)(*promoted(x, y))
+
+
+@register
+class ElementwiseDiv(AlignedOp):
+    """The true quotient, with the dims of `y` lined up from `axis`."""
+
+    type = "elementwise_div"
+    combine = operator.truediv
 
 
 @op_function

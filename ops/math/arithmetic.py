@@ -3,17 +3,13 @@
 from __future__ import annotations
 
 from ...framework.errors import ArgumentError, DTypeError
-from ...framework.operator import Gradients
-from ...framework.registry import register
-from ...framework.types.dtypes import FLOAT32, Array, ArrayModule, Number, is_float, is_half
-from ...framework.variable import Variable
+from ...framework.types.dtypes import FLOAT32, Number, is_float, is_half
+from ..base import Gradients, Variable, register
 from ..operands import Operand, as_variable, common_dtype, promoted
 from ..tensor.creation import cast
 from .elementwise import BinaryOp, UnaryOp, where
 from .rounding import TruncDivide, floor_divide
 from .weak import math_function
-
-__all__ = ["add", "divide", "maximum", "minimum", "multiply", "negative", "subtract"]
 
 
 @register
@@ -24,104 +20,8 @@ class Add(BinaryOp):
     is_cheap = True
     linear_inputs = ((0, 1),)
 
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x + y
-
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         return g, g
-
-
-@register
-class Subtract(BinaryOp):
-    """The difference."""
-
-    type = "subtract"
-    is_cheap = True
-    linear_inputs = ((0, 1),)
-    kinds = "if"
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x - y
-
-    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        return g, -g
-
-
-@register
-class Multiply(BinaryOp):
-    """The product."""
-
-    type = "multiply"
-    is_cheap = True
-    linear_inputs = ((0,), (1,))
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x * y
-
-    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        return g * y, g * x
-
-
-@register
-class Divide(BinaryOp):
-    """The true quotient. Integers give the default dtype."""
-
-    type = "divide"
-    is_cheap = True
-    linear_inputs = ((0,),)
-    kinds = "f"
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x / y
-
-    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        return g / y, -g * (out / y)
-
-
-@register
-class Negative(UnaryOp):
-    """The value with the other sign."""
-
-    type = "negative"
-    is_cheap = True
-    linear_inputs = ((0,),)
-    kinds = "if"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return -x
-
-    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
-        return -g
-
-
-@register
-class Maximum(BinaryOp):
-    """The larger of two values. NaN wins; at a tie each side gets half the gradient."""
-
-    type = "maximum"
-    is_cheap = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return xp.maximum(x, y)
-
-    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        share = where(x == y, g / 2, g)
-        return where(x < y, 0, share), where(x > y, 0, share)
-
-
-@register
-class Minimum(BinaryOp):
-    """The smaller of two values. NaN wins; at a tie each side gets half the gradient."""
-
-    type = "minimum"
-    is_cheap = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return xp.minimum(x, y)
-
-    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        share = where(x == y, g / 2, g)
-        return where(x > y, 0, share), where(x < y, 0, share)
 
 
 def _combined(
@@ -143,16 +43,52 @@ def add(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
     return _combined(Add(), x, y, alpha)
 
 
+@register
+class Subtract(BinaryOp):
+    """The difference."""
+
+    type = "subtract"
+    is_cheap = True
+    linear_inputs = ((0, 1),)
+    kinds = "if"
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        return g, -g
+
+
 @math_function
 def subtract(x: Operand, y: Operand, *, alpha: Number = 1) -> Variable:
     """`x - alpha * y`."""
     return _combined(Subtract(), x, y, alpha)
 
 
+@register
+class Multiply(BinaryOp):
+    type = "multiply"
+    is_cheap = True
+    linear_inputs = ((0,), (1,))
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        return g * y, g * x
+
+
 @math_function
 def multiply(x: Operand, y: Operand) -> Variable:
     """The product."""
     return _combined(Multiply(), x, y)
+
+
+@register
+class Divide(BinaryOp):
+    """The true quotient. Integers give the default dtype."""
+
+    type = "divide"
+    is_cheap = True
+    linear_inputs = ((0,),)
+    kinds = "f"
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        return g / y, -g * (out / y)
 
 
 @math_function
@@ -165,16 +101,47 @@ def divide(x: Operand, y: Operand, *, rounding_mode: str | None = None) -> Varia
     return floor_divide(x, y) if rounding_mode == "floor" else TruncDivide()(*promoted(x, y))
 
 
+@register
+class Negative(UnaryOp):
+    type = "negative"
+    is_cheap = True
+    linear_inputs = ((0,),)
+    kinds = "if"
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return -g
+
+
 @math_function
 def negative(x: Operand) -> Variable:
     """The value with the other sign."""
     return Negative()(as_variable(x))
 
 
+@register
+class Maximum(BinaryOp):
+    type = "maximum"
+    is_cheap = True
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        share = where(x == y, g / 2, g)
+        return where(x < y, 0, share), where(x > y, 0, share)
+
+
 @math_function
 def maximum(x: Operand, y: Operand) -> Variable:
     """The larger of two values. NaN wins; at a tie each side gets half the gradient."""
     return Maximum()(*promoted(x, y))
+
+
+@register
+class Minimum(BinaryOp):
+    type = "minimum"
+    is_cheap = True
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        share = where(x == y, g / 2, g)
+        return where(x > y, 0, share), where(x < y, 0, share)
 
 
 @math_function

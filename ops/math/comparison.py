@@ -2,81 +2,23 @@
 
 from __future__ import annotations
 
-from ...framework.registry import register
-from ...framework.types.dtypes import INT64, Array, ArrayModule, is_integer
-from ...framework.variable import Variable
+from ...framework.types.dtypes import BOOL, INT64, is_integer
+from ...framework.types.shapes import TensorType
+from ..base import Variable, register
 from ..operands import Operand, promoted
 from ..tensor.creation import cast
 from .elementwise import BinaryOp
 from .weak import math_function
 
-__all__ = ["equal", "greater", "greater_equal", "less", "less_equal", "not_equal"]
+
+class ComparisonOp(BinaryOp):
+    def infer(self, x: Variable, y: Variable) -> TensorType:
+        return TensorType(super().infer(x, y).shape, BOOL)
 
 
 @register
-class Equal(BinaryOp):
-    """Whether `x == y`."""
-
+class Equal(ComparisonOp):
     type = "equal"
-    predicate = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x == y
-
-
-@register
-class NotEqual(BinaryOp):
-    """Whether `x != y`."""
-
-    type = "not_equal"
-    predicate = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x != y
-
-
-@register
-class Less(BinaryOp):
-    """Whether `x < y`."""
-
-    type = "less"
-    predicate = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x < y
-
-
-@register
-class LessEqual(BinaryOp):
-    """Whether `x <= y`."""
-
-    type = "less_equal"
-    predicate = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x <= y
-
-
-@register
-class Greater(BinaryOp):
-    """Whether `x > y`."""
-
-    type = "greater"
-    predicate = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x > y
-
-
-@register
-class GreaterEqual(BinaryOp):
-    """Whether `x >= y`."""
-
-    type = "greater_equal"
-    predicate = True
-
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return x >= y
 
 
 def _comparable(x: Operand, y: Operand) -> list[Variable]:
@@ -96,10 +38,20 @@ def equal(x: Operand, y: Operand) -> Variable:
     return Equal()(*_comparable(x, y))
 
 
+@register
+class NotEqual(ComparisonOp):
+    type = "not_equal"
+
+
 @math_function
 def not_equal(x: Operand, y: Operand) -> Variable:
     """Whether `x != y`."""
     return NotEqual()(*_comparable(x, y))
+
+
+@register
+class Less(ComparisonOp):
+    type = "less"
 
 
 @math_function
@@ -108,16 +60,31 @@ def less(x: Operand, y: Operand) -> Variable:
     return Less()(*_comparable(x, y))
 
 
+@register
+class LessEqual(ComparisonOp):
+    type = "less_equal"
+
+
 @math_function
 def less_equal(x: Operand, y: Operand) -> Variable:
     """Whether `x <= y`."""
     return LessEqual()(*_comparable(x, y))
 
 
+@register
+class Greater(ComparisonOp):
+    type = "greater"
+
+
 @math_function
 def greater(x: Operand, y: Operand) -> Variable:
     """Whether `x > y`."""
     return Greater()(*_comparable(x, y))
+
+
+@register
+class GreaterEqual(ComparisonOp):
+    type = "greater_equal"
 
 
 @math_function

@@ -5,16 +5,12 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from ...framework.lowering import Builder, Indices, Scalar, Value
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
-from ...framework.types.dtypes import BOOL, Array, ArrayModule
+from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
+from ..base import Gradients, OperatorWithKernel, Variable, register
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.views import stretched
 from .weak import math_function
-
-__all__ = ["where"]
 
 
 def broadcast_read(x: Value, indices: Indices) -> Scalar:
@@ -24,11 +20,14 @@ def broadcast_read(x: Value, indices: Indices) -> Scalar:
 
 
 class ElementwiseOp(OperatorWithKernel):
-    """Broadcasts inputs of one dtype, and lowers to the scalar function named like its `type`."""
+    """Applies one function to inputs of one dtype, which broadcast.
+
+    Its `type` names that function: among the compiler's scalar functions, and in NumPy unless the
+    op has a kernel of its own.
+    """
 
     is_elementwise = True
     kinds: ClassVar[str] = "bif"  # of the dtypes that it takes: bool, integer, float
-    predicate: ClassVar[bool] = False  # gives bools
 
     def __call__(self, *inputs: Any) -> Any:
         if len(inputs) > 1 and all(isinstance(x, Variable) for x in inputs):
@@ -37,7 +36,7 @@ class ElementwiseOp(OperatorWithKernel):
 
     def _infer(self, *inputs: Variable) -> TensorType:
         dtype = require_dtype(self.type, self.kinds, *inputs)
-        return TensorType(self.broadcast(*inputs), BOOL if self.predicate else dtype)
+        return TensorType(self.broadcast(*inputs), dtype)
 
     def lower(self, b: Builder, *inputs: Value) -> Value:
         return b.compute(
@@ -47,13 +46,21 @@ class ElementwiseOp(OperatorWithKernel):
 
 
 class UnaryOp(ElementwiseOp):
+    kinds = "f"
+
     def infer(self, x: Variable) -> TensorType:
         return self._infer(x)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return getattr(xp, self.type)(x)
 
 
 class BinaryOp(ElementwiseOp):
     def infer(self, x: Variable, y: Variable) -> TensorType:
         return self._infer(x, y)
+
+    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
+        return getattr(xp, self.type)(x, y)
 
 
 @register

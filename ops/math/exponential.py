@@ -8,15 +8,11 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule
-from ...framework.variable import Variable
+from ..base import Gradients, Variable, register
 from ..operands import Operand, as_float
 from .elementwise import UnaryOp
 from .weak import math_function
-
-__all__ = ["erf", "erfc", "exp", "expm1", "log", "log1p", "sqrt"]
 
 _ERF_SCALE = 2 / math.sqrt(math.pi)
 _GRID, _LAST = 4096, 28  # points to a unit, up to where erfc is 0 in float64
@@ -25,81 +21,78 @@ _PIECE = 4096  # elements worked on at once, so that they stay in cache
 
 @register
 class Exp(UnaryOp):
-    """e to the power of `x`."""
-
     type = "exp"
-    kinds = "f"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.exp(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * out
 
 
+@math_function
+def exp(x: Operand) -> Variable:
+    """e to the power of `x`."""
+    return Exp()(as_float(x))
+
+
 @register
 class Log(UnaryOp):
-    """The natural logarithm."""
-
     type = "log"
-    kinds = "f"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.log(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g / x
 
 
+@math_function
+def log(x: Operand) -> Variable:
+    """The natural logarithm."""
+    return Log()(as_float(x))
+
+
 @register
 class Sqrt(UnaryOp):
-    """The square root."""
-
     type = "sqrt"
-    kinds = "f"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.sqrt(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g / (2 * out)
 
 
+@math_function
+def sqrt(x: Operand) -> Variable:
+    """The square root."""
+    return Sqrt()(as_float(x))
+
+
 @register
 class Expm1(UnaryOp):
-    """`exp(x) - 1`, accurate near 0."""
-
     type = "expm1"
-    kinds = "f"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.expm1(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * (out + 1)
 
 
+@math_function
+def expm1(x: Operand) -> Variable:
+    """`exp(x) - 1`, accurate near 0."""
+    return Expm1()(as_float(x))
+
+
 @register
 class Log1p(UnaryOp):
-    """`log(1 + x)`, accurate near 0."""
-
     type = "log1p"
-    kinds = "f"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.log1p(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g / (x + 1)
 
 
+@math_function
+def log1p(x: Operand) -> Variable:
+    """`log(1 + x)`, accurate near 0."""
+    return Log1p()(as_float(x))
+
+
 @register
 class Erf(UnaryOp):
-    """The error function."""
-
     type = "erf"
     needs_numpy = True
-    kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return np.copysign(_of_magnitude(math.erf, _ERF_SCALE, x), x).astype(x.dtype)
@@ -108,13 +101,16 @@ class Erf(UnaryOp):
         return g * _erf_slope(x)
 
 
+@math_function
+def erf(x: Operand) -> Variable:
+    """The error function."""
+    return Erf()(as_float(x))
+
+
 @register
 class Erfc(UnaryOp):
-    """`1 - erf(x)`, accurate for large `x`."""
-
     type = "erfc"
     needs_numpy = True
-    kinds = "f"
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         tail = _of_magnitude(math.erfc, -_ERF_SCALE, x)
@@ -122,6 +118,12 @@ class Erfc(UnaryOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * -_erf_slope(x)
+
+
+@math_function
+def erfc(x: Operand) -> Variable:
+    """`1 - erf(x)`, accurate for large `x`."""
+    return Erfc()(as_float(x))
 
 
 @functools.cache
@@ -150,45 +152,3 @@ def _of_magnitude(function: Callable[[float], float], scale: float, x: Array) ->
 
 def _erf_slope(x: Variable) -> Variable:
     return _ERF_SCALE * exp(-(x * x))
-
-
-@math_function
-def exp(x: Operand) -> Variable:
-    """e to the power of `x`."""
-    return Exp()(as_float(x))
-
-
-@math_function
-def log(x: Operand) -> Variable:
-    """The natural logarithm."""
-    return Log()(as_float(x))
-
-
-@math_function
-def sqrt(x: Operand) -> Variable:
-    """The square root."""
-    return Sqrt()(as_float(x))
-
-
-@math_function
-def expm1(x: Operand) -> Variable:
-    """`exp(x) - 1`, accurate near 0."""
-    return Expm1()(as_float(x))
-
-
-@math_function
-def log1p(x: Operand) -> Variable:
-    """`log(1 + x)`, accurate near 0."""
-    return Log1p()(as_float(x))
-
-
-@math_function
-def erf(x: Operand) -> Variable:
-    """The error function."""
-    return Erf()(as_float(x))
-
-
-@math_function
-def erfc(x: Operand) -> Variable:
-    """`1 - erf(x)`, accurate for large `x`."""
-    return Erfc()(as_float(x))

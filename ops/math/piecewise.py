@@ -4,51 +4,34 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.operator import Gradients
-from ...framework.registry import register
-from ...framework.types.dtypes import BOOL, Array, ArrayModule, float_limits, is_float
-from ...framework.variable import Variable
+from ...framework.types.dtypes import BOOL, float_limits, is_float
+from ..base import CompositeOp, Gradients, Variable, register
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.creation import cast, full, zeros_like
 from .arithmetic import maximum, minimum
 from .elementwise import UnaryOp, where
 from .weak import math_function
 
-__all__ = [
-    "abs",
-    "clip",
-    "isclose",
-    "isfinite",
-    "isinf",
-    "isnan",
-    "lerp",
-    "masked_fill",
-    "nan_to_num",
-    "sign",
-]
-
 
 @register
 class Abs(UnaryOp):
-    """The magnitude. The gradient at 0 is 0."""
-
     type = "abs"
     is_cheap = True
     kinds = "if"
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.abs(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * sign(x)
 
 
+@math_function
+def abs(x: Operand) -> Variable:
+    """The magnitude. The gradient at 0 is 0."""
+    return Abs()(as_variable(x))
+
+
 @register
 class Sign(CompositeOp):
-    """-1, 0 or 1. That of NaN is 0."""
-
     type = "sign"
 
     def decompose(self, x: Variable) -> Variable:
@@ -56,6 +39,12 @@ class Sign(CompositeOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return zeros_like(x)
+
+
+@math_function
+def sign(x: Operand) -> Variable:
+    """-1, 0 or 1. That of NaN is 0."""
+    return Sign()(as_variable(x))
 
 
 @register
@@ -84,40 +73,57 @@ class Clip(CompositeOp):
         )
 
 
+@math_function
+def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Variable:
+    """`x` held between `min` and `max`. On a bound, `x` gets the whole gradient."""
+    given = iter(promoted(*(value for value in (x, min, max) if value is not None)))
+    return Clip()(*(None if value is None else next(given) for value in (x, min, max)))
+
+
 @register
 class IsNan(CompositeOp):
-    """Whether an element is NaN."""
-
     type = "isnan"
 
     def decompose(self, x: Variable) -> Variable:
         return x != x
 
 
+@math_function
+def isnan(x: Operand) -> Variable:
+    """Whether an element is NaN."""
+    return IsNan()(as_variable(x))
+
+
 @register
 class IsInf(CompositeOp):
-    """Whether an element is infinite."""
-
     type = "isinf"
 
     def decompose(self, x: Variable) -> Variable:
         return abs(x) == math.inf if is_float(x.dtype) else full(x.shape, False)
 
 
+@math_function
+def isinf(x: Operand) -> Variable:
+    """Whether an element is infinite."""
+    return IsInf()(as_variable(x))
+
+
 @register
 class IsFinite(CompositeOp):
-    """Whether an element is neither infinite nor NaN."""
-
     type = "isfinite"
 
     def decompose(self, x: Variable) -> Variable:
         return abs(x) < math.inf if is_float(x.dtype) else full(x.shape, True)
 
 
+@math_function
+def isfinite(x: Operand) -> Variable:
+    """Whether an element is neither infinite nor NaN."""
+    return IsFinite()(as_variable(x))
+
+
 @register
 class IsClose(CompositeOp):
-    """Whether `x` is within `atol + rtol * abs(y)` of `y`."""
-
     type = "isclose"
     rtol: float = 1e-5
     atol: float = 1e-8
@@ -131,6 +137,15 @@ class IsClose(CompositeOp):
             gap = abs(x - y)
             close = close | (isfinite(gap) & (gap <= self.atol + self.rtol * abs(y)))
         return close | (isnan(x) & isnan(y)) if self.equal_nan else close
+
+
+@math_function
+def isclose(
+    x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
+) -> Variable:
+    """Whether `x` is within `atol + rtol * abs(y)` of `y`."""
+    op = IsClose(rtol=rtol, atol=atol, equal_nan=equal_nan)
+    return op(*promoted(x, y, floating=bool(rtol or atol)))
 
 
 @register
@@ -151,6 +166,14 @@ class NanToNum(CompositeOp):
         return where(x == -math.inf, -largest if self.neginf is None else self.neginf, result)
 
 
+@math_function
+def nan_to_num(
+    x: Operand, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
+) -> Variable:
+    """Numbers in place of NaN and the infinities: by default 0 and the largest finite ones."""
+    return NanToNum(nan=nan, posinf=posinf, neginf=neginf)(as_variable(x))
+
+
 @register
 class MaskedFill(CompositeOp):
     """`x`, with one value wherever a mask holds."""
@@ -162,6 +185,14 @@ class MaskedFill(CompositeOp):
         if value.ndim:
             raise ShapeError(f"masked_fill takes one value, not {value}; use og.where")
         return where(mask, value, x)
+
+
+@math_function
+def masked_fill(x: Operand, mask: Operand, value: Operand) -> Variable:
+    """`x`, with `value` wherever `mask` holds. The result has the dtype of `x`."""
+    x = as_variable(x)
+    fill = full((), value, x.dtype) if isinstance(value, (int, float)) else cast(value, x.dtype)
+    return MaskedFill()(x, as_variable(mask), fill)
 
 
 @register
@@ -178,68 +209,6 @@ class Lerp(CompositeOp):
         self, g: Variable, out: Variable, start: Variable, end: Variable, weight: Variable
     ) -> Gradients:
         return g * (1 - weight), g * weight, g * (end - start)
-
-
-@math_function
-def abs(x: Operand) -> Variable:
-    """The magnitude. The gradient at 0 is 0."""
-    return Abs()(as_variable(x))
-
-
-@math_function
-def sign(x: Operand) -> Variable:
-    """-1, 0 or 1. That of NaN is 0."""
-    return Sign()(as_variable(x))
-
-
-@math_function
-def clip(x: Operand, min: Operand | None = None, max: Operand | None = None) -> Variable:
-    """`x` held between `min` and `max`. On a bound, `x` gets the whole gradient."""
-    given = iter(promoted(*(value for value in (x, min, max) if value is not None)))
-    return Clip()(*(None if value is None else next(given) for value in (x, min, max)))
-
-
-@math_function
-def isnan(x: Operand) -> Variable:
-    """Whether an element is NaN."""
-    return IsNan()(as_variable(x))
-
-
-@math_function
-def isinf(x: Operand) -> Variable:
-    """Whether an element is infinite."""
-    return IsInf()(as_variable(x))
-
-
-@math_function
-def isfinite(x: Operand) -> Variable:
-    """Whether an element is neither infinite nor NaN."""
-    return IsFinite()(as_variable(x))
-
-
-@math_function
-def isclose(
-    x: Operand, y: Operand, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False
-) -> Variable:
-    """Whether `x` is within `atol + rtol * abs(y)` of `y`."""
-    op = IsClose(rtol=rtol, atol=atol, equal_nan=equal_nan)
-    return op(*promoted(x, y, floating=bool(rtol or atol)))
-
-
-@math_function
-def nan_to_num(
-    x: Operand, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None
-) -> Variable:
-    """Numbers in place of NaN and the infinities: by default 0 and the largest finite ones."""
-    return NanToNum(nan=nan, posinf=posinf, neginf=neginf)(as_variable(x))
-
-
-@math_function
-def masked_fill(x: Operand, mask: Operand, value: Operand) -> Variable:
-    """`x`, with `value` wherever `mask` holds. The result has the dtype of `x`."""
-    x = as_variable(x)
-    fill = full((), value, x.dtype) if isinstance(value, (int, float)) else cast(value, x.dtype)
-    return MaskedFill()(x, as_variable(mask), fill)
 
 
 @math_function

@@ -7,12 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, is_float
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, register
 from ..operands import Operand, as_float, common_dtype, promoted, require_dtype
 from ..tensor.creation import cast, ones_like, zeros_like
 from .arithmetic import maximum
@@ -21,8 +18,6 @@ from .exponential import exp, log, log1p, sqrt
 from .piecewise import abs, isinf
 from .rounding import round
 from .weak import math_function
-
-__all__ = ["exp2", "log2", "log10", "logaddexp", "pow", "reciprocal", "rsqrt", "square"]
 
 
 @register
@@ -42,6 +37,16 @@ class Pow(BinaryOp):
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         for_base = where(y == 0, 0, g * (y * pow(x, y - 1)))
         return for_base, g * where((x == 0) & (y >= 0), 0, out * log(x))
+
+
+@math_function
+def pow(x: Operand, exponent: Operand) -> Variable:
+    """`x` to the power of `exponent`. Small literal powers cost only a few multiplications."""
+    if isinstance(exponent, np.generic):
+        exponent = exponent.item()
+    if isinstance(exponent, (int, float)):
+        return FixedPow(exponent=exponent)(cast(x, common_dtype(x, exponent)))
+    return Pow()(*promoted(x, exponent))
 
 
 @register
@@ -89,8 +94,6 @@ class FixedPow(CompositeOp):
 
 @register
 class Rsqrt(CompositeOp):
-    """One over the square root."""
-
     type = "rsqrt"
 
     def decompose(self, x: Variable) -> Variable:
@@ -100,10 +103,14 @@ class Rsqrt(CompositeOp):
         return -0.5 * g * (out * out * out)
 
 
+@math_function
+def rsqrt(x: Operand) -> Variable:
+    """One over the square root."""
+    return Rsqrt()(as_float(x))
+
+
 @register
 class Reciprocal(CompositeOp):
-    """One over `x`."""
-
     type = "reciprocal"
 
     def decompose(self, x: Variable) -> Variable:
@@ -113,14 +120,24 @@ class Reciprocal(CompositeOp):
         return -g * (out * out)
 
 
+@math_function
+def reciprocal(x: Operand) -> Variable:
+    """One over `x`."""
+    return Reciprocal()(as_float(x))
+
+
 @register
 class Exp2(CompositeOp):
-    """2 to the power of `x`."""
-
     type = "exp2"
 
     def decompose(self, x: Variable) -> Variable:
         return pow(2.0, x)
+
+
+@math_function
+def exp2(x: Operand) -> Variable:
+    """2 to the power of `x`."""
+    return Exp2()(as_float(x))
 
 
 class LogarithmOp(CompositeOp):
@@ -142,24 +159,30 @@ class LogarithmOp(CompositeOp):
 
 @register
 class Log2(LogarithmOp):
-    """The logarithm to base 2."""
-
     type = "log2"
     base = 2
 
 
+@math_function
+def log2(x: Operand) -> Variable:
+    """The logarithm to base 2."""
+    return Log2()(as_float(x))
+
+
 @register
 class Log10(LogarithmOp):
-    """The logarithm to base 10."""
-
     type = "log10"
     base = 10
 
 
+@math_function
+def log10(x: Operand) -> Variable:
+    """The logarithm to base 10."""
+    return Log10()(as_float(x))
+
+
 @register
 class LogAddExp(CompositeOp):
-    """`log(exp(x) + exp(y))`, without overflow."""
-
     type = "logaddexp"
 
     def decompose(self, x: Variable, y: Variable) -> Variable:
@@ -170,52 +193,12 @@ class LogAddExp(CompositeOp):
 
 
 @math_function
-def pow(x: Operand, exponent: Operand) -> Variable:
-    """`x` to the power of `exponent`. Small literal powers cost only a few multiplications."""
-    if isinstance(exponent, np.generic):
-        exponent = exponent.item()
-    if isinstance(exponent, (int, float)):
-        return FixedPow(exponent=exponent)(cast(x, common_dtype(x, exponent)))
-    return Pow()(*promoted(x, exponent))
+def logaddexp(x: Operand, y: Operand) -> Variable:
+    """`log(exp(x) + exp(y))`, without overflow."""
+    return LogAddExp()(*promoted(x, y, floating=True))
 
 
 @math_function
 def square(x: Operand) -> Variable:
     """`x * x`."""
     return pow(x, 2)
-
-
-@math_function
-def rsqrt(x: Operand) -> Variable:
-    """One over the square root."""
-    return Rsqrt()(as_float(x))
-
-
-@math_function
-def reciprocal(x: Operand) -> Variable:
-    """One over `x`."""
-    return Reciprocal()(as_float(x))
-
-
-@math_function
-def exp2(x: Operand) -> Variable:
-    """2 to the power of `x`."""
-    return Exp2()(as_float(x))
-
-
-@math_function
-def log2(x: Operand) -> Variable:
-    """The logarithm to base 2."""
-    return Log2()(as_float(x))
-
-
-@math_function
-def log10(x: Operand) -> Variable:
-    """The logarithm to base 10."""
-    return Log10()(as_float(x))
-
-
-@math_function
-def logaddexp(x: Operand, y: Operand) -> Variable:
-    """`log(exp(x) + exp(y))`, without overflow."""
-    return LogAddExp()(*promoted(x, y, floating=True))

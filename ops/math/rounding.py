@@ -2,24 +2,18 @@
 
 from __future__ import annotations
 
-from ...framework.composite import CompositeOp
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dtypes import Array, ArrayModule, is_float, is_integer
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, register
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.checks import check
 from ..tensor.creation import identity, zeros_like
 from .elementwise import BinaryOp, UnaryOp, where
 from .weak import math_function
 
-__all__ = ["ceil", "floor", "floor_divide", "fmod", "frac", "remainder", "round", "trunc"]
-
 
 class RoundingOp(UnaryOp):
     is_cheap = True
-    kinds = "f"
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return zeros_like(x)
@@ -27,22 +21,29 @@ class RoundingOp(UnaryOp):
 
 @register
 class Floor(RoundingOp):
-    """Rounds down."""
-
     type = "floor"
 
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.floor(x)
+
+def _rounded(op: RoundingOp, x: Operand) -> Variable:
+    x = as_variable(x)
+    return identity(x) if is_integer(x.dtype) else op(x)
+
+
+@math_function
+def floor(x: Operand) -> Variable:
+    """Rounds down."""
+    return _rounded(Floor(), x)
 
 
 @register
 class Ceil(RoundingOp):
-    """Rounds up."""
-
     type = "ceil"
 
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.ceil(x)
+
+@math_function
+def ceil(x: Operand) -> Variable:
+    """Rounds up."""
+    return _rounded(Ceil(), x)
 
 
 @register
@@ -55,14 +56,25 @@ class Round(RoundingOp):
         return xp.rint(x)
 
 
+@math_function
+def round(x: Operand, decimals: int = 0) -> Variable:
+    """Rounds to `decimals` places, and halves to the even digit."""
+    if as_int(decimals, "decimals") == 0:
+        return _rounded(Round(), x)
+    x, scale = as_variable(x), 10.0 ** abs(decimals)
+    require_dtype("round with decimals", "f", x)
+    return round(x * scale) / scale if decimals > 0 else round(x / scale) * scale
+
+
 @register
 class Trunc(RoundingOp):
-    """Rounds towards 0."""
-
     type = "trunc"
 
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.trunc(x)
+
+@math_function
+def trunc(x: Operand) -> Variable:
+    """Rounds towards 0."""
+    return _rounded(Trunc(), x)
 
 
 @register
@@ -73,11 +85,22 @@ class FloorDivide(BinaryOp):
     needs_numpy = True
     kinds = "if"
 
-    def kernel(self, xp: ArrayModule, x: Array, y: Array) -> Array:
-        return xp.floor_divide(x, y)
-
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         return zeros_like(x), zeros_like(y)
+
+
+def _divisible(x: Operand, y: Operand) -> tuple[Variable, Variable]:
+    """The operands of a division, which fails the run if an integer is divided by 0."""
+    dividend, divisor = promoted(x, y)
+    if is_integer(divisor.dtype) and not (isinstance(y, int) and y):
+        dividend = check(dividend, divisor != 0, "integer division by zero, of {value}")
+    return dividend, divisor
+
+
+@math_function
+def floor_divide(x: Operand, y: Operand) -> Variable:
+    """The quotient rounded down, as by `//`. Dividing integers by 0 fails the run."""
+    return FloorDivide()(*_divisible(x, y))
 
 
 @register
@@ -98,6 +121,12 @@ class Remainder(BinaryOp):
         return g, -g * (x // y)
 
 
+@math_function
+def remainder(x: Operand, y: Operand) -> Variable:
+    """The remainder with the sign of `y`, as by `%`."""
+    return Remainder()(*_divisible(x, y))
+
+
 @register
 class Fmod(CompositeOp):
     """What division towards 0 leaves. It has the dividend's sign."""
@@ -115,6 +144,12 @@ class Fmod(CompositeOp):
         return g, -g * trunc(x / y)
 
 
+@math_function
+def fmod(x: Operand, y: Operand) -> Variable:
+    """The remainder with the sign of `x`, as in C."""
+    return Fmod()(*promoted(x, y))
+
+
 @register
 class TruncDivide(CompositeOp):
     """The quotient, rounded towards 0."""
@@ -128,67 +163,8 @@ class TruncDivide(CompositeOp):
         return zeros_like(x), zeros_like(y)
 
 
-def _rounded(op: RoundingOp, x: Operand) -> Variable:
-    x = as_variable(x)
-    return identity(x) if is_integer(x.dtype) else op(x)
-
-
-def _divisible(x: Operand, y: Operand) -> tuple[Variable, Variable]:
-    """The operands of a division, which fails the run if an integer is divided by 0."""
-    dividend, divisor = promoted(x, y)
-    if is_integer(divisor.dtype) and not (isinstance(y, int) and y):
-        dividend = check(dividend, divisor != 0, "integer division by zero, of {value}")
-    return dividend, divisor
-
-
-@math_function
-def floor(x: Operand) -> Variable:
-    """Rounds down."""
-    return _rounded(Floor(), x)
-
-
-@math_function
-def ceil(x: Operand) -> Variable:
-    """Rounds up."""
-    return _rounded(Ceil(), x)
-
-
-@math_function
-def round(x: Operand, decimals: int = 0) -> Variable:
-    """Rounds to `decimals` places, and halves to the even digit."""
-    if as_int(decimals, "decimals") == 0:
-        return _rounded(Round(), x)
-    x, scale = as_variable(x), 10.0 ** abs(decimals)
-    require_dtype("round with decimals", "f", x)
-    return round(x * scale) / scale if decimals > 0 else round(x / scale) * scale
-
-
-@math_function
-def trunc(x: Operand) -> Variable:
-    """Rounds towards 0."""
-    return _rounded(Trunc(), x)
-
-
 @math_function
 def frac(x: Operand) -> Variable:
     """What `trunc` cuts off."""
     x = as_variable(x)
     return x - trunc(x)
-
-
-@math_function
-def floor_divide(x: Operand, y: Operand) -> Variable:
-    """The quotient rounded down, as by `//`. Dividing integers by 0 fails the run."""
-    return FloorDivide()(*_divisible(x, y))
-
-
-@math_function
-def remainder(x: Operand, y: Operand) -> Variable:
-    """The remainder with the sign of `y`, as by `%`."""
-    return Remainder()(*_divisible(x, y))
-
-
-@math_function
-def fmod(x: Operand, y: Operand) -> Variable:
-    """The remainder with the sign of `x`, as in C."""
-    return Fmod()(*promoted(x, y))

@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from ...framework.errors import ShapeError
 from ...framework.lowering import Builder, Value
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
+from ..base import Gradients, Variable, register
+from ..families import ViewOp
 from ..operands import require_dtype
 
 
 @register
-class ScaleGradient(OperatorWithKernel):
+class ScaleGradient(ViewOp):
     """The same value, whose gradient is multiplied by a number, or with `inverse` divided."""
 
     type = "scale_gradient"
-    is_view = is_elementwise = True
-    linear_inputs = ((0,),)
-    only_moves = True
+    is_elementwise = True
     inverse: bool = False
 
     def infer(self, x: Variable, scale: Variable) -> TensorType:

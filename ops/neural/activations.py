@@ -4,12 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.shapes import as_axis
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.arithmetic import maximum, minimum
 from ..math.elementwise import where
 from ..math.exponential import erf, exp, expm1, log1p
@@ -17,29 +13,12 @@ from ..operands import Operand, as_float, as_variable, require_dtype
 from ..tensor.joining import split_axis
 from .options import as_real, require_choice
 
-__all__ = [
-    "elu",
-    "gelu",
-    "glu",
-    "hardsigmoid",
-    "hardswish",
-    "leaky_relu",
-    "logsigmoid",
-    "relu",
-    "sigmoid",
-    "silu",
-    "softplus",
-    "swiglu",
-]
-
 # GELU's approximation is x * sigmoid(_LINEAR * (x + _CUBIC * x**3)).
 _LINEAR, _CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
 @register
 class Relu(CompositeOp):
-    """`max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0."""
-
     type = "relu"
 
     def decompose(self, x: Variable) -> Variable:
@@ -50,10 +29,14 @@ class Relu(CompositeOp):
         return where(out <= 0, 0, g)  # By `out`, so that `x` need not be stored.
 
 
+@op_function
+def relu(x: Operand) -> Variable:
+    """`max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0."""
+    return Relu()(as_variable(x))
+
+
 @register
 class Sigmoid(CompositeOp):
-    """`1 / (1 + exp(-x))`."""
-
     type = "sigmoid"
 
     def decompose(self, x: Variable) -> Variable:
@@ -64,10 +47,14 @@ class Sigmoid(CompositeOp):
         return g * (1 - out) * out
 
 
+@op_function
+def sigmoid(x: Operand) -> Variable:
+    """`1 / (1 + exp(-x))`."""
+    return Sigmoid()(as_float(x))
+
+
 @register
 class LogSigmoid(CompositeOp):
-    """`log(sigmoid(x))`, exact in both tails."""
-
     type = "logsigmoid"
 
     def decompose(self, x: Variable) -> Variable:
@@ -78,10 +65,14 @@ class LogSigmoid(CompositeOp):
         return g * sigmoid(-x)
 
 
+@op_function
+def logsigmoid(x: Operand) -> Variable:
+    """`log(sigmoid(x))`, exact in both tails."""
+    return LogSigmoid()(as_variable(x))
+
+
 @register
 class Silu(CompositeOp):
-    """`x * sigmoid(x)`."""
-
     type = "silu"
 
     def decompose(self, x: Variable) -> Variable:
@@ -91,6 +82,12 @@ class Silu(CompositeOp):
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         gate = sigmoid(x)
         return g * gate * (1 + x * (1 - gate))
+
+
+@op_function
+def silu(x: Operand) -> Variable:
+    """`x * sigmoid(x)`."""
+    return Silu()(as_variable(x))
 
 
 @register
@@ -120,10 +117,14 @@ class Gelu(CompositeOp):
         return g * (gate + x * slope)
 
 
+@op_function
+def gelu(x: Operand, approximate: str = "none") -> Variable:
+    """`x` times the standard normal distribution function of `x`. `approximate` may be "tanh"."""
+    return Gelu(approximate=approximate)(as_variable(x))
+
+
 @register
 class Softplus(CompositeOp):
-    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
-
     type = "softplus"
     beta: float = 1.0
     threshold: float = 20.0
@@ -139,10 +140,14 @@ class Softplus(CompositeOp):
         return where(scaled > self.threshold, g, g * sigmoid(scaled))
 
 
+@op_function
+def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Variable:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
+    return Softplus(beta=beta, threshold=threshold)(as_variable(x))
+
+
 @register
 class LeakyRelu(CompositeOp):
-    """`x` where it is positive, else `negative_slope * x`."""
-
     type = "leaky_relu"
     negative_slope: float = 0.01
 
@@ -155,10 +160,14 @@ class LeakyRelu(CompositeOp):
         return where(signed > 0, g, g * self.negative_slope)
 
 
+@op_function
+def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Variable:
+    """`x` where it is positive, else `negative_slope * x`."""
+    return LeakyRelu(negative_slope=negative_slope)(as_variable(x))
+
+
 @register
 class Elu(CompositeOp):
-    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-
     type = "elu"
     alpha: float = 1.0
 
@@ -171,14 +180,18 @@ class Elu(CompositeOp):
         return g * where(x > 0, 1, self.alpha * exp(where(x > 0, 0, x)))
 
 
+@op_function
+def elu(x: Operand, alpha: float = 1.0) -> Variable:
+    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
+    return Elu(alpha=alpha)(as_variable(x))
+
+
 def _ramp(x: Variable) -> Variable:
     return minimum(maximum(x + 3, 0), 6)
 
 
 @register
 class Hardsigmoid(CompositeOp):
-    """`x / 6 + 1 / 2`, clipped to lie from 0 to 1."""
-
     type = "hardsigmoid"
 
     def decompose(self, x: Variable) -> Variable:
@@ -189,10 +202,14 @@ class Hardsigmoid(CompositeOp):
         return where((x > -3) & (x < 3), g * (1 / 6), 0)
 
 
+@op_function
+def hardsigmoid(x: Operand) -> Variable:
+    """`x / 6 + 1 / 2`, clipped to lie from 0 to 1."""
+    return Hardsigmoid()(as_variable(x))
+
+
 @register
 class Hardswish(CompositeOp):
-    """`x * hardsigmoid(x)`."""
-
     type = "hardswish"
 
     def decompose(self, x: Variable) -> Variable:
@@ -201,6 +218,12 @@ class Hardswish(CompositeOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return where(x <= -3, 0, where(x >= 3, g, g * (x * (1 / 3) + 0.5)))
+
+
+@op_function
+def hardswish(x: Operand) -> Variable:
+    """`x * hardsigmoid(x)`."""
+    return Hardswish()(as_variable(x))
 
 
 class GatedOp(CompositeOp):
@@ -225,6 +248,12 @@ class Glu(GatedOp):
         return value * sigmoid(gate)
 
 
+@op_function
+def glu(x: Operand, axis: int = -1) -> Variable:
+    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    return Glu(axis=axis)(as_variable(x))
+
+
 @register
 class Swiglu(GatedOp):
     """The SiLU of the first half along `axis`, times the second."""
@@ -234,72 +263,6 @@ class Swiglu(GatedOp):
     def decompose(self, x: Variable) -> Variable:
         gate, value = self.halves(x)
         return silu(gate) * value
-
-
-@op_function
-def relu(x: Operand) -> Variable:
-    """`max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0."""
-    return Relu()(as_variable(x))
-
-
-@op_function
-def sigmoid(x: Operand) -> Variable:
-    """`1 / (1 + exp(-x))`."""
-    return Sigmoid()(as_float(x))
-
-
-@op_function
-def logsigmoid(x: Operand) -> Variable:
-    """`log(sigmoid(x))`, exact in both tails."""
-    return LogSigmoid()(as_variable(x))
-
-
-@op_function
-def silu(x: Operand) -> Variable:
-    """`x * sigmoid(x)`."""
-    return Silu()(as_variable(x))
-
-
-@op_function
-def gelu(x: Operand, approximate: str = "none") -> Variable:
-    """`x` times the standard normal distribution function of `x`. `approximate` may be "tanh"."""
-    return Gelu(approximate=approximate)(as_variable(x))
-
-
-@op_function
-def softplus(x: Operand, beta: float = 1.0, threshold: float = 20.0) -> Variable:
-    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
-    return Softplus(beta=beta, threshold=threshold)(as_variable(x))
-
-
-@op_function
-def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Variable:
-    """`x` where it is positive, else `negative_slope * x`."""
-    return LeakyRelu(negative_slope=negative_slope)(as_variable(x))
-
-
-@op_function
-def elu(x: Operand, alpha: float = 1.0) -> Variable:
-    """`x` where it is positive, else `alpha * (exp(x) - 1)`."""
-    return Elu(alpha=alpha)(as_variable(x))
-
-
-@op_function
-def hardsigmoid(x: Operand) -> Variable:
-    """`x / 6 + 1 / 2`, clipped to lie from 0 to 1."""
-    return Hardsigmoid()(as_variable(x))
-
-
-@op_function
-def hardswish(x: Operand) -> Variable:
-    """`x * hardsigmoid(x)`."""
-    return Hardswish()(as_variable(x))
-
-
-@op_function
-def glu(x: Operand, axis: int = -1) -> Variable:
-    """The first half of `x` along `axis`, times the sigmoid of the second."""
-    return Glu(axis=axis)(as_variable(x))
 
 
 @op_function

@@ -5,15 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import INT64
 from ...framework.types.shapes import SizeLike, as_size
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.arithmetic import minimum
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
@@ -24,13 +21,6 @@ from ..tensor.views import along, reshape
 from .options import each_axis
 from .pooling import AvgPool, MaxPool, first_maximum, places_in
 from .spatial import batched
-
-__all__ = [
-    "adaptive_avg_pool1d",
-    "adaptive_avg_pool2d",
-    "adaptive_max_pool1d",
-    "adaptive_max_pool2d",
-]
 
 OutputSize: TypeAlias = "SizeLike | Sequence[SizeLike | None] | None"
 
@@ -84,6 +74,26 @@ class AdaptiveAvgPool(AdaptivePoolOp):
         return x
 
 
+def _pool(op: Callable[..., AdaptivePoolOp], rank: int, x: Operand, output_size: OutputSize) -> Any:
+    def build(x: Variable) -> Any:
+        wanted = zip(each_axis(output_size, rank, "output_size"), x.shape[2:], strict=True)
+        return op(output_size=[own if size is None else as_size(size) for size, own in wanted])(x)
+
+    return batched(as_variable(x), rank, build)
+
+
+@op_function
+def adaptive_avg_pool1d(x: Operand, output_size: OutputSize) -> Variable:
+    """The means of `output_size` windows that cover `x` [batch, channels, length]."""
+    return _pool(AdaptiveAvgPool, 1, x, output_size)
+
+
+@op_function
+def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> Variable:
+    """Average `x` [batch, channels, height, width] to `output_size`, where None keeps a size."""
+    return _pool(AdaptiveAvgPool, 2, x, output_size)
+
+
 @register
 class AdaptiveMaxPool(AdaptivePoolOp):
     """The maxima of as many windows as `output_size` says, and their flat places."""
@@ -104,26 +114,6 @@ class AdaptiveMaxPool(AdaptivePoolOp):
         highest = gather(flat, 2, reshape(winners, (*x.shape[:2], product(self.output_size))))
         shape = (*x.shape[:2], *self.output_size)
         return reshape(highest, shape), reshape(winners, shape)
-
-
-def _pool(op: Callable[..., AdaptivePoolOp], rank: int, x: Operand, output_size: OutputSize) -> Any:
-    def build(x: Variable) -> Any:
-        wanted = zip(each_axis(output_size, rank, "output_size"), x.shape[2:], strict=True)
-        return op(output_size=[own if size is None else as_size(size) for size, own in wanted])(x)
-
-    return batched(as_variable(x), rank, build)
-
-
-@op_function
-def adaptive_avg_pool1d(x: Operand, output_size: OutputSize) -> Variable:
-    """The means of `output_size` windows that cover `x` [batch, channels, length]."""
-    return _pool(AdaptiveAvgPool, 1, x, output_size)
-
-
-@op_function
-def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> Variable:
-    """Average `x` [batch, channels, height, width] to `output_size`, where None keeps a size."""
-    return _pool(AdaptiveAvgPool, 2, x, output_size)
 
 
 @op_function

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import BOOL, INT32, DType, computing_dtype, is_float
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..linalg.contraction import batched_contract
 from ..math.elementwise import where
 from ..math.exponential import sqrt
@@ -20,8 +17,6 @@ from ..tensor.views import reshape
 from .dropout import dropout
 from .options import as_real, float_inputs, require_broadcast
 from .softmax import Softmax
-
-__all__ = ["scaled_dot_product_attention"]
 
 
 @register

@@ -6,14 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from ...framework.backward import differentiate_block
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types.dims import Size, product
 from ...framework.types.dtypes import INT32, INT64, is_float
 from ...framework.types.shapes import as_int, replaced
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype
 from ..reduce.reduction import sum
@@ -23,8 +20,6 @@ from ..tensor.indexed import gather, index_select
 from ..tensor.views import along, reshape
 from .options import as_real, float_inputs, given, require_choice, require_shape
 from .softmax import log_softmax, log_total, peak_along, softmax
-
-__all__ = ["cross_entropy", "nll_loss"]
 
 
 class LossOp(CompositeOp):
@@ -146,6 +141,21 @@ class NllLoss(ClassLossOp):
         return where(labels.hits(), -labels.masked(labels.weighted(self.per_label(g, labels))), 0)
 
 
+@op_function
+def nll_loss(
+    x: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+) -> Variable:
+    """`cross_entropy` against class labels, for an `x` that holds log-probabilities already."""
+    scores, factors = float_inputs(x, weight)
+    labels = as_indices(target, "class labels")
+    return NllLoss(ignore_index=ignore_index, reduction=reduction)(scores, labels, factors)
+
+
 @register
 class CrossEntropy(ClassLossOp):
     """The cross-entropy of the softmax of logits, against class labels or probabilities."""
@@ -224,18 +234,3 @@ def cross_entropy(
     return CrossEntropy(
         ignore_index=ignore_index, reduction=reduction, label_smoothing=label_smoothing
     )(scores, target, factors)
-
-
-@op_function
-def nll_loss(
-    x: Operand,
-    target: Operand,
-    weight: Operand | None = None,
-    *,
-    ignore_index: int = -100,
-    reduction: str = "mean",
-) -> Variable:
-    """`cross_entropy` against class labels, for an `x` that holds log-probabilities already."""
-    scores, factors = float_inputs(x, weight)
-    labels = as_indices(target, "class labels")
-    return NllLoss(ignore_index=ignore_index, reduction=reduction)(scores, labels, factors)

@@ -7,22 +7,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dims import Shape, Size
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..linalg.contraction import contract
 from ..operands import Operand, require_dtype
 from ..reduce.reduction import sum
 from ..tensor.views import in_shape, slice_axis
 from .options import Ints, float_inputs, given, ints_per_axis, require_choice, require_shape
 from .spatial import Window, batched, from_windows, per_channel, require_windows_fit, to_windows
-
-__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "conv_weight"]
 
 
 class _Product:
@@ -148,63 +142,6 @@ class Conv(ConvOp):
         )
 
 
-@register
-class ConvTranspose(ConvOp):
-    """The adjoint of `conv` in its input, whose spatial sizes are `lengths`."""
-
-    type = "conv_transpose"
-    lengths: Shape
-
-    def decompose(self, y: Variable, weight: Variable, bias: Variable | None) -> Variable:
-        windows = self.windows(_kernel_size(weight, len(self.stride)))
-        require_dtype(self.type, "if", *given(y, weight, bias))
-        product = self.product(weight.shape[1] * self.groups, weight.shape[0])
-        counts = (w.count(length) for w, length in zip(windows, self.lengths, strict=True))
-        require_shape(self, y, (*y.shape[:1], weight.shape[0], *counts), f"an input to {weight}")
-        for length in self.lengths:
-            self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
-        if max(self.stride) > 1:
-            folded = from_windows(product.windows(y, weight), windows, self.lengths)
-            return self.biased(folded, bias)
-        # Without strides it is a convolution itself, which sums in registers and not in memory.
-        for axis, window in enumerate(windows, 2):
-            weight = slice_axis(weight, axis, window.size - 1, window.size, -1)
-        mirrored = [
-            replace(w, before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in windows
-        ]
-        return self.biased(product.result(to_windows(y, mirrored), weight, transposed=True), bias)
-
-    def grad(
-        self, g: Variable, out: Variable, y: Variable, weight: Variable, bias: Variable | None
-    ) -> Gradients:
-        return (
-            Conv(**self.geometry)(g, weight, None),
-            self.weight_adjoint(weight)(g, y),
-            _bias_gradient(g, bias),
-        )
-
-
-@register
-class ConvWeight(ConvOp):
-    """The adjoint of `conv` in its weight."""
-
-    type = "conv_weight"
-    kernel_size: tuple[int, ...]
-
-    def decompose(self, x: Variable, y: Variable) -> Variable:
-        windows = self.windows(self.kernel_size)
-        require_dtype(self.type, "if", x, y)
-        require_windows_fit(self, x, windows)
-        taken = to_windows(x, windows)
-        shape = (x.shape[0], *y.shape[1:2], *taken.shape[2 : x.ndim])
-        require_shape(self, y, shape, f"a result from {x}")
-        return self.product(x.shape[1], y.shape[1]).weight(taken, y)
-
-    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        transpose = ConvTranspose(lengths=x.shape[2:], **self.geometry)
-        return transpose(y, g, None), Conv(**self.geometry)(x, g, None)
-
-
 def _geometry(
     kernel: Sequence[int], stride: Ints, padding: Ints | str, dilation: Ints, groups: int
 ) -> dict[str, Any]:
@@ -231,30 +168,6 @@ def _conv(rank: int, inputs: Sequence[Operand | None], *options: Any) -> Variabl
     x, weight, bias = float_inputs(*inputs, required=2)
     op = Conv(**_geometry(_kernel_size(weight, rank), *options))
     return batched(x, rank, lambda x: op(x, weight, bias))
-
-
-def _conv_transpose(
-    rank: int, inputs: Sequence[Operand | None], output_padding: Ints, *options: Any
-) -> Variable:
-    x, weight, bias = float_inputs(*inputs, required=2)
-    kernel = _kernel_size(weight, rank)
-    conv = Conv(**_geometry(kernel, *options))
-    windows = []
-    extras = ints_per_axis(output_padding, rank, "output_padding", 0)
-    for window, extra in zip(conv.windows(kernel), extras, strict=True):
-        if extra >= max(window.stride, window.dilation):
-            raise ArgumentError(
-                f"output_padding {extra} must be smaller than the stride or the dilation"
-            )
-        windows.append(replace(window, after=window.after - extra))
-
-    def build(x: Variable) -> Variable:
-        lengths = tuple(w.length(count) for w, count in zip(windows, x.shape[2:], strict=True))
-        geometry = conv.geometry
-        geometry["padding"] = [(w.before, w.after) for w in windows]
-        return ConvTranspose(lengths=lengths, **geometry)(x, weight, bias)
-
-    return batched(x, rank, build)
 
 
 @op_function
@@ -291,6 +204,66 @@ def conv2d(
     return _conv(2, (x, weight, bias), stride, padding, dilation, groups)
 
 
+@register
+class ConvTranspose(ConvOp):
+    """The adjoint of `conv` in its input, whose spatial sizes are `lengths`."""
+
+    type = "conv_transpose"
+    lengths: Shape
+
+    def decompose(self, y: Variable, weight: Variable, bias: Variable | None) -> Variable:
+        windows = self.windows(_kernel_size(weight, len(self.stride)))
+        require_dtype(self.type, "if", *given(y, weight, bias))
+        product = self.product(weight.shape[1] * self.groups, weight.shape[0])
+        counts = (w.count(length) for w, length in zip(windows, self.lengths, strict=True))
+        require_shape(self, y, (*y.shape[:1], weight.shape[0], *counts), f"an input to {weight}")
+        for length in self.lengths:
+            self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
+        if max(self.stride) > 1:
+            folded = from_windows(product.windows(y, weight), windows, self.lengths)
+            return self.biased(folded, bias)
+        # Without strides it is a convolution itself, which sums in registers and not in memory.
+        for axis, window in enumerate(windows, 2):
+            weight = slice_axis(weight, axis, window.size - 1, window.size, -1)
+        mirrored = [
+            replace(w, before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in windows
+        ]
+        return self.biased(product.result(to_windows(y, mirrored), weight, transposed=True), bias)
+
+    def grad(
+        self, g: Variable, out: Variable, y: Variable, weight: Variable, bias: Variable | None
+    ) -> Gradients:
+        return (
+            Conv(**self.geometry)(g, weight, None),
+            self.weight_adjoint(weight)(g, y),
+            _bias_gradient(g, bias),
+        )
+
+
+def _conv_transpose(
+    rank: int, inputs: Sequence[Operand | None], output_padding: Ints, *options: Any
+) -> Variable:
+    x, weight, bias = float_inputs(*inputs, required=2)
+    kernel = _kernel_size(weight, rank)
+    conv = Conv(**_geometry(kernel, *options))
+    windows = []
+    extras = ints_per_axis(output_padding, rank, "output_padding", 0)
+    for window, extra in zip(conv.windows(kernel), extras, strict=True):
+        if extra >= max(window.stride, window.dilation):
+            raise ArgumentError(
+                f"output_padding {extra} must be smaller than the stride or the dilation"
+            )
+        windows.append(replace(window, after=window.after - extra))
+
+    def build(x: Variable) -> Variable:
+        lengths = tuple(w.length(count) for w, count in zip(windows, x.shape[2:], strict=True))
+        geometry = conv.geometry
+        geometry["padding"] = [(w.before, w.after) for w in windows]
+        return ConvTranspose(lengths=lengths, **geometry)(x, weight, bias)
+
+    return batched(x, rank, build)
+
+
 @op_function
 def conv_transpose1d(
     x: Operand,
@@ -319,6 +292,27 @@ def conv_transpose2d(
 ) -> Variable:
     """The adjoint of `conv2d` in its input. `weight` is [in, out / groups, rows, columns]."""
     return _conv_transpose(2, (x, weight, bias), output_padding, stride, padding, dilation, groups)
+
+
+@register
+class ConvWeight(ConvOp):
+    """The adjoint of `conv` in its weight."""
+
+    type = "conv_weight"
+    kernel_size: tuple[int, ...]
+
+    def decompose(self, x: Variable, y: Variable) -> Variable:
+        windows = self.windows(self.kernel_size)
+        require_dtype(self.type, "if", x, y)
+        require_windows_fit(self, x, windows)
+        taken = to_windows(x, windows)
+        shape = (x.shape[0], *y.shape[1:2], *taken.shape[2 : x.ndim])
+        require_shape(self, y, shape, f"a result from {x}")
+        return self.product(x.shape[1], y.shape[1]).weight(taken, y)
+
+    def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
+        transpose = ConvTranspose(lengths=x.shape[2:], **self.geometry)
+        return transpose(y, g, None), Conv(**self.geometry)(x, g, None)
 
 
 @op_function

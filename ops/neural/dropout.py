@@ -2,17 +2,12 @@
 
 from __future__ import annotations
 
-from ...framework.composite import CompositeOp
-from ...framework.op_functions import op_function
-from ...framework.registry import register
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.creation import full, identity
 from ..tensor.random import rand
 from .options import as_real
-
-__all__ = ["dropout"]
 
 
 @register

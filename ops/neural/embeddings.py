@@ -9,16 +9,12 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.lowering import Combiner, neutral
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Number, extreme
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype
@@ -29,8 +25,6 @@ from ..tensor.creation import cast, full, iota, zeros
 from ..tensor.indexed import Scatter, index_add, index_select
 from ..tensor.views import expand, pad_axis, reshape, slice_axis
 from .options import float_inputs, given, require_choice, require_shape
-
-__all__ = ["embedding", "embedding_bag"]
 
 
 def _column(x: Variable) -> Variable:
@@ -82,6 +76,24 @@ class Embedding(LookupOp):
             counts = index_add(zeros(weight.shape[0], INT64), 0, ids, full(ids.shape, 1))
             g = g / cast(_column(index_select(counts, 0, ids)), g.dtype)
         return None, self.table_gradient(g, ids, weight)
+
+
+@op_function
+def embedding(
+    ids: Operand,
+    weight: Operand,
+    padding_idx: int | None = None,
+    *,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Variable:
+    """The row of `weight` [rows, features] for each id. Row `padding_idx` gets no gradient.
+
+    `scale_grad_by_freq` divides a row's gradient by how often its id occurs. `sparse` changes
+    nothing: optimizers find sparse gradients themselves.
+    """
+    op = Embedding(padding_idx=padding_idx, scale_grad_by_freq=bool(scale_grad_by_freq))
+    return op(as_indices(ids, "ids"), as_variable(weight))
 
 
 class _Rows:
@@ -206,24 +218,6 @@ class EmbeddingBag(LookupOp):
             for_factors = sum(self.unpadded(shares * rows, ids, weight, 0), -1)
             shares = shares * _column(factors)
         return None, self.table_gradient(shares, ids, weight), None, for_factors
-
-
-@op_function
-def embedding(
-    ids: Operand,
-    weight: Operand,
-    padding_idx: int | None = None,
-    *,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-) -> Variable:
-    """The row of `weight` [rows, features] for each id. Row `padding_idx` gets no gradient.
-
-    `scale_grad_by_freq` divides a row's gradient by how often its id occurs. `sparse` changes
-    nothing: optimizers find sparse gradients themselves.
-    """
-    op = Embedding(padding_idx=padding_idx, scale_grad_by_freq=bool(scale_grad_by_freq))
-    return op(as_indices(ids, "ids"), as_variable(weight))
 
 
 @op_function

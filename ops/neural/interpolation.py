@@ -6,15 +6,12 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import FLOAT32, INT64, DType
 from ...framework.types.shapes import ShapeLike, as_size, replaced
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.arithmetic import maximum, minimum
 from ..math.comparison import equal
 from ..math.elementwise import where
@@ -26,8 +23,6 @@ from ..tensor.indexed import index_select
 from ..tensor.views import along, expand, reshape
 from .adaptive_pooling import AdaptiveAvgPool
 from .options import as_real, each_axis, require_choice
-
-__all__ = ["interpolate"]
 
 _RANKS = {"linear": 1, "bilinear": 2, "bicubic": 2, "trilinear": 3}  # of the modes that blend
 

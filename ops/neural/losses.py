@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, ClassVar
 import numpy as np
 
 from ...framework.errors import ArgumentError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types.dims import Size, product
-from ...framework.variable import Variable
+from ..base import Variable, op_function, register
 from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..math.exponential import exp, log, log1p
@@ -23,16 +21,6 @@ from ..tensor.views import expand
 from .activations import logsigmoid, sigmoid
 from .class_losses import LossOp
 from .options import as_real, given, require_broadcast, require_shape
-
-__all__ = [
-    "binary_cross_entropy",
-    "binary_cross_entropy_with_logits",
-    "huber_loss",
-    "kl_div",
-    "l1_loss",
-    "mse_loss",
-    "smooth_l1_loss",
-]
 
 _LEAST_VARIANCE = float(np.float32(1e-12))  # PyTorch's, for every dtype
 
@@ -93,6 +81,24 @@ class MseLoss(PointwiseLossOp):
         return 2 * (x - target)
 
 
+def _in_one_dtype(x: Operand, target: Operand, *weights: Operand | None) -> list[Variable | None]:
+    """Promoted together, so that targets may be integers or bools. Absent weights stay None."""
+    x, target, *rest = promoted(x, target, *(w for w in weights if w is not None))
+    return [x, target, *(None if w is None else rest.pop(0) for w in weights)]
+
+
+@op_function
+def mse_loss(
+    x: Operand, target: Operand, *, reduction: str = "mean", weight: Operand | None = None
+) -> Variable:
+    """The squared error: its "mean", its "sum", or with "none" that of each element.
+
+    As in all losses, `target` has the shape of `x` or is one number; it never broadcasts otherwise.
+    With `weight`, the mean divides by the sum of the weights.
+    """
+    return MseLoss(reduction=reduction)(*_in_one_dtype(x, target, weight))
+
+
 @register
 class L1Loss(PointwiseLossOp):
     """The absolute error."""
@@ -105,6 +111,14 @@ class L1Loss(PointwiseLossOp):
 
     def slope(self, x: Variable, target: Variable) -> Variable:
         return sign(x - target)
+
+
+@op_function
+def l1_loss(
+    x: Operand, target: Operand, *, reduction: str = "mean", weight: Operand | None = None
+) -> Variable:
+    """The absolute error. With `weight`, the mean divides by the sum of the weights."""
+    return L1Loss(reduction=reduction)(*_in_one_dtype(x, target, weight))
 
 
 def _huber(error: Variable, delta: float) -> Variable:
@@ -132,6 +146,18 @@ class HuberLoss(PointwiseLossOp):
         return _clipped(x - target, self.delta)
 
 
+@op_function
+def huber_loss(
+    x: Operand,
+    target: Operand,
+    reduction: str = "mean",
+    delta: float = 1.0,
+    weight: Operand | None = None,
+) -> Variable:
+    """Half the squared error where that error is within `delta`, and growing linearly beyond."""
+    return HuberLoss(reduction=reduction, delta=delta)(*_in_one_dtype(x, target, weight))
+
+
 @register
 class SmoothL1Loss(PointwiseLossOp):
     """The Huber loss divided by its `delta`, here called `beta`. For 0 that is the L1 loss."""
@@ -145,6 +171,14 @@ class SmoothL1Loss(PointwiseLossOp):
 
     def slope(self, x: Variable, target: Variable) -> Variable:
         return _clipped(x - target, self.beta) / self.beta if self.beta else sign(x - target)
+
+
+@op_function
+def smooth_l1_loss(
+    x: Operand, target: Operand, *, reduction: str = "mean", beta: float = 1.0
+) -> Variable:
+    """`huber_loss` with `delta=beta`, divided by `beta`. For 0 that is `l1_loss`."""
+    return SmoothL1Loss(reduction=reduction, beta=beta)(*_in_one_dtype(x, target, None))
 
 
 def _probability(x: Variable, role: str) -> Variable:
@@ -167,6 +201,14 @@ class BinaryCrossEntropy(PointwiseLossOp):
         return (x - target) / maximum((1 - x) * x, _LEAST_VARIANCE)
 
 
+@op_function
+def binary_cross_entropy(
+    x: Operand, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
+) -> Variable:
+    """The cross-entropy of the probabilities `x`. Prefer the form on logits to a sigmoid."""
+    return BinaryCrossEntropy(reduction=reduction)(*_in_one_dtype(x, target, weight))
+
+
 @register
 class BinaryCrossEntropyWithLogits(PointwiseLossOp):
     """The cross-entropy of `sigmoid(x)`, exact in both tails."""
@@ -183,6 +225,20 @@ class BinaryCrossEntropyWithLogits(PointwiseLossOp):
         if pos_weight is None:
             return sigmoid(x) - target
         return sigmoid(x) * (1 + (pos_weight - 1) * target) - pos_weight * target
+
+
+@op_function
+def binary_cross_entropy_with_logits(
+    x: Operand,
+    target: Operand,
+    weight: Operand | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Operand | None = None,
+) -> Variable:
+    """The cross-entropy of `sigmoid(x)`. `pos_weight` scales the term of the positive class."""
+    op = BinaryCrossEntropyWithLogits(reduction=reduction)
+    return op(*_in_one_dtype(x, target, weight, pos_weight))
 
 
 @register
@@ -203,74 +259,6 @@ class KlDiv(PointwiseLossOp):
 
     def slope(self, x: Variable, target: Variable) -> Variable:
         return -(exp(target) if self.log_target else target)
-
-
-def _in_one_dtype(x: Operand, target: Operand, *weights: Operand | None) -> list[Variable | None]:
-    """Promoted together, so that targets may be integers or bools. Absent weights stay None."""
-    x, target, *rest = promoted(x, target, *(w for w in weights if w is not None))
-    return [x, target, *(None if w is None else rest.pop(0) for w in weights)]
-
-
-@op_function
-def mse_loss(
-    x: Operand, target: Operand, *, reduction: str = "mean", weight: Operand | None = None
-) -> Variable:
-    """The squared error: its "mean", its "sum", or with "none" that of each element.
-
-    As in all losses, `target` has the shape of `x` or is one number; it never broadcasts otherwise.
-    With `weight`, the mean divides by the sum of the weights.
-    """
-    return MseLoss(reduction=reduction)(*_in_one_dtype(x, target, weight))
-
-
-@op_function
-def l1_loss(
-    x: Operand, target: Operand, *, reduction: str = "mean", weight: Operand | None = None
-) -> Variable:
-    """The absolute error. With `weight`, the mean divides by the sum of the weights."""
-    return L1Loss(reduction=reduction)(*_in_one_dtype(x, target, weight))
-
-
-@op_function
-def huber_loss(
-    x: Operand,
-    target: Operand,
-    reduction: str = "mean",
-    delta: float = 1.0,
-    weight: Operand | None = None,
-) -> Variable:
-    """Half the squared error where that error is within `delta`, and growing linearly beyond."""
-    return HuberLoss(reduction=reduction, delta=delta)(*_in_one_dtype(x, target, weight))
-
-
-@op_function
-def smooth_l1_loss(
-    x: Operand, target: Operand, *, reduction: str = "mean", beta: float = 1.0
-) -> Variable:
-    """`huber_loss` with `delta=beta`, divided by `beta`. For 0 that is `l1_loss`."""
-    return SmoothL1Loss(reduction=reduction, beta=beta)(*_in_one_dtype(x, target, None))
-
-
-@op_function
-def binary_cross_entropy(
-    x: Operand, target: Operand, weight: Operand | None = None, *, reduction: str = "mean"
-) -> Variable:
-    """The cross-entropy of the probabilities `x`. Prefer the form on logits to a sigmoid."""
-    return BinaryCrossEntropy(reduction=reduction)(*_in_one_dtype(x, target, weight))
-
-
-@op_function
-def binary_cross_entropy_with_logits(
-    x: Operand,
-    target: Operand,
-    weight: Operand | None = None,
-    *,
-    reduction: str = "mean",
-    pos_weight: Operand | None = None,
-) -> Variable:
-    """The cross-entropy of `sigmoid(x)`. `pos_weight` scales the term of the positive class."""
-    op = BinaryCrossEntropyWithLogits(reduction=reduction)
-    return op(*_in_one_dtype(x, target, weight, pos_weight))
 
 
 @op_function

@@ -11,17 +11,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from ...framework.composite import CompositeOp
 from ...framework.context import Role, building_with
 from ...framework.errors import ArgumentError, ProgramError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size, format_shape, product
 from ...framework.types.dtypes import computing_dtype
 from ...framework.types.shapes import ShapeLike, as_int, as_shape
-from ...framework.variable import State, Variable
+from ...framework.variable import State
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
 from ..math.exponential import sqrt
 from ..operands import Operand, require_dtype
@@ -31,8 +28,6 @@ from ..tensor.state import chain_assign
 from ..tensor.views import expand, reshape
 from .options import as_real, float_inputs, given, require_shape
 from .spatial import per_channel
-
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm", "rms_norm"]
 
 
 def _times(x: Variable, factor: Variable | None) -> Variable:
@@ -100,12 +95,39 @@ class LayerNorm(TrailingNormOp):
     centers = True
 
 
+@op_function
+def layer_norm(
+    x: Operand,
+    normalized_shape: ShapeLike,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Variable:
+    """Give the last axes, of `normalized_shape`, mean 0 and variance 1; then scale and shift."""
+    op = LayerNorm(normalized_shape=as_shape(normalized_shape), eps=eps)
+    return op(*float_inputs(x, weight, bias))
+
+
 @register
 class RmsNorm(TrailingNormOp):
     """A root mean square of 1 over the last axes, then a weight for each element."""
 
     type = "rms_norm"
     centers = False
+
+
+@op_function
+def rms_norm(
+    x: Operand, normalized_shape: ShapeLike, weight: Operand | None = None, eps: float | None = None
+) -> Variable:
+    """Divide the last axes, of `normalized_shape`, by their root mean square; then scale.
+
+    `eps` is by default the machine epsilon of the dtype, or for a half that of float32.
+    """
+    values, factors = float_inputs(x, weight)
+    if eps is None:
+        eps = float(np.finfo(computing_dtype(require_dtype("rms_norm", "f", values))).eps)
+    return RmsNorm(normalized_shape=as_shape(normalized_shape), eps=eps)(values, factors, None)
 
 
 class ChannelNormOp(NormOp):
@@ -188,6 +210,18 @@ class GroupNorm(ChannelNormOp):
         return self.gradients(g, x, weight)
 
 
+@op_function
+def group_norm(
+    x: Operand,
+    num_groups: int,
+    weight: Operand | None = None,
+    bias: Operand | None = None,
+    eps: float = 1e-5,
+) -> Variable:
+    """Normalize each of `num_groups` groups of channels in each sample of `x`."""
+    return GroupNorm(num_groups=num_groups, eps=eps)(*float_inputs(x, weight, bias))
+
+
 class RunningNormOp(ChannelNormOp):
     """Uses its input's statistics in training, and the running ones otherwise."""
 
@@ -234,13 +268,6 @@ class BatchNorm(RunningNormOp):
 
     def count(self, x: Variable) -> Size:
         return x.shape[0] * super().count(x)
-
-
-@register
-class InstanceNorm(RunningNormOp):
-    """Mean 0 and variance 1 in each channel of each sample."""
-
-    type = "instance_norm"
 
 
 def _normalize_and_track(
@@ -292,6 +319,13 @@ def batch_norm(
     return _normalize_and_track(op, (x, running_mean, running_var, weight, bias), momentum)
 
 
+@register
+class InstanceNorm(RunningNormOp):
+    """Mean 0 and variance 1 in each channel of each sample."""
+
+    type = "instance_norm"
+
+
 @op_function
 def instance_norm(
     x: Operand,
@@ -306,42 +340,3 @@ def instance_norm(
     """Normalize each channel of each sample. Running statistics work as in `batch_norm`."""
     op = InstanceNorm(eps=eps, training=bool(use_input_stats))
     return _normalize_and_track(op, (x, running_mean, running_var, weight, bias), momentum)
-
-
-@op_function
-def group_norm(
-    x: Operand,
-    num_groups: int,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    eps: float = 1e-5,
-) -> Variable:
-    """Normalize each of `num_groups` groups of channels in each sample of `x`."""
-    return GroupNorm(num_groups=num_groups, eps=eps)(*float_inputs(x, weight, bias))
-
-
-@op_function
-def layer_norm(
-    x: Operand,
-    normalized_shape: ShapeLike,
-    weight: Operand | None = None,
-    bias: Operand | None = None,
-    eps: float = 1e-5,
-) -> Variable:
-    """Give the last axes, of `normalized_shape`, mean 0 and variance 1; then scale and shift."""
-    op = LayerNorm(normalized_shape=as_shape(normalized_shape), eps=eps)
-    return op(*float_inputs(x, weight, bias))
-
-
-@op_function
-def rms_norm(
-    x: Operand, normalized_shape: ShapeLike, weight: Operand | None = None, eps: float | None = None
-) -> Variable:
-    """Divide the last axes, of `normalized_shape`, by their root mean square; then scale.
-
-    `eps` is by default the machine epsilon of the dtype, or for a half that of float32.
-    """
-    values, factors = float_inputs(x, weight)
-    if eps is None:
-        eps = float(np.finfo(computing_dtype(require_dtype("rms_norm", "f", values))).eps)
-    return RmsNorm(normalized_shape=as_shape(normalized_shape), eps=eps)(values, factors, None)

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.operator import OperatorWithKernel
 from ...framework.types.dims import Shape, format_shape
 from ...framework.types.dtypes import is_float
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import OperatorWithKernel, Variable
+from ..families import require_same_shape
 from ..operands import Operand
 from ..tensor.creation import as_array, constant
 
@@ -52,13 +52,9 @@ def ints_per_axis(value: Ints, rank: int, what: str, least: int) -> tuple[int, .
 
 def require_shape(op: OperatorWithKernel, x: Variable | None, shape: Shape, role: str) -> None:
     """Need an input, if it is given, to have just this shape."""
-    if x is None:
-        return
-    what = f"{op.type} needs {role}, of shape {format_shape(shape)}, not {x}"
-    if x.ndim != len(shape):
-        raise ShapeError(what)
-    for size, wanted in zip(x.shape, shape, strict=True):
-        op.require_equal(size, wanted, what)
+    if x is not None:
+        what = f"{op.type} needs {role}, of shape {format_shape(shape)}, not {x}"
+        require_same_shape(op, x.shape, shape, what)
 
 
 def require_broadcast(op: OperatorWithKernel, x: Variable, shape: Shape, role: str) -> None:

@@ -7,15 +7,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dims import Shape, product
 from ...framework.types.dtypes import INT32, INT64, extreme
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
 from ..reduce import reduction
@@ -23,8 +19,6 @@ from ..tensor.creation import cast, iota, ones
 from ..tensor.views import reshape
 from .options import Ints, ints_per_axis
 from .spatial import Window, batched, from_windows, pad_or_crop, require_windows_fit, to_windows
-
-__all__ = ["avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d"]
 
 NOWHERE = 2**31 - 1  # The place of padding, after all real ones.
 
@@ -100,34 +94,6 @@ class MaxPool(PoolOp):
         return from_windows(where(places == winners, g, 0), self.windows(), x.shape[2:])
 
 
-@register
-class AvgPool(PoolOp):
-    """The mean of each window. Padding may count, but what overhangs it never does."""
-
-    type = "avg_pool"
-    count_include_pad: bool = True
-    divisor_override: int | None = None
-
-    def decompose(self, x: Variable) -> Variable:
-        require_dtype(self.type, "f", x)
-        require_windows_fit(self, x, self.windows())
-        return reduction.sum(to_windows(x, self.windows()), self.taps) / self._divisor(x)
-
-    def _divisor(self, x: Variable) -> Variable | int:
-        if self.divisor_override is not None:
-            if as_int(self.divisor_override, "divisor_override") == 0:
-                raise ArgumentError("divisor_override must not be 0")
-            return self.divisor_override
-        if not self.ceil_mode and (self.count_include_pad or not any(self.padding)):
-            return math.prod(self.kernel_size)
-        counted, windows = ones(x.shape[2:], x.dtype), self.windows()
-        if self.count_include_pad:
-            for axis, padding in enumerate(self.padding):
-                counted = pad_or_crop(counted, axis, padding, padding, 1)
-            windows = [replace(w, before=0, after=w.after - w.before) for w in windows]
-        return reduction.sum(to_windows(counted, windows), self.taps)
-
-
 def _pool(
     op: Callable[..., PoolOp],
     rank: int,
@@ -181,6 +147,34 @@ def max_pool2d(
     """
     options = {"ceil_mode": bool(ceil_mode), "return_indices": bool(return_indices)}
     return _pool(MaxPool, 2, x, kernel_size, stride, padding, dilation, **options)
+
+
+@register
+class AvgPool(PoolOp):
+    """The mean of each window. Padding may count, but what overhangs it never does."""
+
+    type = "avg_pool"
+    count_include_pad: bool = True
+    divisor_override: int | None = None
+
+    def decompose(self, x: Variable) -> Variable:
+        require_dtype(self.type, "f", x)
+        require_windows_fit(self, x, self.windows())
+        return reduction.sum(to_windows(x, self.windows()), self.taps) / self._divisor(x)
+
+    def _divisor(self, x: Variable) -> Variable | int:
+        if self.divisor_override is not None:
+            if as_int(self.divisor_override, "divisor_override") == 0:
+                raise ArgumentError("divisor_override must not be 0")
+            return self.divisor_override
+        if not self.ceil_mode and (self.count_include_pad or not any(self.padding)):
+            return math.prod(self.kernel_size)
+        counted, windows = ones(x.shape[2:], x.dtype), self.windows()
+        if self.count_include_pad:
+            for axis, padding in enumerate(self.padding):
+                counted = pad_or_crop(counted, axis, padding, padding, 1)
+            windows = [replace(w, before=0, after=w.after - w.before) for w in windows]
+        return reduction.sum(to_windows(counted, windows), self.taps)
 
 
 @op_function

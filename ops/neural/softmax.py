@@ -4,19 +4,13 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dtypes import DTypeLike
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
 from ..math.exponential import exp, log
 from ..operands import Operand, as_variable, require_dtype
 from ..reduce.reduction import Max, sum
 from ..tensor.creation import cast, stop_gradient
-
-__all__ = ["log_softmax", "softmax"]
 
 
 def peak_along(x: Variable, axis: int) -> Variable:
@@ -52,10 +46,14 @@ class Softmax(CompositeOp):
         return out * (g - sum(g * out, self.axis, keepdims=True))
 
 
+@op_function
+def softmax(x: Operand, axis: int = -1, dtype: DTypeLike | None = None) -> Variable:
+    """`exp(x)`, scaled to sum to 1 along `axis`. With `dtype`, `x` is cast first."""
+    return Softmax(axis=axis)(as_variable(x) if dtype is None else cast(x, dtype))
+
+
 @register
 class LogSoftmax(CompositeOp):
-    """The logarithm of the softmax along `axis`, exact where that underflows."""
-
     type = "log_softmax"
     axis: int = -1
 
@@ -66,12 +64,6 @@ class LogSoftmax(CompositeOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g - exp(out) * sum(g, self.axis, keepdims=True)
-
-
-@op_function
-def softmax(x: Operand, axis: int = -1, dtype: DTypeLike | None = None) -> Variable:
-    """`exp(x)`, scaled to sum to 1 along `axis`. With `dtype`, `x` is cast first."""
-    return Softmax(axis=axis)(as_variable(x) if dtype is None else cast(x, dtype))
 
 
 @op_function

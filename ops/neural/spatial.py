@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.operator import OperatorWithKernel
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Number
-from ...framework.variable import Variable
+from ..base import OperatorWithKernel, Variable
 from ..tensor.views import along, pad_axis, reshape, slice_axis
 from ..tensor.windows import fold, unfold
 

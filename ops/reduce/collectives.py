@@ -10,23 +10,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...framework.errors import ArgumentError, DTypeError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.job import current_job
 from ...framework.types import dims
 from ...framework.types.dims import Size, evaluate_shape
 from ...framework.types.dtypes import INT32, Array, computing_dtype, is_integer
 from ...framework.types.shapes import TensorType, as_axis, as_int, as_size
-from ...framework.variable import Variable
+from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.axes import movedim
 from ..tensor.creation import cast, iota
 from ..tensor.views import reshape
-
-__all__ = ["all_gather", "all_reduce", "broadcast", "reduce_scatter"]
 
 
 class Collective(OperatorWithKernel):
@@ -63,6 +58,13 @@ class AllReduce(Collective):
         return all_reduce(g)
 
 
+@op_function
+def all_reduce(x: Operand) -> Variable:
+    """The sum of every rank's `x`."""
+    x = as_variable(x)
+    return cast(AllReduce()(summable(x)), x.dtype)
+
+
 @register
 class AllGather(Collective):
     """All ranks' inputs one after another along the first axis, which then has `length`."""
@@ -75,6 +77,18 @@ class AllGather(Collective):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return ReduceScatter(length=x.shape[0])(summable(g))
+
+
+def _moved(x: Variable, source: int, target: int) -> Variable:
+    return x if source == target else movedim(x, source, target)
+
+
+@op_function
+def all_gather(x: Operand, axis: int = 0) -> Variable:
+    """Every rank's `x`, joined along `axis` in the order of the ranks."""
+    x = as_variable(x)
+    axis = as_axis(axis, x.ndim)
+    return _moved(AllGather(length=x.shape[axis] * current_job().size)(_moved(x, axis, 0)), 0, axis)
 
 
 @register
@@ -90,6 +104,17 @@ class ReduceScatter(Collective):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return AllGather(length=x.shape[0])(g)
+
+
+@op_function
+def reduce_scatter(x: Operand, axis: int = 0) -> Variable:
+    """The sum of every rank's `x`, cut along `axis` into equal parts. Each rank gets its own."""
+    x, ranks = as_variable(x), current_job().size
+    axis = as_axis(axis, x.ndim)
+    if isinstance(size := x.shape[axis], int) and size % ranks:
+        raise ShapeError(f"reduce_scatter cannot cut axis {axis} of {x} into {ranks} equal parts")
+    part = ReduceScatter(length=dims.floor_divide(size, ranks))(summable(_moved(x, axis, 0)))
+    return cast(_moved(part, 0, axis), x.dtype)
 
 
 @register
@@ -110,43 +135,13 @@ class Broadcast(Collective):
         return where(reshape(marks, ()) > 0, all_reduce(g), 0)
 
 
-def summable(x: Variable) -> Variable:
-    """`x` in a dtype that MPI and NCCL both add in."""
-    narrow = is_integer(x.dtype) and x.dtype.itemsize < 4
-    return cast(x, INT32 if narrow else computing_dtype(x.dtype))
-
-
-def _moved(x: Variable, source: int, target: int) -> Variable:
-    return x if source == target else movedim(x, source, target)
-
-
-@op_function
-def all_reduce(x: Operand) -> Variable:
-    """The sum of every rank's `x`."""
-    x = as_variable(x)
-    return cast(AllReduce()(summable(x)), x.dtype)
-
-
-@op_function
-def all_gather(x: Operand, axis: int = 0) -> Variable:
-    """Every rank's `x`, joined along `axis` in the order of the ranks."""
-    x = as_variable(x)
-    axis = as_axis(axis, x.ndim)
-    return _moved(AllGather(length=x.shape[axis] * current_job().size)(_moved(x, axis, 0)), 0, axis)
-
-
-@op_function
-def reduce_scatter(x: Operand, axis: int = 0) -> Variable:
-    """The sum of every rank's `x`, cut along `axis` into equal parts. Each rank gets its own."""
-    x, ranks = as_variable(x), current_job().size
-    axis = as_axis(axis, x.ndim)
-    if isinstance(size := x.shape[axis], int) and size % ranks:
-        raise ShapeError(f"reduce_scatter cannot cut axis {axis} of {x} into {ranks} equal parts")
-    part = ReduceScatter(length=dims.floor_divide(size, ranks))(summable(_moved(x, axis, 0)))
-    return cast(_moved(part, 0, axis), x.dtype)
-
-
 @op_function
 def broadcast(x: Operand, src: int = 0) -> Variable:
     """The `x` of the rank `src`."""
     return Broadcast(src=src)(as_variable(x))
+
+
+def summable(x: Variable) -> Variable:
+    """`x` in a dtype that MPI and NCCL both add in."""
+    narrow = is_integer(x.dtype) and x.dtype.itemsize < 4
+    return cast(x, INT32 if narrow else computing_dtype(x.dtype))

@@ -4,33 +4,24 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Combiner, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types.dims import product
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axis
-from ...framework.variable import Variable
+from ..base import Gradients, Variable, op_function, register
 from ..control.loops import scan
+from ..families import AxisOp
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.axes import axis_of, flip, movedim, unsqueeze
 from ..tensor.creation import zeros
 from ..tensor.views import pad_axis, reshape, slice_axis
 from .reduction import ReduceOp, accumulable, reduced_axes
 
-__all__ = ["cumprod", "cumsum", "prod"]
 
-
-class CumulativeOp(OperatorWithKernel):
+class CumulativeOp(AxisOp):
     """Combines each element with all before it along `axis`. Floats accumulate in float64."""
 
     combiner: ClassVar[Combiner]
-    axis: int
-
-    def axis_labels(self) -> AxisLabels:
-        return labels_beside(self, self.axis)
 
     def infer(self, x: Variable) -> TensorType:
         self.axis = as_axis(self.axis, x.ndim)
@@ -56,6 +47,16 @@ class Cumsum(CumulativeOp):
         return flip(self(flip(g, self.axis)), self.axis)
 
 
+def _cumulated(op: type[CumulativeOp], x: Variable, axis: int) -> Variable:
+    return op(axis=axis)(x) if x.ndim else reshape(op(axis=axis_of(x, axis))(unsqueeze(x, 0)), ())
+
+
+@op_function
+def cumsum(x: Operand, axis: int, dtype: DTypeLike | None = None) -> Variable:
+    """The running sum along `axis`. Integers and bools give int64."""
+    return _cumulated(Cumsum, accumulable(x, dtype), axis)
+
+
 @register
 class Cumprod(CumulativeOp):
     """The running product along an axis."""
@@ -74,6 +75,12 @@ class Cumprod(CumulativeOp):
         pairs = [movedim(value, self.axis, 0) for value in (g, x)]
         _, totals = scan(step, zeros(pairs[0].shape[1:], x.dtype), pairs, reverse=True)
         return movedim(totals, 0, self.axis) * _shifted(out, self.axis)
+
+
+@op_function
+def cumprod(x: Operand, axis: int, dtype: DTypeLike | None = None) -> Variable:
+    """The running product along `axis`. Integers and bools give int64."""
+    return _cumulated(Cumprod, accumulable(x, dtype), axis)
 
 
 def _shifted(products: Variable, axis: int) -> Variable:
@@ -101,22 +108,6 @@ class Prod(ReduceOp):
         before = _shifted(cumprod(rows, kept), kept)
         after = flip(_shifted(cumprod(flip(rows, kept), kept), kept), kept)
         return self.restored(g, x) * movedim(reshape(before * after, moved.shape), last, self.axes)
-
-
-def _cumulated(op: type[CumulativeOp], x: Variable, axis: int) -> Variable:
-    return op(axis=axis)(x) if x.ndim else reshape(op(axis=axis_of(x, axis))(unsqueeze(x, 0)), ())
-
-
-@op_function
-def cumsum(x: Operand, axis: int, dtype: DTypeLike | None = None) -> Variable:
-    """The running sum along `axis`. Integers and bools give int64."""
-    return _cumulated(Cumsum, accumulable(x, dtype), axis)
-
-
-@op_function
-def cumprod(x: Operand, axis: int, dtype: DTypeLike | None = None) -> Variable:
-    """The running product along `axis`. Integers and bools give int64."""
-    return _cumulated(Cumprod, accumulable(x, dtype), axis)
 
 
 @op_function

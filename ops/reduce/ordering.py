@@ -4,16 +4,12 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ...framework.composite import CompositeOp
 from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, is_float
 from ...framework.types.shapes import SizeLike, TensorType, as_axis, as_size
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable
 from ..tensor.axes import axis_of, flatten, swapaxes
@@ -22,8 +18,6 @@ from ..tensor.indexed import gather, scatter
 from ..tensor.ranges import positions
 from ..tensor.views import reshape, slice_axis
 from .reduction import max, min
-
-__all__ = ["argmax", "argmin", "argsort", "sort", "topk"]
 
 
 class Sorted(NamedTuple):
@@ -59,6 +53,12 @@ class Argmax(ArgExtremeOp):
         return self.position(x, largest=True)
 
 
+@op_function
+def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Variable:
+    """The first position of the largest element along `axis`, by default of the flattened `x`."""
+    return Argmax(axis=axis, keepdims=bool(keepdims))(as_variable(x))
+
+
 @register
 class Argmin(ArgExtremeOp):
     """The first position of the smallest element. NaN wins."""
@@ -67,6 +67,12 @@ class Argmin(ArgExtremeOp):
 
     def decompose(self, x: Variable) -> Variable:
         return self.position(x, largest=False)
+
+
+@op_function
+def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Variable:
+    """The first position of the smallest element along `axis`, by default of the flattened `x`."""
+    return Argmin(axis=axis, keepdims=bool(keepdims))(as_variable(x))
 
 
 @register
@@ -93,6 +99,16 @@ class Argsort(OperatorWithKernel):
         return b.argsort(x, self.descending)
 
 
+@op_function
+def argsort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = True) -> Variable:
+    """The positions that sort `x` along `axis`. The order is always stable."""
+    x = as_variable(x)
+    axis, op = axis_of(x, axis), Argsort(descending=bool(descending))
+    if not x.ndim:
+        return zeros((), INT64)
+    return op(x) if axis == x.ndim - 1 else swapaxes(op(swapaxes(x, axis, -1)), axis, -1)
+
+
 class SortingOp(CompositeOp):
     """Gives values, and the positions along `axis` that they came from."""
 
@@ -117,6 +133,12 @@ class Sort(SortingOp):
         return self.picked(x, argsort(x, self.axis, self.descending))
 
 
+@op_function
+def sort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = True) -> Sorted:
+    """`(values, indices)` in order along `axis`. The order is always stable."""
+    return Sorted(*Sort(axis=axis, descending=bool(descending))(as_variable(x)))
+
+
 @register
 class Topk(SortingOp):
     """The `k` largest or smallest elements along an axis, and where they came from."""
@@ -132,34 +154,6 @@ class Topk(SortingOp):
         self.require_at_most(self.k, x.shape[axis] if x.ndim else 1, what)
         order = argsort(x, axis, self.largest)
         return self.picked(x, slice_axis(order, axis, 0, self.k) if x.ndim else order)
-
-
-@op_function
-def argmax(x: Operand, axis: int | None = None, keepdims: bool = False) -> Variable:
-    """The first position of the largest element along `axis`, by default of the flattened `x`."""
-    return Argmax(axis=axis, keepdims=bool(keepdims))(as_variable(x))
-
-
-@op_function
-def argmin(x: Operand, axis: int | None = None, keepdims: bool = False) -> Variable:
-    """The first position of the smallest element along `axis`, by default of the flattened `x`."""
-    return Argmin(axis=axis, keepdims=bool(keepdims))(as_variable(x))
-
-
-@op_function
-def argsort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = True) -> Variable:
-    """The positions that sort `x` along `axis`. The order is always stable."""
-    x = as_variable(x)
-    axis, op = axis_of(x, axis), Argsort(descending=bool(descending))
-    if not x.ndim:
-        return zeros((), INT64)
-    return op(x) if axis == x.ndim - 1 else swapaxes(op(swapaxes(x, axis, -1)), axis, -1)
-
-
-@op_function
-def sort(x: Operand, axis: int = -1, descending: bool = False, stable: bool = True) -> Sorted:
-    """`(values, indices)` in order along `axis`. The order is always stable."""
-    return Sorted(*Sort(axis=axis, descending=bool(descending))(as_variable(x)))
 
 
 @op_function

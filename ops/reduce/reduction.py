@@ -4,22 +4,16 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types.dims import Shape, product
 from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axes
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.creation import cast
 from ..tensor.views import expand, reshape
-
-__all__ = ["max", "mean", "min", "sum"]
 
 
 def reduced_axes(x: Variable, axis: Axes) -> tuple[int, ...]:
@@ -34,12 +28,6 @@ def reduced_axes(x: Variable, axis: Axes) -> tuple[int, ...]:
 def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
     """`shape` with 1 for each of `axes`."""
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
-
-
-def accumulable(x: Operand, dtype: DTypeLike | None) -> Variable:
-    """`x` in the dtype of its sum or product: `dtype`, or else int64 unless it is a float."""
-    x = as_variable(x)
-    return cast(x, (x.dtype if is_float(x.dtype) else INT64) if dtype is None else dtype)
 
 
 class ReduceOp(OperatorWithKernel):
@@ -93,6 +81,21 @@ class Sum(ReduceOp):
         return expand(self.restored(g, x), x.shape)
 
 
+def accumulable(x: Operand, dtype: DTypeLike | None) -> Variable:
+    """`x` in the dtype of its sum or product: `dtype`, or else int64 unless it is a float."""
+    x = as_variable(x)
+    return cast(x, (x.dtype if is_float(x.dtype) else INT64) if dtype is None else dtype)
+
+
+@op_function
+def sum(
+    x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
+) -> Variable:
+    """The sum along `axis`, by default of everything. Integers and bools give int64."""
+    x = accumulable(x, dtype)
+    return Sum(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+
+
 class ExtremeOp(ReduceOp):
     kinds = "bif"
     allow_empty: bool = False  # then the result for no elements is the value that any would beat
@@ -124,6 +127,13 @@ class Max(ExtremeOp):
         return xp.max(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
 
 
+@op_function
+def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The largest element along `axis`, like PyTorch's `amax`."""
+    x = as_variable(x)
+    return Max(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+
+
 @register
 class Min(ExtremeOp):
     """The smallest element along axes. NaN wins; tied elements share the gradient evenly."""
@@ -133,6 +143,13 @@ class Min(ExtremeOp):
 
     def kernel(self, xp: ArrayModule, x: Array) -> Array:
         return xp.min(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
+
+
+@op_function
+def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """The smallest element along `axis`, like PyTorch's `amin`."""
+    x = as_variable(x)
+    return Min(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
 
 
 @register
@@ -147,29 +164,6 @@ class Mean(CompositeOp):
         require_dtype(self.type, "f", x)
         total = sum(x, self.axes, self.keepdims)
         return total / product(x.shape[axis] for axis in reduced_axes(x, self.axes)[: x.ndim])
-
-
-@op_function
-def sum(
-    x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
-) -> Variable:
-    """The sum along `axis`, by default of everything. Integers and bools give int64."""
-    x = accumulable(x, dtype)
-    return Sum(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
-
-
-@op_function
-def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
-    """The largest element along `axis`, like PyTorch's `amax`."""
-    x = as_variable(x)
-    return Max(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
-
-
-@op_function
-def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
-    """The smallest element along `axis`, like PyTorch's `amin`."""
-    x = as_variable(x)
-    return Min(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
 
 
 @op_function

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dims import product
 from ...framework.types.dtypes import BOOL, DTypeLike
 from ...framework.types.shapes import Axes
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..math.exponential import exp, log, sqrt
@@ -21,8 +17,6 @@ from ..operands import Operand, as_float, as_variable, require_dtype
 from ..tensor.creation import cast, full, zeros_like
 from ..tensor.views import reshape
 from .reduction import Max, Min, kept_shape, max, mean, min, reduced_axes, sum
-
-__all__ = ["all", "any", "count_nonzero", "logsumexp", "norm", "std", "var"]
 
 
 class CompositeReduceOp(CompositeOp):
@@ -62,6 +56,32 @@ class Var(CompositeReduceOp):
         return maximum(self.count(x) - self.correction, 0)
 
 
+def _reduce(
+    op: type[CompositeReduceOp], x: Operand, axis: Axes, keepdims: bool, **attributes: object
+) -> Variable:
+    x = as_variable(x)
+    return op(axes=reduced_axes(x, axis), keepdims=bool(keepdims), **attributes)(x)
+
+
+def _correction(unbiased: bool | None, correction: float | None) -> float:
+    if unbiased is not None and correction is not None:
+        raise ArgumentError("give either unbiased or correction, not both")
+    return int(unbiased is None or unbiased) if correction is None else correction
+
+
+@op_function
+def var(
+    x: Operand,
+    axis: Axes = None,
+    unbiased: bool | None = None,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Variable:
+    """The variance along `axis`. It divides by the count less `correction`, by default 1."""
+    return _reduce(Var, x, axis, keepdims, correction=_correction(unbiased, correction))
+
+
 @register
 class Std(Var):
     """The standard deviation along axes. Where it is 0, so is its gradient."""
@@ -73,6 +93,19 @@ class Std(Var):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return super().grad(_quotient_or_zero(g, 2 * out), out, x)
+
+
+@op_function
+def std(
+    x: Operand,
+    axis: Axes = None,
+    unbiased: bool | None = None,
+    keepdims: bool = False,
+    *,
+    correction: float | None = None,
+) -> Variable:
+    """The square root of `var`."""
+    return _reduce(Std, x, axis, keepdims, correction=_correction(unbiased, correction))
 
 
 def _quotient_or_zero(x: Variable, y: Variable) -> Variable:
@@ -115,6 +148,19 @@ class Norm(CompositeReduceOp):
         return slope * _quotient_or_zero(g, out ** (p - 1))
 
 
+@op_function
+def norm(
+    x: Operand,
+    p: float | str = 2,
+    axis: Axes = None,
+    keepdims: bool = False,
+    dtype: DTypeLike | None = None,
+) -> Variable:
+    """The p-norm of the elements along `axis`. `p` is any number, infinite too; "fro" means 2."""
+    x = x if dtype is None else cast(x, dtype)
+    return _reduce(Norm, x, axis, keepdims, p=2 if p == "fro" else p)
+
+
 @register
 class LogSumExp(CompositeReduceOp):
     """`log(sum(exp(x)))` along axes, without overflow. That of nothing is minus infinity."""
@@ -132,6 +178,12 @@ class LogSumExp(CompositeReduceOp):
         return self.restored(g, x) * exp(x - self.restored(out, x))
 
 
+@op_function
+def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """`log(sum(exp(x)))` along `axis`, without overflow."""
+    return _reduce(LogSumExp, as_float(x), axis, keepdims)
+
+
 @register
 class Any(CompositeReduceOp):
     """Whether any element along axes is not 0."""
@@ -142,6 +194,12 @@ class Any(CompositeReduceOp):
         return Max(axes=self.axes, keepdims=self.keepdims, allow_empty=True)(cast(x, BOOL))
 
 
+@op_function
+def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
+    """Whether any element along `axis` is not 0."""
+    return _reduce(Any, x, axis, keepdims)
+
+
 @register
 class All(CompositeReduceOp):
     """Whether no element along axes is 0."""
@@ -150,70 +208,6 @@ class All(CompositeReduceOp):
 
     def decompose(self, x: Variable) -> Variable:
         return Min(axes=self.axes, keepdims=self.keepdims, allow_empty=True)(cast(x, BOOL))
-
-
-def _reduce(
-    op: type[CompositeReduceOp], x: Operand, axis: Axes, keepdims: bool, **attributes: object
-) -> Variable:
-    x = as_variable(x)
-    return op(axes=reduced_axes(x, axis), keepdims=bool(keepdims), **attributes)(x)
-
-
-def _correction(unbiased: bool | None, correction: float | None) -> float:
-    if unbiased is not None and correction is not None:
-        raise ArgumentError("give either unbiased or correction, not both")
-    return int(unbiased is None or unbiased) if correction is None else correction
-
-
-@op_function
-def var(
-    x: Operand,
-    axis: Axes = None,
-    unbiased: bool | None = None,
-    keepdims: bool = False,
-    *,
-    correction: float | None = None,
-) -> Variable:
-    """The variance along `axis`. It divides by the count less `correction`, by default 1."""
-    return _reduce(Var, x, axis, keepdims, correction=_correction(unbiased, correction))
-
-
-@op_function
-def std(
-    x: Operand,
-    axis: Axes = None,
-    unbiased: bool | None = None,
-    keepdims: bool = False,
-    *,
-    correction: float | None = None,
-) -> Variable:
-    """The square root of `var`."""
-    return _reduce(Std, x, axis, keepdims, correction=_correction(unbiased, correction))
-
-
-@op_function
-def norm(
-    x: Operand,
-    p: float | str = 2,
-    axis: Axes = None,
-    keepdims: bool = False,
-    dtype: DTypeLike | None = None,
-) -> Variable:
-    """The p-norm of the elements along `axis`. `p` is any number, infinite too; "fro" means 2."""
-    x = x if dtype is None else cast(x, dtype)
-    return _reduce(Norm, x, axis, keepdims, p=2 if p == "fro" else p)
-
-
-@op_function
-def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
-    """`log(sum(exp(x)))` along `axis`, without overflow."""
-    return _reduce(LogSumExp, as_float(x), axis, keepdims)
-
-
-@op_function
-def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
-    """Whether any element along `axis` is not 0."""
-    return _reduce(Any, x, axis, keepdims)
 
 
 @op_function

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Size, product
 from ...framework.types.shapes import (
@@ -20,11 +17,9 @@ from ...framework.types.shapes import (
     as_size,
     replaced,
 )
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, as_variable
 from .views import reshape, resolved_shape, slice_axis, transpose
-
-__all__ = ["flatten", "flip", "movedim", "narrow", "squeeze", "swapaxes", "unflatten", "unsqueeze"]
 
 
 def axis_of(x: Variable, axis: int) -> int:
@@ -49,6 +44,17 @@ class Squeeze(CompositeOp):
         return reshape(x, [s for axis, s in enumerate(x.shape) if s != 1 or axis not in axes])
 
 
+def axis_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(axes) if isinstance(axes, Sequence) else (axes,)
+
+
+@op_function
+def squeeze(x: Operand, axis: Axes = None) -> Variable:
+    """Without the axes of size 1: all, or those among `axis`. A named dim always stays."""
+    x = as_variable(x)
+    return Squeeze(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
+
+
 @register
 class Unsqueeze(CompositeOp):
     """Adds axes of size 1, at the given positions of the result."""
@@ -61,6 +67,12 @@ class Unsqueeze(CompositeOp):
         for axis in sorted(as_axes(self.axes, x.ndim + len(self.axes))):
             shape.insert(axis, 1)
         return reshape(x, shape)
+
+
+@op_function
+def unsqueeze(x: Operand, axis: int | Sequence[int]) -> Variable:
+    """With a new axis of size 1 at `axis` of the result, or at each of several."""
+    return Unsqueeze(axes=axis_tuple(axis))(as_variable(x))
 
 
 @register
@@ -80,6 +92,12 @@ class Flatten(CompositeOp):
         return reshape(x, (*x.shape[:start], product(x.shape[start:stop]), *x.shape[stop:]))
 
 
+@op_function
+def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Variable:
+    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
+    return Flatten(start=start_dim, end=end_dim)(as_variable(x))
+
+
 @register
 class Flip(CompositeOp):
     """Reverses the order along axes."""
@@ -93,27 +111,11 @@ class Flip(CompositeOp):
         return x
 
 
-def axis_tuple(axes: int | Sequence[int]) -> tuple[int, ...]:
-    return tuple(axes) if isinstance(axes, Sequence) else (axes,)
-
-
 @op_function
-def squeeze(x: Operand, axis: Axes = None) -> Variable:
-    """Without the axes of size 1: all, or those among `axis`. A named dim always stays."""
+def flip(x: Operand, axis: Axes = None) -> Variable:
+    """The elements in reverse order along `axis`, by default along all."""
     x = as_variable(x)
-    return Squeeze(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
-
-
-@op_function
-def unsqueeze(x: Operand, axis: int | Sequence[int]) -> Variable:
-    """With a new axis of size 1 at `axis` of the result, or at each of several."""
-    return Unsqueeze(axes=axis_tuple(axis))(as_variable(x))
-
-
-@op_function
-def flatten(x: Operand, start_dim: int = 0, end_dim: int = -1) -> Variable:
-    """The axes from `start_dim` to `end_dim`, both included, merged into one."""
-    return Flatten(start=start_dim, end=end_dim)(as_variable(x))
+    return Flip(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
 
 
 @op_function
@@ -145,13 +147,6 @@ def movedim(x: Operand, source: int | Sequence[int], destination: int | Sequence
     for position, axis in sorted(zip(destinations, sources, strict=True)):
         order.insert(position, axis)
     return transpose(x, order)
-
-
-@op_function
-def flip(x: Operand, axis: Axes = None) -> Variable:
-    """The elements in reverse order along `axis`, by default along all."""
-    x = as_variable(x)
-    return Flip(axes=tuple(range(x.ndim)) if axis is None else axis_tuple(axis))(x)
 
 
 @op_function

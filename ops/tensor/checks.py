@@ -7,15 +7,12 @@ from collections.abc import Sequence
 from ...framework.context import current_block
 from ...framework.errors import RunError, ShapeError
 from ...framework.lowering import Builder, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.runtime.interpreter import Run
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Shape, Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, is_integer
 from ...framework.types.shapes import TensorType, as_size
-from ...framework.variable import Variable
+from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import broadcast_read
 from ..operands import require_dtype
 from .creation import cast
@@ -91,10 +88,6 @@ class BindDim(OperatorWithKernel):
         return ()
 
 
-def check(x: Variable, valid: Variable, message: str, *sizes: Size) -> Variable:
-    return Check(message=message, sizes=sizes)(x, valid)
-
-
 def bind_dim(size: Variable, prefix: str) -> Dim:
     """A new dim, whose size is the value of `size`."""
     name = f"{prefix}.{current_block().ids.take() % 10**9}"
@@ -113,3 +106,7 @@ def one_integer(x: Variable, what: str) -> Variable:
 def size_from(x: Variable) -> Dim:
     """What a variable means where an op takes a size: a dim that the run binds to its value."""
     return bind_dim(one_integer(x, "a size"), "size")
+
+
+def check(x: Variable, valid: Variable, message: str, *sizes: Size) -> Variable:
+    return Check(message=message, sizes=sizes)(x, valid)

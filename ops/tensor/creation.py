@@ -11,9 +11,7 @@ import numpy.typing as npt
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, DTypeError, ProgramError
 from ...framework.lowering import Builder, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import op_function_named, register
+from ...framework.registry import op_function_named
 from ...framework.types.dims import Dim, Shape, Size
 from ...framework.types.dtypes import (
     BOOL,
@@ -34,20 +32,8 @@ from ...framework.types.dtypes import (
     widened,
 )
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
-from ...framework.variable import Variable
-
-__all__ = [
-    "cast",
-    "constant",
-    "full",
-    "full_like",
-    "identity",
-    "ones",
-    "ones_like",
-    "stop_gradient",
-    "zeros",
-    "zeros_like",
-]
+from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
+from ..families import ViewOp
 
 
 @register
@@ -67,143 +53,6 @@ class Constant(OperatorWithKernel):
 
     def lower(self, b: Builder) -> Value:
         return b.literal(self.value)
-
-
-@register
-class Full(OperatorWithKernel):
-    """One number, or the size of a dim, in every element."""
-
-    type = "full"
-    is_cheap = True
-    only_moves = True
-    shape: Shape = ()
-    value: Number | Dim
-    dtype: DType
-
-    def infer(self) -> TensorType:
-        if not isinstance(self.value, Dim):
-            self.value = as_number(self.value, self.dtype)
-        return TensorType(self.shape, self.dtype)
-
-    def kernel(self, xp: ArrayModule) -> Array:
-        return xp.broadcast_to(converted(xp.asarray(self.value), self.dtype), self.shape)
-
-    def lower(self, b: Builder) -> Value:
-        if isinstance(self.value, Dim):
-            return b.compute(self.shape, lambda _: b.cast(b.position(self.value), self.dtype))
-        number = b.number(self.value, self.dtype)
-        return b.compute(self.shape, lambda _: number)
-
-
-@register
-class Iota(OperatorWithKernel):
-    """The int64 numbers from 0 up to `size`."""
-
-    type = "iota"
-    is_cheap = True
-    size: Size
-
-    def infer(self) -> TensorType:
-        return TensorType((self.size,), INT64)
-
-    def kernel(self, xp: ArrayModule) -> Array:
-        return xp.arange(self.size, dtype=INT64)
-
-    def lower(self, b: Builder) -> Value:
-        return b.compute((self.size,), lambda i: b.position(i[0]))
-
-
-@register
-class Identity(OperatorWithKernel):
-    """The same value, as a variable of its own."""
-
-    type = "identity"
-    is_view = is_elementwise = True
-    linear_inputs = ((0,),)
-    only_moves = True
-
-    def infer(self, x: Variable) -> TensorType:
-        return x.type
-
-    def changes_nothing(self) -> bool:
-        return True
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return x
-
-    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
-        return g
-
-    def lower(self, b: Builder, x: Value) -> Value:
-        return x
-
-
-@register
-class StopGradient(Identity):
-    """The same value, through which no gradient flows."""
-
-    type = "stop_gradient"
-
-    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
-        return None
-
-
-@register
-class Cast(OperatorWithKernel):
-    """Another dtype. A float becomes an integer by truncation.
-
-    What int64 cannot hold, NaN too, becomes its lowest value; narrower integers keep the low bits.
-    """
-
-    type = "cast"
-    is_cheap = is_elementwise = True
-    only_moves = True
-    dtype: DType
-
-    def infer(self, x: Variable) -> TensorType:
-        self.linear_inputs = ((0,),) if is_float(x.dtype) and is_float(self.dtype) else ()
-        return TensorType(x.shape, self.dtype)
-
-    def changes_nothing(self) -> bool:
-        return self.inputs[0].dtype == self.dtype
-
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return _cast(xp, x, self.dtype)
-
-    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
-        return g
-
-    def lower(self, b: Builder, x: Value) -> Value:
-        return b.compute(x.shape, lambda i: b.cast(x[i], self.dtype))
-
-
-def _cast(xp: ArrayModule, x: Array, dtype: DType) -> Array:
-    if is_float(x.dtype) and is_integer(dtype):
-        x = widened(x)
-        x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
-    return converted(x, dtype)
-
-
-def as_number(value: object, dtype: DType) -> Number:
-    """The Python number of the kind of `dtype`. An integer dtype must be able to hold it."""
-    if not isinstance(value, (bool, int, float)):
-        raise ArgumentError(f"the fill value must be a number, not {value!r}")
-    if dtype == BOOL:
-        return bool(value)
-    if isinstance(value, int) and abs(value) > sys.float_info.max:
-        raise DTypeError(f"no dtype can hold an integer of {value.bit_length()} bits")
-    if is_float(dtype):
-        return float(value)
-    if not extreme(dtype, highest=False) - 1 < value < extreme(dtype, highest=True) + 1:
-        raise DTypeError(f"{dtype} cannot hold the number {value}; cast first")
-    return int(value)
-
-
-def dtype_of_number(number: Number | Dim) -> DType:
-    """The dtype that a number has when nothing else decides it."""
-    if isinstance(number, (int, Dim)):
-        return BOOL if isinstance(number, bool) else INT64
-    return dtype_or_default()
 
 
 def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
@@ -244,19 +93,171 @@ def constant(array: npt.ArrayLike | Dim, dtype: DTypeLike | None = None) -> Vari
     return Constant(value=as_array(array, dtype))()
 
 
+@register
+class Full(OperatorWithKernel):
+    """One number, or the size of a dim, in every element."""
+
+    type = "full"
+    is_cheap = True
+    only_moves = True
+    shape: Shape = ()
+    value: Number | Dim
+    dtype: DType
+
+    def infer(self) -> TensorType:
+        if not isinstance(self.value, Dim):
+            self.value = as_number(self.value, self.dtype)
+        return TensorType(self.shape, self.dtype)
+
+    def kernel(self, xp: ArrayModule) -> Array:
+        return xp.broadcast_to(converted(xp.asarray(self.value), self.dtype), self.shape)
+
+    def lower(self, b: Builder) -> Value:
+        if isinstance(self.value, Dim):
+            return b.compute(self.shape, lambda _: b.cast(b.position(self.value), self.dtype))
+        number = b.number(self.value, self.dtype)
+        return b.compute(self.shape, lambda _: number)
+
+
+def dtype_of_number(number: Number | Dim) -> DType:
+    """The dtype that a number has when nothing else decides it."""
+    if isinstance(number, (int, Dim)):
+        return BOOL if isinstance(number, bool) else INT64
+    return dtype_or_default()
+
+
 @op_function
 def full(
     shape: ShapeLike, fill_value: Number | Dim | Variable, dtype: DTypeLike | None = None
 ) -> Variable:
     """`fill_value` in every element."""
     if isinstance(fill_value, Variable) and not fill_value.ndim:  # such as `1 / dim`
-        return op_function_named("expand")(
-            cast(fill_value, fill_value.dtype if dtype is None else dtype), shape
-        )
+        number = cast(fill_value, fill_value.dtype if dtype is None else dtype)
+        return op_function_named("expand")(number, shape)
     value: Any = fill_value.item() if isinstance(fill_value, np.generic) else fill_value
     if dtype is None:
         dtype = dtype_of_number(value)
     return Full(shape=as_shape(shape), value=value, dtype=as_dtype(dtype))()
+
+
+@register
+class Iota(OperatorWithKernel):
+    """The int64 numbers from 0 up to `size`."""
+
+    type = "iota"
+    is_cheap = True
+    size: Size
+
+    def infer(self) -> TensorType:
+        return TensorType((self.size,), INT64)
+
+    def kernel(self, xp: ArrayModule) -> Array:
+        return xp.arange(self.size, dtype=INT64)
+
+    def lower(self, b: Builder) -> Value:
+        return b.compute((self.size,), lambda i: b.position(i[0]))
+
+
+@register
+class Identity(ViewOp):
+    type = "identity"
+    is_elementwise = True
+
+    def infer(self, x: Variable) -> TensorType:
+        return x.type
+
+    def changes_nothing(self) -> bool:
+        return True
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return x
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return g
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        return x
+
+
+@op_function
+def identity(x: Variable) -> Variable:
+    """The same value, as a variable of its own."""
+    return Identity()(x)
+
+
+@register
+class StopGradient(Identity):
+    type = "stop_gradient"
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return None
+
+
+@op_function
+def stop_gradient(x: Variable) -> Variable:
+    """The same value, through which no gradient flows."""
+    return StopGradient()(x)
+
+
+@register
+class Cast(OperatorWithKernel):
+    """Another dtype. A float becomes an integer by truncation.
+
+    What int64 cannot hold, NaN too, becomes its lowest value; narrower integers keep the low bits.
+    """
+
+    type = "cast"
+    is_cheap = is_elementwise = True
+    only_moves = True
+    dtype: DType
+
+    def infer(self, x: Variable) -> TensorType:
+        self.linear_inputs = ((0,),) if is_float(x.dtype) and is_float(self.dtype) else ()
+        return TensorType(x.shape, self.dtype)
+
+    def changes_nothing(self) -> bool:
+        return self.inputs[0].dtype == self.dtype
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return _cast(xp, x, self.dtype)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        return g
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        return b.compute(x.shape, lambda i: b.cast(x[i], self.dtype))
+
+
+@op_function
+def cast(x: Variable | npt.ArrayLike | Dim, dtype: DTypeLike) -> Variable:
+    """`x` in another dtype. Floats become integers by truncation."""
+    if not isinstance(x, Variable):
+        return constant(x, dtype)
+    if x.dtype == (dtype := as_dtype(dtype)):
+        return x
+    return Cast(dtype=dtype)(x if x.exact is None else x.exact)
+
+
+def _cast(xp: ArrayModule, x: Array, dtype: DType) -> Array:
+    if is_float(x.dtype) and is_integer(dtype):
+        x = widened(x)
+        x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
+    return converted(x, dtype)
+
+
+def as_number(value: object, dtype: DType) -> Number:
+    """The Python number of the kind of `dtype`. An integer dtype must be able to hold it."""
+    if not isinstance(value, (bool, int, float)):
+        raise ArgumentError(f"the fill value must be a number, not {value!r}")
+    if dtype == BOOL:
+        return bool(value)
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise DTypeError(f"no dtype can hold an integer of {value.bit_length()} bits")
+    if is_float(dtype):
+        return float(value)
+    if not extreme(dtype, highest=False) - 1 < value < extreme(dtype, highest=True) + 1:
+        raise DTypeError(f"{dtype} cannot hold the number {value}; cast first")
+    return int(value)
 
 
 @op_function
@@ -294,25 +295,3 @@ def ones_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Va
 
 def iota(size: Size) -> Variable:
     return Iota(size=size)()
-
-
-@op_function
-def identity(x: Variable) -> Variable:
-    """The same value, as a variable of its own."""
-    return Identity()(x)
-
-
-@op_function
-def stop_gradient(x: Variable) -> Variable:
-    """The same value, through which no gradient flows."""
-    return StopGradient()(x)
-
-
-@op_function
-def cast(x: Variable | npt.ArrayLike | Dim, dtype: DTypeLike) -> Variable:
-    """`x` in another dtype. Floats become integers by truncation."""
-    if not isinstance(x, Variable):
-        return constant(x, dtype)
-    if x.dtype == (dtype := as_dtype(dtype)):
-        return x
-    return Cast(dtype=dtype)(x if x.exact is None else x.exact)

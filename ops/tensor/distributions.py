@@ -4,16 +4,12 @@ from __future__ import annotations
 
 import math
 
-from ...framework.composite import CompositeOp
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients
-from ...framework.registry import register
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 from ...framework.types.shapes import ShapeLike, SizeLike, as_shape, as_size
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.exponential import log, sqrt
 from ..math.trigonometry import cos
 from ..operands import Operand, as_float, as_variable, promoted, require_dtype
@@ -24,19 +20,6 @@ from .checks import check
 from .creation import as_number, cast, zeros_like
 from .random import rand
 from .views import expand, stretched
-
-__all__ = [
-    "bernoulli",
-    "multinomial",
-    "normal",
-    "rand_like",
-    "randint",
-    "randint_like",
-    "randn",
-    "randn_like",
-    "randperm",
-    "uniform",
-]
 
 
 class DrawOp(CompositeOp):
@@ -56,6 +39,12 @@ class Randn(DrawOp):
         return radius * cos(2 * math.pi * rand(self.shape, self.dtype))
 
 
+@op_function
+def randn(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
+    """Standard normal draws, new in each run."""
+    return Randn(shape=as_shape(shape), dtype=dtype_or_default(dtype))()
+
+
 @register
 class Uniform(DrawOp):
     """Uniform draws between two numbers."""
@@ -72,6 +61,14 @@ class Uniform(DrawOp):
         return rand(self.shape, self.dtype) * (self.high - self.low) + self.low
 
 
+@op_function
+def uniform(
+    shape: ShapeLike, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None
+) -> Variable:
+    """Uniform draws between `low` and `high`."""
+    return Uniform(shape=as_shape(shape), low=low, high=high, dtype=dtype_or_default(dtype))()
+
+
 @register
 class Normal(DrawOp):
     """Normal draws, one for each mean and deviation. As in PyTorch, their gradients are 0."""
@@ -84,6 +81,24 @@ class Normal(DrawOp):
 
     def grad(self, g: Variable, out: Variable, mean: Variable, std: Variable) -> Gradients:
         return zeros_like(mean), zeros_like(std)
+
+
+@op_function
+def normal(
+    mean: Operand = 0.0,
+    std: Operand = 1.0,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike | None = None,
+) -> Variable:
+    """Normal draws in `shape`, by default that of `mean` and `std`.
+
+    As in PyTorch, their gradients are 0; to train them, write `mean + std * og.randn(shape)`.
+    """
+    if dtype is None:
+        both = promoted(mean, std, floating=True)
+    else:
+        both = [cast(mean, dtype), cast(std, dtype)]
+    return Normal()(*(stretched(both) if shape is None else (expand(x, shape) for x in both)))
 
 
 @register
@@ -114,6 +129,24 @@ class Randint(DrawOp):
         return cast(rand(self.shape, FLOAT64) * span, INT64)
 
 
+@op_function
+def randint(
+    low: SizeLike,
+    high: ShapeLike | None = None,
+    shape: ShapeLike | None = None,
+    dtype: DTypeLike = "int64",
+) -> Variable:
+    """Integers from `low` up to but not including `high`. `randint(high, shape)` starts at 0."""
+    if shape is None:
+        high, shape = None, high
+    if shape is None:
+        raise ArgumentError(
+            "randint needs a shape: randint(high, shape) or randint(low, high, shape)"
+        )
+    first, stop = map(as_size, (0, low) if high is None else (low, high))
+    return Randint(shape=as_shape(shape), low=first, high=stop, dtype=as_dtype(dtype))()
+
+
 @register
 class Bernoulli(DrawOp):
     """1 with each element's probability, else 0."""
@@ -129,6 +162,12 @@ class Bernoulli(DrawOp):
         return zeros_like(p)
 
 
+@op_function
+def bernoulli(p: Operand) -> Variable:
+    """1 with each probability in `p`, else 0, in the dtype of `p`."""
+    return Bernoulli()(as_float(p))
+
+
 @register
 class Randperm(DrawOp):
     """The integers below `size` in random order."""
@@ -138,6 +177,12 @@ class Randperm(DrawOp):
 
     def decompose(self) -> Variable:
         return argsort(rand(self.size, FLOAT64))
+
+
+@op_function
+def randperm(n: SizeLike, dtype: DTypeLike = "int64") -> Variable:
+    """The numbers below `n` in random order."""
+    return cast(Randperm(size=as_size(n))(), dtype)
 
 
 @register
@@ -165,68 +210,6 @@ class Multinomial(DrawOp):
             weights = expand(unsqueeze(weights, -2), shape)
         speeds = weights / -log(rand(weights.shape, FLOAT64))
         return argmax(speeds, -1) if self.replacement else topk(speeds, self.count).indices
-
-
-@op_function
-def randn(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
-    """Standard normal draws, new in each run."""
-    return Randn(shape=as_shape(shape), dtype=dtype_or_default(dtype))()
-
-
-@op_function
-def uniform(
-    shape: ShapeLike, low: float = 0.0, high: float = 1.0, dtype: DTypeLike | None = None
-) -> Variable:
-    """Uniform draws between `low` and `high`."""
-    return Uniform(shape=as_shape(shape), low=low, high=high, dtype=dtype_or_default(dtype))()
-
-
-@op_function
-def normal(
-    mean: Operand = 0.0,
-    std: Operand = 1.0,
-    shape: ShapeLike | None = None,
-    dtype: DTypeLike | None = None,
-) -> Variable:
-    """Normal draws in `shape`, by default that of `mean` and `std`.
-
-    As in PyTorch, their gradients are 0; to train them, write `mean + std * og.randn(shape)`.
-    """
-    if dtype is None:
-        both = promoted(mean, std, floating=True)
-    else:
-        both = [cast(mean, dtype), cast(std, dtype)]
-    return Normal()(*(stretched(both) if shape is None else (expand(x, shape) for x in both)))
-
-
-@op_function
-def randint(
-    low: SizeLike,
-    high: ShapeLike | None = None,
-    shape: ShapeLike | None = None,
-    dtype: DTypeLike = "int64",
-) -> Variable:
-    """Integers from `low` up to but not including `high`. `randint(high, shape)` starts at 0."""
-    if shape is None:
-        high, shape = None, high
-    if shape is None:
-        raise ArgumentError(
-            "randint needs a shape: randint(high, shape) or randint(low, high, shape)"
-        )
-    first, stop = map(as_size, (0, low) if high is None else (low, high))
-    return Randint(shape=as_shape(shape), low=first, high=stop, dtype=as_dtype(dtype))()
-
-
-@op_function
-def bernoulli(p: Operand) -> Variable:
-    """1 with each probability in `p`, else 0, in the dtype of `p`."""
-    return Bernoulli()(as_float(p))
-
-
-@op_function
-def randperm(n: SizeLike, dtype: DTypeLike = "int64") -> Variable:
-    """The numbers below `n` in random order."""
-    return cast(Randperm(size=as_size(n))(), dtype)
 
 
 @op_function

@@ -4,24 +4,18 @@ from __future__ import annotations
 
 from typing import Any, Literal, get_args
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, DTypeError, RunError, ShapeError
 from ...framework.labels import AxisLabels, Labels
 from ...framework.lowering import Builder, Combiner, Indices, Value, neutral
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, Number, is_float
 from ...framework.types.shapes import TensorType, as_axis, replaced
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype
 from .creation import cast, full, iota, zeros, zeros_like
 from .views import expand, reshape, slice_axis
-
-__all__ = ["gather", "index_add", "index_select", "scatter", "scatter_add", "scatter_reduce"]
 
 Mode = Literal["replace", "add", "multiply", "maximum", "minimum"]
 _REDUCTIONS: dict[str, Combiner] = {
@@ -126,6 +120,18 @@ class Gather(IndexedOp):
         return b.compute(self.outputs[0].shape, lambda i: x[locate(i)])
 
 
+@op_function
+def gather(x: Operand, axis: int, index: Operand) -> Variable:
+    """For each element of `index`, the element of `x` that has it as its position along `axis`."""
+    return Gather(axis=axis)(as_variable(x), as_indices(index))
+
+
+@op_function
+def index_select(x: Operand, axis: int, index: Operand) -> Variable:
+    """The slices of `x` at `index` along `axis`. The axes of `index` replace that axis."""
+    return Gather(axis=axis, whole=True)(as_variable(x), as_indices(index))
+
+
 @register
 class Scatter(IndexedOp):
     """The adjoint of `gather`: combines updates into a copy of the tensor, in index order."""
@@ -204,6 +210,28 @@ class Scatter(IndexedOp):
         return b.scatter(combiner, x, updates, ordered, self._locator(b, x, index))
 
 
+@op_function
+def scatter(x: Operand, axis: int, index: Operand, src: Operand) -> Variable:
+    """`x` with `src` written where `gather` would read. Of repeated indices the last one wins."""
+    return _scatter(x, axis, index, src, "replace")
+
+
+@op_function
+def scatter_add(x: Operand, axis: int, index: Operand, src: Operand) -> Variable:
+    """`x` with `src` added where `gather` would read."""
+    return _scatter(x, axis, index, src, "add")
+
+
+@op_function
+def index_add(
+    x: Operand, axis: int, index: Operand, source: Operand, *, alpha: Number = 1
+) -> Variable:
+    """`x` with `alpha * source` added where `index_select` would read."""
+    x = as_variable(x)
+    updates = _like(x, source) if alpha == 1 else _like(x, source) * alpha
+    return Scatter(axis=axis, whole=True, mode="add")(x, as_indices(index), updates)
+
+
 @register
 class ScatterReduce(CompositeOp):
     """Combines updates into a copy of the tensor by their sum, product, mean or extreme."""
@@ -230,6 +258,20 @@ class ScatterReduce(CompositeOp):
         return result / count if is_float(x.dtype) else cast(result // count, x.dtype)
 
 
+@op_function
+def scatter_reduce(
+    x: Operand, axis: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
+) -> Variable:
+    """`x` with `src` combined where `gather` would read, by `reduce`.
+
+    That is "sum", "prod", "mean", "amax" or "amin". Without `include_self`, an element of `x`
+    counts only where nothing is sent.
+    """
+    x = as_variable(x)
+    op = ScatterReduce(axis=axis, reduce=reduce, include_self=bool(include_self))
+    return op(x, as_indices(index), _like(x, src))
+
+
 def _like(x: Variable, values: Operand) -> Variable:
     """A variable as it is, and anything else in the dtype of `x`."""
     if isinstance(values, (bool, int, float)):
@@ -246,51 +288,3 @@ def _scatter(x: Operand, axis: int, index: Operand, src: Operand, mode: Mode) ->
         if size != wanted:  # As in PyTorch, what the index does not reach is left out.
             updates = slice_axis(updates, position, 0, wanted)
     return Scatter(axis=axis, mode=mode)(x, index, updates)
-
-
-@op_function
-def gather(x: Operand, axis: int, index: Operand) -> Variable:
-    """For each element of `index`, the element of `x` that has it as its position along `axis`."""
-    return Gather(axis=axis)(as_variable(x), as_indices(index))
-
-
-@op_function
-def index_select(x: Operand, axis: int, index: Operand) -> Variable:
-    """The slices of `x` at `index` along `axis`. The axes of `index` replace that axis."""
-    return Gather(axis=axis, whole=True)(as_variable(x), as_indices(index))
-
-
-@op_function
-def scatter(x: Operand, axis: int, index: Operand, src: Operand) -> Variable:
-    """`x` with `src` written where `gather` would read. Of repeated indices the last one wins."""
-    return _scatter(x, axis, index, src, "replace")
-
-
-@op_function
-def scatter_add(x: Operand, axis: int, index: Operand, src: Operand) -> Variable:
-    """`x` with `src` added where `gather` would read."""
-    return _scatter(x, axis, index, src, "add")
-
-
-@op_function
-def scatter_reduce(
-    x: Operand, axis: int, index: Operand, src: Operand, reduce: str, *, include_self: bool = True
-) -> Variable:
-    """`x` with `src` combined where `gather` would read, by `reduce`.
-
-    That is "sum", "prod", "mean", "amax" or "amin". Without `include_self`, an element of `x`
-    counts only where nothing is sent.
-    """
-    x = as_variable(x)
-    op = ScatterReduce(axis=axis, reduce=reduce, include_self=bool(include_self))
-    return op(x, as_indices(index), _like(x, src))
-
-
-@op_function
-def index_add(
-    x: Operand, axis: int, index: Operand, source: Operand, *, alpha: Number = 1
-) -> Variable:
-    """`x` with `alpha * source` added where `index_select` would read."""
-    x = as_variable(x)
-    updates = _like(x, source) if alpha == 1 else _like(x, source) * alpha
-    return Scatter(axis=axis, whole=True, mode="add")(x, as_indices(index), updates)

@@ -7,15 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size, product
 from ...framework.types.dtypes import BOOL, INT64
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.arithmetic import Add, maximum, minimum
 from ..math.elementwise import where
 from ..math.rounding import FloorDivide, Remainder
@@ -28,8 +25,6 @@ from .creation import Full, as_array, cast, constant, iota, zeros
 from .indexed import index_select, scatter
 from .joining import stack, unbind
 from .views import broadcast_tensors, in_shape, slice_axis
-
-__all__ = ["masked_select", "nonzero"]
 
 # One entry of a saved index: a position, a slice as (start, stop, step), None for a new axis,
 # _REST, or one that takes the next input: _ARRAY, or (_MASK, size) for one axis of a mask.
@@ -120,40 +115,6 @@ class GetItem(CompositeOp):
         return index_select(x, first, flat)
 
 
-def _sliced(x: Variable, axis: int, start: Size | None, stop: Size | None, step: int) -> Variable:
-    """A Python slice, whose bounds are clamped to the axis."""
-    size = x.shape[axis]
-    if step == 0:
-        raise ArgumentError("the step of a slice cannot be 0")
-    if step > 0:
-        first = 0 if start is None else dims.maximum(wrapped(start, size), 0)
-        span = (size if stop is None else dims.minimum(wrapped(stop, size), size)) - first
-    else:
-        first = size - 1 if start is None else dims.minimum(wrapped(start, size), size - 1)
-        span = first - (-1 if stop is None else dims.maximum(wrapped(stop, size), -1))
-    count = dims.ceil_divide(dims.maximum(span, 0), abs(step))
-    return x if (first, count, step) == (0, size, 1) else slice_axis(x, axis, first, count, step)
-
-
-@register
-class Nonzero(CompositeOp):
-    """One row of positions for each element that is not 0. The run binds the number of rows."""
-
-    type = "nonzero"
-
-    def decompose(self, x: Variable) -> Variable:
-        mask = flatten(cast(x, BOOL))
-        count = bind_dim(sum(mask), "nonzero")
-        slots = where(mask, cumsum(mask, 0) - 1, count)  # The zeros all go to one spare slot.
-        found = scatter(zeros(count + 1, INT64), 0, slots, iota(mask.shape[0]))
-        flat, columns = slice_axis(found, 0, 0, count), []
-        for axis, size in enumerate(x.shape):
-            stride = product(x.shape[axis + 1 :])
-            column = flat if stride == 1 else FloorDivide()(flat, constant(stride))
-            columns.append(Remainder()(column, constant(size)) if axis else column)
-        return stack(columns, 1) if columns else zeros((count, 0), INT64)
-
-
 def _entries(item: Any) -> Iterator[tuple[Entry, Variable | None]]:
     """The entries that one item of a Python index stands for, each with its input."""
     if item is None or item is Ellipsis:
@@ -222,6 +183,40 @@ def getitem(x: Variable, key: Any) -> Variable:
     pairs = [pair for item in items for pair in _entries(item)]
     arrays = [array for _, array in pairs if array is not None]
     return GetItem(key=tuple(_with_bound_dims([entry for entry, _ in pairs], x)))(x, *arrays)
+
+
+def _sliced(x: Variable, axis: int, start: Size | None, stop: Size | None, step: int) -> Variable:
+    """A Python slice, whose bounds are clamped to the axis."""
+    size = x.shape[axis]
+    if step == 0:
+        raise ArgumentError("the step of a slice cannot be 0")
+    if step > 0:
+        first = 0 if start is None else dims.maximum(wrapped(start, size), 0)
+        span = (size if stop is None else dims.minimum(wrapped(stop, size), size)) - first
+    else:
+        first = size - 1 if start is None else dims.minimum(wrapped(start, size), size - 1)
+        span = first - (-1 if stop is None else dims.maximum(wrapped(stop, size), -1))
+    count = dims.ceil_divide(dims.maximum(span, 0), abs(step))
+    return x if (first, count, step) == (0, size, 1) else slice_axis(x, axis, first, count, step)
+
+
+@register
+class Nonzero(CompositeOp):
+    """One row of positions for each element that is not 0. The run binds the number of rows."""
+
+    type = "nonzero"
+
+    def decompose(self, x: Variable) -> Variable:
+        mask = flatten(cast(x, BOOL))
+        count = bind_dim(sum(mask), "nonzero")
+        slots = where(mask, cumsum(mask, 0) - 1, count)  # The zeros all go to one spare slot.
+        found = scatter(zeros(count + 1, INT64), 0, slots, iota(mask.shape[0]))
+        flat, columns = slice_axis(found, 0, 0, count), []
+        for axis, size in enumerate(x.shape):
+            stride = product(x.shape[axis + 1 :])
+            column = flat if stride == 1 else FloorDivide()(flat, constant(stride))
+            columns.append(Remainder()(column, constant(size)) if axis else column)
+        return stack(columns, 1) if columns else zeros((count, 0), INT64)
 
 
 @op_function

@@ -5,13 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Array, ArrayModule
@@ -24,25 +19,20 @@ from ...framework.types.shapes import (
     as_size,
     replaced,
 )
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
+from ..families import AxisOp, ViewOp, require_same_shape
 from ..operands import Operand, as_variable, promoted, require_dtype
 from .creation import zeros
 from .views import reshape
 
-__all__ = ["chunk", "concat", "split", "stack", "unbind"]
-
 
 @register
-class Concat(OperatorWithKernel):
+class Concat(AxisOp):
     """The inputs one after another along an axis."""
 
     type = "concat"
     is_cheap = True
     only_moves = True
-    axis: int
-
-    def axis_labels(self) -> AxisLabels:
-        return labels_beside(self, self.axis)
 
     def infer(self, first: Variable, *others: Variable) -> TensorType:
         self.linear_inputs = (tuple(range(1 + len(others))),)
@@ -68,19 +58,26 @@ class Concat(OperatorWithKernel):
         return b.concatenate(self.outputs[0].shape, parts, self.axis)
 
 
+def _tensors(op_type: str, tensors: Sequence[Operand]) -> list[Variable]:
+    if not isinstance(tensors, (list, tuple)) or not tensors:
+        raise ArgumentError(
+            f"{op_type} needs a list of at least one tensor, as in {op_type}([x, y])"
+        )
+    return promoted(*tensors)
+
+
+@op_function
+def concat(tensors: Sequence[Operand], axis: int = 0) -> Variable:
+    """The tensors one after another along `axis`."""
+    return Concat(axis=axis)(*_tensors("concat", tensors))
+
+
 @register
-class Split(OperatorWithKernel):
+class Split(AxisOp, ViewOp):
     """The adjoint of `concat`: parts of the given sizes along an axis."""
 
     type = "split"
-    is_view = True
-    linear_inputs = ((0,),)
-    only_moves = True
-    axis: int
     sizes: Shape
-
-    def axis_labels(self) -> AxisLabels:
-        return labels_beside(self, self.axis)
 
     def infer(self, x: Variable) -> tuple[TensorType, ...]:
         self.axis = as_axis(self.axis, x.ndim)
@@ -107,64 +104,10 @@ class Split(OperatorWithKernel):
         return tuple(map(part, [out.shape for out in self.outputs], starts))
 
 
-@register
-class Stack(CompositeOp):
-    """Inputs of one shape, side by side along a new axis."""
-
-    type = "stack"
-    axis: int = 0
-
-    def decompose(self, first: Variable, *others: Variable) -> Variable:
-        axis = as_axis(self.axis, first.ndim + 1)
-        for x in others:
-            what = f"stack needs one shape, but got {first} and {x}"
-            if x.ndim != first.ndim:
-                raise ShapeError(what)
-            for size, wanted in zip(x.shape, first.shape, strict=True):
-                self.require_equal(wanted, size, what)
-        shape = (*first.shape[:axis], 1, *first.shape[axis:])
-        return concat([reshape(x, shape) for x in (first, *others)], axis)
-
-
-@register
-class Unbind(CompositeOp):
-    """The inverse of `stack`: every slice along an axis of fixed size."""
-
-    type = "unbind"
-    axis: int = 0
-
-    def decompose(self, x: Variable) -> list[Variable]:
-        axis = as_axis(self.axis, x.ndim)
-        if not isinstance(count := x.shape[axis], int):
-            raise ShapeError(f"unbind needs a fixed size on axis {axis} of {x}; use og.scan")
-        parts = split_axis(x, axis, [1] * count) if count else ()
-        return [reshape(part, replaced(x.shape, axis)) for part in parts]
-
-
-def _tensors(op_type: str, tensors: Sequence[Operand]) -> list[Variable]:
-    if not isinstance(tensors, (list, tuple)) or not tensors:
-        raise ArgumentError(
-            f"{op_type} needs a list of at least one tensor, as in {op_type}([x, y])"
-        )
-    return promoted(*tensors)
-
-
-@op_function
-def concat(tensors: Sequence[Operand], axis: int = 0) -> Variable:
-    """The tensors one after another along `axis`."""
-    return Concat(axis=axis)(*_tensors("concat", tensors))
-
-
-@op_function
-def stack(tensors: Sequence[Operand], axis: int = 0) -> Variable:
-    """Tensors of one shape, side by side along a new `axis`."""
-    return Stack(axis=axis)(*_tensors("stack", tensors))
-
-
-@op_function
-def unbind(x: Operand, axis: int = 0) -> tuple[Variable, ...]:
-    """Every slice along `axis`, which must have a fixed size."""
-    return Unbind(axis=axis)(as_variable(x))
+def _parts(x: Variable, axis: int, size: Size, count: int) -> tuple[Variable, ...]:
+    total = x.shape[axis]
+    starts = [0, *(dims.minimum(size * part, total) for part in range(1, count)), total]
+    return split_axis(x, axis, [stop - start for start, stop in pairwise(starts)])
 
 
 @op_function
@@ -202,10 +145,47 @@ def chunk(x: Operand, chunks: int, axis: int = 0) -> tuple[Variable, ...]:
     return _parts(x, axis, size, chunks)
 
 
-def _parts(x: Variable, axis: int, size: Size, count: int) -> tuple[Variable, ...]:
-    total = x.shape[axis]
-    starts = [0, *(dims.minimum(size * part, total) for part in range(1, count)), total]
-    return split_axis(x, axis, [stop - start for start, stop in pairwise(starts)])
+@register
+class Stack(CompositeOp):
+    """Inputs of one shape, side by side along a new axis."""
+
+    type = "stack"
+    axis: int = 0
+
+    def decompose(self, first: Variable, *others: Variable) -> Variable:
+        axis = as_axis(self.axis, first.ndim + 1)
+        for x in others:
+            what = f"stack needs one shape, but got {first} and {x}"
+            require_same_shape(self, first.shape, x.shape, what)
+        shape = (*first.shape[:axis], 1, *first.shape[axis:])
+        return concat([reshape(x, shape) for x in (first, *others)], axis)
+
+
+@op_function
+def stack(tensors: Sequence[Operand], axis: int = 0) -> Variable:
+    """Tensors of one shape, side by side along a new `axis`."""
+    return Stack(axis=axis)(*_tensors("stack", tensors))
+
+
+@register
+class Unbind(CompositeOp):
+    """The inverse of `stack`: every slice along an axis of fixed size."""
+
+    type = "unbind"
+    axis: int = 0
+
+    def decompose(self, x: Variable) -> list[Variable]:
+        axis = as_axis(self.axis, x.ndim)
+        if not isinstance(count := x.shape[axis], int):
+            raise ShapeError(f"unbind needs a fixed size on axis {axis} of {x}; use og.scan")
+        parts = split_axis(x, axis, [1] * count) if count else ()
+        return [reshape(part, replaced(x.shape, axis)) for part in parts]
+
+
+@op_function
+def unbind(x: Operand, axis: int = 0) -> tuple[Variable, ...]:
+    """Every slice along `axis`, which must have a fixed size."""
+    return Unbind(axis=axis)(as_variable(x))
 
 
 def split_axis(x: Variable, axis: int, sizes: Sequence[Size]) -> tuple[Variable, ...]:

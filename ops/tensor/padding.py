@@ -4,22 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...framework.composite import CompositeOp
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Number
 from ...framework.types.shapes import ShapeLike, SizeLike, as_axis, as_shape, as_size, replaced
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, as_variable
 from .axes import axis_tuple, flatten, unsqueeze
 from .creation import as_number
 from .joining import concat, split_axis
 from .views import expand, pad_axis, reshape, slice_axis
-
-__all__ = ["pad", "repeat_interleave", "roll", "tile"]
 
 _MODES = ("constant", "reflect", "replicate", "circular")
 
@@ -80,6 +75,18 @@ class Pad(CompositeOp):
         return concat([sides[0], x, sides[1]], axis)
 
 
+@op_function
+def pad(
+    x: Operand, pad: Sequence[SizeLike], mode: str = "constant", value: Number | None = None
+) -> Variable:
+    """`x` widened by (before, after) on its last axis, then on the one before it, and so on.
+
+    `mode` is "constant", "reflect", "replicate" or "circular". A negative amount cuts.
+    """
+    op = Pad(amounts=as_shape(pad), mode=mode, value=0 if value is None else value)
+    return op(as_variable(x))
+
+
 def _cropped(x: Variable, axis: int, start: Size, size: Size) -> Variable:
     return x if size == x.shape[axis] else slice_axis(x, axis, start, size)
 
@@ -104,6 +111,15 @@ class Roll(CompositeOp):
         return x
 
 
+@op_function
+def roll(x: Operand, shifts: ShapeLike, axis: int | Sequence[int] | None = None) -> Variable:
+    """The elements shifted in a circle along `axis`, by default as if `x` were flat."""
+    x = as_variable(x)
+    if axis is None:
+        return reshape(roll(flatten(x), shifts, 0), x.shape)
+    return Roll(shifts=as_shape(shifts), axes=axis_tuple(axis))(x)
+
+
 @register
 class Tile(CompositeOp):
     """Repeats the whole tensor along each of its last axes."""
@@ -122,6 +138,12 @@ class Tile(CompositeOp):
         return reshape(copies, [count * size for count, size in pairs])
 
 
+@op_function
+def tile(x: Operand, reps: ShapeLike) -> Variable:
+    """`x` repeated `reps` times along each of its last axes."""
+    return Tile(counts=as_shape(reps))(as_variable(x))
+
+
 @register
 class RepeatInterleave(CompositeOp):
     """Repeats each element along an axis."""
@@ -136,33 +158,6 @@ class RepeatInterleave(CompositeOp):
         axis = as_axis(self.axis, x.ndim)
         copies = expand(unsqueeze(x, axis + 1), replaced(x.shape, axis, x.shape[axis], self.count))
         return flatten(copies, axis, axis + 1)
-
-
-@op_function
-def pad(
-    x: Operand, pad: Sequence[SizeLike], mode: str = "constant", value: Number | None = None
-) -> Variable:
-    """`x` widened by (before, after) on its last axis, then on the one before it, and so on.
-
-    `mode` is "constant", "reflect", "replicate" or "circular". A negative amount cuts.
-    """
-    op = Pad(amounts=as_shape(pad), mode=mode, value=0 if value is None else value)
-    return op(as_variable(x))
-
-
-@op_function
-def roll(x: Operand, shifts: ShapeLike, axis: int | Sequence[int] | None = None) -> Variable:
-    """The elements shifted in a circle along `axis`, by default as if `x` were flat."""
-    x = as_variable(x)
-    if axis is None:
-        return reshape(roll(flatten(x), shifts, 0), x.shape)
-    return Roll(shifts=as_shape(shifts), axes=axis_tuple(axis))(x)
-
-
-@op_function
-def tile(x: Operand, reps: ShapeLike) -> Variable:
-    """`x` repeated `reps` times along each of its last axes."""
-    return Tile(counts=as_shape(reps))(as_variable(x))
 
 
 @op_function

@@ -8,9 +8,6 @@ from typing import ClassVar
 from ...framework.context import dtype_or_default
 from ...framework.errors import DTypeError
 from ...framework.lowering import Builder, Index, Indices, Scalar, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import OperatorWithKernel
-from ...framework.registry import register
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.random import mix, signed
 from ...framework.types.dims import Shape, evaluate_shape
@@ -25,10 +22,8 @@ from ...framework.types.dtypes import (
     is_float,
 )
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
-from ...framework.variable import Variable
+from ..base import OperatorWithKernel, Variable, op_function, register
 from .views import flat_index
-
-__all__ = ["rand"]
 
 # The shifts and multipliers of a 32-bit mixer that Wellons' hash prospector found. It runs twice,
 # each time after one half of the key went in, and needs only what vector units do quickly.

@@ -6,16 +6,13 @@ import math
 
 import numpy as np
 
-from ...framework.composite import CompositeOp
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.registry import register
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import FLOAT64, INT64, DType, DTypeLike
 from ...framework.types.shapes import SizeLike, as_size
-from ...framework.variable import Variable
+from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable
 from ..reduce.reduction import max
@@ -23,8 +20,6 @@ from .axes import unsqueeze
 from .checks import bind_dim, check
 from .creation import cast, full, iota
 from .views import along
-
-__all__ = ["arange", "eye", "linspace", "one_hot", "tril", "triu"]
 
 
 def positions(x: Variable, axis: int) -> Variable:
@@ -61,6 +56,27 @@ class Arange(CompositeOp):
         return cast(scaled if start == 0 else scaled + start, self.dtype)
 
 
+def _bound(value: SizeLike | float) -> Size | float:
+    return float(value) if isinstance(value, (float, np.floating)) else as_size(value)
+
+
+@op_function
+def arange(
+    start: SizeLike | float,
+    end: SizeLike | float | None = None,
+    step: float = 1,
+    dtype: DTypeLike | None = None,
+) -> Variable:
+    """The numbers from `start` up to but not including `end`. Given one bound, from 0 up to it.
+
+    They are int64 unless an argument is a float. A bound may be a named dim.
+    """
+    first, stop, stride = map(_bound, (0, start, step) if end is None else (start, end, step))
+    if dtype is None and not any(isinstance(x, float) for x in (first, stop, stride)):
+        dtype = INT64
+    return Arange(start=first, end=stop, step=stride, dtype=dtype_or_default(dtype))()  # pyright: ignore[reportArgumentType]
+
+
 @register
 class Linspace(CompositeOp):
     """`steps` evenly spaced numbers, measured from the nearer end so that both ends are exact."""
@@ -80,6 +96,15 @@ class Linspace(CompositeOp):
         return cast(values, self.dtype)
 
 
+@op_function
+def linspace(
+    start: SizeLike | float, end: SizeLike | float, steps: SizeLike, dtype: DTypeLike | None = None
+) -> Variable:
+    """`steps` evenly spaced numbers from `start` to `end`, both included."""
+    dtype = dtype_or_default(dtype)
+    return Linspace(start=_bound(start), end=_bound(end), steps=as_size(steps), dtype=dtype)()
+
+
 @register
 class Eye(CompositeOp):
     """A matrix with ones on its diagonal."""
@@ -93,6 +118,15 @@ class Eye(CompositeOp):
         return cast(unsqueeze(iota(self.rows), 1) == iota(self.columns), self.dtype)
 
 
+@op_function
+def eye(n: SizeLike, m: SizeLike | None = None, dtype: DTypeLike | None = None) -> Variable:
+    """A matrix of `n` rows and `m` columns, by default square, with ones on its diagonal."""
+    rows = as_size(n)
+    return Eye(
+        rows=rows, columns=rows if m is None else as_size(m), dtype=dtype_or_default(dtype)
+    )()
+
+
 @register
 class OneHot(CompositeOp):
     """A new last axis that holds 1 at each element's class, and 0 elsewhere."""
@@ -104,6 +138,15 @@ class OneHot(CompositeOp):
         message = "the class {value} is out of range for {0} classes"
         x = check(x, (x >= 0) & (x < self.classes), message, self.classes)
         return cast(unsqueeze(x, -1) == iota(self.classes), INT64)
+
+
+@op_function
+def one_hot(x: Operand, num_classes: SizeLike = -1) -> Variable:
+    """An int64 row for each class in `x`. With -1, the run finds the number of classes."""
+    x, classes = as_indices(x, "classes"), as_size(num_classes)
+    if classes == -1:
+        classes = bind_dim(max(where(x < 0, 0, x)) + 1, "classes")
+    return OneHot(classes=classes)(x)
 
 
 class TriangleOp(CompositeOp):
@@ -126,6 +169,12 @@ class Tril(TriangleOp):
         return where(self.height(x) <= self.diagonal, x, False)
 
 
+@op_function
+def tril(x: Operand, diagonal: SizeLike = 0) -> Variable:
+    """Each matrix with zeros above `diagonal`, which counts up from the main one."""
+    return Tril(diagonal=as_size(diagonal))(as_variable(x))
+
+
 @register
 class Triu(TriangleOp):
     """Keeps the elements on and above a diagonal."""
@@ -134,60 +183,6 @@ class Triu(TriangleOp):
 
     def decompose(self, x: Variable) -> Variable:
         return where(self.height(x) >= self.diagonal, x, False)
-
-
-def _bound(value: SizeLike | float) -> Size | float:
-    return float(value) if isinstance(value, (float, np.floating)) else as_size(value)
-
-
-@op_function
-def arange(
-    start: SizeLike | float,
-    end: SizeLike | float | None = None,
-    step: float = 1,
-    dtype: DTypeLike | None = None,
-) -> Variable:
-    """The numbers from `start` up to but not including `end`. Given one bound, from 0 up to it.
-
-    They are int64 unless an argument is a float. A bound may be a named dim.
-    """
-    first, stop, stride = map(_bound, (0, start, step) if end is None else (start, end, step))
-    if dtype is None and not any(isinstance(x, float) for x in (first, stop, stride)):
-        dtype = INT64
-    return Arange(start=first, end=stop, step=stride, dtype=dtype_or_default(dtype))()  # pyright: ignore[reportArgumentType]
-
-
-@op_function
-def linspace(
-    start: SizeLike | float, end: SizeLike | float, steps: SizeLike, dtype: DTypeLike | None = None
-) -> Variable:
-    """`steps` evenly spaced numbers from `start` to `end`, both included."""
-    dtype = dtype_or_default(dtype)
-    return Linspace(start=_bound(start), end=_bound(end), steps=as_size(steps), dtype=dtype)()
-
-
-@op_function
-def eye(n: SizeLike, m: SizeLike | None = None, dtype: DTypeLike | None = None) -> Variable:
-    """A matrix of `n` rows and `m` columns, by default square, with ones on its diagonal."""
-    rows = as_size(n)
-    return Eye(
-        rows=rows, columns=rows if m is None else as_size(m), dtype=dtype_or_default(dtype)
-    )()
-
-
-@op_function
-def one_hot(x: Operand, num_classes: SizeLike = -1) -> Variable:
-    """An int64 row for each class in `x`. With -1, the run finds the number of classes."""
-    x, classes = as_indices(x, "classes"), as_size(num_classes)
-    if classes == -1:
-        classes = bind_dim(max(where(x < 0, 0, x)) + 1, "classes")
-    return OneHot(classes=classes)(x)
-
-
-@op_function
-def tril(x: Operand, diagonal: SizeLike = 0) -> Variable:
-    """Each matrix with zeros above `diagonal`, which counts up from the main one."""
-    return Tril(diagonal=as_size(diagonal))(as_variable(x))
 
 
 @op_function

@@ -6,21 +6,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from ...framework.composite import CompositeOp
 from ...framework.context import Role, building_with, current_block
-from ...framework.errors import DTypeError, ProgramError, ShapeError
-from ...framework.op_functions import op_function
-from ...framework.operator import OperatorWithKernel
-from ...framework.registry import register
+from ...framework.errors import DTypeError, ProgramError
 from ...framework.runtime.interpreter import Run
 from ...framework.types.dtypes import Array, cast_without_loss, is_float
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Parameter, State, Variable
+from ...framework.variable import Parameter, State
+from ..base import CompositeOp, OperatorWithKernel, Variable, op_function, register
+from ..families import require_same_shape
 from ..operands import Operand
 from .creation import cast, constant, identity
 from .views import expand
-
-__all__ = ["assign", "next_value"]
 
 
 @register
@@ -40,62 +36,12 @@ class Assign(OperatorWithKernel):
         what = f"assign cannot store {value} in {state}"
         if value.dtype != state.dtype:
             raise DTypeError(f"{what}; cast it first")
-        if value.ndim != state.ndim:
-            raise ShapeError(f"{what}: their ranks differ")
-        for size, wanted in zip(value.shape, state.shape, strict=True):
-            self.require_equal(size, wanted, what)
+        require_same_shape(self, value.shape, state.shape, what)
         return ()
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         run.writes[self.inputs[0]] = arrays[1].copy()  # It may be a view of other state.
         return ()
-
-
-@register
-class NextValue(CompositeOp):
-    """Marks the value that state is about to get, so that what follows is known to build on it."""
-
-    type = "next_value"
-    reads_update = True
-
-    def decompose(self, value: Variable) -> Variable:
-        return identity(value)
-
-
-@op_function
-def assign(state: Variable, value: Operand) -> Variable:
-    """Give `state` a new value once the run has succeeded, and return that value.
-
-    State has one `assign`. A later one replaces it if it is computed from `next_value(state)`.
-    """
-    if not isinstance(state, Variable):
-        raise ProgramError(f"assign writes a parameter or a global variable, not {state!r}")
-    if not isinstance(value, Variable):
-        array = cast_without_loss(np.asarray(value), state.dtype)
-        if array is None:
-            raise DTypeError(f"assign cannot store {value!r} in {state} without changing it")
-        value = constant(array)
-    elif value.exact is not None and is_float(state.dtype):
-        value = cast(value, state.dtype)
-    if not value.ndim:
-        value = expand(value, state.shape)
-    if _builds_on_update(value, state):
-        return chain_assign(state, lambda _, value=value: value)
-    return _write(state, value)
-
-
-@op_function
-def next_value(state: Variable) -> Variable:
-    """The value that `state` gets from the updates built so far, such as those of `minimize`.
-
-    Use it to constrain a weight, as `assign(w, clip(next_value(w), -1, 1))` does, or to average it.
-    """
-    if not isinstance(state, Variable) or not isinstance(state.block.origin(state), State):
-        raise ProgramError(f"next_value takes a parameter or a global variable, not {state!r}")
-    origin = state.block.origin(state)
-    if isinstance(origin, Parameter) and origin.trainable and _earlier_write(state) is None:
-        raise ProgramError(f"{state} has no update yet; call next_value after minimize")
-    return NextValue()(pending_value(state))
 
 
 def _write(state: Variable, value: Variable) -> Variable:
@@ -157,3 +103,50 @@ def chain_assign(state: Variable, update: Callable[[Variable], Variable]) -> Var
     assert isinstance(write, Assign)
     write.chained = earlier is None or (isinstance(earlier, Assign) and earlier.chained)
     return value
+
+
+@op_function
+def assign(state: Variable, value: Operand) -> Variable:
+    """Give `state` a new value once the run has succeeded, and return that value.
+
+    State has one `assign`. A later one replaces it if it is computed from `next_value(state)`.
+    """
+    if not isinstance(state, Variable):
+        raise ProgramError(f"assign writes a parameter or a global variable, not {state!r}")
+    if not isinstance(value, Variable):
+        array = cast_without_loss(np.asarray(value), state.dtype)
+        if array is None:
+            raise DTypeError(f"assign cannot store {value!r} in {state} without changing it")
+        value = constant(array)
+    elif value.exact is not None and is_float(state.dtype):
+        value = cast(value, state.dtype)
+    if not value.ndim:
+        value = expand(value, state.shape)
+    if _builds_on_update(value, state):
+        return chain_assign(state, lambda _, value=value: value)
+    return _write(state, value)
+
+
+@register
+class NextValue(CompositeOp):
+    """Marks the value that state is about to get, so that what follows is known to build on it."""
+
+    type = "next_value"
+    reads_update = True
+
+    def decompose(self, value: Variable) -> Variable:
+        return identity(value)
+
+
+@op_function
+def next_value(state: Variable) -> Variable:
+    """The value that `state` gets from the updates built so far, such as those of `minimize`.
+
+    Use it to constrain a weight, as `assign(w, clip(next_value(w), -1, 1))` does, or to average it.
+    """
+    if not isinstance(state, Variable) or not isinstance(state.block.origin(state), State):
+        raise ProgramError(f"next_value takes a parameter or a global variable, not {state!r}")
+    origin = state.block.origin(state)
+    if isinstance(origin, Parameter) and origin.trainable and _earlier_write(state) is None:
+        raise ProgramError(f"{state} has no update yet; call next_value after minimize")
+    return NextValue()(pending_value(state))

@@ -4,22 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ...framework.composite import CompositeOp
 from ...framework.context import without_op_ids
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.labels import AxisLabels, broadcast_labels, labels_beside
+from ...framework.labels import AxisLabels, broadcast_labels
 from ...framework.lowering import Builder, Index, Indices, Scalar, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import op_function_named, register
+from ...framework.registry import op_function_named
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Shape, Size, format_shape, product
 from ...framework.types.dtypes import Array, ArrayModule, Number
 from ...framework.types.shapes import ShapeLike, TensorType, as_axes, as_axis, as_shape, replaced
-from ...framework.variable import Variable
+from ..base import CompositeOp, Gradients, Variable, op_function, register
+from ..families import AxisOp, ViewOp
 from ..operands import Operand, as_variable
-
-__all__ = ["broadcast_tensors", "expand", "reshape", "transpose"]
 
 
 def flat_index(indices: Indices, shape: Shape) -> Index:
@@ -31,13 +27,10 @@ def flat_index(indices: Indices, shape: Shape) -> Index:
 
 
 @register
-class Reshape(OperatorWithKernel):
+class Reshape(ViewOp):
     """The same elements in row-major order, in another shape."""
 
     type = "reshape"
-    is_view = True
-    linear_inputs = ((0,),)
-    only_moves = True
     shape: Shape
 
     def infer(self, x: Variable) -> TensorType:
@@ -65,14 +58,28 @@ class Reshape(OperatorWithKernel):
         return b.compute(self.shape, element)
 
 
+def resolved_shape(sizes: Shape, total: Size, x: Variable) -> Shape:
+    """`sizes`, with a -1 replaced by what makes their product `total`."""
+    if -1 not in sizes:
+        return sizes
+    known = product(size for size in sizes if size != -1)
+    if sizes.count(-1) > 1 or known == 0:
+        raise ShapeError(f"cannot tell what -1 means in {format_shape(sizes)}, for {x}")
+    return replaced(sizes, sizes.index(-1), dims.floor_divide(total, known))
+
+
+@op_function
+def reshape(x: Operand, shape: ShapeLike) -> Variable:
+    """The same elements in another shape. One size may be -1, for whatever is left."""
+    x = as_variable(x)
+    return Reshape(shape=resolved_shape(as_shape(shape), product(x.shape), x))(x)
+
+
 @register
-class Transpose(OperatorWithKernel):
+class Transpose(ViewOp):
     """Axis `i` of the result is axis `perm[i]` of the input."""
 
     type = "transpose"
-    is_view = True
-    linear_inputs = ((0,),)
-    only_moves = True
     perm: tuple[int, ...]
 
     def axis_labels(self) -> AxisLabels:
@@ -97,14 +104,19 @@ class Transpose(OperatorWithKernel):
         return b.compute(self.outputs[0].shape, lambda i: x[[i[axis] for axis in inverse]])
 
 
+@op_function
+def transpose(x: Operand, perm: Sequence[int] | None = None) -> Variable:
+    """The axes in the order `perm`, by default in reverse."""
+    x = as_variable(x)
+    order = tuple(reversed(range(x.ndim))) if perm is None else as_axes(perm, x.ndim)
+    return Transpose(perm=order)(x)
+
+
 @register
-class Expand(OperatorWithKernel):
+class Expand(ViewOp):
     """Broadcasts to a shape. Here alone, a named dim may turn out to be 1 or the wanted size."""
 
     type = "expand"
-    is_view = True
-    linear_inputs = ((0,),)
-    only_moves = True
     shape: Shape
 
     def axis_labels(self) -> AxisLabels:
@@ -145,6 +157,15 @@ class Expand(OperatorWithKernel):
         )
 
 
+@op_function
+def expand(x: Operand, shape: ShapeLike) -> Variable:
+    """`x` broadcast to `shape`, in which -1 keeps a size. A named dim that is 1 stretches."""
+    x, sizes = as_variable(x), as_shape(shape)
+    own = (-1,) * (len(sizes) - x.ndim) + x.shape
+    sizes = tuple(own[axis] if size == -1 else size for axis, size in enumerate(sizes))
+    return x if sizes == x.shape else Expand(shape=sizes)(x)
+
+
 def _differs_from_one(size: Size) -> Size:
     """0 if `size` is 1, else 1."""
     return dims.minimum(dims.maximum(size - 1, 1 - size), 1)
@@ -161,18 +182,43 @@ class BroadcastTensors(CompositeOp):
         return [expand(x, shape) for x in tensors]
 
 
-class StridedOp(OperatorWithKernel):
+def stretched(operands: Sequence[Variable], own_axes: int = 0) -> Sequence[Variable]:
+    """The operands, with each axis that cannot be longer than 1 expanded to the others' size.
+
+    On a named dim `x[:1]` has `min(1, n)` rows, which is no literal 1 and so would not broadcast.
+    The last `own_axes` axes take no part.
+    """
+    short = {s for x in operands for s in x.shape if isinstance(s, Dim) and dims.is_at_most_one(s)}
+    if not short:
+        return operands
+    longer = {
+        axis: size
+        for x in operands
+        for axis, size in enumerate(x.shape, -x.ndim)
+        if axis < -own_axes and not dims.is_at_most_one(size)
+    }
+    with without_op_ids():
+        return [
+            expand(
+                x, [longer.get(i, s) if s in short else s for i, s in enumerate(x.shape, -x.ndim)]
+            )
+            for x in operands
+        ]
+
+
+@op_function
+def broadcast_tensors(*tensors: Operand) -> tuple[Variable, ...]:
+    """Each tensor in the shape that they all broadcast to."""
+    variables = [as_variable(x) for x in tensors]
+    return BroadcastTensors()(*stretched(variables)) if variables else ()
+
+
+class StridedOp(AxisOp, ViewOp):
     """An op on evenly spaced positions along an axis: `start`, `start + step`, and so on."""
 
-    is_view = True
-    linear_inputs = ((0,),)
-    axis: int
     start: Size
     size: Size  # of the result along the axis
     step: int = 1
-
-    def axis_labels(self) -> AxisLabels:
-        return labels_beside(self, self.axis)
 
     def _require_inside(self, count: Size, length: Size, x: Variable) -> None:
         if self.step == 0 or self.axis != as_axis(self.axis, x.ndim):
@@ -198,7 +244,6 @@ class Slice(StridedOp):
     """`size` elements along an axis, from `start` on and `step` apart."""
 
     type = "slice"
-    only_moves = True
 
     def infer(self, x: Variable) -> TensorType:
         self._require_inside(self.size, x.shape[as_axis(self.axis, x.ndim)], x)
@@ -222,7 +267,6 @@ class PadAxis(StridedOp):
     """The adjoint of `slice`: puts the input at those positions, and `value` everywhere else."""
 
     type = "pad_axis"
-    only_moves = True
     value: Number = 0
 
     def infer(self, x: Variable) -> TensorType:
@@ -248,71 +292,6 @@ class PadAxis(StridedOp):
             return b.within(bounds, x[replaced(i, self.axis, source)], fill)
 
         return b.compute(self.outputs[0].shape, element)
-
-
-def resolved_shape(sizes: Shape, total: Size, x: Variable) -> Shape:
-    """`sizes`, with a -1 replaced by what makes their product `total`."""
-    if -1 not in sizes:
-        return sizes
-    known = product(size for size in sizes if size != -1)
-    if sizes.count(-1) > 1 or known == 0:
-        raise ShapeError(f"cannot tell what -1 means in {format_shape(sizes)}, for {x}")
-    return replaced(sizes, sizes.index(-1), dims.floor_divide(total, known))
-
-
-@op_function
-def reshape(x: Operand, shape: ShapeLike) -> Variable:
-    """The same elements in another shape. One size may be -1, for whatever is left."""
-    x = as_variable(x)
-    return Reshape(shape=resolved_shape(as_shape(shape), product(x.shape), x))(x)
-
-
-@op_function
-def transpose(x: Operand, perm: Sequence[int] | None = None) -> Variable:
-    """The axes in the order `perm`, by default in reverse."""
-    x = as_variable(x)
-    order = tuple(reversed(range(x.ndim))) if perm is None else as_axes(perm, x.ndim)
-    return Transpose(perm=order)(x)
-
-
-@op_function
-def expand(x: Operand, shape: ShapeLike) -> Variable:
-    """`x` broadcast to `shape`, in which -1 keeps a size. A named dim that is 1 stretches."""
-    x, sizes = as_variable(x), as_shape(shape)
-    own = (-1,) * (len(sizes) - x.ndim) + x.shape
-    sizes = tuple(own[axis] if size == -1 else size for axis, size in enumerate(sizes))
-    return x if sizes == x.shape else Expand(shape=sizes)(x)
-
-
-@op_function
-def broadcast_tensors(*tensors: Operand) -> tuple[Variable, ...]:
-    """Each tensor in the shape that they all broadcast to."""
-    variables = [as_variable(x) for x in tensors]
-    return BroadcastTensors()(*stretched(variables)) if variables else ()
-
-
-def stretched(operands: Sequence[Variable], own_axes: int = 0) -> Sequence[Variable]:
-    """The operands, with each axis that cannot be longer than 1 expanded to the others' size.
-
-    On a named dim `x[:1]` has `min(1, n)` rows, which is no literal 1 and so would not broadcast.
-    The last `own_axes` axes take no part.
-    """
-    short = {s for x in operands for s in x.shape if isinstance(s, Dim) and dims.is_at_most_one(s)}
-    if not short:
-        return operands
-    longer = {
-        axis: size
-        for x in operands
-        for axis, size in enumerate(x.shape, -x.ndim)
-        if axis < -own_axes and not dims.is_at_most_one(size)
-    }
-    with without_op_ids():
-        return [
-            expand(
-                x, [longer.get(i, s) if s in short else s for i, s in enumerate(x.shape, -x.ndim)]
-            )
-            for x in operands
-        ]
 
 
 def in_shape(x: Variable, shape: Shape) -> Variable:

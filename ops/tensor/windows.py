@@ -3,27 +3,18 @@
 from __future__ import annotations
 
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Indices, Scalar, Value
-from ...framework.op_functions import op_function
-from ...framework.operator import Gradients, OperatorWithKernel
-from ...framework.registry import register
 from ...framework.types.dims import Size, ceil_divide
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import SizeLike, TensorType, as_axis, as_int, as_size, replaced
-from ...framework.variable import Variable
+from ..base import Gradients, Variable, op_function, register
+from ..families import AxisOp, ViewOp
 from ..operands import Operand, as_variable, require_dtype
 
-__all__ = ["fold", "unfold"]
 
-
-class WindowOp(OperatorWithKernel):
-    axis: int
+class WindowOp(AxisOp):
     step: int = 1
     dilation: int = 1
-
-    def axis_labels(self) -> AxisLabels:
-        return labels_beside(self, self.axis)
 
     def _count(self, length: Size, size: int, x: Variable) -> Size:
         """How many windows fit."""
@@ -44,13 +35,10 @@ class WindowOp(OperatorWithKernel):
 
 
 @register
-class Unfold(WindowOp):
+class Unfold(WindowOp, ViewOp):
     """Windows of `size` elements, `step` apart along an axis, laid out in a new last axis."""
 
     type = "unfold"
-    is_view = True
-    linear_inputs = ((0,),)
-    only_moves = True
     size: int
 
     def infer(self, x: Variable) -> TensorType:
@@ -72,6 +60,12 @@ class Unfold(WindowOp):
             return x[replaced(i[:-1], self.axis, i[self.axis] * self.step + i[-1] * self.dilation)]
 
         return b.compute(self.outputs[0].shape, element)
+
+
+@op_function
+def unfold(x: Operand, axis: int, size: int, step: int = 1, dilation: int = 1) -> Variable:
+    """Windows along `axis`, in a new last axis, like PyTorch's `Tensor.unfold`."""
+    return Unfold(axis=axis, size=size, step=step, dilation=dilation)(as_variable(x))
 
 
 @register
@@ -117,12 +111,6 @@ class Fold(WindowOp):
 
         turns = ceil_divide(size, self.step) if self.dilation == 1 else size
         return b.reduce("add", self.outputs[0].shape, (turns,), element)
-
-
-@op_function
-def unfold(x: Operand, axis: int, size: int, step: int = 1, dilation: int = 1) -> Variable:
-    """Windows along `axis`, in a new last axis, like PyTorch's `Tensor.unfold`."""
-    return Unfold(axis=axis, size=size, step=step, dilation=dilation)(as_variable(x))
 
 
 @op_function
