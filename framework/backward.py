@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .block import Block, GradientRequest
-from .context import Role, building_with, current_block, warn_at_user_line
+from .context import (
+    Role,
+    building,
+    building_with,
+    current_block,
+    warn_at_user_line,
+    without_collector,
+)
 from .errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
 from .op_functions import builds_ops
 from .registry import op_function_named
-from .rewrite import replay
+from .rewrite import copy_op, replay
 from .types.dims import product
 from .types.dtypes import is_float
 from .variable import Parameter, Variable
@@ -122,7 +130,7 @@ def derive(
     stopped = [x for x in block.vars.values() if x in stopped or (x.stop_gradient and not names)]
     results: list[Variable | None] = []
     try:
-        with building_with(role=Role.BACKWARD):
+        with without_collector(), building_with(role=Role.BACKWARD):
             cotangents = [
                 build("full")(x.shape, 1, x.dtype)
                 if seed is None
@@ -185,6 +193,7 @@ def backpropagate(
     """Walk `ops` backwards from `targets`, applying each op's rule and summing fan-out."""
     active = _downstream(ops, inputs, stopped)
     totals: dict[Variable, Variable] = {}
+    rules = _Rules()
 
     def contribute(x: Variable, gradient: Variable | None) -> None:
         if gradient is not None and x in active:
@@ -193,23 +202,85 @@ def backpropagate(
 
     for target, cotangent in zip(targets, cotangents, strict=True):
         contribute(target, cotangent)
-    for op in reversed(ops):
-        incoming = [totals.get(x) for x in op.outputs]
-        wanted = [x in active for x in op.inputs]
-        if all(g is None for g in incoming) or not any(wanted):
-            continue
-        try:
-            with building_with(location=op.location, name_scope=op.name_scope):
-                for x, gradient in zip(op.inputs, op.backward(incoming, wanted), strict=True):
+    with building_with(location=None, name_scope=""):
+        for op in reversed(ops):
+            if totals.keys().isdisjoint(op.outputs) or active.isdisjoint(op.inputs):
+                continue
+            building.location, building.name_scope = op.location, op.name_scope
+            incoming = list(map(totals.get, op.outputs))
+            try:
+                found = rules.apply(op, incoming, [x in active for x in op.inputs])
+                for x, gradient in zip(op.inputs, found, strict=True):
                     contribute(x, gradient)
-        except Error as error:
-            op.blame(error)
-            raise
+            except Error as error:
+                op.blame(error)
+                raise
     return [totals.get(x) for x in inputs]
+
+
+@dataclass(frozen=True)
+class _Derivation:
+    """What a rule built of the `given` variables, while it took the op ids in `ids`."""
+
+    given: Sequence[Variable]
+    ops: Sequence[OperatorWithKernel]
+    results: Sequence[Variable | None]
+    ids: range
+
+    def can_repeat(self) -> bool:
+        known = {*self.given, *(x for op in self.ops for x in op.outputs)}
+        used = [*(x for op in self.ops for x in op.inputs), *self.results]
+        is_closed = all(x is None or x in known for x in used)
+        is_exact = any(x.exact is not None for x in known)
+        return is_closed and not is_exact and all(op.follows_from_types for op in self.ops)
+
+    def repeat(self, given: Sequence[Variable]) -> list[Variable | None]:
+        """The same ops, with the names and ids that building them now would give."""
+        values, ids = dict(zip(self.given, given, strict=True)), current_block().ids
+        shift, ids.count = ids.count - self.ids.start, ids.count + len(self.ids)
+        place = {"location": building.location, "name_scope": building.name_scope}
+        for op in self.ops:
+            outputs = copy_op(op, [values[x] for x in op.inputs], id=op.id + shift, **place)
+            values.update(zip(op.outputs, outputs, strict=True))
+        return [None if x is None else values[x] for x in self.results]
+
+
+class _Rules:
+    """Applies gradient rules in one backward pass, and copies what one would only build again.
+
+    Most of a model's ops are elementwise, and repeat an earlier one on other variables of the same
+    types. To copy the ops of the earlier one's gradient takes half the time that building does.
+    """
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, _Derivation] = {}
+
+    def apply(
+        self, op: OperatorWithKernel, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+    ) -> Sequence[Variable | None]:
+        """What `op.backward` gives."""
+        block = current_block()
+        given = [*op.inputs, *op.outputs, *[g for g in cotangents if g is not None]]
+        types = [id(x.type) for x in given if x.exact is None]
+        are_distinct = len(types) == len(set(given)) == len(given)
+        is_bare = op.is_elementwise and not op.attribute_names and op.location is not None
+        if not (are_distinct and is_bare) or block.ids.parent is not None:  # Those ids are hashed.
+            return op.backward(cotangents, wanted)
+        key = type(op), *types, *wanted
+        if derivation := self._known.get(key):
+            return derivation.repeat(given)
+        start, taken = len(block.ops), block.ids.count
+        results = op.backward(cotangents, wanted)
+        derivation = _Derivation(given, block.ops[start:], results, range(taken, block.ids.count))
+        if op.follows_from_types and derivation.can_repeat():
+            self._known[key] = derivation
+        return results
 
 
 def _fit(gradient: Variable, x: Variable) -> Variable:
     """Give a gradient the shape and dtype of `x`, summing over the axes where `x` was broadcast."""
+    if isinstance(gradient, Variable) and gradient.type is x.type:
+        return gradient
     if not isinstance(gradient, Variable) or gradient.ndim < x.ndim:
         raise GradientError(f"the rule gave {gradient!r} as the gradient of {x}")
     extra = gradient.ndim - x.ndim

@@ -80,7 +80,7 @@ class Block:
 
     def sources(self) -> list[Variable]:
         """The variables that no op makes, oldest first."""
-        return sorted((x for x in self.vars.values() if x.op is None), key=lambda x: x.serial)
+        return sorted([x for x in self.vars.values() if x.op is None], key=lambda x: x.serial)
 
     def unique_name(self, prefix: str) -> str:
         """`prefix_N`, with the next number that is free."""
@@ -95,13 +95,15 @@ class Block:
         return self.unique_name(name) if name in self.vars else name
 
     def declare(self, variable: Variable) -> None:
-        self._check_free(variable.name)
-        check_type(variable.name, variable.type)
-        self.vars[variable.name] = variable
+        name = variable.name
+        self._check_free(name)
+        if variable.type.plain_dims is None:
+            check_type(name, variable.type)
+        self.vars[name] = variable
         # A name that looks generated is never generated again, in a loaded program or a clone.
-        prefix, _, number = variable.name.rpartition("_")
-        if number.isdecimal() and len(number) < 10:
-            self.counters[prefix] = max(self.counters.get(prefix, 0), int(number) + 1)
+        prefix, _, number = name.rpartition("_")
+        if number.isdecimal() and len(number) < 10 and int(number) >= self.counters.get(prefix, 0):
+            self.counters[prefix] = int(number) + 1
         self.revision += 1
 
     def _check_free(self, name: str) -> None:
@@ -194,16 +196,22 @@ class Block:
         for inner in op.blocks():
             size, height = size + inner.size, max(height, inner.height + 1)
         check_ops(size)
-        check_depth(height)
+        if height != self.height:
+            check_depth(height)
         if op.writes_state:
             self._claim(op.inputs[0], op)
         if names and len(names) != len(types):
             raise ProgramError(f"{op.type} has {len(types)} outputs, not {len(names)}")
-        names = names or [self.unique_name(building.name_scope + op.type) for _ in types]
-        op.outputs = tuple(Variable(self, n, t) for n, t in zip(names, types, strict=True))
-        for output in op.outputs:
+        outputs = []
+        for position, type in enumerate(types):
+            name = names[position] if names else self.unique_name(building.name_scope + op.type)
+            outputs.append(output := Variable(self, name, type))
             output.op = op
-            self.declare(output)
+            if names or type.plain_dims is None:
+                self.declare(output)
+            else:  # Neither its name nor its type can be at fault.
+                self.vars[name] = output
+        op.outputs = tuple(outputs)
         self.ops.append(op)
         self.size, self.height = size, height
         self.revision += 1
@@ -232,7 +240,9 @@ class Block:
 
     def keep_only(self, outputs: Iterable[Variable], start: int = 0) -> None:
         """Take out the ops, from position `start` on, that neither `outputs` nor a write needs."""
-        self.remove(set(self.ops[start:]).difference(needed_ops(self.ops[start:], outputs)), start)
+        ops = self.ops[start:]
+        if len(needed := needed_ops(ops, outputs)) < len(ops):
+            self.remove(set(ops).difference(needed), start)
 
     def __str__(self) -> str:
         return format_block(self)

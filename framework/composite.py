@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -75,8 +75,8 @@ class CompositeOp(OperatorWithKernel):
         )
         return [op_function_named("cast")(result, declared.dtype) for result, declared in results]
 
-    def blocks(self) -> Iterator[Block]:
-        yield self.body
+    def blocks(self) -> Sequence[Block]:
+        return (self.body,)
 
     @property
     def binds(self) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import functools
+import gc
 import os
 import sys
 import threading
@@ -53,15 +54,41 @@ class _Building(threading.local):
 building = _Building()
 
 
-@contextmanager
-def building_with(**settings: Any) -> Iterator[None]:
+class building_with:
     """Change fields of `building` for the length of a `with` statement."""
-    before = {name: getattr(building, name) for name in settings}
-    vars(building).update(settings)
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __enter__(self) -> None:
+        self._before = {name: getattr(building, name) for name in self._settings}
+        vars(building).update(self._settings)
+
+    def __exit__(self, *_: object) -> None:
+        vars(building).update(self._before)
+
+
+_stoppers: set[int] = set()  # the threads that have stopped the collector
+os.register_at_fork(after_in_child=lambda: _wake_collector(*_stoppers))  # A child lacks them.
+
+
+def _wake_collector(*stoppers: int) -> None:
+    if stoppers:
+        _stoppers.difference_update(stoppers)
+        gc.enable()
+
+
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """Let Python's cycle collector rest, since it would search a growing graph over and over."""
+    stoppers = [threading.get_ident()] if gc.isenabled() else []
     try:
+        if stoppers:
+            _stoppers.update(stoppers)
+            gc.disable()
         yield
     finally:
-        vars(building).update(before)
+        _wake_collector(*stoppers)
 
 
 def current_block() -> Block:
@@ -78,7 +105,7 @@ def dtype_or_default(dtype: DTypeLike | None = None) -> DType:
     """The dtype that was asked for, or else that of a float that has no other to follow."""
     if dtype is None:
         dtype = building.float_dtype
-    return default_main_program().default_dtype if dtype is None else as_dtype(dtype)
+    return current_block().program.default_dtype if dtype is None else as_dtype(dtype)
 
 
 @contextmanager
@@ -106,9 +133,19 @@ def user_location() -> Location | None:
     if building.location:
         return building.location
     frame = sys._getframe(1)
-    while frame and frame.f_code.co_filename.startswith(_OUR_FILES):
+    while frame and _is_ours(frame.f_code.co_filename):
         frame = frame.f_back
-    return frame and Location(os.path.basename(frame.f_code.co_filename), frame.f_lineno)
+    return frame and _location(frame.f_code.co_filename, frame.f_lineno)
+
+
+@functools.lru_cache(1024)
+def _is_ours(path: str) -> bool:
+    return path.startswith(_OUR_FILES)
+
+
+@functools.lru_cache(1024)
+def _location(path: str, line: int) -> Location:
+    return Location(os.path.basename(path), line)
 
 
 def warn_at_user_line(message: str, category: type[Warning] = UserWarning) -> None:

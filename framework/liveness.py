@@ -26,7 +26,7 @@ def needed_ops(
             kept.append(op := narrow(op, live) if narrow else op)
             live.update([x for x in op.inputs if x not in given] if given else op.inputs)
             symbols.discard(op.binds or "")
-            symbols.update(op.symbols)
+            symbols |= op.symbols
     return kept[::-1]
 
 

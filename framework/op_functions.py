@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec, TypeVar
 
-from .context import building, building_with, user_location
+from .block import Block
+from .context import building, building_with, current_block, user_location
 from .errors import Error
 from .hints.calls import call
 from .registry import register_function
@@ -25,10 +26,16 @@ def variables_in(values: Iterable[object]) -> Iterator[Variable]:
             yield from variables_in(value)
 
 
-def program_of(values: Iterable[object]) -> AbstractContextManager[None]:
-    """Outside any `program_guard`, build into the program of the first variable in `values`."""
+def block_of(values: Iterable[object]) -> Block:
+    """Outside any `program_guard`, ops go into the program of the first variable in `values`."""
     first = None if building.block else next(variables_in(values), None)
-    return nullcontext() if first is None else building_with(block=first.program.global_block())
+    return current_block() if first is None else first.program.global_block()
+
+
+def program_of(values: Iterable[object]) -> AbstractContextManager[None]:
+    """Build there. With no variable among `values`, a later one may still choose its program."""
+    is_open = not building.block and next(variables_in(values), None) is not None
+    return building_with(block=block_of(values)) if is_open else nullcontext()
 
 
 def builds_ops(function: Callable[P, R]) -> Callable[P, R]:
@@ -36,12 +43,13 @@ def builds_ops(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def build(*args: P.args, **kwargs: P.kwargs) -> R:
-        operands = (*args, *kwargs.values())
         try:
-            with program_of(operands):
+            if building.block:
+                return call(function.__name__, function, args, kwargs)
+            with program_of((*args, *kwargs.values())):
                 return call(function.__name__, function, args, kwargs)
         except Error as error:
-            described = ", ".join(map(repr, variables_in(operands)))
+            described = ", ".join(map(repr, variables_in((*args, *kwargs.values()))))
             error.blame(function.__name__, described, user_location())
             raise
 

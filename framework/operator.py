@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, datac
 import numpy as np
 
 from .block import Block
-from .context import Role, building, current_block, user_location
+from .context import Role, building, building_with, user_location
 from .errors import (
     ArgumentError,
     Error,
@@ -24,13 +24,14 @@ from .hints.public import shows
 from .io.text import format_op
 from .labels import AxisLabels, broadcast_labels
 from .liveness import all_ops, free_symbols
-from .op_functions import program_of
+from .op_functions import block_of
 from .registry import op_function_named, registered_ops
 from .runtime.kernels import REFERENCE, Kernel
 from .types import dims
 from .types.dims import Dim, Shape, Size
-from .types.dtypes import FLOAT32, as_dtype, converted, is_half, widened
-from .types.shapes import Requirement, TensorType, as_shape
+from .types.dtypes import FLOAT32, converted, is_half, widened
+from .types.limits import normal_type
+from .types.shapes import Requirement, TensorType
 from .variable import Variable
 
 if TYPE_CHECKING:
@@ -82,6 +83,19 @@ class OperatorWithKernel:
     attribute_names: ClassVar[tuple[str, ...]] = ()
     alike = False  # a collective in a graph that is known to be the same on every rank
 
+    # What it gets when it is added to a block.
+    inputs: tuple[Variable, ...] = ()
+    absent: tuple[int, ...] = ()  # the positions of the optional inputs that are None
+    outputs: tuple[Variable, ...] = ()
+    gives_tuple = False
+    id = 0
+    role = Role.FORWARD
+    name_scope = ""
+    location: Location | None = None
+    part_of: OperatorWithKernel | None = None  # the composite that a pass took it out of
+    requirements: tuple[Requirement, ...] = ()
+    symbols: frozenset[str] = frozenset()  # the named dims that it needs bound
+
     if TYPE_CHECKING:  # These have a signature of each op's own.
         infer: ClassVar[Callable[..., TensorType | tuple[TensorType, ...]]]
         kernel: ClassVar[Callable[..., Any]]
@@ -111,23 +125,14 @@ class OperatorWithKernel:
             if misplaced:
                 raise ArgumentError(f"call an op as {name}(attribute=value)(*inputs)")
             raise ProgramError(f'{name} needs a type = "..." of its own, and @og.register')
-        for name in attributes.keys() - self.attribute_names:
-            raise ArgumentError(f"{self.type} has no attribute {name!r}")
+        for name in attributes:
+            if name not in self.attribute_names:
+                raise ArgumentError(f"{self.type} has no attribute {name!r}")
         for name in self.attribute_names:
             if name not in attributes and not hasattr(self, name):
                 raise ArgumentError(f"{self.type} needs the attribute {name!r}")
-            setattr(self, name, _plain(attributes.get(name, getattr(self, name, None))))
-        self.inputs: tuple[Variable, ...] = ()
-        self.absent: tuple[int, ...] = ()  # the positions of the optional inputs that are None
-        self.outputs: tuple[Variable, ...] = ()
-        self.gives_tuple = False
-        self.id = 0
-        self.role = Role.FORWARD
-        self.name_scope = ""
-        self.location: Location | None = None
-        self.part_of: OperatorWithKernel | None = None  # the composite that a pass took it out of
-        self.requirements: tuple[Requirement, ...] = ()
-        self.symbols: frozenset[str] = frozenset()  # the named dims that it needs bound
+            value = attributes[name] if name in attributes else getattr(self, name)
+            setattr(self, name, _plain(value))
 
     @property
     def attributes(self) -> dict[str, Any]:
@@ -142,23 +147,38 @@ class OperatorWithKernel:
         """How its axes correspond, or None if it needs all of every input."""
         return broadcast_labels(self) if self.is_elementwise else None
 
-    @property
-    def binds(self) -> str | None:
-        """The named dim that running this op gives a size."""
-        return None
+    if TYPE_CHECKING:
+
+        @property
+        def binds(self) -> str | None:
+            """The named dim that running this op gives a size."""
+    else:
+        binds = None  # Every sweep over a graph reads it, so here it is no property.
 
     @property
     def is_unique(self) -> bool:
         """Whether it differs from an equal op with another id, on this rank or on some other."""
         return self.random or (self.communicates and not self.alike)
 
+    @property
+    def follows_from_types(self) -> bool:
+        """Whether a copy of it is right for any other inputs of the same types.
+
+        A user's rules may look at more than types, and a block or a requirement holds names.
+        """
+        uses_state = self.writes_state or self.reads_update
+        is_special = uses_state or self.binds or self.requirements or self.blocks()
+        return not is_special and type(self).__module__.startswith(OUR_MODULES)
+
     def changes_nothing(self) -> bool:
         """Whether its output is its first input, as that of a reshape to the same shape is."""
         return False
 
-    def blocks(self) -> Iterator[Block]:
+    def blocks(self) -> Sequence[Block]:
         """The blocks that this op runs."""
-        return (value for value in self.attributes.values() if isinstance(value, Block))
+        if not self.attribute_names:
+            return ()
+        return [x for name in self.attribute_names if isinstance(x := getattr(self, name), Block)]
 
     def __repr__(self) -> str:
         return format_op(self)
@@ -166,51 +186,55 @@ class OperatorWithKernel:
     # Building
 
     def __call__(self, *inputs: Any) -> Any:
-        with program_of(inputs):
-            block = current_block()
-            op = self.with_attributes()
-            op.id, op.location = block.ids.take(), user_location()
-            op.role, op.name_scope = building.role, building.name_scope
-            op.attach(block, inputs)
-        return op.result(op.outputs)
+        if (block := building.block) is None:
+            with building_with(block=block_of(inputs)):
+                return OperatorWithKernel.__call__(self, *inputs)
+        op = self.with_attributes()
+        op.id, op.location = block.ids.take(), user_location()
+        op.role, op.name_scope = building.role, building.name_scope
+        op.attach(block, inputs)
+        return op.outputs if op.gives_tuple else op.outputs[0]
 
     def attach(self, block: Block, inputs: Sequence[Any], names: Sequence[str] = ()) -> None:
         """Check the op against `inputs` and add it to `block`, which is the current one."""
         try:
-            if registered_ops().get(getattr(self, "type", "")) is not type(self):
+            if registered_ops().get(self.type) is not type(self):
                 raise ProgramError(f"{type(self).__name__} is not registered; add @og.register")
-            self.absent = tuple(i for i, value in enumerate(inputs) if value is None)
-            self.inputs = tuple(
-                block.resolve(x if isinstance(x, Variable) else op_function_named("constant")(x))
-                for x in inputs
-                if x is not None
-            )
-            self.requirements = ()
-            types = self._infer_types()
-            for size in (size for found in types for size in found.shape):
-                self.require_at_most(0, size, "a size cannot be negative")
+            variables, absent = [], ()
+            for x in inputs:
+                if x is None:
+                    absent += (len(variables) + len(absent),)
+                else:
+                    x = x if isinstance(x, Variable) else op_function_named("constant")(x)
+                    variables.append(block.resolve(x))
+            self.inputs, self.absent, self.requirements = tuple(variables), absent, ()
+            types = self._infer_types(self.arguments(variables) if absent else variables)
             self._gather_dims(types)
             block.append(self, types, names)
         except Error as error:
             self.blame(error)
             raise
 
-    def _infer_types(self) -> list[TensorType]:
+    def _infer_types(self, arguments: Sequence[Variable | None]) -> list[TensorType]:
         """What `infer` gives, in normal form: it may write a shape as a list, a dtype as a name."""
-        arguments = self.arguments(self.inputs)
         try:
             inferred = self.infer(*arguments)
         except TypeError:
             self._check_count(arguments)
             raise
         self.gives_tuple = isinstance(inferred, (tuple, list))
-        types = list(inferred) if isinstance(inferred, (tuple, list)) else [inferred]
-        if not all(isinstance(found, TensorType) for found in types):
-            raise ProgramError(
-                f"{self.type} must infer og.TensorType(shape, dtype), or a tuple of those, "
-                f"not {inferred!r}"
-            )
-        return [TensorType(as_shape(found.shape), as_dtype(found.dtype)) for found in types]
+        types: list[Any] = list(inferred) if self.gives_tuple else [inferred]  # pyright: ignore[reportArgumentType]
+        for position, found in enumerate(types):
+            if not isinstance(found, TensorType):
+                raise ProgramError(
+                    f"{self.type} must infer og.TensorType(shape, dtype), or a tuple of those, "
+                    f"not {inferred!r}"
+                )
+            if found.plain_dims is None:
+                types[position] = found = normal_type(found)
+                for size in found.shape if found.plain_dims is None else ():
+                    self.require_at_most(0, size, "a size cannot be negative")
+        return types
 
     def _check_count(self, arguments: Sequence[object]) -> None:
         signature = inspect.signature(getattr(self, "decompose", self.infer))
@@ -224,18 +248,29 @@ class OperatorWithKernel:
 
     def _gather_dims(self, types: Sequence[TensorType]) -> None:
         """Note the named dims that the op needs, and take over its blocks' conditions on them."""
-        inner = [op for block in self.blocks() for op in block.ops]
-        local = {op.binds for op in inner} | {self.binds}
-        inherited = (r for op in inner for r in op.requirements if local.isdisjoint(r.symbols))
-        self.requirements = tuple(dict.fromkeys([*self.requirements, *inherited]))
-        sizes = [*_dims_in(tuple(self.attributes.values())), *(s for t in types for s in t.shape)]
-        own = dims.symbols_of(sizes).union(*(r.symbols for r in self.requirements)) - {self.binds}
-        self.symbols = own.union(*(free_symbols(block.ops) for block in self.blocks()))
+        own = types[0].plain_dims if len(types) == 1 else None
+        if own is None:
+            own = dims.symbols_of(size for found in types for size in found.shape)
+        for name in self.attribute_names:
+            if isinstance(value := getattr(self, name), (Dim, tuple)) and value:
+                own |= dims.symbols_of(_dims_in(value))
+        binds, blocks = self.binds, self.blocks()
+        if blocks:
+            inner = [op for block in blocks for op in block.ops]
+            local = {op.binds for op in inner} | {binds}
+            inherited = (r for op in inner for r in op.requirements if local.isdisjoint(r.symbols))
+            self.requirements += tuple(inherited)
+        if self.requirements:
+            self.requirements = tuple(dict.fromkeys(self.requirements))
+            own = own.union(*[r.symbols for r in self.requirements])
+        self.symbols = own - {binds} if binds else own
+        for block in blocks:
+            self.symbols |= free_symbols(block.ops)
 
     def with_attributes(self, **changes: Any) -> Self:
         """A copy that is in no block yet."""
         op = object.__new__(type(self))
-        vars(op).update(vars(self), **changes)
+        op.__dict__ = self.__dict__ | changes
         return op
 
     def with_blocks(self, change: Callable[[Block], Block]) -> Self:
@@ -279,6 +314,14 @@ class OperatorWithKernel:
 
     def broadcast(self, *operands: Variable) -> Shape:
         """The shape that the operands broadcast to. Only a literal 1 stretches."""
+        only = ()
+        for x in operands:
+            if only and x.shape not in (only, ()):
+                return self._broadcast_unequal(operands)
+            only = only or x.shape
+        return only
+
+    def _broadcast_unequal(self, operands: Sequence[Variable]) -> Shape:
         rank = max(x.ndim for x in operands)
         shape: list[Size] = [1] * rank
         for x in operands:
@@ -362,9 +405,9 @@ class OperatorWithKernel:
                 "or cut the path with og.stop_gradient"
             )
         arguments = self.arguments(self.for_computing(self.inputs))
-        g, out = (self.result(self.for_computing(side)) for side in (cotangents, self.outputs))
-        found = self.grad(g, out, *arguments)
-        gradients = list(found) if isinstance(found, (Sequence, Iterator)) else [found]
+        g = self.result(self.for_computing(cotangents))
+        found = self.grad(g, self.result(self.for_computing(self.outputs)), *arguments)
+        gradients = list(found) if isinstance(found, (tuple, Sequence, Iterator)) else [found]
         if len(gradients) != len(arguments):
             raise GradientError(
                 f"{self.type} has {len(arguments)} inputs, "
@@ -375,9 +418,7 @@ class OperatorWithKernel:
 
 # What an attribute would hide: the base's own members, and the methods that subclasses define.
 _RESERVED = frozenset(dir(OperatorWithKernel)).union(
-    ("type", "inputs", "absent", "outputs", "gives_tuple", "id", "role", "name_scope", "location"),
-    ("part_of", "requirements", "symbols", "body"),
-    ("decompose", "infer", "kernel", "grad", "lower", "test_form"),
+    ("type", "body", "decompose", "infer", "kernel", "grad", "lower", "test_form")
 )
 
 
@@ -393,7 +434,7 @@ def is_ours(kernel: Kernel | None) -> bool:
 def _plain(value: Any) -> Any:
     """An attribute in the one form that is compared and saved."""
     if isinstance(value, (list, tuple)):
-        return tuple(_plain(item) for item in value)
+        return tuple(map(_plain, value))
     if isinstance(value, np.ndarray) and value.flags.writeable:  # Its owner may yet change it.
         value = value.copy()
         value.flags.writeable = False

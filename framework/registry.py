@@ -6,7 +6,6 @@ This folder knows no operator: it reaches one only by name, through here.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from .errors import NotFoundError, ProgramError
@@ -50,7 +49,7 @@ def op_class(op_type: str) -> type[OperatorWithKernel]:
 
 
 def registered_ops() -> Mapping[str, type[OperatorWithKernel]]:
-    return MappingProxyType(_classes)
+    return _classes
 
 
 def register_function(function: Callable[..., Any]) -> None:
@@ -62,4 +61,4 @@ def op_function_named(name: str) -> Callable[..., Any]:
 
 
 def registered_functions() -> Mapping[str, Callable[..., Any]]:
-    return MappingProxyType(_functions)
+    return _functions

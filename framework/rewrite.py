@@ -132,8 +132,9 @@ def copy_op(
     copy.inputs = tuple(map(block.resolve, inputs))
     names = [block.free_name(x.name) for x in op.outputs] if named else ()
     block.append(copy, [x.type for x in op.outputs], names)
-    for new, old in zip(copy.outputs, op.outputs, strict=True):
-        new.stop_gradient = old.stop_gradient
+    for position, old in enumerate(op.outputs):
+        if old.stop_gradient:
+            copy.outputs[position].stop_gradient = True
     return copy.outputs
 
 

@@ -46,24 +46,16 @@ class Variable:
     __array_ufunc__ = None
     is_set_aside = False  # It is state that has left its program until it is used again.
     exact: Variable | None = None  # If it is weakly typed, as `1 / dim` is: its unrounded value.
+    op: OperatorWithKernel | None = None
+    stop_gradient = False
+    declared_at: Location | None = None  # for an input or state, which no op makes
 
     def __init__(self, block: Block, name: str, type: TensorType) -> None:
         self.block = block
         self._name = name  # Its block files it under that, so only the block changes it.
         self.type = type
-        self.op: OperatorWithKernel | None = None
-        self.stop_gradient = False
-        self.declared_at: Location | None = None  # for an input or state, which no op makes
         self.serial = next(_serials)  # orders variables by age, whatever they are renamed to
         self.lineage = self.serial  # the same for the variables that stand for it in clones
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
 
     @property
     def ndim(self) -> int:
@@ -85,7 +77,11 @@ class Variable:
 
     if TYPE_CHECKING:
         name: str
-    else:
+        shape: Shape
+        dtype: DType
+    else:  # These are read so often that they are properties without Python code.
+        shape = property(operator.attrgetter("type.shape"))
+        dtype = property(operator.attrgetter("type.dtype"))
         name = property(operator.attrgetter("_name"), named)
 
     def __repr__(self) -> str:

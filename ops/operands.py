@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +39,8 @@ def as_indices(x: Operand, what: str = "indices") -> Variable:
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
     """The operands in their common dtype, by PyTorch's rules. With `floating` that is a float."""
+    if (dtype := _only_float(operands)) is not None:
+        return [x if isinstance(x, Variable) else full((), x, dtype) for x in operands]  # pyright: ignore[reportArgumentType]
     given = [_unwrap(x) for x in operands]
     dtype = common_dtype(*given)
     if floating and not is_float(dtype):
@@ -50,6 +53,8 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Variable]:
 
 
 def common_dtype(*operands: Operand) -> DType:
+    if (dtype := _only_float(operands)) is not None:
+        return dtype
     given = [_unwrap(x) for x in operands]
     given = [0.0 if _is_weak_float(x) else x for x in given]
     floats = [x.dtype for x in given if isinstance(x, Variable) and is_float(x.dtype)]
@@ -61,6 +66,17 @@ def common_dtype(*operands: Operand) -> DType:
         else:
             numbers.append(dtype_of_number(x))
     return result_dtype(tensors, scalars, numbers)
+
+
+def _only_float(operands: Sequence[Operand]) -> DType | None:
+    """The usual case, which needs no rules: variables of one float dtype, and Python's numbers."""
+    dtype = None
+    for x in operands:
+        if isinstance(x, Variable) and x.exact is None and (dtype is None or x.dtype is dtype):
+            dtype = x.dtype
+        elif type(x) not in (int, float):
+            return None
+    return dtype if dtype is not None and is_float(dtype) else None
 
 
 def _is_weak_float(x: object) -> bool:

@@ -107,22 +107,25 @@ def fit_keywords(
     parameters = signature.parameters.values()
     known = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
-    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
-    usage = f"\n  it is called as {name}{inspect.Signature(bare)}"
+
+    def refusal(cause: str) -> CallError:
+        bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
+        return CallError(f"{name} {cause}\n  it is called as {name}{inspect.Signature(bare)}")
+
     fitted: dict[str, Any] = {}
     for keyword, value in kwargs.items():
         ours = _first_of((keyword, *SYNONYMS.get(keyword, ())), known)
         if ours is None and not takes_any:
             remedy = _remedy(keyword, known, {name, _BUILDS if _builds_ops(function) else _ANY})
-            raise CallError(f"{name} has no keyword {keyword!r}{remedy}{usage}")
+            raise refusal(f"has no keyword {keyword!r}{remedy}")
         if ours in fitted:
-            raise CallError(f"{name} got {ours!r} twice, by its two names{usage}")
+            raise refusal(f"got {ours!r} twice, by its two names")
         fitted[ours or keyword] = value
     try:
         signature.bind(*args, **fitted)
     except TypeError as error:
         remedy = f"; {_MISCALLS[name]}" if name in _MISCALLS else ""
-        raise CallError(f"{name} cannot take these arguments: {error}{remedy}{usage}") from None
+        raise refusal(f"cannot take these arguments: {error}{remedy}") from None
     return fitted
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -16,7 +16,7 @@ import numpy as np
 
 from ...proto import framework_pb2 as pb
 from ..block import Block, GradientRequest, Objective
-from ..context import Role, building_with
+from ..context import Role, building_with, without_collector
 from ..declare import checked_default
 from ..errors import Error, FileError, Location
 from ..operator import OperatorWithKernel
@@ -24,7 +24,7 @@ from ..registry import op_class
 from ..types import dims
 from ..types.dims import Size, format_shape
 from ..types.dtypes import BOOL, Array, as_dtype, is_float
-from ..types.limits import check_depth, check_ops, check_size
+from ..types.limits import check_depth, check_ops, check_size, normal_type
 from ..types.shapes import TensorType, as_size
 from ..variable import Data, Parameter, State, Variable
 from .attributes import check_attributes
@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from ..program import Program
 
 _CLASSES = {kind: cls for cls, kind in KINDS.items()}
+_LONGEST_REPEATED = 1024  # in bytes. A large constant is not kept twice to find its repeats.
+_VALUE = pb.VarDesc.VALUE  # protobuf looks its constants up slowly
 _FUNCTIONS = {"sum": operator.add, "product": operator.mul, **dims.CALLS}
 
 
@@ -47,7 +49,9 @@ def check_version(version: int) -> None:
         raise FileError("it has no format version, so it is cut short or is no opgraph program")
 
 
+@without_collector()
 def rebuild(cls: type[Program], desc: pb.ProgramDesc) -> Program:
+    """The program of a message, which is used up."""
     check_version(desc.format_version)
     with _reading("it is too large"):
         check_ops(max((len(block.ops) for block in desc.blocks), default=0))
@@ -85,6 +89,8 @@ class _Reader:
         self.expressions: list[Size] = []
         self.blocks: dict[int, Block] = {}
         self.unfinished: set[int] = set()
+        self.ops: dict[Hashable, OperatorWithKernel] = {}
+        self.types: dict[bytes, TensorType] = {}
 
     def block(self, index: int) -> Block:
         if index in self.unfinished:
@@ -103,8 +109,12 @@ class _Reader:
         saved = _by_name(desc)
         self.declare_sources(block, desc, saved)
         for position, op in enumerate(desc.ops):
-            with _reading(f"op {position} ({op.type})" + (f" of block {index}" if index else "")):
-                self.add_op(block, op, saved)
+            try:
+                self.compare_outputs(self.add_op(block, op), saved)
+            except Exception:
+                where = f" of block {index}" if index else ""
+                with _reading(f"op {position} ({op.type}){where}"):
+                    raise
         for name in saved:
             if name not in block.vars:
                 raise FileError(f"no op makes the variable {name!r}")
@@ -123,10 +133,10 @@ class _Reader:
         if len(inputs) != len(desc.inputs):
             raise FileError("a block lists one of its inputs twice")
         for name, var in saved.items():
-            if var.kind == pb.VarDesc.VALUE and name not in inputs:
+            if var.kind == _VALUE and name not in inputs:
                 continue
             with _reading(f"the variable {name!r}"):
-                if var.kind not in _CLASSES or (var.kind != pb.VarDesc.VALUE and not is_global):
+                if var.kind not in _CLASSES or (var.kind != _VALUE and not is_global):
                     raise FileError("its kind is unknown, or belongs in the global block")
                 x = _CLASSES[var.kind](block, name, self.tensor_type(var))
                 x.stop_gradient, x.declared_at = var.stop_gradient, _location(var)
@@ -152,40 +162,61 @@ class _Reader:
                 raise FileError(f"its initializer does not give one {state.type} from nothing")
         self.program.scope.declare(state)
 
-    def add_op(self, block: Block, desc: pb.OpDesc, saved: dict[str, pb.VarDesc]) -> None:
+    def add_op(self, block: Block, desc: pb.OpDesc) -> OperatorWithKernel:
+        """Most ops repeat an earlier one on other variables of the same types. Those are copied."""
+        op_id, names, outputs = desc.id, desc.inputs[:], desc.outputs[:]
+        desc.id = 0
+        desc.ClearField("inputs")
+        desc.ClearField("outputs")
+        inputs = [block.vars[name] for name in names if name in block.vars]
+        key = desc.SerializeToString(), len(names), *[id(x.type) for x in inputs]
+        if (op := self.ops.get(key)) and len(op.outputs) == len(outputs):
+            op = op.with_attributes(id=op_id, inputs=tuple(inputs))
+            try:
+                block.append(op, [x.type for x in op.outputs], outputs)
+            except Error as error:
+                op.blame(error)
+                raise
+            return op
+        op = self.op(desc)
+        op.id = op_id
+        with building_with(
+            block=block, role=op.role, name_scope=op.name_scope, location=op.location
+        ):
+            op.attach(block, [_find(block, name) if name else None for name in names], outputs)
+        if len(op.outputs) != len(outputs):
+            raise FileError(f"it has {len(op.outputs)} outputs, not {len(outputs)}")
+        if op.follows_from_types and not op.absent and len(key[0]) <= _LONGEST_REPEATED:
+            self.ops[key] = op
+        return op
+
+    def op(self, desc: pb.OpDesc) -> OperatorWithKernel:
         cls = op_class(desc.type)
-        attributes = {item.name: self.value(item.value) for item in desc.attributes}
+        attributes = {item.name: self.value(item.value) for item in desc.attributes[:]}
         if len(attributes) != len(desc.attributes):
             raise FileError("it has one attribute twice")
         op = cls(**attributes)
         check_attributes(op)
-        op.id, op.name_scope = desc.id, desc.name_scope
         op.role = Role[pb.OpDesc.Role.Name(desc.role)]
-        op.location = _location(desc)
-        inputs = [_find(block, name) if name else None for name in desc.inputs]
-        with building_with(
-            block=block, role=op.role, name_scope=op.name_scope, location=op.location
-        ):
-            op.attach(block, inputs, list(desc.outputs))
-        self.compare_outputs(op, desc, saved)
+        op.name_scope, op.location = desc.name_scope, _location(desc)
+        return op
 
-    def compare_outputs(
-        self, op: OperatorWithKernel, desc: pb.OpDesc, saved: dict[str, pb.VarDesc]
-    ) -> None:
-        if len(op.outputs) != len(desc.outputs):
-            raise FileError(f"it has {len(op.outputs)} outputs, not {len(desc.outputs)}")
+    def compare_outputs(self, op: OperatorWithKernel, saved: dict[str, pb.VarDesc]) -> None:
         for x in op.outputs:
-            if x.name not in saved:
+            if (var := saved.get(x.name)) is None:
                 raise FileError(f"its output {x.name!r} is not declared")
-            if (declared := self.tensor_type(saved[x.name])) != x.type:
+            var.ClearField("name")  # What is left is the same for most variables.
+            if (declared := self.types.get(key := var.SerializeToString())) is None:
+                declared = self.types[key] = self.tensor_type(var)
+            if declared is not x.type and declared != x.type:
                 raise FileError(f"it gives {x}, which is declared as {declared}", op.location)
-            x.stop_gradient = saved[x.name].stop_gradient
+            x.stop_gradient = var.stop_gradient
 
     def tensor_type(self, var: pb.VarDesc) -> TensorType:
         shape, dtype = tuple(map(self.size, var.shape)), as_dtype(var.dtype)
         if any(isinstance(size, int) and size < 0 for size in shape):
             raise FileError(f"no tensor has the shape {format_shape(shape)}")
-        return TensorType(shape, dtype)
+        return normal_type(TensorType(shape, dtype))
 
     def value(self, desc: pb.ValueDesc) -> object:
         match kind := desc.WhichOneof("kind"):
@@ -198,7 +229,7 @@ class _Reader:
             case "dim":
                 return self.size(desc.dim)
             case "tuple":
-                return tuple(map(self.value, desc.tuple.items))
+                return tuple(map(self.value, desc.tuple.items[:]))
             case "array":
                 return _array(desc.array)
             case "block":
@@ -228,10 +259,9 @@ class _Reader:
 
 def _by_name(desc: pb.BlockDesc) -> dict[str, pb.VarDesc]:
     saved: dict[str, pb.VarDesc] = {}
-    for var in desc.vars:
-        if var.name in saved:
+    for var in desc.vars[:]:
+        if saved.setdefault(var.name, var) is not var:
             raise FileError(f"the variable {var.name!r} is declared twice")
-        saved[var.name] = var
     return saved
 
 

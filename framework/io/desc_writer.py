@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...proto import framework_pb2 as pb
 from ..block import Block, GradientRequest
+from ..context import without_collector
 from ..errors import ArgumentError, Error, Location
 from ..operator import OperatorWithKernel
 from ..types.dims import Dim, Factor, Monomial, Size
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from ..program import Program
 
 FORMAT_VERSION = 2
+_NAME = operator.attrgetter("name")
 MAX_TUPLE_DEPTH = 32  # each level is two messages, and parsers stop at 100
 
 KINDS: dict[type[Variable], pb.VarDesc.Kind.ValueType] = {
@@ -30,6 +33,7 @@ KINDS: dict[type[Variable], pb.VarDesc.Kind.ValueType] = {
 }
 
 
+@without_collector()
 def describe(program: Program) -> pb.ProgramDesc:
     writer = _Writer()
     desc, block = writer.desc, program.global_block()
@@ -55,6 +59,13 @@ def _array(array: Array) -> pb.ArrayDesc:
     return pb.ArrayDesc(dtype=array.dtype.name, shape=array.shape, data=data)
 
 
+def _identity(value: object) -> Hashable:
+    """Equal only for values that are saved alike, unlike 1 and True, or 0.0 and -0.0."""
+    if isinstance(value, tuple):
+        return tuple(map(_identity, value))
+    return value.hex() if type(value) is float else id(value)
+
+
 def _names(variables: Iterable[Variable | None]) -> list[str]:
     return ["" if x is None else x.name for x in variables]
 
@@ -67,15 +78,23 @@ class _Writer:
         self.blocks: dict[Block, int] = {}
         self.expressions: dict[bytes, int] = {}
         self.sizes: dict[Size, pb.SizeDesc] = {}
+        # Most variables and ops differ from an earlier one only in their names and their id.
+        self.outputs: dict[Hashable, pb.VarDesc] = {}
+        self.ops: dict[Hashable, pb.OpDesc] = {}
 
     def block(self, block: Block) -> int:
         if block not in self.blocks:
             self.blocks[block] = len(self.blocks)
             desc = self.desc.blocks.add(inputs=_names(block.inputs), outputs=_names(block.outputs))
-            for x in (*block.sources(), *(x for op in block.ops for x in op.outputs)):
-                desc.vars.append(self.variable(x))
+            desc.vars.extend([self.variable(x) for x in block.sources()])
+            add_variable, add_op = desc.vars.add, desc.ops.add
+            for x in [x for op in block.ops for x in op.outputs]:
+                if (alike := self.outputs.get(key := (id(x.type), not x.stop_gradient))) is None:
+                    alike = self.outputs[key] = self.variable(x)
+                (var := add_variable()).CopyFrom(alike)
+                var.name = x.name
             for op in block.ops:
-                self.op(op, desc.ops.add())
+                self.op(op, add_op())
             desc.requests.extend(self.request(request, block) for request in block.requests)
         return self.blocks[block]
 
@@ -99,10 +118,19 @@ class _Writer:
         return desc
 
     def op(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
-        desc.type, desc.id, desc.name_scope = op.type, op.id, op.name_scope
+        key = type(op), id(op.role), op.name_scope, id(op.location)
+        if op.attribute_names:
+            key += tuple([_identity(getattr(op, name)) for name in op.attribute_names])
+        if (alike := self.ops.get(key)) is None:
+            self.op_alone(op, alike := self.ops.setdefault(key, pb.OpDesc()))
+        desc.CopyFrom(alike)
+        desc.id = op.id
+        desc.inputs.extend(_names(op.arguments(op.inputs)) if op.absent else map(_NAME, op.inputs))
+        desc.outputs.extend(map(_NAME, op.outputs))
+
+    def op_alone(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
+        desc.type, desc.name_scope = op.type, op.name_scope
         desc.role = pb.OpDesc.Role.Value(op.role.name)
-        desc.inputs.extend(_names(op.arguments(op.inputs)))
-        desc.outputs.extend(_names(op.outputs))
         _note_location(desc, op.location)
         try:
             for name, value in op.attributes.items():

@@ -207,12 +207,13 @@ def from_terms(terms: Mapping[Monomial, int]) -> Size:
     return Dim(tuple(kept))
 
 
+@_remembered
 def symbol(name: str) -> Dim:
     return Dim((((name,), 1),))
 
 
 def symbols_of(sizes: Iterable[Size]) -> frozenset[str]:
-    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Dim)))
+    return frozenset().union(*[size.symbols for size in sizes if isinstance(size, Dim)])
 
 
 def product(sizes: Iterable[Size]) -> Size:

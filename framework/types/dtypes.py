@@ -27,6 +27,7 @@ FLOAT16: DType = np.dtype("float16")
 FLOAT32: DType = np.dtype("float32")
 FLOAT64: DType = np.dtype("float64")
 _OF_NUMPY = (BOOL, UINT8, INT8, INT16, INT32, INT64, FLOAT16, FLOAT32, FLOAT64)
+_BY_NAME = {key: dtype for dtype in _OF_NUMPY for key in (dtype, dtype.name)}
 
 _CATEGORY = {"b": 0, "u": 1, "i": 1, "f": 2}
 
@@ -50,6 +51,8 @@ def is_supported(dtype: DType) -> bool:
 
 def as_dtype(dtype: DTypeLike) -> DType:
     """The supported dtype that `dtype` names."""
+    if isinstance(dtype, (np.dtype, str)) and (known := _BY_NAME.get(dtype)) is not None:
+        return known
     if isinstance(dtype, str) and dtype == "bfloat16":
         return bfloat16()
     try:
@@ -65,7 +68,7 @@ def as_dtype(dtype: DTypeLike) -> DType:
 
 
 def is_float(dtype: DType) -> bool:
-    return kind_of(dtype) == "f"
+    return dtype.kind == "f" or kind_of(dtype) == "f"
 
 
 def is_half(dtype: DType) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 
 from ..errors import ProgramError, ShapeError
-from .dims import MOST_TERMS, Call, Dim, Size, format_shape
-from .shapes import TensorType
+from .dims import MOST_TERMS, Call, Dim, Shape, Size, format_shape, symbols_of
+from .dtypes import DType, as_dtype
+from .shapes import TensorType, as_shape
 
 MOST_OPS = 5_000_000
 DEEPEST_BLOCK = 32  # Passes recurse on nesting, and must stay within Python's 1000 frames.
@@ -31,6 +33,25 @@ def check_depth(depth: int) -> None:
             f"branches, loops and composites would be nested {depth} deep, and the limit is "
             f"{DEEPEST_BLOCK}; put branches one after another, or choose with og.where"
         )
+
+
+def normal_type(type: TensorType) -> TensorType:
+    """The type with a tuple for its shape and NumPy's dtype, shared among the ops that give it.
+
+    Most types are plain: within the limits, with sizes that are bare names or numbers from 0 up.
+    Such a type gets its named dims as `plain_dims`, and no op needs to look at it again.
+    """
+    return _shared_type(as_shape(type.shape), as_dtype(type.dtype))
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_type(shape: Shape, dtype: DType) -> TensorType:
+    type = TensorType(shape, dtype)
+    if all(size.name if isinstance(size, Dim) else size >= 0 for size in shape):
+        with contextlib.suppress(ShapeError):  # It is raised again once the value has a name.
+            check_type("", type)
+            vars(type)["plain_dims"] = symbols_of(shape)
+    return type
 
 
 def check_type(name: str, type: TensorType) -> None:

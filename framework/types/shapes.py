@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -26,18 +27,24 @@ COMPILERS_DIMS = "chunks#"  # how their names start
 
 @checks_calls
 @shows("shape", "dtype")
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TensorType:
     """What is known of a value before it is computed."""
 
     shape: Shape
     dtype: DType
+    plain_dims: ClassVar[frozenset[str] | None] = None  # see `limits.normal_type`
 
     def count_bytes(self, sizes: Mapping[str, int]) -> int:
         return math.prod(dims.evaluate_shape(self.shape, sizes)) * self.dtype.itemsize
 
     def __str__(self) -> str:
-        return f"{self.dtype}{dims.format_shape(self.shape)}"
+        return _format_type(self.dtype, *self.shape)
+
+
+@functools.lru_cache(1024)  # Ops word their requirements before they know that one fails.
+def _format_type(dtype: DType, *shape: Size) -> str:
+    return f"{dtype}{dims.format_shape(shape)}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +79,7 @@ def as_int(value: object, what: str) -> int:
 
 
 def as_size(size: object) -> Size:
-    if isinstance(size, Dim):
+    if type(size) is int or isinstance(size, Dim):
         return size
     if isinstance(size, str) and size:
         if size.startswith(COMPILERS_DIMS):
@@ -86,9 +93,9 @@ def as_size(size: object) -> Size:
 
 
 def as_shape(shape: ShapeLike) -> Shape:
-    if isinstance(shape, str) or not isinstance(shape, (Sequence, np.ndarray)):
+    if isinstance(shape, str) or not isinstance(shape, (tuple, list, Sequence, np.ndarray)):
         return (as_size(shape),)
-    return tuple(as_size(size) for size in shape)
+    return tuple(map(as_size, shape))
 
 
 def as_axis(axis: int, rank: int) -> int:

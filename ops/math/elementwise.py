@@ -36,7 +36,11 @@ class ElementwiseOp(OperatorWithKernel):
 
     def _infer(self, *inputs: Variable) -> TensorType:
         dtype = require_dtype(self.type, self.kinds, *inputs)
-        return TensorType(self.broadcast(*inputs), dtype)
+        shape = self.broadcast(*inputs)
+        for x in inputs:
+            if x.shape is shape:
+                return x.type  # It has been checked already.
+        return TensorType(shape, dtype)
 
     def lower(self, b: Builder, *inputs: Value) -> Value:
         return b.compute(

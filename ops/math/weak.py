@@ -47,7 +47,8 @@ def math_function(function: Callable[P, Variable]) -> Callable[P, Variable]:
 
     @functools.wraps(function)
     def build(*args: Any, **kwargs: Any) -> Variable:
-        if not _are_numbers((*args, *kwargs.values())):
+        is_tensor = args and isinstance(last := args[-1], Variable) and last.exact is None
+        if is_tensor or not _are_numbers((*args, *kwargs.values())):
             return plain(*args, **kwargs)
         with building_with(float_dtype=FLOAT64):
             result = plain(*map(_exact, args), **{key: _exact(x) for key, x in kwargs.items()})
