@@ -60,9 +60,10 @@ _habits.explain_module(distributed, "og.distributed", _habits.DISTRIBUTED)
 
 __version__ = "0.2.0"
 
-# All that is imported above, without the folders that it comes from.
-__all__ = ["distributed", "initializer", "nn", "optimizer"]
-__all__ += [name for name, value in globals().items() if callable(value) and name[0] != "_"]  # pyright: ignore[reportUnsupportedDunderAll]
+# All that is imported above, without the folders that it comes from. It is one expression, since
+# pyright would take a literal list for the whole, and report every other name as private.
+_MODULES = ("distributed", "initializer", "nn", "optimizer")
+__all__ = [k for k, x in globals().items() if k in _MODULES or (callable(x) and k[0] != "_")]  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __dir__() -> list[str]:

@@ -1,14 +1,22 @@
 """Layers, with PyTorch's class names, arguments and parameter shapes."""
 
-from .layers.attention import *
-from .layers.containers import *
-from .layers.convolution import *
-from .layers.embedding import *
-from .layers.linear import *
+# isort: off
+from .layers.attention import MultiHeadAttention, MultiheadAttention
+from .layers.containers import ModuleDict, ModuleList, Sequential
+from .layers.convolution import Conv1d, Conv2d, ConvTranspose2d
+from .layers.embedding import Embedding, EmbeddingBag
+from .layers.linear import Linear
 from .layers.module import Module
-from .layers.normalization import *
-from .layers.recurrent import *
-from .layers.stateless import *
+from .layers.normalization import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from .layers.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell
+from .layers.stateless import Dropout, Dropout2d, Flatten, Identity, Upsample
+from .layers.stateless import ELU, GELU, Hardswish, LeakyReLU, ReLU, Sigmoid, SiLU, Softplus, Tanh
+from .layers.stateless import GLU, LogSoftmax, Softmax
+from .layers.stateless import AvgPool1d, AvgPool2d, MaxPool1d, MaxPool2d
+from .layers.stateless import AdaptiveAvgPool1d, AdaptiveAvgPool2d
+from .layers.stateless import AdaptiveMaxPool1d, AdaptiveMaxPool2d
+from .layers.stateless import BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, NLLLoss
+from .layers.stateless import HuberLoss, L1Loss, MSELoss
 
 # The classes alone, without the modules above.
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))  # pyright: ignore[reportUnsupportedDunderAll]

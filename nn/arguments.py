@@ -6,16 +6,9 @@ import math
 from collections.abc import Sequence
 
 from ..framework.errors import ArgumentError
-from ..framework.types.shapes import as_int
-from ..ops.neural.options import as_real, require_choice
+from ..ops.neural.options import as_count, as_real, require_choice
 
-
-def count(value: object, what: str, least: int = 1) -> int:
-    """An integer of at least `least`."""
-    found = as_int(value, what)
-    if found < least:
-        raise ArgumentError(f"{what} must be at least {least}, not {found}")
-    return found
+count = as_count  # an integer of at least 1, or of at least `least`
 
 
 def counts(value: object, length: int, what: str, least: int = 1) -> tuple[int, ...]:

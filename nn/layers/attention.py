@@ -19,8 +19,6 @@ from ..initializer import XavierNormal, XavierUniform
 from .linear import Linear
 from .module import Module
 
-__all__ = ["MultiHeadAttention", "MultiheadAttention"]
-
 
 class MultiHeadAttention(Module):
     """Attention with projections, over `[length, batch, embed_dim]` unless `batch_first`."""

@@ -9,8 +9,6 @@ from typing import Any, Self
 from ...framework.errors import ArgumentError
 from .module import Module
 
-__all__ = ["ModuleDict", "ModuleList", "Sequential"]
-
 Layer = Callable[..., Any]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
@@ -11,10 +10,8 @@ from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import DTypeLike
 from ...framework.variable import Variable
 from ..arguments import count, counts, one_of, require_multiple
-from .linear import FirstValue, scaled_parameter
+from .linear import FirstValue, weight_and_bias
 from .module import Module
-
-__all__ = ["Conv1d", "Conv2d", "ConvTranspose2d"]
 
 Sizes: TypeAlias = int | Sequence[int]
 
@@ -41,18 +38,11 @@ class _Windowed(Module):
         require_multiple(out_channels, "out_channels", groups, "groups")
 
     def _create(
-        self,
-        channels: tuple[int, int],
-        bias: bool,
-        dtype: DTypeLike | None,
-        initializers: tuple[FirstValue, FirstValue],
+        self, rows: int, columns: int, bias: bool, dtype: DTypeLike | None, *first: FirstValue
     ) -> None:
-        shape = (channels[0], channels[1] // self.groups, *self.kernel_size)
-        fan_in = math.prod(shape[1:])
-        self.weight = scaled_parameter(shape, fan_in, dtype, initializers[0])
-        self.bias = (
-            scaled_parameter([self.out_channels], fan_in, dtype, initializers[1]) if bias else None
-        )
+        shape = (rows, columns // self.groups, *self.kernel_size)
+        biases = self.out_channels if bias else 0
+        self.weight, self.bias = weight_and_bias(shape, biases, dtype, *first)
 
 
 class _Conv(_Windowed):
@@ -80,9 +70,9 @@ class _Conv(_Windowed):
         )
         if self.padding == "same" and max(self.stride) > 1:
             raise ArgumentError(f"padding 'same' needs a stride of 1, not {stride}")
-        self.padding_mode = one_of(padding_mode, "padding_mode", PADDING_MODES)
+        self.padding_mode = one_of(padding_mode, "padding_mode", ("zeros", "reflect", "replicate"))
         initializers = weight_initializer, bias_initializer
-        self._create((self.out_channels, self.in_channels), bias, dtype, initializers)
+        self._create(self.out_channels, self.in_channels, bias, dtype, *initializers)
 
     def forward(self, x: Variable) -> Variable:
         padding = self.padding
@@ -98,9 +88,6 @@ class _Conv(_Windowed):
         else:
             totals = [2 * size for size in self.padding]
         return [size for total in totals[::-1] for size in (total // 2, total - total // 2)]
-
-
-PADDING_MODES = ("zeros", "reflect", "replicate")
 
 
 class Conv1d(_Conv):
@@ -145,7 +132,7 @@ class ConvTranspose2d(_Windowed):
                 f"output_padding ({output_padding}) must be below the stride or the dilation"
             )
         initializers = weight_initializer, bias_initializer
-        self._create((self.in_channels, self.out_channels), bias, dtype, initializers)
+        self._create(self.in_channels, self.out_channels, bias, dtype, *initializers)
 
     def forward(self, x: Variable) -> Variable:
         window = self.stride, self.padding, self.output_padding, self.groups, self.dilation

@@ -20,8 +20,6 @@ from ..initializer import Constant, Normal
 from .linear import FirstValue
 from .module import Module
 
-__all__ = ["Embedding", "EmbeddingBag"]
-
 
 class _Table(Module):
     def __init__(

@@ -16,8 +16,6 @@ from ..arguments import count
 from ..initializer import Uniform
 from .module import Module
 
-__all__ = ["Linear"]
-
 FirstValue: TypeAlias = "Initializer | npt.ArrayLike | None"
 
 
@@ -28,6 +26,15 @@ def scaled_parameter(
     bound = 1 / math.sqrt(fan_in)
     chosen = Uniform(-bound, bound) if initializer is None else initializer
     return create_parameter(shape, dtype, initializer=chosen)
+
+
+def weight_and_bias(
+    shape: Sequence[int], biases: int, dtype: DTypeLike | None, *initializers: FirstValue
+) -> tuple[Parameter, Parameter | None]:
+    """A weight of `shape`, and a vector of `biases` elements unless that is 0."""
+    fan_in = math.prod(shape[1:])
+    weight = scaled_parameter(shape, fan_in, dtype, initializers[0])
+    return weight, scaled_parameter([biases], fan_in, dtype, initializers[1]) if biases else None
 
 
 class Linear(Module):
@@ -45,11 +52,9 @@ class Linear(Module):
     ) -> None:
         self.in_features = count(in_features, "in_features")
         self.out_features = count(out_features, "out_features")
-        shape = (self.out_features, self.in_features)
-        self.weight = scaled_parameter(shape, in_features, dtype, weight_initializer)
-        self.bias = (
-            scaled_parameter(shape[:1], in_features, dtype, bias_initializer) if bias else None
-        )
+        shape, biases = (self.out_features, self.in_features), self.out_features if bias else 0
+        initializers = weight_initializer, bias_initializer
+        self.weight, self.bias = weight_and_bias(shape, biases, dtype, *initializers)
 
     def forward(self, x: Variable) -> Variable:
         return ops.linear(x, self.weight, self.bias)

@@ -1,4 +1,4 @@
-"""The base class of layers: nesting, the names that follow from it, and freezing."""
+"""The base class of layers: how layers hold others, the names that follow, and freezing."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def _refuse_inputs(cls: Checked, args: tuple[Any, ...]) -> None:
 
 
 class _Place:
-    """Where a layer stands among others, and the names that it has given to its state."""
+    """A layer's position in its model, and the names that it has given to its state."""
 
     def __init__(self, scope: str) -> None:
         self.scope = scope  # the name scope that it was made in
@@ -104,7 +104,7 @@ class Module(metaclass=_NamesWhenBuilt):
                 error.blame(self.full_name or type(self).__name__, described, user_location())
             raise
 
-    # Nesting
+    # The layers and state inside
 
     def _attributes(self) -> Iterable[tuple[str, Any]]:
         return vars(self).items()
@@ -200,7 +200,7 @@ class Module(metaclass=_NamesWhenBuilt):
         return self
 
     def _paths(self, path: str, found: _Paths) -> _Paths:
-        """The layers and state that this layer names. It takes on those that have no owner."""
+        """Add to `found` what this layer names. It becomes the owner of layers that have none."""
         found[self] = path, self._place
         for name, member in self._members():
             if member in found:
@@ -235,7 +235,11 @@ class Module(metaclass=_NamesWhenBuilt):
         root._place.set_aliases([(state, name) for state, name in every_path if name != state.name])
 
     def _root_prefix(self, paths: _Paths, bare: bool) -> str:
-        """None for a model whose paths are free; single layers and later models are numbered."""
+        """The prefix of all names under this outermost layer.
+
+        With `bare`, a model gets none if its paths are free as names. A single layer, or a second
+        model with the same paths, gets a numbered one such as `linear_0.`.
+        """
         place, is_model = self._place, bare and any(self.named_children())
         has_state = any(isinstance(member, State) for member in paths)
         if place.chosen is not None:

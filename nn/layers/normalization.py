@@ -15,8 +15,6 @@ from ...ops.tensor.state import chain_assign
 from ..arguments import count, number, require_multiple
 from .module import Module
 
-__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "LayerNorm", "RMSNorm"]
-
 
 def _filled(
     wanted: bool, shape: Sequence[int], value: float, dtype: DTypeLike | None

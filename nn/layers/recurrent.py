@@ -15,8 +15,6 @@ from ..arguments import count, number, one_of
 from .linear import scaled_parameter
 from .module import Module
 
-__all__ = ["GRU", "LSTM", "RNN", "GRUCell", "LSTMCell"]
-
 Carry = tuple[Variable, ...]  # the hidden state, then an LSTM's cell state
 
 

@@ -1,6 +1,6 @@
 """Layers without weights: activations, dropout, pooling and losses, each one op with its options.
 
-`inplace` is taken for PyTorch's sake and changes nothing, since the compiler plans all memory.
+`inplace` is taken for PyTorch's sake and changes nothing, since the compiler manages all memory.
 """
 
 from __future__ import annotations
@@ -16,41 +16,6 @@ from ...ops.operands import Operand
 from ..arguments import count, counts, number, one_of
 from .convolution import Sizes
 from .module import Module
-
-__all__ = [
-    "ELU",
-    "GELU",
-    "GLU",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AdaptiveMaxPool1d",
-    "AdaptiveMaxPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "BCEWithLogitsLoss",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Dropout2d",
-    "Flatten",
-    "Hardswish",
-    "HuberLoss",
-    "Identity",
-    "KLDivLoss",
-    "L1Loss",
-    "LeakyReLU",
-    "LogSoftmax",
-    "MSELoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "NLLLoss",
-    "ReLU",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-    "Upsample",
-]
 
 
 @dataclass_transform(eq_default=False)
@@ -135,11 +100,11 @@ class Softplus(_OneOp, function="softplus"):
 
 
 class Sigmoid(_OneOp, function="sigmoid"):
-    pass
+    """`1 / (1 + exp(-x))`."""
 
 
 class Tanh(_OneOp, function="tanh"):
-    pass
+    """The hyperbolic tangent."""
 
 
 class _AlongAxis(_OneOp):
@@ -154,15 +119,15 @@ class _AlongAxis(_OneOp):
 
 
 class Softmax(_AlongAxis, function="softmax"):
-    pass
+    """`exp(x)`, scaled to sum to 1 along the axis."""
 
 
 class LogSoftmax(_AlongAxis, function="log_softmax"):
-    pass
+    """The logarithm of the softmax along the axis."""
 
 
 class GLU(_AlongAxis, function="glu"):
-    pass
+    """The first half along the axis, times the sigmoid of the second."""
 
 
 # Dropout
@@ -242,11 +207,11 @@ class _AdaptivePool(_OneOp):
 
 
 class AdaptiveAvgPool1d(_AdaptivePool, function="adaptive_avg_pool1d"):
-    pass
+    """Averages `[batch, channels, length]` down to `output_size`."""
 
 
 class AdaptiveAvgPool2d(_AdaptivePool, function="adaptive_avg_pool2d"):
-    pass
+    """Averages `[batch, channels, height, width]` down to `output_size`."""
 
 
 class AdaptiveMaxPool1d(_AdaptivePool, function="adaptive_max_pool1d"):
@@ -274,11 +239,11 @@ class _Loss(_OneOp):
 
 
 class MSELoss(_Loss, function="mse_loss"):
-    pass
+    """The squared error."""
 
 
 class L1Loss(_Loss, function="l1_loss"):
-    pass
+    """The absolute error."""
 
 
 class HuberLoss(_OneOp, function="huber_loss"):

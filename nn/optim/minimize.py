@@ -99,7 +99,7 @@ class Optimizer(metaclass=_RateFirst):
         super().__setattr__(name, value)
 
     def scalars(self, step: Step, lr: Scalar) -> dict[str, Scalar]:
-        """What `rule` needs that is alike for all parameters. It is computed once, in float64."""
+        """The keywords of `rule` that all parameters share. They are computed once, in float64."""
         return {"lr": lr}
 
     def skips_untouched_rows(self, weight_decay: float) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 from ... import ops
@@ -29,7 +29,14 @@ class _RateFirst(Checked):
 
 @habits.explains("a schedule", habits.SCHEDULE)
 class _Schedule(metaclass=_RateFirst):
-    pass
+    def __post_init__(self) -> None:
+        """Each `int` field counts updates, from 1 up. Each `float` is a rate or a factor."""
+        ours: Any = next(cls for cls in type(self).__mro__ if cls.__module__ == __name__)
+        for field in fields(ours):  # Those that a user's subclass adds are its own to check.
+            if field.type == "int":
+                count(getattr(self, field.name), field.name)
+            elif field.type == "float":
+                number(getattr(self, field.name), field.name, 0)
 
 
 def _real(step: Variable) -> Variable:
@@ -49,11 +56,6 @@ class StepLR(_Schedule):
     step_size: int
     gamma: float = 0.1
 
-    def __post_init__(self) -> None:
-        number(self.lr, "lr", 0)
-        count(self.step_size, "step_size")
-        number(self.gamma, "gamma", 0)
-
     def __call__(self, step: Variable) -> Variable:
         return self.lr * self.gamma ** _real(step // self.step_size)
 
@@ -67,8 +69,7 @@ class MultiStepLR(_Schedule):
     gamma: float = 0.1
 
     def __post_init__(self) -> None:
-        number(self.lr, "lr", 0)
-        number(self.gamma, "gamma", 0)
+        super().__post_init__()
         if not isinstance(self.milestones, Sequence) or not self.milestones:
             raise ArgumentError(f"milestones must be a list of steps, not {self.milestones!r}")
         for milestone in self.milestones:
@@ -85,10 +86,6 @@ class ExponentialLR(_Schedule):
     lr: float
     gamma: float
 
-    def __post_init__(self) -> None:
-        number(self.lr, "lr", 0)
-        number(self.gamma, "gamma", 0)
-
     def __call__(self, step: Variable) -> Variable:
         return self.lr * self.gamma ** _real(step)
 
@@ -101,12 +98,6 @@ class LinearLR(_Schedule):
     start_factor: float = 1 / 3
     end_factor: float = 1.0
     total_iters: int = 5
-
-    def __post_init__(self) -> None:
-        number(self.lr, "lr", 0)
-        number(self.start_factor, "start_factor", 0)
-        number(self.end_factor, "end_factor", 0)
-        count(self.total_iters, "total_iters")
 
     def __call__(self, step: Variable) -> Variable:
         rise = self.end_factor - self.start_factor
@@ -121,11 +112,6 @@ class PolynomialLR(_Schedule):
     total_iters: int = 5
     power: float = 1.0
 
-    def __post_init__(self) -> None:
-        number(self.lr, "lr", 0)
-        count(self.total_iters, "total_iters")
-        number(self.power, "power", 0)
-
     def __call__(self, step: Variable) -> Variable:
         return self.lr * (1 - _progress(step, self.total_iters)) ** self.power
 
@@ -137,11 +123,6 @@ class CosineAnnealingLR(_Schedule):
     lr: float
     T_max: int
     eta_min: float = 0.0
-
-    def __post_init__(self) -> None:
-        number(self.lr, "lr", 0)
-        count(self.T_max, "T_max")
-        number(self.eta_min, "eta_min", 0)
 
     def __call__(self, step: Variable) -> Variable:
         height = (1 + ops.cos(_real(step) * (math.pi / self.T_max))) / 2
@@ -159,8 +140,8 @@ class LinearWarmup(_Schedule):
     def __post_init__(self) -> None:
         if not callable(self.lr):
             number(self.lr, "lr", 0)
-        count(self.warmup_steps, "warmup_steps")
         number(self.start_factor, "start_factor", 0, 1)
+        super().__post_init__()
 
     def __call__(self, step: Variable) -> Variable:
         lr = self.lr(ops.maximum(step - self.warmup_steps, 0)) if callable(self.lr) else self.lr

@@ -58,7 +58,7 @@ class Step:
 class Update:
     """A parameter and the optimizer's state for it: all of each, or only the rows `ids`.
 
-    A rule is written once for both. Repeated ids see the same values, and so write the same.
+    So one rule serves dense and sparse gradients. An id that repeats gets the same value each time.
     """
 
     def __init__(self, step: Step, parameter: Parameter, ids: Variable | None = None) -> None:

@@ -1,4 +1,8 @@
-"""One training step: fused, or in two halves with the gradients on the host between them."""
+"""One training step.
+
+It is usually a single run. If a callback wants the gradients, it is two: the first half fetches
+them, and the second is fed them, changed or not, and applies the updates.
+"""
 
 from __future__ import annotations
 

@@ -82,10 +82,10 @@ def call_back(function: Callable[..., Any], arguments: Sequence[Any], usage: str
         raise CallError(f"{usage}, but {error}") from None
 
 
-def trace_nest(
+def trace_tree(
     function: Callable[..., Any], inputs: Iterable[tuple[str, TensorType]], what: str
 ) -> tuple[Block, Any]:
-    """The block that a user's function builds, as yet without outputs, and what it returned."""
+    """Trace a user's function into a block without outputs. Gives it, and the tree returned."""
     if not callable(function):
         raise ArgumentError(f"{what} must be a function, not {function!r}")
     returned = []
@@ -103,7 +103,7 @@ def trace_nest(
 
 
 def set_outputs(block: Block, values: Sequence[Any], types: Sequence[TensorType | None]) -> None:
-    """Make `values` the outputs. A number or an array takes its one of `types`, if it can."""
+    """Make `values` the block's outputs. Numbers and arrays are converted to their `types`."""
     with building_with(block=block):
         block.outputs = [
             block.resolve(as_type(value, type)) for value, type in zip(values, types, strict=True)

@@ -29,9 +29,9 @@ from .blocks import (
     inside,
     set_outputs,
     share_captures,
-    trace_nest,
+    trace_tree,
 )
-from .trees import layout, leaves, nested_like
+from .trees import layout, leaves, tree_like
 
 _COMPARISONS = {"==": "equal", "<=": "less_equal"}
 
@@ -86,7 +86,7 @@ class Cond(ControlFlowOp):
         predicate, *captured = self.inputs
 
         def differentiated(branch: Block) -> tuple[Block, list[Variable | None]]:
-            return trace_nest(
+            return trace_tree(
                 lambda: differentiate_block(branch, captured, cotangents, wanted[1:]), (), "cond"
             )
 
@@ -105,60 +105,6 @@ class Cond(ControlFlowOp):
             for block, guard in zip((self.if_true, self.if_false), self.guards, strict=True)
         )
         return tuple(b.branch(predicate, (if_true, if_false)))
-
-
-def _common_type(one: Any, other: Any) -> TensorType:
-    """The type that numbers and arrays take as one result of the two branches."""
-    for x in (one, other):
-        if isinstance(x, Variable) and not is_number(x):
-            return x.type
-    shapes = [as_array(x).shape for x in (one, other) if not is_number(x)]
-    return TensorType(shapes[0] if shapes else (), common_dtype(one, other))
-
-
-def _take_assigns(branch: Block) -> dict[Variable, OperatorWithKernel]:
-    """Take a branch's assigns out of it, and give them by the enclosing block's variable."""
-    taken = {
-        x: branch.writes[inner] for x, inner in branch.captures.items() if inner in branch.writes
-    }
-    branch.remove(taken.values())
-    return taken
-
-
-def _assign_outside(state: Variable, value: Variable, ops: Sequence[OperatorWithKernel]) -> None:
-    """One assign for those in the branches. It has their line, in case there is a second."""
-    with building_with(location=ops[0].location):
-        if all(isinstance(op, Assign) and op.chained for op in ops):
-            chain_assign(state, lambda _: value)
-        else:
-            assign(state, value)
-
-
-@op_function
-def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any] | None = None) -> Any:
-    """What `true_fn()` gives if `pred` holds, else what `false_fn()` gives. Only that one runs.
-
-    Both give the same types: a variable, None, or tuples, lists or dicts of those. A branch may
-    `assign`; `false_fn` may be left out if `true_fn` does nothing else.
-    """
-    predicate = as_predicate(pred, "the predicate of cond")
-    if_true, ones = trace_nest(true_fn, (), "true_fn")
-    if_false, others = trace_nest((lambda: None) if false_fn is None else false_fn, (), "false_fn")
-    if layout(ones) != layout(others):
-        raise ProgramError(
-            f"the branches must agree, but true_fn gives {layout(ones)} "
-            f"and false_fn gives {layout(others)}"
-        )
-    types = [_common_type(*pair) for pair in zip(leaves(ones), leaves(others), strict=True)]
-    assigns = [_take_assigns(if_true), _take_assigns(if_false)]
-    states = list(assigns[0] | assigns[1])
-    for block, results, own in zip((if_true, if_false), (ones, others), assigns, strict=True):
-        values = [own[x].inputs[1] if x in own else pending_value(x) for x in states]
-        set_outputs(block, [*leaves(results), *values], [*types, *(x.type for x in states)])
-    outputs = _choose(predicate, if_true, if_false)
-    for state, value in zip(states, outputs[len(types) :], strict=True):
-        _assign_outside(state, value, [own[state] for own in assigns if state in own])
-    return nested_like(ones, outputs)
 
 
 def outer_requirements(block: Block) -> list[Requirement]:
@@ -188,3 +134,57 @@ def _lower_branch(
 def _choose(predicate: Variable, if_true: Block, if_false: Block) -> tuple[Variable, ...]:
     captured = share_captures(if_true, if_false)
     return Cond(if_true=if_true, if_false=if_false)(predicate, *captured)
+
+
+def _common_type(one: Any, other: Any) -> TensorType:
+    """The type that numbers and arrays take as one result of the two branches."""
+    for x in (one, other):
+        if isinstance(x, Variable) and not is_number(x):
+            return x.type
+    shapes = [as_array(x).shape for x in (one, other) if not is_number(x)]
+    return TensorType(shapes[0] if shapes else (), common_dtype(one, other))
+
+
+def _take_assigns(branch: Block) -> dict[Variable, OperatorWithKernel]:
+    """Take a branch's assigns out of it, and give them by the enclosing block's variable."""
+    taken = {
+        x: branch.writes[inner] for x, inner in branch.captures.items() if inner in branch.writes
+    }
+    branch.remove(taken.values())
+    return taken
+
+
+def _assign_outside(state: Variable, value: Variable, ops: Sequence[OperatorWithKernel]) -> None:
+    """Replace the branches' assigns of `state` by one after the cond, with their source line."""
+    with building_with(location=ops[0].location):
+        if all(isinstance(op, Assign) and op.chained for op in ops):
+            chain_assign(state, lambda _: value)
+        else:
+            assign(state, value)
+
+
+@op_function
+def cond(pred: Any, true_fn: Callable[[], Any], false_fn: Callable[[], Any] | None = None) -> Any:
+    """What `true_fn()` gives if `pred` holds, else what `false_fn()` gives. Only that one runs.
+
+    Both give the same types: a variable, None, or tuples, lists or dicts of those. A branch may
+    `assign`; `false_fn` may be left out if `true_fn` does nothing else.
+    """
+    predicate = as_predicate(pred, "the predicate of cond")
+    if_true, ones = trace_tree(true_fn, (), "true_fn")
+    if_false, others = trace_tree((lambda: None) if false_fn is None else false_fn, (), "false_fn")
+    if layout(ones) != layout(others):
+        raise ProgramError(
+            f"the branches must agree, but true_fn gives {layout(ones)} "
+            f"and false_fn gives {layout(others)}"
+        )
+    types = [_common_type(*pair) for pair in zip(leaves(ones), leaves(others), strict=True)]
+    assigns = [_take_assigns(if_true), _take_assigns(if_false)]
+    states = list(assigns[0] | assigns[1])
+    for block, results, own in zip((if_true, if_false), (ones, others), assigns, strict=True):
+        values = [own[x].inputs[1] if x in own else pending_value(x) for x in states]
+        set_outputs(block, [*leaves(results), *values], [*types, *(x.type for x in states)])
+    outputs = _choose(predicate, if_true, if_false)
+    for state, value in zip(states, outputs[len(types) :], strict=True):
+        _assign_outside(state, value, [own[state] for own in assigns if state in own])
+    return tree_like(ones, outputs)

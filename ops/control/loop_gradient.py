@@ -1,8 +1,9 @@
 """The gradient of a scan, made of two more scans.
 
-The first is the scan's twin: it takes the same steps, and stacks what the way back needs.
-(`merge_loops` makes one loop of the two.) The second runs the other way and carries the cotangents.
-Both are plain scans of the original inputs, so the result can be differentiated again.
+The forward scan repeats the original's trips, and stacks the values that the gradient needs from
+each. The compiler's `merge_loops` later joins it with the original, so nothing runs twice. The
+backward scan takes the trips in reverse, and carries the cotangents from one to the next. Both are
+ordinary scans of the original inputs, so the result can be differentiated again.
 """
 
 from __future__ import annotations
@@ -48,7 +49,8 @@ def scan_gradients(
     trip = Trip(joint.block, [joint.inputs[i] for i in captured], [*joint.cotangents.values()])
     totals = Totals(trip, [joint.gradients[i] for i in captured if i in joint.gradients])
 
-    # What stands outside the loops for a value of one trip: the same value, or all trips' stacked.
+    # Both map a variable of one trip to one around the loop: `outside` to a value that is the same
+    # on every trip, and `stacks` to the values of all trips along a new first axis.
     outside = {joint.inputs[i]: loop.inputs[i] for i in captured}
     moved = [x for op in trip.ops for x in op.outputs if x in trip.outside]
     outside.update(zip(moved, replay_ops(trip.ops, outside, moved), strict=True))
@@ -64,10 +66,10 @@ def scan_gradients(
     ys = [x for x in to_stack if x in trip.backward]
     results = [*(joint.gradients[i] for i in carries), *totals.accumulated, *ys]
     forward += trip.residuals(results, {*stacks, *forward})
-    stacks.update(zip(forward, _twin(loop, joint, forward), strict=True))
+    stacks.update(zip(forward, _forward_scan(loop, joint, forward), strict=True))
 
     first = {joint.cotangents[i]: cotangents[i] for i in carries}
-    outputs = iter(_way_back(loop, trip, first, totals.accumulated, results, stacks, outside))
+    outputs = iter(_backward_scan(loop, trip, first, totals.accumulated, results, stacks, outside))
     found = {i: next(outputs) for i in carries}
     sums = {x: next(outputs) for x in totals.accumulated}
     stacks.update(zip(ys, outputs, strict=True))
@@ -113,7 +115,7 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     reached: list[int] = []
 
     def build(*values: Variable) -> list[Variable]:
-        outputs = _opened(step, values[:count])
+        outputs = _decomposed(step, values[:count])
         ops = list(current_block().ops)
         stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
         asked = {i: values[i] for i in range(count) if active[i]}
@@ -129,7 +131,9 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     like = [*step.inputs[: loop.carries], *step.outputs[loop.carries :]]
     inputs = [*_described(step.inputs), *(("cotangent", like[i].type) for i in seeded)]
     rough = trace(build, inputs, ids)
-    block = trace(lambda *values: _opened(rough, values), inputs, ids)  # The rules call composites.
+    block = trace(
+        lambda *values: _decomposed(rough, values), inputs, ids
+    )  # The rules call composites.
     return _Joint(
         block,
         block.inputs[:count],
@@ -139,10 +143,10 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     )
 
 
-def _opened(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
-    """A copy of the block in the plainest ops that have the same gradients.
+def _decomposed(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
+    """Copy the block in the simplest ops that have the same gradients.
 
-    Composites without a rule of their own are opened, and ops that change nothing are left out.
+    A composite without a gradient rule is decomposed, and an op that changes nothing is left out.
     """
 
     def stopped_like(olds: Sequence[Variable], news: Sequence[Variable]) -> list[Variable]:
@@ -152,7 +156,7 @@ def _opened(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
     def rule(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
         if isinstance(op, CompositeOp) and not hasattr(op, "grad"):
             if type(op).backward is CompositeOp.backward:
-                return stopped_like(op.outputs, _opened(op.body, inputs))
+                return stopped_like(op.outputs, _decomposed(op.body, inputs))
         elif op.changes_nothing() and not isinstance(op, StopGradient):
             return stopped_like(op.outputs, inputs)
         return None
@@ -164,7 +168,7 @@ def _described(variables: Sequence[Variable]) -> list[tuple[str, TensorType]]:
     return [(x.name, x.type) for x in variables]
 
 
-def _twin(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Variable]:
+def _forward_scan(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Variable]:
     """The forward `values` of all trips, from a scan that takes the same steps as `loop`."""
 
     def step(*inputs: Variable) -> list[Variable]:
@@ -175,7 +179,7 @@ def _twin(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Var
     return loop.with_attributes(step=block)(*loop.inputs)[loop.carries :]
 
 
-def _way_back(
+def _backward_scan(
     loop: Scan,
     trip: Trip,
     first: Mapping[Variable, Variable | None],
@@ -184,7 +188,11 @@ def _way_back(
     stacks: Mapping[Variable, Variable],
     outside: Mapping[Variable, Variable],
 ) -> Sequence[Variable]:
-    """The scan whose trips give `results`: the next cotangents, the `accumulated`, and slices."""
+    """The scan that runs the trips in reverse, starting from the `first` cotangents.
+
+    Each trip computes `results`: the cotangents for the trip before, then the terms to add to the
+    `accumulated` sums, and then the values to stack.
+    """
     carried = [*first, *accumulated]
     start = [
         zeros(x.shape, x.dtype) if g is None else in_shape(g, x.shape)

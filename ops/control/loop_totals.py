@@ -1,7 +1,8 @@
 """Sums over a loop's trips, such as a weight's gradient, computed after the loop.
 
-Adding up one small contraction a trip is slow. Stacking its operands and contracting once, over the
-trips too, gives the same sum from one large product.
+A recurrent weight's gradient is the sum of one small matrix product for each trip, which is slow.
+If the loop stacks the operands instead, one large product after it gives the same sum. A linear op
+on such a sum moves out of the loop with it.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from .residuals import Trip
 
 
 class Totals:
-    """A plan for the sums of `values` over all trips.
+    """Decides how each of `values` is summed over all trips: in the loop, or after it.
 
     The loop must stack the `stacked` values, and add up the `accumulated` ones in carries.
     """

@@ -28,10 +28,10 @@ from .blocks import (
     call_back,
     set_outputs,
     share_captures,
-    trace_nest,
+    trace_tree,
 )
 from .loop_gradient import scan_gradients
-from .trees import layout, leaves, nested_like
+from .trees import layout, leaves, tree_like
 
 T = TypeVar("T")
 
@@ -123,54 +123,6 @@ class Scan(LoopOp):
         return (*last, *ys)
 
 
-def _next_carries(first: Any, returned: Any) -> list[Any]:
-    if layout(returned) != layout(first):
-        raise ProgramError(
-            f"the body must give its loop variables as it gets them, as {layout(first)}, "
-            f"but gives {layout(returned)}"
-        )
-    return leaves(returned)
-
-
-@op_function
-def scan(
-    step: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any = None,
-    length: SizeLike | None = None,
-    reverse: bool = False,
-) -> tuple[Any, Any]:
-    """Call `step(carry, x) -> (carry, y)` on each slice of `xs`, and give `(carry, ys)`.
-
-    Each of `init`, `xs` and `y` is a variable, None, or tuples, lists or dicts of those. Without
-    `xs`, give `length`. With `reverse` the last slice comes first; `ys` keeps the order of `xs`.
-    """
-    if not callable(step):
-        raise ArgumentError(f"the step of scan must be a function, not {step!r}")
-    first, sequences = leaves(init), [as_variable(x) for x in leaves(xs)]
-    slices = [_slice_type(x) for x in sequences]
-    if length is None and not sequences:
-        raise ArgumentError("scan needs xs or a length, to know how many steps to take")
-
-    def flat_step(*values: Variable) -> tuple[list[Any], Any]:
-        arguments = nested_like(init, values), nested_like(xs, values[len(first) :])
-        result = call_back(step, arguments, "scan calls step(carry, x)")
-        if not isinstance(result, (tuple, list)) or len(result) != 2:
-            raise ProgramError(f"the step of scan must give (carry, y), not {result!r}")
-        return _next_carries(init, result[0]), result[1]
-
-    carries = _Carries(first)
-    block, y = carries.trace(flat_step, slices)
-    outputs = Scan(
-        step=block,
-        carries=len(first),
-        sequences=len(sequences),
-        length=sequences[0].shape[0] if length is None else as_size(length),
-        reverse=bool(reverse),
-    )(*carries.values, *sequences, *block.captures)
-    return nested_like(init, carries.shown(outputs)), nested_like(y, outputs[len(first) :])
-
-
 @register
 class WhileLoop(LoopOp):
     """Runs `step` for as long as `condition` holds. Both take the carries and the captures.
@@ -218,35 +170,6 @@ class WhileLoop(LoopOp):
         return (*last, trips)
 
 
-@op_function
-def while_loop(
-    cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Sequence[Any]
-) -> list[Any]:
-    """Replace `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds, and give them."""
-    if not callable(cond) or not callable(body):
-        raise ArgumentError(f"while_loop takes two functions, not {cond!r} and {body!r}")
-    if not isinstance(loop_vars, (tuple, list)) or not leaves(loop_vars):
-        raise ArgumentError(f"loop_vars must be a list of at least one value, not {loop_vars!r}")
-    first = list(loop_vars)
-
-    def flat_body(*values: Variable) -> tuple[list[Any], None]:
-        result = call_back(body, nested_like(first, values), "while_loop calls body(*loop_vars)")
-        return _next_carries(first, [result] if layout([result]) == layout(first) else result), None
-
-    def flat_cond(*values: Variable) -> Variable:
-        shown = nested_like(first, carries.shown(values))
-        result = call_back(cond, shown, "while_loop calls cond(*loop_vars)")
-        return as_predicate(result, "the condition of while_loop")
-
-    carries = _Carries(leaves(first))
-    step, _ = carries.trace(flat_body, ())
-    condition, holds = trace_nest(flat_cond, [("carry", x.type) for x in carries.values], "cond")
-    set_outputs(condition, [holds], [None])
-    captured = share_captures(step, condition)
-    loop = WhileLoop(condition=condition, step=step, carries=len(carries.values))
-    return nested_like(first, carries.shown(loop(*carries.values, *captured)))
-
-
 def _slice_type(x: Variable) -> TensorType:
     if not x.ndim:
         raise ShapeError(
@@ -257,10 +180,12 @@ def _slice_type(x: Variable) -> TensorType:
 
 
 class _Carries:
-    """The values that a loop starts from. One that is a number takes the type that the body gives.
+    """The first values of a loop's carries, and the types that they have on every trip.
 
-    If the body gives it none, as with a clock `t + 0.1`, it has the default dtype. But a loop that
-    works in float64 carries it as float64, and shows it weakly typed, so that it loses no digits.
+    A carry that starts as a Python number takes the type that the body gives it. Where the body
+    decides nothing, as with a clock `t + 0.1`, it has the default dtype. In a loop that works in
+    float64 that would lose digits, so there it is carried as float64, and the user's code gets it
+    weakly typed (see `math/weak.py`).
     """
 
     def __init__(self, first: Sequence[Any]) -> None:
@@ -283,7 +208,7 @@ class _Carries:
         while True:
             declared = len(variables)
             inputs = [*(("carry", x.type) for x in self.values), *(("x", type) for type in slices)]
-            block, (results, y) = trace_nest(
+            block, (results, y) = trace_tree(
                 lambda *values: step(*self.shown(values)), inputs, "the body of a loop"
             )
             if not retries or len(variables) != declared or not self._retype(block, results):
@@ -321,3 +246,80 @@ def _widened(carry: Variable, result: Any, block: Block) -> TensorType:
     if not isinstance(result, Variable) or symbols_of(result.shape).intersection(bound_in(block)):
         return carry.type
     return TensorType(carry.shape or result.shape, result_dtype([result.dtype], [carry.dtype]))
+
+
+def _next_carries(first: Any, returned: Any) -> list[Any]:
+    if layout(returned) != layout(first):
+        raise ProgramError(
+            f"the body must give its loop variables as it gets them, as {layout(first)}, "
+            f"but gives {layout(returned)}"
+        )
+    return leaves(returned)
+
+
+@op_function
+def scan(
+    step: Callable[[Any, Any], tuple[Any, Any]],
+    init: Any,
+    xs: Any = None,
+    length: SizeLike | None = None,
+    reverse: bool = False,
+) -> tuple[Any, Any]:
+    """Call `step(carry, x) -> (carry, y)` on each slice of `xs`, and give `(carry, ys)`.
+
+    Each of `init`, `xs` and `y` is a variable, None, or tuples, lists or dicts of those. Without
+    `xs`, give `length`. With `reverse` the last slice comes first; `ys` keeps the order of `xs`.
+    """
+    if not callable(step):
+        raise ArgumentError(f"the step of scan must be a function, not {step!r}")
+    first, sequences = leaves(init), [as_variable(x) for x in leaves(xs)]
+    slices = [_slice_type(x) for x in sequences]
+    if length is None and not sequences:
+        raise ArgumentError("scan needs xs or a length, to know how many steps to take")
+
+    def flat_step(*values: Variable) -> tuple[list[Any], Any]:
+        arguments = tree_like(init, values), tree_like(xs, values[len(first) :])
+        result = call_back(step, arguments, "scan calls step(carry, x)")
+        if not isinstance(result, (tuple, list)) or len(result) != 2:
+            raise ProgramError(f"the step of scan must give (carry, y), not {result!r}")
+        return _next_carries(init, result[0]), result[1]
+
+    carries = _Carries(first)
+    block, y = carries.trace(flat_step, slices)
+    outputs = Scan(
+        step=block,
+        carries=len(first),
+        sequences=len(sequences),
+        length=sequences[0].shape[0] if length is None else as_size(length),
+        reverse=bool(reverse),
+    )(*carries.values, *sequences, *block.captures)
+    return tree_like(init, carries.shown(outputs)), tree_like(y, outputs[len(first) :])
+
+
+@op_function
+def while_loop(
+    cond: Callable[..., Any], body: Callable[..., Any], loop_vars: Sequence[Any]
+) -> list[Any]:
+    """Replace `loop_vars` by `body(*loop_vars)` while `cond(*loop_vars)` holds, and give them."""
+    if not callable(cond) or not callable(body):
+        raise ArgumentError(f"while_loop takes two functions, not {cond!r} and {body!r}")
+    if not isinstance(loop_vars, (tuple, list)) or not leaves(loop_vars):
+        raise ArgumentError(f"loop_vars must be a list of at least one value, not {loop_vars!r}")
+    first = list(loop_vars)
+
+    def flat_body(*values: Variable) -> tuple[list[Any], None]:
+        result = call_back(body, tree_like(first, values), "while_loop calls body(*loop_vars)")
+        return _next_carries(first, [result] if layout([result]) == layout(first) else result), None
+
+    def flat_cond(*values: Variable) -> Variable:
+        shown = tree_like(first, carries.shown(values))
+        result = call_back(cond, shown, "while_loop calls cond(*loop_vars)")
+        return as_predicate(result, "the condition of while_loop")
+
+    carries = _Carries(leaves(first))
+    step, _ = carries.trace(flat_body, ())
+    condition, holds = trace_tree(flat_cond, [("carry", x.type) for x in carries.values], "cond")
+    set_outputs(condition, [holds], [None])
+    captured = share_captures(step, condition)
+    loop = WhileLoop(condition=condition, step=step, carries=len(carries.values))
+    return tree_like(first, carries.shown(loop(*carries.values, *captured)))

@@ -1,4 +1,7 @@
-"""Which values of a loop's trips its gradient keeps, and which it computes again."""
+"""Which forward values a loop stores for its gradient, and which the gradient computes again.
+
+A trip is one iteration of a loop. The stored values are its residuals.
+"""
 
 from __future__ import annotations
 
@@ -29,8 +32,8 @@ class Trip:
     ) -> None:
         self.ops = block.ops
         self.binders = {op.binds: op for op in block.ops if op.binds}
-        self.backward = set(cotangents)  # known only on the way back
-        self.varying = set(block.inputs).difference(captured)
+        self.backward = set(cotangents)  # known only in the backward scan
+        self.varying = set(block.inputs).difference(captured)  # may differ from trip to trip
         self.outside = set(captured)  # may be computed before the loop, even if that makes no trip
         for op in block.ops:
             sources = self.sources(op)
@@ -59,10 +62,11 @@ class Trip:
         return dims.symbols_of(x.shape).isdisjoint(self.binders)
 
     def residuals(self, outputs: Iterable[Variable], free: Collection[Variable]) -> list[Variable]:
-        """The forward values to stack so that the way back can compute `outputs` cheaply.
+        """The forward values to stack so that the backward scan can compute `outputs` cheaply.
 
-        They are the cut of the fewest bytes between the values that are costly or impossible to
-        compute again and those that the way back reads. The `free` ones are stacked anyway.
+        This is a minimum cut. On one side are the values that are costly or impossible to compute
+        again, on the other those that the backward scan reads, and cutting at a value costs its
+        bytes. The `free` values are stacked anyway.
         """
         import networkx
 
@@ -71,7 +75,7 @@ class Trip:
 
         graph = networkx.DiGraph()
         graph.add_nodes_from(["costly", "read"])
-        read = [x for x in self._read_on_the_way_back(outputs) if is_candidate(x)]
+        read = [x for x in self._read_by_backward_ops(outputs) if is_candidate(x)]
         values, numbers = list(read), {x: number for number, x in enumerate(read)}
         graph.add_edges_from((("kept", number), "read") for number in numbers.values())
         for number, x in enumerate(values):  # An edge without a capacity cannot be cut.
@@ -88,7 +92,7 @@ class Trip:
         _, (before, after) = networkx.minimum_cut(graph, "costly", "read")
         return [x for n, x in enumerate(values) if ("made", n) in before and ("kept", n) in after]
 
-    def _read_on_the_way_back(self, outputs: Iterable[Variable]) -> list[Variable]:
+    def _read_by_backward_ops(self, outputs: Iterable[Variable]) -> list[Variable]:
         read = dict.fromkeys(outputs)
         for op in reversed(self.ops):
             if any(x in read and x in self.backward for x in op.outputs):

@@ -39,16 +39,6 @@ class Pow(BinaryOp):
         return for_base, g * where((x == 0) & (y >= 0), 0, out * log(x))
 
 
-@math_function
-def pow(x: Operand, exponent: Operand) -> Variable:
-    """`x` to the power of `exponent`. Small literal powers cost only a few multiplications."""
-    if isinstance(exponent, np.generic):
-        exponent = exponent.item()
-    if isinstance(exponent, (int, float)):
-        return FixedPow(exponent=exponent)(cast(x, common_dtype(x, exponent)))
-    return Pow()(*promoted(x, exponent))
-
-
 @register
 class FixedPow(CompositeOp):
     """`x` to a fixed power. The common ones are products, quotients and square roots."""
@@ -90,6 +80,22 @@ class FixedPow(CompositeOp):
             case -0.5:  # x ** -1.5, which is positive at -0 and 0 at minus infinity
                 return g * (-0.5 * where(x == -math.inf, 0, abs(out) ** 3))
         return g * (self.exponent * pow(x, self.exponent - 1))
+
+
+@math_function
+def pow(x: Operand, exponent: Operand) -> Variable:
+    """`x` to the power of `exponent`. Small literal powers cost only a few multiplications."""
+    if isinstance(exponent, np.generic):
+        exponent = exponent.item()
+    if isinstance(exponent, (int, float)):
+        return FixedPow(exponent=exponent)(cast(x, common_dtype(x, exponent)))
+    return Pow()(*promoted(x, exponent))
+
+
+@math_function
+def square(x: Operand) -> Variable:
+    """`x * x`."""
+    return pow(x, 2)
 
 
 @register
@@ -196,9 +202,3 @@ class LogAddExp(CompositeOp):
 def logaddexp(x: Operand, y: Operand) -> Variable:
     """`log(exp(x) + exp(y))`, without overflow."""
     return LogAddExp()(*promoted(x, y, floating=True))
-
-
-@math_function
-def square(x: Operand) -> Variable:
-    """`x * x`."""
-    return pow(x, 2)

@@ -77,6 +77,13 @@ def trunc(x: Operand) -> Variable:
     return _rounded(Trunc(), x)
 
 
+@math_function
+def frac(x: Operand) -> Variable:
+    """What `trunc` cuts off."""
+    x = as_variable(x)
+    return x - trunc(x)
+
+
 @register
 class FloorDivide(BinaryOp):
     """The quotient, rounded down. Integers give 0 for a divisor of 0."""
@@ -161,10 +168,3 @@ class TruncDivide(CompositeOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
         return zeros_like(x), zeros_like(y)
-
-
-@math_function
-def frac(x: Operand) -> Variable:
-    """What `trunc` cuts off."""
-    x = as_variable(x)
-    return x - trunc(x)

@@ -26,7 +26,7 @@ OutputSize: TypeAlias = "SizeLike | Sequence[SizeLike | None] | None"
 
 
 def _uneven_windows(length: Size, count: Size) -> tuple[Variable, Variable]:
-    """The indices of each window [count, taps], filled up with its last one, and which are real."""
+    """Each window's indices as a row, padded with its last one, and a mask of the unpadded."""
     numbers = reshape(iota(count), (count, 1))
     ends = ((numbers + 1) * length + (count - 1)) // count
     taps = length if count == 1 else dims.ceil_divide(length, count) + 1

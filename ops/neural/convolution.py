@@ -15,7 +15,15 @@ from ..linalg.contraction import contract
 from ..operands import Operand, require_dtype
 from ..reduce.reduction import sum
 from ..tensor.views import in_shape, slice_axis
-from .options import Ints, float_inputs, given, ints_per_axis, require_choice, require_shape
+from .options import (
+    Ints,
+    as_count,
+    float_inputs,
+    given,
+    ints_per_axis,
+    require_choice,
+    require_shape,
+)
 from .spatial import Window, batched, from_windows, per_channel, require_windows_fit, to_windows
 
 
@@ -87,15 +95,18 @@ class ConvOp(CompositeOp):
         return [Window(size, stride, *pads, dilation) for size, stride, pads, dilation in axes]
 
     def product(self, ins: Size, outs: Size) -> _Product:
-        if self.groups < 1:
-            raise ArgumentError(f"groups must be at least 1, not {self.groups}")
+        as_count(self.groups, "groups")
         for count in (ins, outs):
             what = f"{self.type} cannot divide {count} channels into {self.groups} groups"
             self.require_equal(count, count // self.groups * self.groups, what)
         return _Product(self.groups, ins, outs, len(self.stride))
 
-    def weight_adjoint(self, weight: Variable) -> ConvWeight:
-        return ConvWeight(kernel_size=_kernel_size(weight, len(self.stride)), **self.geometry)
+    def weight_gradient(self, weight: Variable, x: Variable, y: Variable) -> Variable:
+        kernel = _kernel_size(weight, len(self.stride))
+        return ConvWeight(kernel_size=kernel, **self.geometry)(x, y)
+
+    def bias_gradient(self, bias: Variable | None, g: Variable) -> Variable | None:
+        return None if bias is None else sum(g, [0, *range(2, g.ndim)])
 
     def biased(self, y: Variable, bias: Variable | None) -> Variable:
         require_shape(self, bias, (y.shape[1],), "a bias")
@@ -109,10 +120,6 @@ def _kernel_size(weight: Variable, rank: int) -> tuple[int, ...]:
             f"the weight needs 2 axes of channels and a kernel of {rank} fixed sizes, not {weight}"
         )
     return sizes
-
-
-def _bias_gradient(g: Variable, bias: Variable | None) -> Variable | None:
-    return None if bias is None else sum(g, [0, *range(2, g.ndim)])
 
 
 @register
@@ -135,11 +142,8 @@ class Conv(ConvOp):
     def grad(
         self, g: Variable, out: Variable, x: Variable, weight: Variable, bias: Variable | None
     ) -> Gradients:
-        return (
-            ConvTranspose(lengths=x.shape[2:], **self.geometry)(g, weight, None),
-            self.weight_adjoint(weight)(x, g),
-            _bias_gradient(g, bias),
-        )
+        for_input = ConvTranspose(lengths=x.shape[2:], **self.geometry)(g, weight, None)
+        return for_input, self.weight_gradient(weight, x, g), self.bias_gradient(bias, g)
 
 
 def _geometry(
@@ -156,12 +160,8 @@ def _geometry(
         reaches = ((size - 1) * step for size, step in zip(kernel, dilations, strict=True))
         totals = [reach if padding == "same" else 0 for reach in reaches]
     pads = [(total // 2, total - total // 2) for total in totals]
-    return {
-        "stride": strides,
-        "padding": pads,
-        "dilation": dilations,
-        "groups": as_int(groups, "groups"),
-    }
+    groups = as_int(groups, "groups")
+    return {"stride": strides, "padding": pads, "dilation": dilations, "groups": groups}
 
 
 def _conv(rank: int, inputs: Sequence[Operand | None], *options: Any) -> Variable:
@@ -220,8 +220,8 @@ class ConvTranspose(ConvOp):
         for length in self.lengths:
             self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
         if max(self.stride) > 1:
-            folded = from_windows(product.windows(y, weight), windows, self.lengths)
-            return self.biased(folded, bias)
+            patches = product.windows(y, weight)
+            return self.biased(from_windows(patches, windows, self.lengths), bias)
         # Without strides it is a convolution itself, which sums in registers and not in memory.
         for axis, window in enumerate(windows, 2):
             weight = slice_axis(weight, axis, window.size - 1, window.size, -1)
@@ -233,11 +233,8 @@ class ConvTranspose(ConvOp):
     def grad(
         self, g: Variable, out: Variable, y: Variable, weight: Variable, bias: Variable | None
     ) -> Gradients:
-        return (
-            Conv(**self.geometry)(g, weight, None),
-            self.weight_adjoint(weight)(g, y),
-            _bias_gradient(g, bias),
-        )
+        for_input = Conv(**self.geometry)(g, weight, None)
+        return for_input, self.weight_gradient(weight, g, y), self.bias_gradient(bias, g)
 
 
 def _conv_transpose(
@@ -257,8 +254,7 @@ def _conv_transpose(
 
     def build(x: Variable) -> Variable:
         lengths = tuple(w.length(count) for w, count in zip(windows, x.shape[2:], strict=True))
-        geometry = conv.geometry
-        geometry["padding"] = [(w.before, w.after) for w in windows]
+        geometry: Any = conv.geometry | {"padding": [(w.before, w.after) for w in windows]}
         return ConvTranspose(lengths=lengths, **geometry)(x, weight, bias)
 
     return batched(x, rank, build)

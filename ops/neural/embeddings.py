@@ -1,8 +1,8 @@
 """Looking up rows of a table, singly or in bags.
 
-Nothing here costs in proportion to the table, but for the counter of each row that
-`scale_grad_by_freq` needs. The table's gradient is always one `index_add` into zeros, the form by
-which optimizers know that they need update only the rows that were touched.
+The work grows with the number of ids, not with the table, except for the counts that
+`scale_grad_by_freq` needs. The table's gradient is always one `index_add` into zeros. Optimizers
+recognize that form, and then update only the rows that were looked up.
 """
 
 from __future__ import annotations
@@ -198,14 +198,9 @@ class EmbeddingBag(LookupOp):
         return values / cast(maximum(self._sizes(bags, ids, weight), 1), values.dtype)
 
     def grad(
-        self,
-        g: Variable,
-        out: Variable,
-        ids: Variable,
-        weight: Variable,
-        offsets: Variable | None,
-        factors: Variable | None,
+        self, g: Variable, out: Variable, ids: Variable, weight: Variable, *others: Variable | None
     ) -> Gradients:
+        offsets, factors = others
         bags, ids = self._bags(ids, offsets), self.checked(ids, weight)
         shares = bags.spread(self._averaged(g, bags, ids, weight) if self.mode == "mean" else g)
         rows, for_factors = index_select(weight, 0, ids), None

@@ -54,14 +54,8 @@ class PointwiseLossOp(LossOp):
         losses = self.loss(x, target, *more)
         return self.reduced(losses if weight is None else losses * weight, self.count(x, weight))
 
-    def input_gradient(
-        self,
-        g: Variable,
-        x: Variable,
-        target: Variable,
-        weight: Variable | None,
-        *more: Variable | None,
-    ) -> Variable:
+    def input_gradient(self, g: Variable, x: Variable, *others: Variable | None) -> Variable:
+        target, weight, *more = others
         g = self.averaged(g, self.count(x, weight))
         return expand(self.slope(x, target, *more) * (g if weight is None else g * weight), x.shape)
 

@@ -16,7 +16,7 @@ from ...framework.errors import ArgumentError, ProgramError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size, format_shape, product
 from ...framework.types.dtypes import computing_dtype
-from ...framework.types.shapes import ShapeLike, as_int, as_shape
+from ...framework.types.shapes import ShapeLike, as_shape
 from ...framework.variable import State
 from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
@@ -26,7 +26,7 @@ from ..reduce.reduction import mean, sum
 from ..tensor.creation import cast, constant
 from ..tensor.state import chain_assign
 from ..tensor.views import expand, reshape
-from .options import as_real, float_inputs, given, require_shape
+from .options import as_count, as_real, float_inputs, given, require_shape
 from .spatial import per_channel
 
 
@@ -71,16 +71,9 @@ class TrailingNormOp(NormOp):
         require_shape(self, bias, shape, "a bias")
         return _plus(_times(self._standardized(x)[0], weight), bias)
 
-    def grad(
-        self,
-        g: Variable,
-        out: Variable,
-        x: Variable,
-        weight: Variable | None,
-        bias: Variable | None,
-    ) -> Gradients:
+    def grad(self, g: Variable, out: Variable, x: Variable, *affine: Variable | None) -> Gradients:
         standard, factor = self._standardized(x)
-        inner = _times(g, weight)
+        inner = _times(g, affine[0])
         free = inner - standard * self._average(inner * standard)
         if self.centers:
             free = free - self._average(inner)
@@ -168,7 +161,7 @@ class ChannelNormOp(NormOp):
     def gradients(
         self, g: Variable, x: Variable, weight: Variable | None, fixed: Sequence[Variable] = ()
     ) -> list[Variable]:
-        """Those of the input, weight and bias, from two sums. `fixed` moments are not of `x`."""
+        """The gradients of the input, weight and bias. `fixed` has the running moments, if used."""
         center, variance = fixed or self.moments(x)
         centered, factor = x - center, self.inverse_deviation(variance)
         scale = _times(factor, None if weight is None else per_channel(weight, x))
@@ -198,16 +191,13 @@ class GroupNorm(ChannelNormOp):
 
     def decompose(self, x: Variable, weight: Variable | None, bias: Variable | None) -> Variable:
         self.validate(x, weight=weight, bias=bias)
-        if as_int(self.num_groups, "num_groups") < 1:
-            raise ArgumentError(f"num_groups must be at least 1, not {self.num_groups}")
+        as_count(self.num_groups, "num_groups")
         what = f"group_norm cannot divide the channels of {x} into {self.num_groups} groups"
         self.require_equal(x.shape[1], x.shape[1] // self.num_groups * self.num_groups, what)
         return self.normalized(x, self.moments(x), weight, bias)
 
-    def grad(
-        self, g: Variable, out: Variable, x: Variable, weight: Variable | None, _: Variable | None
-    ) -> Gradients:
-        return self.gradients(g, x, weight)
+    def grad(self, g: Variable, out: Variable, x: Variable, *affine: Variable | None) -> Gradients:
+        return self.gradients(g, x, affine[0])
 
 
 @op_function

@@ -30,6 +30,14 @@ def as_real(value: object, what: str, low: float = -np.inf, high: float = np.inf
     return float(value)
 
 
+def as_count(value: object, what: str, least: int = 1) -> int:
+    """An integer of at least `least`."""
+    found = as_int(value, what)
+    if found < least:
+        raise ArgumentError(f"{what} must be at least {least}, not {found}")
+    return found
+
+
 def require_choice(value: object, what: str, *choices: str) -> None:
     if value not in choices:
         raise ArgumentError(f"{what} must be one of {', '.join(map(repr, choices))}, not {value!r}")
@@ -44,10 +52,7 @@ def each_axis(value: Any, rank: int, what: str) -> tuple[Any, ...]:
 
 
 def ints_per_axis(value: Ints, rank: int, what: str, least: int) -> tuple[int, ...]:
-    found = tuple(as_int(item, what) for item in each_axis(value, rank, what))
-    if min(found) < least:
-        raise ArgumentError(f"{what} must be at least {least}, not {value}")
-    return found
+    return tuple(as_count(item, what, least) for item in each_axis(value, rank, what))
 
 
 def require_shape(op: OperatorWithKernel, x: Variable | None, shape: Shape, role: str) -> None:

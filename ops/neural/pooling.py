@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,21 +95,16 @@ class MaxPool(PoolOp):
 
 
 def _pool(
-    op: Callable[..., PoolOp],
-    rank: int,
-    x: Operand,
-    kernel_size: Ints,
-    stride: Ints | None,
-    padding: Ints,
-    dilation: Ints = 1,
-    **options: Any,
+    op: type[PoolOp], rank: int, x: Operand, window: Sequence[Any], ceil_mode: bool, **options: Any
 ) -> Any:
+    kernel_size, stride, padding, dilation = window
     kernel = ints_per_axis(kernel_size, rank, "kernel_size", 1)
     pool = op(
         kernel_size=kernel,
         stride=kernel if stride is None else ints_per_axis(stride, rank, "stride", 1),
         padding=ints_per_axis(padding, rank, "padding", 0),
         dilation=ints_per_axis(dilation, rank, "dilation", 1),
+        ceil_mode=bool(ceil_mode),
         **options,
     )
     return batched(as_variable(x), rank, pool)
@@ -126,8 +121,8 @@ def max_pool1d(
     return_indices: bool = False,
 ) -> Any:
     """The maximum of each window of `x` [batch, channels, length], as in `max_pool2d`."""
-    options = {"ceil_mode": bool(ceil_mode), "return_indices": bool(return_indices)}
-    return _pool(MaxPool, 1, x, kernel_size, stride, padding, dilation, **options)
+    window = kernel_size, stride, padding, dilation
+    return _pool(MaxPool, 1, x, window, ceil_mode, return_indices=bool(return_indices))
 
 
 @op_function
@@ -145,8 +140,8 @@ def max_pool2d(
     `stride` is by default the kernel size. `ceil_mode` keeps a last window that is not full. With
     `return_indices` the result is a pair: the maxima, and their flat places in their images.
     """
-    options = {"ceil_mode": bool(ceil_mode), "return_indices": bool(return_indices)}
-    return _pool(MaxPool, 2, x, kernel_size, stride, padding, dilation, **options)
+    window = kernel_size, stride, padding, dilation
+    return _pool(MaxPool, 2, x, window, ceil_mode, return_indices=bool(return_indices))
 
 
 @register
@@ -187,8 +182,8 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Variable:
     """The mean of each window of `x` [batch, channels, length], as in `avg_pool2d`."""
-    options = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-    return _pool(AvgPool, 1, x, kernel_size, stride, padding, **options)
+    window = kernel_size, stride, padding, 1
+    return _pool(AvgPool, 1, x, window, ceil_mode, count_include_pad=bool(count_include_pad))
 
 
 @op_function
@@ -206,7 +201,5 @@ def avg_pool2d(
     `stride` is by default the kernel size. `ceil_mode` keeps a last window that is not full. The
     divisor counts the padding if `count_include_pad`, unless `divisor_override` takes its place.
     """
-    options = {"ceil_mode": bool(ceil_mode), "count_include_pad": bool(count_include_pad)}
-    return _pool(
-        AvgPool, 2, x, kernel_size, stride, padding, divisor_override=divisor_override, **options
-    )
+    divisor = {"count_include_pad": bool(count_include_pad), "divisor_override": divisor_override}
+    return _pool(AvgPool, 2, x, (kernel_size, stride, padding, 1), ceil_mode, **divisor)

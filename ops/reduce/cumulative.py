@@ -11,11 +11,11 @@ from ...framework.types.shapes import Axes, TensorType, as_axis
 from ..base import Gradients, Variable, op_function, register
 from ..control.loops import scan
 from ..families import AxisOp
-from ..operands import Operand, as_variable, require_dtype
+from ..operands import Operand, require_dtype
 from ..tensor.axes import axis_of, flip, movedim, unsqueeze
 from ..tensor.creation import zeros
 from ..tensor.views import pad_axis, reshape, slice_axis
-from .reduction import ReduceOp, accumulable, reduced_axes
+from .reduction import ReduceOp, accumulable
 
 
 class CumulativeOp(AxisOp):
@@ -115,5 +115,4 @@ def prod(
     x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
 ) -> Variable:
     """The product along `axis`, by default of everything. Integers and bools give int64."""
-    x = as_variable(x)
-    return Prod(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(accumulable(x, dtype))
+    return Prod.over(accumulable(x, dtype), axis, keepdims)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Value
@@ -26,17 +26,18 @@ class Sorted(NamedTuple):
 
 
 class ArgExtremeOp(CompositeOp):
+    largest: ClassVar[bool]
     axis: int | None = None
     keepdims: bool = False
 
-    def position(self, x: Variable, largest: bool) -> Variable:
+    def decompose(self, x: Variable) -> Variable:
         flat = self.axis is None or not x.ndim
         axis = axis_of(x, 0 if self.axis is None else self.axis)
         rows = flatten(x) if flat else x
         empty = x if flat else f"axis {axis} of {x}"
         what = f"{self.type} of nothing is undefined, and {empty} has size 0"
         self.require_at_most(1, rows.shape[axis], what)
-        hit = rows == (max if largest else min)(rows, axis, keepdims=True)
+        hit = rows == (max if self.largest else min)(rows, axis, keepdims=True)
         if is_float(x.dtype):
             hit = hit | (rows != rows)
         first = min(where(hit, positions(rows, axis), rows.shape[axis]), axis, self.keepdims)
@@ -48,9 +49,7 @@ class Argmax(ArgExtremeOp):
     """The first position of the largest element. NaN wins."""
 
     type = "argmax"
-
-    def decompose(self, x: Variable) -> Variable:
-        return self.position(x, largest=True)
+    largest = True
 
 
 @op_function
@@ -64,9 +63,7 @@ class Argmin(ArgExtremeOp):
     """The first position of the smallest element. NaN wins."""
 
     type = "argmin"
-
-    def decompose(self, x: Variable) -> Variable:
-        return self.position(x, largest=False)
+    largest = False
 
 
 @op_function

@@ -7,7 +7,7 @@ from typing import ClassVar
 from ...framework.errors import ArgumentError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
-from ...framework.types.dims import Shape, product
+from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axes
 from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
@@ -30,13 +30,39 @@ def kept_shape(shape: Shape, axes: tuple[int, ...]) -> Shape:
     return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
 
 
-class ReduceOp(OperatorWithKernel):
-    """Combines the elements along `axes`."""
+def accumulable(x: Operand, dtype: DTypeLike | None) -> Variable:
+    """`x` in the dtype of its sum or product: `dtype`, or else int64 unless it is a float."""
+    x = as_variable(x)
+    return cast(x, (x.dtype if is_float(x.dtype) else INT64) if dtype is None else dtype)
+
+
+class AxesOp(OperatorWithKernel):
+    """Reduces along `axes`. With `keepdims` they stay in the result, with size 1."""
+
+    axes: tuple[int, ...]
+    keepdims: bool = False
+
+    @classmethod
+    def over(cls, x: Operand, axis: Axes, keepdims: bool, **attributes: object) -> Variable:
+        """The op on `x`, from the arguments of a public function."""
+        x = as_variable(x)
+        return cls(axes=reduced_axes(x, axis), keepdims=bool(keepdims), **attributes)(x)
+
+    def count(self, x: Variable) -> Size:
+        """How many elements go into each result."""
+        return product(x.shape[axis] for axis in reduced_axes(x, self.axes)[: x.ndim])
+
+    def restored(self, reduced: Variable, x: Variable) -> Variable:
+        """A value of the result's shape, made to broadcast against the input."""
+        shape = kept_shape(x.shape, reduced_axes(x, self.axes))
+        return reduced if self.keepdims else reshape(reduced, shape)
+
+
+class ReduceOp(AxesOp):
+    """A primitive reduction, which merges elements two at a time by its `combiner`."""
 
     combiner: ClassVar[Combiner]
     kinds: ClassVar[str] = "if"
-    axes: tuple[int, ...]
-    keepdims: bool = False
 
     def axis_labels(self) -> AxisLabels:
         axes = range(self.inputs[0].ndim)
@@ -48,10 +74,6 @@ class ReduceOp(OperatorWithKernel):
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
         dtype = require_dtype(self.type, self.kinds, x)
         return TensorType(kept_shape(x.shape, self.axes) if self.keepdims else shape, dtype)
-
-    def restored(self, reduced: Variable, x: Variable) -> Variable:
-        """A value of the result's shape, made to broadcast against the input."""
-        return reduced if self.keepdims else reshape(reduced, kept_shape(x.shape, self.axes))
 
     def lower(self, b: Builder, x: Value) -> Value:
         kept = [axis for axis in range(len(x.shape)) if self.keepdims or axis not in self.axes]
@@ -81,19 +103,12 @@ class Sum(ReduceOp):
         return expand(self.restored(g, x), x.shape)
 
 
-def accumulable(x: Operand, dtype: DTypeLike | None) -> Variable:
-    """`x` in the dtype of its sum or product: `dtype`, or else int64 unless it is a float."""
-    x = as_variable(x)
-    return cast(x, (x.dtype if is_float(x.dtype) else INT64) if dtype is None else dtype)
-
-
 @op_function
 def sum(
     x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
 ) -> Variable:
     """The sum along `axis`, by default of everything. Integers and bools give int64."""
-    x = accumulable(x, dtype)
-    return Sum(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+    return Sum.over(accumulable(x, dtype), axis, keepdims)
 
 
 class ExtremeOp(ReduceOp):
@@ -107,7 +122,9 @@ class ExtremeOp(ReduceOp):
             self.require_at_most(1, x.shape[axis], what)
         return result
 
-    def of_nothing(self, xp: ArrayModule, x: Array) -> Array:
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        if x.size:
+            return getattr(xp, self.type)(x, self.axes, keepdims=self.keepdims)
         shape = xp.sum(x, self.axes, keepdims=self.keepdims).shape
         return xp.full(shape, neutral(self.combiner, x.dtype), x.dtype)
 
@@ -123,15 +140,11 @@ class Max(ExtremeOp):
     type = "max"
     combiner = "maximum"
 
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.max(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
-
 
 @op_function
 def max(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
     """The largest element along `axis`, like PyTorch's `amax`."""
-    x = as_variable(x)
-    return Max(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+    return Max.over(x, axis, keepdims)
 
 
 @register
@@ -141,29 +154,22 @@ class Min(ExtremeOp):
     type = "min"
     combiner = "minimum"
 
-    def kernel(self, xp: ArrayModule, x: Array) -> Array:
-        return xp.min(x, self.axes, keepdims=self.keepdims) if x.size else self.of_nothing(xp, x)
-
 
 @op_function
 def min(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
     """The smallest element along `axis`, like PyTorch's `amin`."""
-    x = as_variable(x)
-    return Min(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+    return Min.over(x, axis, keepdims)
 
 
 @register
-class Mean(CompositeOp):
+class Mean(AxesOp, CompositeOp):
     """The mean along axes. That of nothing is NaN."""
 
     type = "mean"
-    axes: tuple[int, ...]
-    keepdims: bool = False
 
     def decompose(self, x: Variable) -> Variable:
         require_dtype(self.type, "f", x)
-        total = sum(x, self.axes, self.keepdims)
-        return total / product(x.shape[axis] for axis in reduced_axes(x, self.axes)[: x.ndim])
+        return sum(x, self.axes, self.keepdims) / self.count(x)
 
 
 @op_function
@@ -171,5 +177,4 @@ def mean(
     x: Operand, axis: Axes = None, keepdims: bool = False, dtype: DTypeLike | None = None
 ) -> Variable:
     """The mean along `axis`, by default of everything."""
-    x = as_variable(x) if dtype is None else cast(x, dtype)
-    return Mean(axes=reduced_axes(x, axis), keepdims=bool(keepdims))(x)
+    return Mean.over(x if dtype is None else cast(x, dtype), axis, keepdims)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 
 from ...framework.errors import ArgumentError
-from ...framework.types.dims import product
 from ...framework.types.dtypes import BOOL, DTypeLike
 from ...framework.types.shapes import Axes
 from ..base import CompositeOp, Gradients, Variable, op_function, register
@@ -13,29 +12,14 @@ from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..math.exponential import exp, log, sqrt
 from ..math.piecewise import isinf, isnan, sign
-from ..operands import Operand, as_float, as_variable, require_dtype
+from ..operands import Operand, as_float, require_dtype
 from ..tensor.creation import cast, full, zeros_like
 from ..tensor.views import reshape
-from .reduction import Max, Min, kept_shape, max, mean, min, reduced_axes, sum
-
-
-class CompositeReduceOp(CompositeOp):
-    axes: tuple[int, ...]
-    keepdims: bool = False
-
-    def count(self, x: Variable) -> Variable:
-        """How many elements go into each result."""
-        sizes = (x.shape[axis] for axis in reduced_axes(x, self.axes)[: x.ndim])
-        return full((), product(sizes), x.dtype)
-
-    def restored(self, reduced: Variable, x: Variable) -> Variable:
-        """A value of the result's shape, made to broadcast against the input."""
-        shape = kept_shape(x.shape, reduced_axes(x, self.axes))
-        return reduced if self.keepdims else reshape(reduced, shape)
+from .reduction import AxesOp, Max, Min, max, mean, min, sum
 
 
 @register
-class Var(CompositeReduceOp):
+class Var(AxesOp, CompositeOp):
     """The variance along axes, in two passes, so that a large mean does not cancel it."""
 
     type = "var"
@@ -46,21 +30,17 @@ class Var(CompositeReduceOp):
         centered = x - mean(x, self.axes, keepdims=True)
         squares, drift = (sum(v, self.axes, self.keepdims) for v in (centered * centered, centered))
         # The drift is the mean's rounding error. Without it equal values would seem to vary.
-        return maximum(squares - drift * (drift / self.count(x)), 0) / self._freedom(x)
+        return maximum(squares - drift * (drift / self._elements(x)), 0) / self._freedom(x)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         scale = self.restored(g, x) * (2 / self._freedom(x))
         return scale * (x - mean(x, self.axes, keepdims=True))
 
+    def _elements(self, x: Variable) -> Variable:
+        return full((), self.count(x), x.dtype)
+
     def _freedom(self, x: Variable) -> Variable:
-        return maximum(self.count(x) - self.correction, 0)
-
-
-def _reduce(
-    op: type[CompositeReduceOp], x: Operand, axis: Axes, keepdims: bool, **attributes: object
-) -> Variable:
-    x = as_variable(x)
-    return op(axes=reduced_axes(x, axis), keepdims=bool(keepdims), **attributes)(x)
+        return maximum(self._elements(x) - self.correction, 0)
 
 
 def _correction(unbiased: bool | None, correction: float | None) -> float:
@@ -79,7 +59,7 @@ def var(
     correction: float | None = None,
 ) -> Variable:
     """The variance along `axis`. It divides by the count less `correction`, by default 1."""
-    return _reduce(Var, x, axis, keepdims, correction=_correction(unbiased, correction))
+    return Var.over(x, axis, keepdims, correction=_correction(unbiased, correction))
 
 
 @register
@@ -105,7 +85,7 @@ def std(
     correction: float | None = None,
 ) -> Variable:
     """The square root of `var`."""
-    return _reduce(Std, x, axis, keepdims, correction=_correction(unbiased, correction))
+    return Std.over(x, axis, keepdims, correction=_correction(unbiased, correction))
 
 
 def _quotient_or_zero(x: Variable, y: Variable) -> Variable:
@@ -114,7 +94,7 @@ def _quotient_or_zero(x: Variable, y: Variable) -> Variable:
 
 
 @register
-class Norm(CompositeReduceOp):
+class Norm(AxesOp, CompositeOp):
     """The p-norm of the elements along axes. Where it is 0, so is its gradient."""
 
     type = "norm"
@@ -158,11 +138,11 @@ def norm(
 ) -> Variable:
     """The p-norm of the elements along `axis`. `p` is any number, infinite too; "fro" means 2."""
     x = x if dtype is None else cast(x, dtype)
-    return _reduce(Norm, x, axis, keepdims, p=2 if p == "fro" else p)
+    return Norm.over(x, axis, keepdims, p=2 if p == "fro" else p)
 
 
 @register
-class LogSumExp(CompositeReduceOp):
+class LogSumExp(AxesOp, CompositeOp):
     """`log(sum(exp(x)))` along axes, without overflow. That of nothing is minus infinity."""
 
     type = "logsumexp"
@@ -181,11 +161,11 @@ class LogSumExp(CompositeReduceOp):
 @op_function
 def logsumexp(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
     """`log(sum(exp(x)))` along `axis`, without overflow."""
-    return _reduce(LogSumExp, as_float(x), axis, keepdims)
+    return LogSumExp.over(as_float(x), axis, keepdims)
 
 
 @register
-class Any(CompositeReduceOp):
+class Any(AxesOp, CompositeOp):
     """Whether any element along axes is not 0."""
 
     type = "any"
@@ -197,11 +177,11 @@ class Any(CompositeReduceOp):
 @op_function
 def any(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
     """Whether any element along `axis` is not 0."""
-    return _reduce(Any, x, axis, keepdims)
+    return Any.over(x, axis, keepdims)
 
 
 @register
-class All(CompositeReduceOp):
+class All(AxesOp, CompositeOp):
     """Whether no element along axes is 0."""
 
     type = "all"
@@ -213,7 +193,7 @@ class All(CompositeReduceOp):
 @op_function
 def all(x: Operand, axis: Axes = None, keepdims: bool = False) -> Variable:
     """Whether no element along `axis` is 0."""
-    return _reduce(All, x, axis, keepdims)
+    return All.over(x, axis, keepdims)
 
 
 @op_function

@@ -5,18 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.types import dims
+from ...framework.types import dims, shapes
 from ...framework.types.dims import Size, product
-from ...framework.types.shapes import (
-    Axes,
-    ShapeLike,
-    SizeLike,
-    as_axes,
-    as_axis,
-    as_shape,
-    as_size,
-    replaced,
-)
+from ...framework.types.shapes import Axes, ShapeLike, SizeLike, as_axes, as_axis
 from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, as_variable
 from .views import reshape, resolved_shape, slice_axis, transpose
@@ -123,8 +114,8 @@ def unflatten(x: Operand, axis: int, sizes: ShapeLike) -> Variable:
     """`axis` cut into axes of the given sizes, of which one may be -1."""
     x = as_variable(x)
     axis = as_axis(axis, x.ndim)
-    parts = resolved_shape(as_shape(sizes), x.shape[axis], x)
-    return reshape(x, replaced(x.shape, axis, *parts))
+    parts = resolved_shape(shapes.as_shape(sizes), x.shape[axis], x)
+    return reshape(x, shapes.replaced(x.shape, axis, *parts))
 
 
 @op_function
@@ -153,5 +144,5 @@ def movedim(x: Operand, source: int | Sequence[int], destination: int | Sequence
 def narrow(x: Operand, axis: int, start: SizeLike, length: SizeLike) -> Variable:
     """Exactly `length` elements along `axis`, from `start` on."""
     x = as_variable(x)
-    axis = as_axis(axis, x.ndim)
-    return slice_axis(x, axis, wrapped(as_size(start), x.shape[axis]), as_size(length))
+    axis, first = as_axis(axis, x.ndim), shapes.as_size(start)
+    return slice_axis(x, axis, wrapped(first, x.shape[axis]), shapes.as_size(length))

@@ -12,25 +12,9 @@ from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, DTypeError, ProgramError
 from ...framework.lowering import Builder, Value
 from ...framework.registry import op_function_named
+from ...framework.types import dtypes
 from ...framework.types.dims import Dim, Shape, Size
-from ...framework.types.dtypes import (
-    BOOL,
-    FLOAT64,
-    INT32,
-    INT64,
-    Array,
-    ArrayModule,
-    DType,
-    DTypeLike,
-    Number,
-    as_dtype,
-    converted,
-    extreme,
-    is_float,
-    is_integer,
-    kind_of,
-    widened,
-)
+from ...framework.types.dtypes import Array, ArrayModule, DType, DTypeLike, Number, as_dtype
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
 from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
 from ..families import ViewOp
@@ -53,36 +37,6 @@ class Constant(OperatorWithKernel):
 
     def lower(self, b: Builder) -> Value:
         return b.literal(self.value)
-
-
-def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
-    """A read-only copy in a supported dtype. Python's floats get the default one unless told."""
-    try:
-        array = np.array(np.asarray(value), order="C")
-    except ProgramError:
-        raise ArgumentError(
-            f"{value} is no array of numbers; pick one variable, or join them with og.stack"
-        ) from None
-    except ValueError as error:
-        raise ArgumentError(f"expected a variable, a number or an array: {error}") from None
-    if kind_of(array.dtype) not in "biuf":
-        raise ArgumentError(f"expected a variable, a number or an array of numbers, not {value!r}")
-    if dtype is None:
-        typed = isinstance(value, (np.ndarray, np.generic))
-        dtype = dtype_or_default() if array.dtype == FLOAT64 and not typed else _holding(array)
-    with np.errstate(all="ignore"):
-        array = _cast(np, array, as_dtype(dtype))
-    array.flags.writeable = False
-    return array
-
-
-def _holding(array: Array) -> DType:
-    """The array's dtype or, for those that only NumPy has, the next that holds its values."""
-    if array.dtype.kind == "u" and array.itemsize > 1:
-        if array.size and array.max() > extreme(INT64, highest=True):
-            raise DTypeError(f"no dtype can hold the {array.dtype} value {array.max()}")
-        return INT32 if array.itemsize == 2 else INT64
-    return array.dtype
 
 
 @op_function
@@ -110,20 +64,13 @@ class Full(OperatorWithKernel):
         return TensorType(self.shape, self.dtype)
 
     def kernel(self, xp: ArrayModule) -> Array:
-        return xp.broadcast_to(converted(xp.asarray(self.value), self.dtype), self.shape)
+        return xp.broadcast_to(dtypes.converted(xp.asarray(self.value), self.dtype), self.shape)
 
     def lower(self, b: Builder) -> Value:
         if isinstance(self.value, Dim):
             return b.compute(self.shape, lambda _: b.cast(b.position(self.value), self.dtype))
         number = b.number(self.value, self.dtype)
         return b.compute(self.shape, lambda _: number)
-
-
-def dtype_of_number(number: Number | Dim) -> DType:
-    """The dtype that a number has when nothing else decides it."""
-    if isinstance(number, (int, Dim)):
-        return BOOL if isinstance(number, bool) else INT64
-    return dtype_or_default()
 
 
 @op_function
@@ -140,6 +87,39 @@ def full(
     return Full(shape=as_shape(shape), value=value, dtype=as_dtype(dtype))()
 
 
+@op_function
+def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
+    """0 in every element."""
+    return full(shape, 0, dtype_or_default(dtype))
+
+
+@op_function
+def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
+    """1 in every element."""
+    return full(shape, 1, dtype_or_default(dtype))
+
+
+@op_function
+def full_like(
+    x: Variable | npt.ArrayLike, fill_value: Number | Dim | Variable, dtype: DTypeLike | None = None
+) -> Variable:
+    """`fill_value` in the shape and dtype of `x`, whose values are not needed."""
+    model = x if isinstance(x, Variable) else as_array(x)
+    return full(model.shape, fill_value, model.dtype if dtype is None else dtype)
+
+
+@op_function
+def zeros_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Variable:
+    """0 in the shape and dtype of `x`."""
+    return full_like(x, 0, dtype)
+
+
+@op_function
+def ones_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Variable:
+    """1 in the shape and dtype of `x`."""
+    return full_like(x, 1, dtype)
+
+
 @register
 class Iota(OperatorWithKernel):
     """The int64 numbers from 0 up to `size`."""
@@ -149,13 +129,17 @@ class Iota(OperatorWithKernel):
     size: Size
 
     def infer(self) -> TensorType:
-        return TensorType((self.size,), INT64)
+        return TensorType((self.size,), dtypes.INT64)
 
     def kernel(self, xp: ArrayModule) -> Array:
-        return xp.arange(self.size, dtype=INT64)
+        return xp.arange(self.size, dtype=dtypes.INT64)
 
     def lower(self, b: Builder) -> Value:
         return b.compute((self.size,), lambda i: b.position(i[0]))
+
+
+def iota(size: Size) -> Variable:
+    return Iota(size=size)()
 
 
 @register
@@ -212,7 +196,8 @@ class Cast(OperatorWithKernel):
     dtype: DType
 
     def infer(self, x: Variable) -> TensorType:
-        self.linear_inputs = ((0,),) if is_float(x.dtype) and is_float(self.dtype) else ()
+        between_floats = dtypes.is_float(x.dtype) and dtypes.is_float(self.dtype)
+        self.linear_inputs = ((0,),) if between_floats else ()
         return TensorType(x.shape, self.dtype)
 
     def changes_nothing(self) -> bool:
@@ -239,59 +224,62 @@ def cast(x: Variable | npt.ArrayLike | Dim, dtype: DTypeLike) -> Variable:
 
 
 def _cast(xp: ArrayModule, x: Array, dtype: DType) -> Array:
-    if is_float(x.dtype) and is_integer(dtype):
-        x = widened(x)
-        x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(INT64)
-    return converted(x, dtype)
+    if dtypes.is_float(x.dtype) and dtypes.is_integer(dtype):
+        x = dtypes.widened(x)
+        x = xp.where(xp.abs(x) < 2.0**63, x, -(2.0**63)).astype(dtypes.INT64)
+    return dtypes.converted(x, dtype)
 
 
 def as_number(value: object, dtype: DType) -> Number:
     """The Python number of the kind of `dtype`. An integer dtype must be able to hold it."""
     if not isinstance(value, (bool, int, float)):
         raise ArgumentError(f"the fill value must be a number, not {value!r}")
-    if dtype == BOOL:
+    if dtype == dtypes.BOOL:
         return bool(value)
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise DTypeError(f"no dtype can hold an integer of {value.bit_length()} bits")
-    if is_float(dtype):
+    if dtypes.is_float(dtype):
         return float(value)
-    if not extreme(dtype, highest=False) - 1 < value < extreme(dtype, highest=True) + 1:
+    least, most = dtypes.extreme(dtype, highest=False), dtypes.extreme(dtype, highest=True)
+    if not least - 1 < value < most + 1:
         raise DTypeError(f"{dtype} cannot hold the number {value}; cast first")
     return int(value)
 
 
-@op_function
-def zeros(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
-    """0 in every element."""
-    return full(shape, 0, dtype_or_default(dtype))
+def dtype_of_number(number: Number | Dim) -> DType:
+    """The dtype that a number has when nothing else decides it."""
+    if isinstance(number, (int, Dim)):
+        return dtypes.BOOL if isinstance(number, bool) else dtypes.INT64
+    return dtype_or_default()
 
 
-@op_function
-def ones(shape: ShapeLike, dtype: DTypeLike | None = None) -> Variable:
-    """1 in every element."""
-    return full(shape, 1, dtype_or_default(dtype))
+def as_array(value: Any, dtype: DTypeLike | None = None) -> Array:
+    """A read-only copy in a supported dtype. Python's floats get the default one unless told."""
+    try:
+        array = np.array(np.asarray(value), order="C")
+    except ProgramError:
+        raise ArgumentError(
+            f"{value} is no array of numbers; pick one variable, or join them with og.stack"
+        ) from None
+    except ValueError as error:
+        raise ArgumentError(f"expected a variable, a number or an array: {error}") from None
+    if dtypes.kind_of(array.dtype) not in "biuf":
+        raise ArgumentError(f"expected a variable, a number or an array of numbers, not {value!r}")
+    if dtype is None:
+        typed = isinstance(value, (np.ndarray, np.generic))
+        dtype = (
+            dtype_or_default() if array.dtype == dtypes.FLOAT64 and not typed else _holding(array)
+        )
+    with np.errstate(all="ignore"):
+        array = _cast(np, array, as_dtype(dtype))
+    array.flags.writeable = False
+    return array
 
 
-@op_function
-def full_like(
-    x: Variable | npt.ArrayLike, fill_value: Number | Dim | Variable, dtype: DTypeLike | None = None
-) -> Variable:
-    """`fill_value` in the shape and dtype of `x`, whose values are not needed."""
-    model = x if isinstance(x, Variable) else as_array(x)
-    return full(model.shape, fill_value, model.dtype if dtype is None else dtype)
-
-
-@op_function
-def zeros_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Variable:
-    """0 in the shape and dtype of `x`."""
-    return full_like(x, 0, dtype)
-
-
-@op_function
-def ones_like(x: Variable | npt.ArrayLike, dtype: DTypeLike | None = None) -> Variable:
-    """1 in the shape and dtype of `x`."""
-    return full_like(x, 1, dtype)
-
-
-def iota(size: Size) -> Variable:
-    return Iota(size=size)()
+def _holding(array: Array) -> DType:
+    """The array's dtype or, for those that only NumPy has, the next that holds its values."""
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        if array.size and array.max() > dtypes.extreme(dtypes.INT64, highest=True):
+            raise DTypeError(f"no dtype can hold the {array.dtype} value {array.max()}")
+        return dtypes.INT32 if array.itemsize == 2 else dtypes.INT64
+    return array.dtype

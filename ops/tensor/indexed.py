@@ -192,7 +192,10 @@ class Scatter(IndexedOp):
     def _factor_gradient(
         self, g: Variable, out: Variable, x: Variable, index: Variable, updates: Variable
     ) -> Variable:
-        """The product of each update's fellows. Its own gradient holds at zeros too."""
+        """For each update, `g` times the other factors of its element.
+
+        Zeros are counted and not divided by, so this and its own gradient are right there too.
+        """
         pick = Gather(axis=self.axis, whole=self.whole)
         add = Scatter(axis=self.axis, whole=self.whole, mode="add")
         is_zero = updates == 0

@@ -103,7 +103,10 @@ class GetItem(CompositeOp):
         return where(index < 0, index + size, index)
 
     def _selected(self, x: Variable, indices: dict[int, Variable]) -> Variable:
-        """Merges the indexed axes, where they stand if nothing is between them, else in front."""
+        """Gather along the indexed axes, merged into one.
+
+        As in NumPy, the new axes take their place if they are adjacent, and else come first.
+        """
         places = [i for i, entry in enumerate(self.key) if _is_advanced(entry)]
         first = min(indices) if places[-1] - places[0] < len(places) else 0
         (_, flat), *others = indices.items()
@@ -166,7 +169,11 @@ def _is_next(start: object, stop: object) -> bool:
 
 
 def _as_dim(bound: Size | Variable | None, size: Size, step: int) -> Size | None:
-    """A dim cannot be negative, so it counts from the end of the axis where the slice starts."""
+    """A slice's bound as a size.
+
+    A variable becomes a dim that the run binds. A dim cannot be negative, so it holds the distance
+    from the front of the axis or, for a negative step, from its back.
+    """
     if not isinstance(bound, Variable):
         return bound
     bound = one_integer(bound, "a slice's bound")

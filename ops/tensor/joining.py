@@ -7,18 +7,10 @@ from itertools import accumulate, pairwise
 
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.lowering import Builder, Value
-from ...framework.types import dims
+from ...framework.types import dims, shapes
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Array, ArrayModule
-from ...framework.types.shapes import (
-    ShapeLike,
-    TensorType,
-    as_axis,
-    as_int,
-    as_shape,
-    as_size,
-    replaced,
-)
+from ...framework.types.shapes import ShapeLike, TensorType, as_axis, replaced
 from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..families import AxisOp, ViewOp, require_same_shape
 from ..operands import Operand, as_variable, promoted, require_dtype
@@ -104,6 +96,10 @@ class Split(AxisOp, ViewOp):
         return tuple(map(part, [out.shape for out in self.outputs], starts))
 
 
+def split_axis(x: Variable, axis: int, sizes: Sequence[Size]) -> tuple[Variable, ...]:
+    return Split(axis=axis, sizes=tuple(sizes))(x)
+
+
 def _parts(x: Variable, axis: int, size: Size, count: int) -> tuple[Variable, ...]:
     total = x.shape[axis]
     starts = [0, *(dims.minimum(size * part, total) for part in range(1, count)), total]
@@ -115,8 +111,8 @@ def split(x: Operand, split_size_or_sections: ShapeLike, axis: int = 0) -> tuple
     """Parts along `axis`: of each size in a list, or of one size, with a smaller last part."""
     x, given = as_variable(x), split_size_or_sections
     if isinstance(given, (list, tuple)):
-        return split_axis(x, axis, as_shape(given))
-    size, total = as_size(given), x.shape[as_axis(axis, x.ndim)]
+        return split_axis(x, axis, shapes.as_shape(given))
+    size, total = shapes.as_size(given), x.shape[as_axis(axis, x.ndim)]
     if total != 0 and isinstance(size, int) and size < 1:
         raise ArgumentError(f"split needs a size of at least 1, not {size}")
     if not isinstance(count := dims.ceil_divide(total, size), int):
@@ -136,7 +132,7 @@ def chunk(x: Operand, chunks: int, axis: int = 0) -> tuple[Variable, ...]:
     As in PyTorch, a short axis gives fewer parts; a named dim always gives `chunks`.
     """
     x = as_variable(x)
-    if as_int(chunks, "chunks") < 1:
+    if shapes.as_int(chunks, "chunks") < 1:
         raise ArgumentError(f"chunk needs at least 1 chunk, not {chunks}")
     total = x.shape[as_axis(axis, x.ndim)]
     size = dims.ceil_divide(total, chunks)
@@ -186,7 +182,3 @@ class Unbind(CompositeOp):
 def unbind(x: Operand, axis: int = 0) -> tuple[Variable, ...]:
     """Every slice along `axis`, which must have a fixed size."""
     return Unbind(axis=axis)(as_variable(x))
-
-
-def split_axis(x: Variable, axis: int, sizes: Sequence[Size]) -> tuple[Variable, ...]:
-    return Split(axis=axis, sizes=tuple(sizes))(x)

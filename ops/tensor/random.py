@@ -10,17 +10,9 @@ from ...framework.errors import DTypeError
 from ...framework.lowering import Builder, Index, Indices, Scalar, Value
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.random import mix, signed
+from ...framework.types import dtypes
 from ...framework.types.dims import Shape, evaluate_shape
-from ...framework.types.dtypes import (
-    FLOAT32,
-    INT32,
-    Array,
-    DType,
-    DTypeLike,
-    computing_dtype,
-    converted,
-    is_float,
-)
+from ...framework.types.dtypes import FLOAT32, INT32, Array, DType, DTypeLike
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
 from ..base import OperatorWithKernel, Variable, op_function, register
 from .views import flat_index
@@ -48,7 +40,7 @@ class Rand(OperatorWithKernel):
     dtype: DType = FLOAT32
 
     def infer(self) -> TensorType:
-        if not is_float(self.dtype):
+        if not dtypes.is_float(self.dtype):
             raise DTypeError(f"rand draws floats, not {self.dtype}; use randint")
         return TensorType(self.shape, self.dtype)
 
@@ -61,7 +53,7 @@ class Rand(OperatorWithKernel):
 
     def _drawn(self, run: Run, start: int, stop: int) -> Array:
         xp, key = run.xp, mix(run.key, self.id)
-        bits, wide = self.bits[self.dtype.name], computing_dtype(self.dtype)
+        bits, wide = self.bits[self.dtype.name], dtypes.computing_dtype(self.dtype)
         positions = xp.arange(start * len(bits), stop * len(bits), dtype=xp.uint64)
         words = xp.zeros(positions.shape, xp.uint32)
         for shift in (0, 32):
@@ -73,7 +65,7 @@ class Rand(OperatorWithKernel):
             used += count
             top = words[word :: len(bits)] >> (32 - count)
             result += top.astype(wide) * 2.0**-used
-        return converted(result, self.dtype)
+        return dtypes.converted(result, self.dtype)
 
     def lower(self, b: Builder) -> Value:
         key, bits = b.random_key(self.id), self.bits[self.dtype.name]

@@ -25,7 +25,7 @@ class Assign(OperatorWithKernel):
 
     type = "assign"
     writes_state = True
-    chained = False  # made by `chain_assign`: in a branch, it goes on from an assign outside
+    chained = False  # made by `chain_assign`, so in a branch it may build on an assign outside
 
     def infer(self, state: Variable, value: Variable) -> tuple[TensorType, ...]:
         if not isinstance(state.block.origin(state), State):
@@ -42,6 +42,53 @@ class Assign(OperatorWithKernel):
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         run.writes[self.inputs[0]] = arrays[1].copy()  # It may be a view of other state.
         return ()
+
+
+@op_function
+def assign(state: Variable, value: Operand) -> Variable:
+    """Give `state` a new value once the run has succeeded, and return that value.
+
+    State has one `assign`. A later one replaces it if it is computed from `next_value(state)`.
+    """
+    if not isinstance(state, Variable):
+        raise ProgramError(f"assign writes a parameter or a global variable, not {state!r}")
+    if not isinstance(value, Variable):
+        array = cast_without_loss(np.asarray(value), state.dtype)
+        if array is None:
+            raise DTypeError(f"assign cannot store {value!r} in {state} without changing it")
+        value = constant(array)
+    elif value.exact is not None and is_float(state.dtype):
+        value = cast(value, state.dtype)
+    if not value.ndim:
+        value = expand(value, state.shape)
+    if _builds_on_update(value, state):
+        return chain_assign(state, lambda _, value=value: value)
+    return _write(state, value)
+
+
+@register
+class NextValue(CompositeOp):
+    """Marks the value that state is about to get, so that what follows is known to build on it."""
+
+    type = "next_value"
+    reads_update = True
+
+    def decompose(self, value: Variable) -> Variable:
+        return identity(value)
+
+
+@op_function
+def next_value(state: Variable) -> Variable:
+    """The value that `state` gets from the updates built so far, such as those of `minimize`.
+
+    Use it to constrain a weight, as `assign(w, clip(next_value(w), -1, 1))` does, or to average it.
+    """
+    if not isinstance(state, Variable) or not isinstance(state.block.origin(state), State):
+        raise ProgramError(f"next_value takes a parameter or a global variable, not {state!r}")
+    origin = state.block.origin(state)
+    if isinstance(origin, Parameter) and origin.trainable and _earlier_write(state) is None:
+        raise ProgramError(f"{state} has no update yet; call next_value after minimize")
+    return NextValue()(pending_value(state))
 
 
 def _write(state: Variable, value: Variable) -> Variable:
@@ -103,50 +150,3 @@ def chain_assign(state: Variable, update: Callable[[Variable], Variable]) -> Var
     assert isinstance(write, Assign)
     write.chained = earlier is None or (isinstance(earlier, Assign) and earlier.chained)
     return value
-
-
-@op_function
-def assign(state: Variable, value: Operand) -> Variable:
-    """Give `state` a new value once the run has succeeded, and return that value.
-
-    State has one `assign`. A later one replaces it if it is computed from `next_value(state)`.
-    """
-    if not isinstance(state, Variable):
-        raise ProgramError(f"assign writes a parameter or a global variable, not {state!r}")
-    if not isinstance(value, Variable):
-        array = cast_without_loss(np.asarray(value), state.dtype)
-        if array is None:
-            raise DTypeError(f"assign cannot store {value!r} in {state} without changing it")
-        value = constant(array)
-    elif value.exact is not None and is_float(state.dtype):
-        value = cast(value, state.dtype)
-    if not value.ndim:
-        value = expand(value, state.shape)
-    if _builds_on_update(value, state):
-        return chain_assign(state, lambda _, value=value: value)
-    return _write(state, value)
-
-
-@register
-class NextValue(CompositeOp):
-    """Marks the value that state is about to get, so that what follows is known to build on it."""
-
-    type = "next_value"
-    reads_update = True
-
-    def decompose(self, value: Variable) -> Variable:
-        return identity(value)
-
-
-@op_function
-def next_value(state: Variable) -> Variable:
-    """The value that `state` gets from the updates built so far, such as those of `minimize`.
-
-    Use it to constrain a weight, as `assign(w, clip(next_value(w), -1, 1))` does, or to average it.
-    """
-    if not isinstance(state, Variable) or not isinstance(state.block.origin(state), State):
-        raise ProgramError(f"next_value takes a parameter or a global variable, not {state!r}")
-    origin = state.block.origin(state)
-    if isinstance(origin, Parameter) and origin.trainable and _earlier_write(state) is None:
-        raise ProgramError(f"{state} has no update yet; call next_value after minimize")
-    return NextValue()(pending_value(state))

@@ -1,4 +1,4 @@
-"""Ops that only give elements other indices. In a compiled plan they move no memory."""
+"""Views: ops that give elements other indices. Compiled code copies nothing for them."""
 
 from __future__ import annotations
 
@@ -182,30 +182,6 @@ class BroadcastTensors(CompositeOp):
         return [expand(x, shape) for x in tensors]
 
 
-def stretched(operands: Sequence[Variable], own_axes: int = 0) -> Sequence[Variable]:
-    """The operands, with each axis that cannot be longer than 1 expanded to the others' size.
-
-    On a named dim `x[:1]` has `min(1, n)` rows, which is no literal 1 and so would not broadcast.
-    The last `own_axes` axes take no part.
-    """
-    short = {s for x in operands for s in x.shape if isinstance(s, Dim) and dims.is_at_most_one(s)}
-    if not short:
-        return operands
-    longer = {
-        axis: size
-        for x in operands
-        for axis, size in enumerate(x.shape, -x.ndim)
-        if axis < -own_axes and not dims.is_at_most_one(size)
-    }
-    with without_op_ids():
-        return [
-            expand(
-                x, [longer.get(i, s) if s in short else s for i, s in enumerate(x.shape, -x.ndim)]
-            )
-            for x in operands
-        ]
-
-
 @op_function
 def broadcast_tensors(*tensors: Operand) -> tuple[Variable, ...]:
     """Each tensor in the shape that they all broadcast to."""
@@ -262,6 +238,10 @@ class Slice(StridedOp):
         )
 
 
+def slice_axis(x: Variable, axis: int, start: Size, size: Size, step: int = 1) -> Variable:
+    return Slice(axis=axis, start=start, size=size, step=step)(x)
+
+
 @register
 class PadAxis(StridedOp):
     """The adjoint of `slice`: puts the input at those positions, and `value` everywhere else."""
@@ -294,6 +274,36 @@ class PadAxis(StridedOp):
         return b.compute(self.outputs[0].shape, element)
 
 
+def pad_axis(
+    x: Variable, axis: int, start: Size, size: Size, step: int = 1, value: Number = 0
+) -> Variable:
+    return PadAxis(axis=axis, start=start, size=size, step=step, value=value)(x)
+
+
+def stretched(operands: Sequence[Variable], own_axes: int = 0) -> Sequence[Variable]:
+    """The operands, with each axis that cannot be longer than 1 expanded to the others' size.
+
+    On a named dim `x[:1]` has `min(1, n)` rows, which is no literal 1 and so would not broadcast.
+    The last `own_axes` axes take no part.
+    """
+    short = {s for x in operands for s in x.shape if isinstance(s, Dim) and dims.is_at_most_one(s)}
+    if not short:
+        return operands
+    longer = {
+        axis: size
+        for x in operands
+        for axis, size in enumerate(x.shape, -x.ndim)
+        if axis < -own_axes and not dims.is_at_most_one(size)
+    }
+    with without_op_ids():
+        return [
+            expand(
+                x, [longer.get(i, s) if s in short else s for i, s in enumerate(x.shape, -x.ndim)]
+            )
+            for x in operands
+        ]
+
+
 def in_shape(x: Variable, shape: Shape) -> Variable:
     """`reshape`, which adds no op if `x` has that shape."""
     return x if x.shape == shape else reshape(x, shape)
@@ -302,13 +312,3 @@ def in_shape(x: Variable, shape: Shape) -> Variable:
 def along(values: Variable, x: Variable, axis: int) -> Variable:
     """`values` with axes of size 1 added, so that its last one broadcasts along `axis` of `x`."""
     return reshape(values, values.shape + (1,) * (x.ndim - 1 - axis))
-
-
-def slice_axis(x: Variable, axis: int, start: Size, size: Size, step: int = 1) -> Variable:
-    return Slice(axis=axis, start=start, size=size, step=step)(x)
-
-
-def pad_axis(
-    x: Variable, axis: int, start: Size, size: Size, step: int = 1, value: Number = 0
-) -> Variable:
-    return PadAxis(axis=axis, start=start, size=size, step=step, value=value)(x)
