@@ -7,6 +7,7 @@ import pytest
 
 import opgraph as og
 from opgraph.compiler import pipeline
+from opgraph.framework.types.dtypes import as_dtype
 
 pipeline.verifies = True
 
@@ -35,3 +36,8 @@ def program():
     """A new program, which the test's ops go into."""
     with og.program_guard(og.Program()) as program:
         yield program
+
+
+@pytest.fixture(params=["float16", "bfloat16"])
+def half(request):
+    return as_dtype(request.param)

@@ -24,6 +24,11 @@ def test_ops_exports_only_documented_op_functions():
         assert function.__doc__, name
 
 
+def test_every_op_function_is_exported_but_those_that_syntax_calls():
+    ours = {k for k, x in registered_functions().items() if x.__module__.startswith("opgraph.ops")}
+    assert ours - set(og.ops.__all__) == {"getitem", "size_from"}
+
+
 def test_the_paddle_page_names_only_what_exists():
     paths = set(re.findall(r"\bog((?:\.\w+)+)", (DOCS / "paddle.md").read_text(encoding="utf-8")))
     assert len(paths) > 50

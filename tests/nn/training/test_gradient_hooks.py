@@ -156,7 +156,7 @@ class Uncompiled(og.Executor):
 def test_the_manuals_examples_log_the_fetched_gradients(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("opgraph.nn.training.trainer.Executor", Uncompiled)
-    page = (Path(__file__).parents[2] / "docs" / "training.md").read_text("utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "training.md").read_text("utf-8")
     blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     feed = {"x": RNG.normal(size=(32, 64)), "y": RNG.integers(10, size=32)}
     ours, theirs = {"xs": feed["x"], "ys": feed["y"]}, {}

@@ -185,7 +185,7 @@ def test_a_bad_call_is_refused(program, call, words):
 
 
 def test_the_page_runs():
-    page = (Path(__file__).parents[2] / "docs" / "precision.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "precision.md").read_text(encoding="utf-8")
     exec("".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), found := {})
     assert found["value"] < 0.01
     assert 1 <= found["scale"] <= 2**16
