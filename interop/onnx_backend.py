@@ -19,12 +19,12 @@ from ..framework.runtime.place import CPUPlace, CUDAPlace
 from ..framework.types.dtypes import Array
 from .onnx.importer.inputs import declare_input, inputs_with_defaults
 from .onnx.importer.model import Imported, import_model
-from .onnx.importer.node import ValueNeeded
+from .onnx.importer.node import ValueNeeded, root_of
 from .onnx.importer.schemas import NEWEST_IR, NEWEST_OPSET
 
 __all__ = ["Backend", "prepare", "run_model", "run_node", "supports_device"]
 
-_MOST_FOLDED = 64  # elements of an input that may decide a shape
+_MOST_PINNED = 64  # elements of an input that may decide a shape
 _MOST_PROGRAMS = 8  # for one model
 
 
@@ -43,7 +43,8 @@ class _Prepared(base.BackendRep):
         try:
             imported = import_model(model)
         except Error as error:
-            if not _needs_values(error):
+            # Only these may come of not knowing an input's value.
+            if not isinstance(root_of(error), (ValueNeeded, ShapeError)):
                 raise
         else:
             if not imported.guessed:
@@ -66,21 +67,14 @@ class _Prepared(base.BackendRep):
             if all(np.array_equal(feed[name], value) for name, value in values.items()):
                 return imported
         arrays = checked_feeds(self._declarations, {name: feed[name] for name in self._names})
-        given = {x.name: array.copy() for x, array in arrays.items() if _may_fold(array)}
+        given = {x.name: array.copy() for x, array in arrays.items() if _may_pin(array)}
         imported = import_model(self._model, given=given)
-        self._programs.appendleft(({name: given[name] for name in imported.folded}, imported))
+        self._programs.appendleft(({name: given[name] for name in imported.pinned}, imported))
         return imported
 
 
-def _may_fold(array: Array) -> bool:
-    return array.ndim <= 1 and array.size <= _MOST_FOLDED
-
-
-def _needs_values(error: BaseException) -> bool:
-    """Whether an import may have failed only for not knowing an input."""
-    while error.__cause__:
-        error = error.__cause__
-    return isinstance(error, (ValueNeeded, ShapeError))
+def _may_pin(array: Array) -> bool:
+    return array.ndim <= 1 and array.size <= _MOST_PINNED
 
 
 def _named(inputs: Any, names: Sequence[str], optional: Set[str] = frozenset()) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     verdict: str  # "passed", "refused", "wrong" or "crashed"
     detail: str = ""
     host_calls: frozenset = frozenset()  # the types of the ops that ran outside native code
-    folded: frozenset = frozenset()  # the inputs whose values the program was built for
+    pinned: frozenset = frozenset()  # the inputs whose values the program was built for
     is_exception: bool = False  # it was judged by a check of its own, not by its stored outputs
 
 
@@ -129,7 +129,7 @@ def judge(case):
     plans = [plan for imported in built for plan in imported.program.plans.values()]
     steps = [step for plan in plans for step in all_steps(plan.loops.steps)]
     calls = frozenset(step.op.type for step in steps if isinstance(step, HostCall))
-    return Outcome("passed", "", calls, frozenset().union(*(x.folded for x in built)), bool(check))
+    return Outcome("passed", "", calls, frozenset().union(*(x.pinned for x in built)), bool(check))
 
 
 def judge_named(name):
@@ -156,7 +156,7 @@ def summary(outcomes):
         f"{sum(not x.host_calls for x in passed):6} ran wholly as native kernels\n"
         f"{sum(x.host_calls == {'bind_dim'} for x in passed):6} left them only to bind a dim\n"
         f"{sum(bool(x.host_calls - {'bind_dim'}) for x in passed):6} called a reference kernel\n"
-        f"{sum(bool(x.folded) for x in passed):6} were built for the value of an input\n"
+        f"{sum(bool(x.pinned) for x in passed):6} were built for the value of an input\n"
         f"{sum(x.is_exception for x in passed):6} were not held to their stored outputs"
     )
 
@@ -166,7 +166,7 @@ def main():
     parser.add_argument("pattern", nargs="?", default="", help="run the cases that match it")
     parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--update", action="store_true", help="list the cases that pass now too")
-    parser.add_argument("--verbose", action="store_true", help="give refusals and folded inputs")
+    parser.add_argument("--verbose", action="store_true", help="give refusals and pinned inputs")
     options = parser.parse_args()
     names = [name for name in cases() if re.search(options.pattern, name)]
     with tempfile.TemporaryDirectory(prefix="opgraph-kernels-") as folder:
@@ -178,8 +178,8 @@ def main():
         listed |= {name for name, x in outcomes.items() if x.verdict == "passed"}
         LISTED.write_text("".join(f"{name}\n" for name in sorted(listed)), "utf-8")
     for name, x in outcomes.items() if options.verbose else ():
-        if x.verdict == "refused" or x.folded:
-            print(f"{name}: {x.detail or f'built for {sorted(x.folded)}'}")
+        if x.verdict == "refused" or x.pinned:
+            print(f"{name}: {x.detail or f'built for {sorted(x.pinned)}'}")
     found = faults(outcomes, {name for name in listed if re.search(options.pattern, name)})
     print(*found, summary(list(outcomes.values())), sep="\n")
     return bool(found or not names)

@@ -145,7 +145,7 @@ def _row_shape(declared: Shape, count: int) -> tuple[int, ...] | None:
 
 
 def _reshaped(array: Array, declared: Shape) -> Array:
-    """Fold or flatten each row. No other shape is changed: its axes may be in another order."""
+    """Flatten or unflatten each row. Any other shape stays: its axes may be in another order."""
     if array.ndim in (0, len(declared)) or not declared:
         return array
     shape = _row_shape(declared[1:], math.prod(array.shape[1:]))

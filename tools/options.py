@@ -17,6 +17,15 @@ def count_option(name: str, help: str, least: int = 1, **more: Any) -> Callable[
     return click.option(name, type=click.IntRange(min=least), metavar="N", help=help, **more)
 
 
+def fetch_option(help: str) -> Callable[[Any], Any]:
+    return click.option("--fetch", "fetches", multiple=True, metavar="NAME", help=help)
+
+
+def output_option(help: str, metavar: str = "FILE", **more: Any) -> Callable[[Any], Any]:
+    return click.option("-o", "--output", type=PATH, metavar=metavar, help=help, **more)
+
+
+test_option = click.option("--test", is_flag=True, help="Take the program in test mode.")
 threads_option = count_option("--threads", "Default: one for each core.")
 no_compile_option = click.option(
     "--no-compile", is_flag=True, help="Run the reference kernels, op by op."
@@ -45,13 +54,8 @@ def model_parameters(command: Command) -> Command:
 
 def step_options(command: Command) -> Command:
     """Decorator: give a subcommand `fetches` and `test`, to pass on to `step_of`."""
-    fetch = click.option(
-        "--fetch",
-        "fetches",
-        multiple=True,
-        metavar="NAME",
-        help="A variable that the step computes. May be repeated. Default: the losses that the "
-        "program minimizes, or else its outputs.",
+    fetch = fetch_option(
+        "A variable that the step computes. May be repeated. Default: the losses that the "
+        "program minimizes, or else its outputs."
     )
-    test = click.option("--test", is_flag=True, help="Take the program in test mode.")
-    return fetch(test(command))
+    return fetch(test_option(command))

@@ -12,16 +12,14 @@ from ..framework.block import Block
 from ..framework.composite import CompositeOp
 from ..framework.context import Role
 from ..framework.errors import Error
-from ..framework.hints.calls import OUR_MODULES
 from ..framework.operator import OperatorWithKernel as Op
-from ..framework.runtime.interpreter import Run
-from ..framework.types.dims import symbols_of
+from ..framework.operator import is_ours
 from ..framework.types.dtypes import FLOAT32, FLOAT64, Array, is_float
 from ..framework.variable import Variable
+from ..interop.onnx.importer.known_values import KnownValues
 from ..ops.control.blocks import ControlFlowOp
 from ..ops.tensor.creation import Cast, Full
 
-_EVALUATED_BYTES = 1 << 16
 _GIVE_WHOLE = {"floor", "ceil", "round", "trunc", "sign"}
 _KEEP_WHOLE = {"add", "subtract", "multiply", "sum", "cumsum"}
 _KEEP_EXACT = {"negative", "abs", "maximum", "minimum", "max", "min", "where"}
@@ -39,7 +37,7 @@ class Promotions:
     def __init__(self, block: Block) -> None:
         self.found: list[tuple[Op, Op]] = []
         self._digits: dict[Variable, _Digits] = {}
-        self._constants: dict[Variable, Array] = {}
+        self._known = KnownValues({})
         for op in block.ops:
             if op.role is Role.FORWARD:
                 self._follow(op)
@@ -56,22 +54,12 @@ class Promotions:
             self._digits.update(dict.fromkeys(carries, _Digits.ROUNDED))
             for inner in block.ops:
                 self._follow(inner)
-        self._evaluate(op)
         for at, y in enumerate(op.outputs):
-            is_known = y in self._constants and not isinstance(op, Full)
-            self._digits[y] = _digits_in(self._constants[y]) if is_known else self._rule(op, at)
-
-    def _evaluate(self, op: Op) -> None:
-        """Compute a small constant, since it is exact or not by its values."""
-        if op.random or op.communicates or isinstance(op, ControlFlowOp) or not _is_ours(op):
-            return
-        if op.symbols or symbols_of(size for y in op.outputs for size in y.shape):
-            return
-        is_small = all(y.type.count_bytes({}) <= _EVALUATED_BYTES for y in op.outputs)
-        if all(x in self._constants for x in op.inputs) and (is_small or op.type == "constant"):
-            with suppress(Error):
-                results = Run().apply(op, [self._constants[x] for x in op.inputs])
-                self._constants.update(zip(op.outputs, results, strict=True))
+            self._digits[y] = self._rule(op, at)
+            with suppress(Error):  # A constant is exact or not by its values.
+                known = None if isinstance(op, Full) else self._known.value(y)
+                if known is not None and known.dtype != object:
+                    self._digits[y] = _digits_in(known)
 
     def _rule(self, op: Op, at: int) -> _Digits:
         worst = max(map(self._digits_of, op.inputs), default=_Digits.WHOLE)
@@ -102,14 +90,10 @@ class Promotions:
                     self._search(inner, op)
 
 
-def _is_ours(op: Op) -> bool:
-    return type(op).__module__.startswith(OUR_MODULES)
-
-
 def _widens_by_itself(op: Op) -> bool:
     """One of our composites that is given no float64 uses it only to be more exact."""
     is_given = any(x.dtype == FLOAT64 for x in op.inputs)
-    return isinstance(op, CompositeOp) and _is_ours(op) and not is_given
+    return isinstance(op, CompositeOp) and is_ours(type(op)) and not is_given
 
 
 def _meets_float64(x: Variable, operands: Sequence[Variable]) -> bool:

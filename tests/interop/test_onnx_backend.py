@@ -26,13 +26,13 @@ def test_inputs_and_outputs_go_by_position_or_by_name():
     np.testing.assert_array_equal(onnx_backend.run_model(NEGATION, [x])[0], -x)
 
 
-def test_only_what_decides_a_shape_is_folded_and_it_may_change():
+def test_only_what_decides_a_shape_is_pinned_and_it_may_change():
     prepared, axes = onnx_backend.prepare(SUM), np.array([0])
     for axis, rows, shift in ((0, 2, 1), (1, 2, 1), (0, 4, 5), (1, 1, 7)):
         axes[0], x = axis, floats(rows, 3)
         (y,) = prepared.run([x, axes, [shift]])
         np.testing.assert_allclose(y, x.sum(axis) + shift, 1e-5, strict=True)
-    assert [imported.folded for _, imported in prepared._programs] == [{"axes"}] * 2
+    assert [imported.pinned for _, imported in prepared._programs] == [{"axes"}] * 2
 
 
 def test_a_fed_shape_needs_no_second_program():

@@ -162,8 +162,12 @@ def _was_made_a_column(x: Variable) -> bool:
 
 
 def _may_be_equal(first: Shape, second: Shape, inputs: Sequence[Variable]) -> bool:
-    """Whether they are, if an input's unnamed dim is that axis's size in the other inputs too."""
+    """Whether they are, if an input's unnamed dim has the size of its counterpart in another.
+
+    The counterpart is the same axis, counting either all axes or only those of no fixed size.
+    """
     shapes = [x.shape for x in inputs]
+    shapes += [tuple(size for size in shape if not isinstance(size, int)) for shape in shapes]
     for model in shapes:
         sizes: dict[str, Size] = {
             name: size

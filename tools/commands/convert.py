@@ -14,7 +14,7 @@ from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
 from ...framework.program import Program
 from ...interop.onnx.exporter import export
 from ..model import fetches_in, load_model, outputs_of
-from ..options import PATH, model_parameters
+from ..options import PATH, fetch_option, model_parameters
 from ..terminal import counted, note, say
 
 
@@ -27,13 +27,9 @@ from ..terminal import counted, note, say
     help="Keep only what computes the fetches, in test mode: no updates, no optimizer state, and "
     "no unused inputs. An .onnx OUTPUT implies it.",
 )
-@click.option(
-    "--fetch",
-    "fetches",
-    multiple=True,
-    metavar="NAME",
-    help="A result that --inference keeps. May be repeated. Default: the outputs, but for losses "
-    "and other single numbers.",
+@fetch_option(
+    "A result that --inference keeps. May be repeated. Default: the outputs, but for losses "
+    "and other single numbers."
 )
 def convert(
     model: Path, plugins: tuple[str, ...], output: Path, inference: bool, fetches: tuple[str, ...]

@@ -10,18 +10,14 @@ from ...framework.errors import FileError
 from ...framework.io.atomic import check_writable, replacing
 from ...framework.io.dot import MOST_BOXES, render, to_dot
 from ..model import load_model
-from ..options import PATH, count_option, model_parameters
+from ..options import count_option, model_parameters, output_option, test_option
 from ..terminal import say
 
 
 @click.command()
 @model_parameters
-@click.option(
-    "-o",
-    "--output",
-    type=PATH,
-    metavar="FILE",
-    help="A .dot file, or with Graphviz installed a .svg or .png file. Default: DOT on stdout.",
+@output_option(
+    "A .dot file, or with Graphviz installed a .svg or .png file. Default: DOT on stdout."
 )
 @count_option(
     "--depth",
@@ -29,7 +25,7 @@ from ..terminal import say
     "boxes in each pass.",
 )
 @click.option("--all-ops", is_flag=True, help="Draw each op of the backward pass and the update.")
-@click.option("--test", is_flag=True, help="Take the program in test mode.")
+@test_option
 def draw(
     model: Path,
     plugins: tuple[str, ...],

@@ -17,50 +17,32 @@ from ...framework.runtime.place import place_named
 from ...framework.types.dims import symbols_of
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import TensorType
+from .. import options
 from ..batches import run_in_batches, with_rows
 from ..data.arrays import check_output, for_numpy, write_arrays
 from ..feeds import feed_options, read_feeds
 from ..model import fetches_in, load_model, note_if_untrained, outputs_of
-from ..options import (
-    PATH,
-    count_option,
-    device_option,
-    json_option,
-    model_parameters,
-    no_compile_option,
-    threads_option,
-)
 from ..terminal import note, say, say_json, say_table
 
 PRINTED_IN_FULL = 1000  # elements
 
 
 @click.command()
-@model_parameters
+@options.model_parameters
 @feed_options
-@click.option(
-    "--fetch",
-    "fetches",
-    multiple=True,
-    metavar="NAME",
-    help="Any variable, or NAME@GRAD for the loss's gradient for one. May be repeated. Default: "
-    "the outputs that the feeds allow.",
+@options.fetch_option(
+    "Any variable, or NAME@GRAD for the loss's gradient for one. May be repeated. Default: "
+    "the outputs that the feeds allow."
 )
-@count_option(
+@options.count_option(
     "--batch-size", "Run N rows at a time, and join the results. Default: all rows at once."
 )
 @click.option("--train", is_flag=True, help="Compute the values of a training step instead.")
-@json_option
-@click.option(
-    "-o",
-    "--output",
-    type=PATH,
-    metavar="FILE",
-    help="Write the results to a .npz, .csv or .json file, or one to a .npy file.",
-)
-@device_option
-@no_compile_option
-@threads_option
+@options.json_option
+@options.output_option("Write the results to a .npz, .csv or .json file, or one to a .npy file.")
+@options.device_option
+@options.no_compile_option
+@options.threads_option
 def run(
     model: Path,
     plugins: tuple[str, ...],

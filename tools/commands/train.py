@@ -28,16 +28,10 @@ from ...nn.training.callbacks import Callback, Checkpoint
 from ...nn.training.monitor import GradientMonitor
 from ...nn.training.progress import format_metrics
 from ...nn.training.trainer import Trainer
+from .. import options
 from ..feeds import feed_options, read_feeds
 from ..model import load_model
-from ..options import (
-    PATH,
-    count_option,
-    device_option,
-    json_option,
-    model_parameters,
-    no_compile_option,
-)
+from ..options import PATH, count_option
 from ..terminal import counted, note, say, say_json
 
 OPTIMIZERS = {
@@ -50,12 +44,12 @@ OPTIMIZERS = {
 
 
 @click.command()
-@model_parameters
+@options.model_parameters
 @feed_options
 @count_option("--batch-size", "Rows in a step. Default: 32, or the inputs' fixed first dim.")
 @count_option("--epochs", "Passes over the data.", least=0)
 @count_option("--steps", "Steps to take, on from MODEL's own.", least=0)
-@click.option("-o", "--output", type=PATH, required=True, metavar="OUT.opg", help="Where to save.")
+@options.output_option("Where to save.", "OUT.opg", required=True)
 @count_option("--checkpoint-every", "Save every N steps. Default: after each epoch.")
 @click.option("--resume", is_flag=True, help="Carry on from OUT.opg, if it exists.")
 @click.option("--logdir", type=PATH, metavar="DIR", help="Log gradients: TensorBoard and CSV.")
@@ -79,13 +73,13 @@ OPTIMIZERS = {
 @click.option("--seed", type=int, metavar="N", help="For shuffling. Default: the program's.")
 @click.option("--no-shuffle", is_flag=True, help="Take the rows in their order.")
 @click.option("--drop-last", is_flag=True, help="Leave out each epoch's short last batch.")
-@device_option
-@no_compile_option
+@options.device_option
+@options.no_compile_option
 @count_option("--threads", "Default: one for each core, divided among a host's ranks.")
 @click.option("--shard-optimizer", is_flag=True, help="Divide its state among mpiexec's ranks.")
 @click.option("--quiet", is_flag=True, help="Show no progress.")
-@json_option
-def train(model: Path, output: Path, **options: Any) -> None:
+@options.json_option
+def train(model: Path, output: Path, **given: Any) -> None:
     """Train a saved program, and save it with its optimizer's state.
 
     Ctrl-C and SIGTERM finish the step and save. After those or a crash, the same command with
@@ -99,10 +93,10 @@ def train(model: Path, output: Path, **options: Any) -> None:
       opgraph train forward.opg --loss loss --optimizer adam --lr 1e-3 --epochs 5 \\
           --feed x=data.csv:p0..p63 --feed y=data.csv:label --output trained.opg
     """
-    if (options["epochs"] is None) == (options["steps"] is None):
+    if (given["epochs"] is None) == (given["steps"] is None):
         raise click.UsageError("give either --epochs or --steps")
     with _as_one_rank():
-        stopped_by = _train(model, output, options)
+        stopped_by = _train(model, output, given)
     if stopped_by:
         sys.exit(128 + stopped_by)
 
@@ -122,31 +116,29 @@ def _as_one_rank() -> Iterator[None]:
         raise
 
 
-def _train(model: Path, output: Path, options: dict[str, Any]) -> signal.Signals | None:
+def _train(model: Path, output: Path, given: dict[str, Any]) -> signal.Signals | None:
     """Tell which signal ended the training early, if one did."""
-    executor = Executor(
-        place_named(options["device"]), not options["no_compile"], options["threads"]
-    )
-    checkpoint = Checkpoint(output, options["checkpoint_every"])
+    executor = Executor(place_named(given["device"]), not given["no_compile"], given["threads"])
+    checkpoint = Checkpoint(output, given["checkpoint_every"])
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(str(message))
-        program = load_model(model, options["plugins"])
-        _add_optimizer(program, options["loss"], options["method"], options["lr"])
+        program = load_model(model, given["plugins"])
+        _add_optimizer(program, given["loss"], given["method"], given["lr"])
         if not holds_state(model):
             note(f"{model} holds a graph only, so training starts from fresh parameters")
-        start, resumed = program.scope.step, options["resume"] and output.exists()
+        start, resumed = program.scope.step, given["resume"] and output.exists()
         if resumed and not ranks().rank:
             _check_same_job(program, model, output)
         trainer = Trainer(
             program,
-            [checkpoint, *_monitors(options["logdir"], options["log_every"])],
-            options["metrics"],
+            [checkpoint, *_monitors(given["logdir"], given["log_every"])],
+            given["metrics"],
             executor,
-            progress=not options["quiet"],
-            shard_optimizer=options["shard_optimizer"],
+            progress=not given["quiet"],
+            shard_optimizer=given["shard_optimizer"],
         )
-        stopped_by = _fit(trainer, checkpoint, resumed, options)
-    _report(trainer, output, start, options["as_json"])
+        stopped_by = _fit(trainer, checkpoint, resumed, given)
+    _report(trainer, output, start, given["as_json"])
     if not stopped_by or trainer.step == trainer.last_step:
         return None
     note(f"stopped by {stopped_by.name}; the same command with --resume carries on")
@@ -187,31 +179,29 @@ def _monitors(logdir: Path | None, every: int) -> list[Callback]:
     if logdir is None:
         return []
     if not (events := importlib.util.find_spec("tensorboardX")):
-        note(
-            'logging to CSV only; for TensorBoard, install opgraph by pip install ".[tensorboard]"'
-        )
+        note('logging to CSV only; for TensorBoard, run pip install ".[tensorboard]"')
     return [GradientMonitor(logdir if events else None, logdir / "gradients.csv", every)]
 
 
 def _fit(
-    trainer: Trainer, checkpoint: Checkpoint, resumed: bool, options: dict[str, Any]
+    trainer: Trainer, checkpoint: Checkpoint, resumed: bool, given: dict[str, Any]
 ) -> signal.Signals | None:
     """Train, and tell which signal ended that, if one did."""
-    data = read_feeds(trainer.program, options["feeds"], options["header"])
+    data = read_feeds(trainer.program, given["feeds"], given["header"])
     if not data:
         raise ArgumentError("there is no data to train on; give --feed NAME=FILE for each input")
-    validation = read_feeds(trainer.program, options["validation"], options["header"])
+    validation = read_feeds(trainer.program, given["validation"], given["header"])
     with _stopping_on_signals(trainer) as received:
         try:
             trainer.fit(
                 data,
-                options["batch_size"],
-                options["epochs"],
-                steps=options["steps"],
+                given["batch_size"],
+                given["epochs"],
+                steps=given["steps"],
                 validation=validation or None,
-                shuffle=not options["no_shuffle"],
-                seed=options["seed"],
-                drop_last=options["drop_last"],
+                shuffle=not given["no_shuffle"],
+                seed=given["seed"],
+                drop_last=given["drop_last"],
                 resume=checkpoint.path if resumed else None,
             )
         except Error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -12,12 +12,6 @@ import numpy as np
 
 from ...framework.types.dtypes import Array
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 TRUTHS = {"true": 1.0, "false": 0.0}
 _TYPOGRAPHY = str.maketrans("\u2212\xa0\u202f\u2019\uff0e\uff0d", "-  '.-", "\u200b\ufeff")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234: a thousand, or about one
@@ -27,10 +21,8 @@ _GROUPED = re.compile(r"([-+]?[1-9]\d{0,2}([., '])\d{3}(?:\2\d{3})*)(?:(?!\2)([.
 
 def decode(content: bytes) -> str | None:
     """The text of a file, with plain line breaks, or None if it holds no text."""
-    encodings = [name for mark, name in _MARKS.items() if content.startswith(mark)][:1]
-    if not encodings and 0 in content[:2]:
-        encodings = ["utf-16-be" if content[0] == 0 else "utf-16-le"]
-    for encoding in encodings or ["utf-8-sig", "cp1252", "latin-1"]:
+    # JSON's rule tells UTF-8, -16 and -32 apart, with or without a BOM. Excel writes Windows-1252.
+    for encoding in (json.detect_encoding(content), "cp1252", "latin-1"):
         with suppress(UnicodeDecodeError):
             text = content.decode(encoding).rstrip("\x1a\0")
             if re.search(r"[\0-\x08\x0e-\x1a]", text[:4096]):

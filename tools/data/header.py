@@ -67,6 +67,14 @@ class _Column:
         forms = {re.sub(r"\d+", "0", cell) for cell in (self.top, *self.cells)}
         return bool(self.cells) and len(forms) == 1 and self.top not in self.cells
 
+    @property
+    def names_a_kind(self) -> bool:
+        """Whether the top word lacks what all below have: a digit, as dates do, or a capital."""
+        return bool(self.cells) and any(
+            not any(map(test, self.top)) and all(any(map(test, cell)) for cell in self.cells)
+            for test in (str.isdigit, str.isupper)
+        )
+
 
 def _decimals(cell: str) -> float:
     if not is_number(cell):
@@ -79,6 +87,12 @@ def _step(values: Sequence[float]) -> float | None:
     steps = [b - a for a, b in pairwise(values)]
     is_even = steps and all(math.isclose(step, steps[0], rel_tol=1e-3) for step in steps)
     return steps[0] if is_even and steps[0] else None
+
+
+def _is_series(values: Sequence[float]) -> bool:
+    """Whether they rise or fall evenly, or by one factor, as 128, 256, 512 do."""
+    logarithms = list(map(math.log, values)) if min(values) > 0 else []
+    return bool(_step(values) or _step(logarithms))
 
 
 def _is_sorted(values: Sequence[float]) -> bool:
@@ -190,16 +204,12 @@ class FirstRow:
                 return True
         if self._is_dated and is_sorted and (has_corner or is_even or self._step == 1):
             return count > 1 or not any(map(is_dated, columns[0].cells))
+        names_a_kind = self._height > 1 and any(c.names_a_kind for c in self._worded)
         are_whole = not any(_decimals(c.top) for c in columns)
-        if are_whole and is_sorted and count > 1 and (has_empty_corner or self._names_a_kind()):
+        if are_whole and is_sorted and count > 1 and (has_empty_corner or names_a_kind):
             return True
         rows = zip(*(c.values for c in columns), strict=False)
-        is_only_series = is_even and all(_step(row) is None for row in rows)
-        return (is_only_series and count > 4) or (has_corner and is_even and self._step == 1)
-
-    def _names_a_kind(self) -> bool:
-        """Whether a word without digits stands over words that all have some, as dates do."""
-        return self._height > 1 and any(
-            not re.search(r"\d", c.top) and c.cells and all(re.search(r"\d", x) for x in c.cells)
-            for c in self._worded
-        )
+        is_only_series = count > 2 and _is_series(labels) and not any(map(_is_series, rows))
+        if is_only_series and (count > 4 or has_corner):
+            return True
+        return has_corner and is_even and self._step == 1

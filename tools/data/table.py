@@ -24,11 +24,11 @@ EXACT_BELOW = 2.0**53  # float64 holds every integer up to here
 def matching(name: str, names: Sequence[str]) -> list[int]:
     """The positions of a name or, failing that, of its spellings in other cases and spacings."""
 
-    def folded(text: str) -> str:
+    def plain(text: str) -> str:
         return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split())
 
     exact = [i for i, known in enumerate(names) if known == name]
-    return exact or [i for i, known in enumerate(names) if folded(known) == folded(name)]
+    return exact or [i for i, known in enumerate(names) if plain(known) == plain(name)]
 
 
 def listed(names: Sequence[str]) -> str:

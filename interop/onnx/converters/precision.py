@@ -6,28 +6,23 @@ import functools
 from collections.abc import Sequence
 from typing import Any, cast
 
-from onnx import NodeProto, helper
+from onnx import helper
 
 from .... import ops
-from ....framework.types.dtypes import (
-    FLOAT32,
-    FLOAT64,
-    DType,
-    computing_dtype,
-    is_float,
-    is_half,
-    promote,
-)
+from ....framework.types.dtypes import FLOAT64, DType, computing_dtype, is_float, is_half, promote
 from ....framework.variable import Variable
 from ..importer.node import C, Node, Value, converter
-from ..importer.reading import dtype_of
 
 
 def widest(node: Node, *operands: Variable | None) -> DType:
     """The dtype that narrows no operand, nor the `stash_type`, and is no half."""
     dtypes = [x.dtype for x in operands if x is not None]
-    stashed = [dtype_of(code)] if (code := node.get("stash_type")) else []
-    return computing_dtype(functools.reduce(promote, dtypes + stashed))
+    return computing_dtype(functools.reduce(promote, dtypes, node.dtype("stash_type", dtypes[0])))
+
+
+def upcast(x: Variable) -> Variable:
+    """`x`, as float32 if it is a half."""
+    return ops.cast(x, computing_dtype(x.dtype))
 
 
 def cast_all(dtype: DType, *operands: Variable | None) -> list[Any]:
@@ -44,8 +39,7 @@ def rounding_once(convert: C) -> C:
     def widened(node: Node, *inputs: Variable | None) -> Any:
         if inputs[0] is None or not is_half(half := inputs[0].dtype):
             return convert(node, *inputs)
-        wide = (ops.cast(x, FLOAT32) if x is not None and is_half(x.dtype) else x for x in inputs)
-        found = convert(node, *wide)
+        found = convert(node, *(None if x is None else upcast(x) for x in inputs))
         if isinstance(found, Variable):
             return _rounded(found, half)
         return [_rounded(y, half) for y in found]
@@ -71,14 +65,12 @@ def attention(node: Node, *inputs: Any) -> Sequence[Any]:
     query, _, value = inputs[:3]
     if query.dtype == value.dtype != FLOAT64:
         return node.graph.expand(node.schema, node.proto, inputs)
-    dtype, unscaled = widest(node, query, value), NodeProto()
+    dtype = widest(node, query, value)
     rest = [ops.cast(x, dtype) if x is not None and is_float(x.dtype) else x for x in inputs[1:]]
     width = query.shape[-1] // (node["q_num_heads"] if query.ndim == 3 else 1)
     scale = ops.rsqrt(ops.full((), width, dtype)) if node.get("scale") is None else node["scale"]
-    unscaled.CopyFrom(node.proto)
-    others = [attribute for attribute in node.proto.attribute if attribute.name != "scale"]
-    unscaled.ClearField("attribute")
-    unscaled.attribute.extend([*others, helper.make_attribute("scale", 1.0)])
+    unscaled = helper.make_node("Attention", node.proto.input, node.proto.output, scale=1.0)
+    unscaled.attribute.extend(x for x in node.proto.attribute if x.name != "scale")
     results = node.graph.expand(node.schema, unscaled, [ops.cast(query, dtype) * scale, *rest])
     likes = zip(results, (query, query, value, query), strict=False)
     return [_rounded(y, like.dtype) for y, like in likes]

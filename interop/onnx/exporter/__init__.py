@@ -13,7 +13,7 @@ from ....framework.io.atomic import check_writable
 from ....framework.io.files import GRAPH_SUFFIXES, PathLike, as_path
 from ....framework.program import Program, require_original
 from ....framework.variable import Variable
-from ..extra import require_onnx
+from .. import require_onnx
 
 if TYPE_CHECKING:
     from .graph import Graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -25,22 +25,10 @@ from ....ops.tensor.padding import Pad, Tile
 from ....ops.tensor.ranges import TriangleOp
 from ....ops.tensor.views import slice_axis
 from .reductions import is_short, top
-from .rules import B, known_number, node, result, rule
+from .rules import known_number, node, result, rule
 
 Maybe = Variable | None
-
-
-def float32_rule(*op_types: str) -> Callable[[B], B]:
-    """A rule for ops that onnxruntime has, or has right, only for float32 that is not empty."""
-
-    def add(build: B) -> B:
-        def guarded(op: Op, x: Variable, *others: Maybe) -> Any:
-            return build(op, x, *others) if x.dtype == FLOAT32 and 0 not in x.shape else None
-
-        rule(*op_types)(guarded)
-        return build
-
-    return add
+float32_rule = partial(rule, only_float32=True)
 
 
 # Element by element
@@ -146,12 +134,8 @@ def _nonzero(op: Op, x: Variable) -> Maybe:
 @rule("tril", "triu")
 def _triangle(op: TriangleOp, x: Variable) -> Variable:
     diagonal = ops.full((), op.diagonal, INT64)
-    return node(
-        "Trilu",
-        cast(x, INT64) if x.dtype.kind == "i" else x,
-        diagonal,
-        upper=int(op.type == "triu"),
-    )
+    x = cast(x, INT64) if x.dtype.kind == "i" else x
+    return node("Trilu", x, diagonal, upper=int(op.type == "triu"))
 
 
 @rule("tile")
@@ -243,8 +227,7 @@ def _conv_transpose(
     whole = [(count - 1) * w.stride + w.span for count, w in zip(x.shape[2:], windows, strict=True)]
     cuts = [size - w.before - n for size, w, n in zip(whole, windows, op.lengths, strict=True)]
     pads = [*(w.before for w in windows), *cuts]
-    options = _geometry(windows)
-    options["group"] = op.groups
+    options: dict[str, Any] = _geometry(windows) | {"group": op.groups}
     if all(isinstance(pad, int) and pad >= 0 for pad in pads):
         return result(op, "ConvTranspose", x, weight, bias, **options | {"pads": pads})
     # The result reaches past the last window, or only the run knows where it ends.

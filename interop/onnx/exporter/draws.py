@@ -6,12 +6,13 @@ from functools import reduce
 
 from ....framework.runtime.random import INCREMENT, ROUNDS, signed
 from ....framework.types.dims import product
-from ....framework.types.dtypes import INT32, computing_dtype
+from ....framework.types.dtypes import INT32, INT64, computing_dtype
+from ....framework.types.shapes import TensorType
 from ....framework.variable import Variable
 from ....ops import add, cast, full, reshape
 from ....ops.tensor.creation import iota
 from ....ops.tensor.random import WORD_ROUNDS, Rand
-from .rules import node, random_key, rule
+from .rules import RANDOM_KEY, node, nodes, rule
 
 
 def _shifted(x: Variable, distance: int) -> Variable:
@@ -32,7 +33,8 @@ def mixed(key: Variable, value: Variable) -> Variable:
 
 @rule("rand")
 def _rand(op: Rand) -> Variable:
-    key, bits = mixed(random_key(), full((), signed(op.id))), op.bits[op.dtype.name]
+    (key,) = nodes(RANDOM_KEY, (), [TensorType((), INT64)])
+    key, bits = mixed(key, full((), signed(op.id))), op.bits[op.dtype.name]
     parts, used = [], 0
     for number, count in enumerate(bits):
         positions = iota(product(op.shape)) * len(bits) + number

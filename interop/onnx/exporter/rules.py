@@ -8,13 +8,12 @@ then its decomposition is exported. Results are cast to the op's dtypes afterwar
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
 from ....framework.context import current_block
 from ....framework.operator import OperatorWithKernel
 from ....framework.types.dims import Shape
-from ....framework.types.dtypes import INT32, INT64, DType, computing_dtype, is_float
+from ....framework.types.dtypes import FLOAT32, INT32, DType, computing_dtype, is_float
 from ....framework.types.shapes import TensorType
 from ....framework.variable import Variable
 from ....ops import cast
@@ -25,18 +24,25 @@ Input: TypeAlias = "Variable | Shape | None"  # Sizes stand for a vector of int6
 B = TypeVar("B", bound=Build)
 
 
-@dataclass(frozen=True)
-class Rule:
-    build: Build
-    widens: bool  # whether it gets its inputs `widened`
+RULES: dict[str, Build] = {}
+RANDOM_KEY = "random key"  # a kind of node: the key of this run's draws, in this trip of any loops
 
 
-RULES: dict[str, Rule] = {}
+def rule(*op_types: str, widens: bool = True, only_float32: bool = False) -> Callable[[B], B]:
+    """Decorator: register a rule. If it `widens`, it gets its inputs `widened`.
 
+    With `only_float32` it applies only to float32 that is not empty. onnxruntime has many ops for
+    nothing else, or has them wrong.
+    """
 
-def rule(*op_types: str, widens: bool = True) -> Callable[[B], B]:
     def add(build: B) -> B:
-        RULES.update(dict.fromkeys(op_types, Rule(build, widens)))
+        def prepared(op: OperatorWithKernel, *inputs: Variable) -> Any:
+            wide = [widened(x) if widens else x for x in inputs]
+            if only_float32 and (wide[0].dtype != FLOAT32 or 0 in wide[0].shape):
+                return None
+            return build(op, *op.arguments(wide))
+
+        RULES.update(dict.fromkeys(op_types, prepared))
         return build
 
     return add
@@ -58,25 +64,14 @@ class OnnxOp(OperatorWithKernel):
     operands: Sequence[Input]
 
 
-class RandomKey(OperatorWithKernel):
-    """The key of this run's draws, in this trip of the enclosing loops."""
-
-    type = "random_key"
-
-
-def _append(
-    op: OperatorWithKernel, inputs: Sequence[object], types: Sequence[TensorType]
-) -> tuple[Variable, ...]:
-    op.inputs = tuple(x for x in inputs if isinstance(x, Variable))
-    current_block().append(op, types)
-    return op.outputs
-
-
 def nodes(
     kind: str, inputs: Sequence[Input], types: Sequence[TensorType], **options: Any
 ) -> tuple[Variable, ...]:
     """The outputs of a node, which have `types`."""
-    return _append(OnnxOp(kind=kind, options=options, operands=inputs), inputs, types)
+    op = OnnxOp(kind=kind, options=options, operands=inputs)
+    op.inputs = tuple(x for x in inputs if isinstance(x, Variable))
+    current_block().append(op, types)
+    return op.outputs
 
 
 def node(
@@ -96,10 +91,6 @@ def node(
 def result(op: OperatorWithKernel, kind: str, *inputs: Input, **options: Any) -> Variable:
     """The output of a node that has the shape of the op's own."""
     return node(kind, *inputs, shape=op.outputs[0].shape, **options)
-
-
-def random_key() -> Variable:
-    return _append(RandomKey(), (), [TensorType((), INT64)])[0]
 
 
 def known_number(x: Variable) -> float | None:

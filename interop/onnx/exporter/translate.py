@@ -9,6 +9,7 @@ from ....framework.block import Block, OpIds, trace
 from ....framework.composite import CompositeOp
 from ....framework.liveness import needed_ops
 from ....framework.operator import OperatorWithKernel
+from ....framework.rewrite import rewrite_ops
 from ....framework.types import dims
 from ....framework.types.dtypes import FLOAT64, INT64
 from ....framework.types.shapes import TensorType
@@ -22,11 +23,9 @@ from . import composites, elementwise, movement, reductions  # noqa: F401  (They
 from .conditions import add_outputs, require, require_true
 from .draws import mixed
 from .graph import Graph, Value
-from .rules import RULES, OnnxOp, RandomKey, Rule, widened
+from .rules import RANDOM_KEY, RULES, Build, OnnxOp
 
 COUNT = TensorType((), INT64)
-# Results that are always empty need no op, and onnxruntime gets several wrong with them.
-_NOTHING = Rule(lambda op, *_: [zeros(x.shape, x.dtype) for x in op.outputs], widens=False)
 
 
 def run_key(graph: Graph, seed: int) -> Value:
@@ -47,25 +46,11 @@ class Translator:
 
     def call(self, block: Block, inputs: Sequence[Value], named: bool = False) -> list[Value]:
         """The block's outputs. With `named`, values take the names of its variables."""
-        return self._run(block, needed_ops(block.ops, block.outputs), inputs, named)
-
-    def _run(
-        self,
-        block: Block,
-        ops: Sequence[OperatorWithKernel],
-        inputs: Sequence[Value],
-        named: bool = False,
-    ) -> list[Value]:
         values = dict(zip(block.inputs, inputs, strict=True))
-        for op in ops:
-            operands = [values[x] for x in op.inputs]
-            if not self.in_rule:
-                self._keep_conditions(op, operands)
-            results = self._apply(op, operands)
-            for x, value in zip(op.outputs, results, strict=True):
-                values[x] = value
-                if named:
-                    value.name = value.name or x.name
+        rewrite_ops(block, needed_ops(block.ops, block.outputs), values, self._apply, replayed=True)
+        for x, value in values.items():
+            if named and x.op:
+                value.name = value.name or x.name
         return [values[x] for x in block.outputs]
 
     def _keep_conditions(self, op: OperatorWithKernel, inputs: Sequence[Value]) -> None:
@@ -80,7 +65,11 @@ class Translator:
 
     def _apply(self, op: OperatorWithKernel, inputs: list[Value]) -> Sequence[Value]:
         graph = self.graph
+        if not self.in_rule:
+            self._keep_conditions(op, inputs)
         match op:
+            case OnnxOp() if op.kind == RANDOM_KEY:
+                return [self.key]
             case OnnxOp():
                 given = iter(inputs)
                 operands = [
@@ -90,8 +79,6 @@ class Translator:
                 while operands and operands[-1] is None:
                     operands.pop()
                 return graph.add_node(op.kind, operands, len(op.outputs), op.options)
-            case RandomKey():
-                return [self.key]
             case BindDim():
                 graph.dims[op.name] = graph.add("Unsqueeze", inputs[0], graph.vector((0,))), None
                 return []
@@ -103,9 +90,9 @@ class Translator:
                 return self._while_loop(op, inputs)
         rule = RULES.get(op.type)
         if op.type != "full" and not op.binds and all(0 in x.shape for x in op.outputs):
-            rule = _NOTHING
+            rule = _nothing
         if rule and (block := _by_rule(op, rule)).outputs:
-            return replace(self, in_rule=True)._run(block, block.ops, inputs)
+            return replace(self, in_rule=True).call(block, inputs)
         if isinstance(op, CompositeOp):
             return self.call(op.body, inputs)
         self.refused.setdefault(op.type, op)
@@ -168,12 +155,16 @@ class Translator:
         return graph.add_node("Loop", [None, starts, *first, zero], len(op.outputs), {"body": body})
 
 
-def _by_rule(op: OperatorWithKernel, rule: Rule) -> Block:
+def _nothing(op: OperatorWithKernel, *_: Variable) -> list[Variable]:
+    """Results that are always empty need no op, and onnxruntime gets several wrong with them."""
+    return [zeros(x.shape, x.dtype) for x in op.outputs]
+
+
+def _by_rule(op: OperatorWithKernel, rule: Build) -> Block:
     """What the rule builds. It has no outputs if the rule does not apply."""
 
     def build(*inputs: Variable) -> Sequence[Variable]:
-        found = rule.build(op, *op.arguments([widened(x) if rule.widens else x for x in inputs]))
-        if found is None:
+        if (found := rule(op, *inputs)) is None:
             return []
         results = [found] if isinstance(found, Variable) else found
         return [cast(y, x.dtype) for y, x in zip(results, op.outputs, strict=True)]

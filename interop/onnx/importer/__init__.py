@@ -5,7 +5,7 @@ from __future__ import annotations
 from ....framework.hints.calls import checked
 from ....framework.io.files import PathLike, as_path
 from ....framework.program import Program
-from ..extra import require_onnx
+from .. import require_onnx
 
 
 @checked

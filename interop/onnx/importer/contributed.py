@@ -1,4 +1,4 @@
-"""The schemas of ops that onnxruntime adds to the standard, and which `onnx` does not know."""
+"""Schemas that `onnx` lacks: of onnxruntime's own ops, and of those on trial until opset 9."""
 
 from __future__ import annotations
 

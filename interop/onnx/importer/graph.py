@@ -16,13 +16,14 @@ from ....framework.errors import ArgumentError, Error, FileError, Location, Shap
 from ....framework.liveness import needed_ops
 from ....framework.types.dtypes import Array
 from ....framework.variable import Variable
+from ....ops.control.trees import leaves, nested_like
 from ....ops.tensor.checks import Check, check
 from .. import converters as converters
 from . import schemas
 from .known_values import unwieldy
 from .node import Node, Value, find_converter, run_time_size
 from .ordering import in_order, label_of
-from .stacks import Passed, resized, tensors_of, values_like
+from .stacks import Passed, resized
 
 if TYPE_CHECKING:
     from .model import Model
@@ -81,13 +82,13 @@ class Graph:
 
     def checked(self, values: Sequence[Passed]) -> list[Passed]:
         """The values behind what this block assumes, on which even their shapes may rest."""
-        block, tensors = current_block(), tensors_of(values)
+        block, tensors = current_block(), leaves(values)
         for position, x in enumerate(tensors if self.model.assumptions[block] else ()):
             needed = set(needed_ops(block.ops, [x]))
             for valid in self.model.assumptions[block]:
                 if x.op and valid.op not in needed:
                     tensors[position] = x = check(x, valid, "the import assumed otherwise")
-        return values_like(values, tensors)
+        return nested_like(values, tensors)
 
     def stored(self, name: str, array: Array) -> Variable:
         """A function's constants are never weights, and each call has its own."""
@@ -144,10 +145,9 @@ class Graph:
         self, schema: OpSchema | None, node: NodeProto, inputs: Sequence[Value]
     ) -> list[Value]:
         """Build an op from the function that the standard gives it."""
-        tensors = [x for x in inputs if x is None or isinstance(x, Variable)]
-        if schema is None or not schemas.has_function(schema) or len(tensors) < len(inputs):
+        if schema is None or not schemas.has_function(schema):
             raise ArgumentError("the op is not supported")
-        function = schemas.function_of(schema, node, tensors, self.opsets[schema.domain])
+        function = schemas.function_of(schema, node, inputs, self.opsets[schema.domain])
         return self._call(function, node, inputs)
 
     def _call(
@@ -159,7 +159,7 @@ class Graph:
         body = Graph(
             self.model,
             {**self.opsets, **schemas.opsets_of(function.opset_import)},
-            ChainMap(values),
+            self.values.new_child(values) if any(schemas.subgraphs(node)) else ChainMap(values),
             {x.name: x for x in (*function.attribute_proto, *node.attribute)},
             self.depth + 1,
             self.path,
@@ -186,13 +186,13 @@ class Graph:
 
 
 def _is_empty(value: Value) -> TypeGuard[Passed]:
-    return value is not None and any(0 in x.shape for x in tensors_of([value]))
+    return value is not None and any(0 in x.shape for x in leaves(value))
 
 
 def _blurred(value: Passed) -> Passed:
     """The value with a dim that the run binds in place of each size of 0."""
-    zero, tensors = run_time_size(ops.constant(0)), tensors_of([value])
+    zero, tensors = run_time_size(ops.constant(0)), leaves(value)
     for position, x in enumerate(tensors):
         for axis in (axis for axis, size in enumerate(x.shape) if size == 0):
             tensors[position] = resized(tensors[position], axis, zero)
-    return values_like([value], tensors)[0]
+    return nested_like(value, tensors)

@@ -27,8 +27,10 @@ def declare_input(info: onnx.ValueInfoProto, default: Array | None = None) -> Va
     tensor = info.type.tensor_type
     if not tensor.HasField("shape") or len(tensor.shape.dim) > MOST_AXES:
         raise FileError(f"{what} needs a declared rank, of at most {MOST_AXES}")
+    # A default need not have the size that other inputs give a dim, so its own dims are unnamed.
+    shape = [s if default is None or isinstance(s, int) else None for s in _declared_shape(info)]
     try:
-        return data(info.name, _declared_shape(info), dtype_of(tensor.elem_type), default=default)
+        return data(info.name, shape, dtype_of(tensor.elem_type), default=default)
     except Error as error:
         raise FileError(f"{what}: {error.message}") from error
 

@@ -17,12 +17,13 @@ import numpy as np
 
 from ....framework.block import Block
 from ....framework.composite import CompositeOp
-from ....framework.operator import OperatorWithKernel
+from ....framework.operator import OperatorWithKernel, is_ours
 from ....framework.runtime.interpreter import Run
 from ....framework.types import dims
 from ....framework.types.dims import Dim, Size
 from ....framework.types.dtypes import BOOL, Array, DType, is_float, widened
 from ....framework.variable import Variable
+from ....ops.control.blocks import ControlFlowOp
 
 Known: TypeAlias = "Array | None"
 
@@ -77,7 +78,6 @@ _RULES: dict[str, Callable[..., Size | None]] = {
     **dict.fromkeys(("floor", "ceil", "round", "trunc", "check"), lambda x, *_: x),
 }
 _COMBINERS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
-_MOVERS = {"identity", "reshape", "transpose", "expand", "slice", "split", "concat", "gather"}
 
 
 def unwieldy(sizes: Sequence[Size | None]) -> set[Dim]:
@@ -89,7 +89,7 @@ def unwieldy(sizes: Sequence[Size | None]) -> set[Dim]:
     }
 
 
-class Folder:
+class KnownValues:
     """Evaluates variables. `given` has values for some that no op makes."""
 
     def __init__(self, given: Mapping[Variable, Array]) -> None:
@@ -118,7 +118,7 @@ class Folder:
 
     def _results(self, op: OperatorWithKernel) -> Sequence[Known]:
         cost = sum(map(_count, op.outputs)) if op.type != "constant" else 0
-        if not _is_foldable(op) or cost > max(self._room, _MAX_SYMBOLIC):
+        if not _is_evaluable(op) or cost > max(self._room, _MAX_SYMBOLIC):
             return [None] * len(op.outputs)
         results = _apply(op, [self._values[x] for x in op.inputs])
         self._room -= sum(x.size for x in results if x is not None and cost)
@@ -128,7 +128,7 @@ class Folder:
 def _sources(x: Variable) -> Sequence[Variable]:
     """What `x` is computed from, or the variable of an enclosing block that it stands for."""
     if x.op:
-        return x.op.inputs if _is_foldable(x.op) else ()
+        return x.op.inputs if _is_evaluable(x.op) else ()
     return [] if (origin := x.block.origin(x)) is x else [origin]
 
 
@@ -136,9 +136,9 @@ def _count(x: Variable) -> float:
     return math.inf if dims.symbols_of(x.shape) else math.prod(map(int, x.shape))
 
 
-def _is_foldable(op: OperatorWithKernel) -> bool:
+def _is_evaluable(op: OperatorWithKernel) -> bool:
     """Whether evaluating it is cheap, and gives the same in every run and every mode."""
-    if op.random or (any(op.blocks()) and not isinstance(op, CompositeOp)):
+    if op.random or op.communicates or isinstance(op, ControlFlowOp) or not is_ours(type(op)):
         return False
     return op.type == "constant" or all(_count(x) <= _MAX_ELEMENTS for x in op.outputs)
 
@@ -150,12 +150,9 @@ def _apply(op: OperatorWithKernel, inputs: Sequence[Known]) -> Sequence[Known]:
         return _call(op.body, inputs)
     if plain:
         return Run().apply(op, arrays)
-    if all(x is None for x in inputs) and inputs:
-        return [None] * len(op.outputs)
-    if any(_count(x) > _MAX_SYMBOLIC for x in (*op.inputs, *op.outputs)):
-        return [None] * len(op.outputs)
-    results = _symbolic(op, list(map(_as_objects, op.inputs, inputs)))
-    if results is None:
+    is_large = any(_count(x) > _MAX_SYMBOLIC for x in (*op.inputs, *op.outputs))
+    is_hopeless = is_large or (inputs and all(x is None for x in inputs))
+    if is_hopeless or not (results := _symbolic(op, list(map(_as_objects, op.inputs, inputs)))):
         return [None] * len(op.outputs)
     return [_settled(np.asarray(r, object), x) for r, x in zip(results, op.outputs, strict=True)]
 
@@ -163,7 +160,7 @@ def _apply(op: OperatorWithKernel, inputs: Sequence[Known]) -> Sequence[Known]:
 def _call(body: Block, inputs: Sequence[Known]) -> list[Known]:
     values = dict(zip(body.inputs, inputs, strict=True))
     for op in body.ops:
-        found = _apply(op, [values[x] for x in op.inputs]) if _is_foldable(op) else ()
+        found = _apply(op, [values[x] for x in op.inputs]) if _is_evaluable(op) else ()
         values.update(zip(op.outputs, found or [None] * len(op.outputs), strict=True))
     return [values[x] for x in body.outputs]
 
@@ -176,7 +173,7 @@ def _symbolic(op: Any, inputs: list[Array]) -> Sequence[Any] | None:
         if not all(isinstance(index, int) for index in inputs[1].flat):
             return None
         inputs[1] = inputs[1].astype(np.int64)
-    if op.type in _MOVERS and not op.symbols:
+    if (op.is_view or op.type in ("concat", "gather")) and not op.symbols:
         result = op.kernel(np, *inputs)
         return result if op.gives_tuple else [result]
     if op.type in _COMBINERS and inputs[0].size:

@@ -25,7 +25,7 @@ from . import schemas
 from .forks import Attempt, best_of
 from .graph import NONSENSE, Graph, cause
 from .inputs import declare_input, has_open_shape, inputs_with_defaults, lists_all_weights
-from .known_values import Folder
+from .known_values import KnownValues
 from .reading import TensorReader, dtype_of
 from .stacks import only_tensors
 from .weights import Roles
@@ -40,7 +40,7 @@ _PINNED = (
 class Imported(NamedTuple):
     program: Program
     outputs: list[Variable]
-    folded: set[str]  # the inputs whose given values the program is built for
+    pinned: set[str]  # the inputs whose given values the program is built for
     guessed: bool  # whether it chose between the ranks of an If without knowing the condition
 
 
@@ -52,15 +52,15 @@ def import_model(
     `given` has values for inputs. One is used only if a shape, an axis or the like depends on it.
     """
 
-    def build(attempt: Attempt, folds_defaults: bool) -> Imported:
+    def build(attempt: Attempt, pins_defaults: bool) -> Imported:
         with program_guard(Program()):
-            return Model(proto, path, attempt, folds_defaults).build(given or {})
+            return Model(proto, path, attempt, pins_defaults).build(given or {})
 
     try:
         if inputs_with_defaults(proto) and not lists_all_weights(proto):
             with suppress(FileError):  # It may need the value of a default, such as an axis.
-                return best_of(partial(build, folds_defaults=False))
-        return best_of(partial(build, folds_defaults=True))
+                return best_of(partial(build, pins_defaults=False))
+        return best_of(partial(build, pins_defaults=True))
     except (Error, *NONSENSE) as error:
         raise FileError(f"cannot load {path or 'the ONNX model'}: {cause(error)}") from error
 
@@ -68,12 +68,12 @@ def import_model(
 class Model:
     """What all graphs of one model share.
 
-    With `folds_defaults`, converters see the defaults of inputs as constants. An input whose
+    With `pins_defaults`, converters see the defaults of inputs as constants. An input whose
     default they looked at then takes no other value.
     """
 
     def __init__(
-        self, proto: onnx.ModelProto, path: Path | None, attempt: Attempt, folds_defaults: bool
+        self, proto: onnx.ModelProto, path: Path | None, attempt: Attempt, pins_defaults: bool
     ) -> None:
         if not proto.HasField("graph") or not proto.graph.output:
             raise FileError("it is no ONNX model, or its graph has no outputs")
@@ -91,9 +91,9 @@ class Model:
             (schemas.domain_of(f.domain), f.name, f.overload): f for f in proto.functions
         }
         self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
-        self.optional, self.folds_defaults = inputs_with_defaults(proto), folds_defaults
+        self.optional, self.pins_defaults = inputs_with_defaults(proto), pins_defaults
         self.defaults: dict[Variable, Array] = {}  # those that count as constants
-        self.constants, self.settings = Folder(self.defaults), Folder(self.starts)
+        self.constants, self.settings = KnownValues(self.defaults), KnownValues(self.starts)
         self.joint_sizes: dict[Size, set[Size]] = {}  # a broadcast size, and its parts
         self.named: set[Variable] = set()  # those that have their names from the model
         self.attempt = attempt
@@ -122,8 +122,8 @@ class Model:
         for x in self.settings.used:
             if isinstance(x, Parameter):
                 x.trainable = False
-        folded = {x.name for x in inputs if x in self.settings.used}
-        return Imported(self.block.program, outputs, folded, bool(self.attempt.forks))
+        pinned = {x.name for x in inputs if x in self.settings.used}
+        return Imported(self.block.program, outputs, pinned, bool(self.attempt.forks))
 
     def _pin_defaults(self, graph: Graph) -> None:
         """Refuse another value for an input whose default the program is built for."""
@@ -155,16 +155,17 @@ class Model:
 
     def _optional_input(self, info: onnx.ValueInfoProto, default: Array) -> Variable:
         """With a fixed shape it is state, so runs that do not feed it share the work on it."""
-        if has_open_shape(info) and not self.roles.is_weight(info.name, default):
+        is_state = self._is_state(info.name, default)
+        if has_open_shape(info) and not (is_state and info.name in self.roles.in_layers):
             self._vacated(info.name)
-            x = declare_input(info, default)
+            x, is_state = declare_input(info, default), False
             self.named.add(x)
         else:
             x = self._new_state(info.name, default)
             x.feedable = True
-        if self.folds_defaults and not self._is_state(info.name, default):
+        if self.pins_defaults and not is_state:
             self.defaults[x] = default
-        if self.folds_defaults or self._is_state(info.name, default):
+        if self.pins_defaults or is_state:
             self.starts[x] = default
         return x
 

@@ -14,11 +14,12 @@ from .... import ops
 from ....framework.errors import ArgumentError, DTypeError, Error
 from ....framework.types import dims
 from ....framework.types.dims import Dim, Shape, Size
-from ....framework.types.dtypes import INT64, Array, is_integer, widened
+from ....framework.types.dtypes import INT64, Array, DType, is_integer, widened
 from ....framework.types.limits import MOST_AXES
 from ....framework.variable import Variable
 from ....ops.tensor.checks import bind_dim
 from .known_values import unwieldy
+from .reading import dtype_of
 from .stacks import Passed
 
 if TYPE_CHECKING:
@@ -34,6 +35,11 @@ MAX_SIZES = 4096  # in one list, such as that of a Split
 
 class ValueNeeded(Error):
     """An input that only a run knows, where a converter needs its value to build anything."""
+
+
+def root_of(error: BaseException) -> BaseException:
+    """What a converter raised, before each enclosing node and the file added their names."""
+    return root_of(error.__cause__) if error.__cause__ else error
 
 
 def converter(*op_types: str, since: int = 1) -> Callable[[C], C]:
@@ -107,6 +113,10 @@ class Node:
         if (value := self.get(name, allowed[0])) not in allowed:
             raise ArgumentError(f"its {name} is {value!r}, not one of {list(allowed)}")
         return value
+
+    def dtype(self, name: str, default: DType | None = None) -> DType:
+        """The dtype that an attribute names. Without a `default` it must be given."""
+        return dtype_of(self[name]) if default is None or self.get(name) else default
 
     # The values of inputs
 

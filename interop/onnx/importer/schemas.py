@@ -68,10 +68,8 @@ class Survey:
     def check(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> None:
         size = self._size(graph.node, opsets, 0)
         if self.missing:
-            names = (
-                name + (f" ({count} nodes)" if count > 1 else "")
-                for name, count in sorted(self.missing.items())
-            )
+            found = sorted(self.missing.items())
+            names = (name + f" ({count} nodes)" * (count > 1) for name, count in found)
             remedy = _NCHWC * any(name.startswith("com.microsoft.nchwc.") for name in self.missing)
             raise FileError(f"it has ops that are not supported: {', '.join(names)}{remedy}")
         if size > self._written + MAX_EXPANSION:
@@ -110,9 +108,7 @@ def has_function(schema: Any) -> bool:
     return schema.has_function or schema.has_context_dependent_function
 
 
-def function_of(
-    schema: Any, node: NodeProto, inputs: Sequence[Variable | None], opset: int
-) -> FunctionProto:
+def function_of(schema: Any, node: NodeProto, inputs: Sequence[Value], opset: int) -> FunctionProto:
     """The body that ONNX gives an op, for these attributes and inputs."""
     dependent = schema.context_dependent_function_opset_versions
     versions = [*schema.function_opset_versions, *dependent]
@@ -134,9 +130,9 @@ def function_of(
     return function
 
 
-def _type_proto(x: Variable | None) -> onnx.TypeProto:
-    if x is None:
-        return onnx.TypeProto()
+def _type_proto(x: Value) -> onnx.TypeProto:
+    if not isinstance(x, Variable):
+        return onnx.TypeProto() if x is None else helper.make_sequence_type_proto(onnx.TypeProto())
     shape = [str(size) if isinstance(size, Dim) else size for size in x.shape]
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), shape)
 

@@ -1,14 +1,14 @@
 """ONNX's sequences as plain tensors, which is how they pass through a branch or a loop.
 
-A sequence of a fixed length is a tuple of variables. Any other is a `Stack`.
+A sequence of a fixed length is a list of variables. Any other is a `Stack`. Both are trees of
+variables, which `leaves` takes apart and `nested_like` puts together again.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Collection, Sequence
+from typing import NamedTuple, TypeAlias
 
 from .... import ops
 from ....framework.errors import ArgumentError, DTypeError, ShapeError
@@ -17,12 +17,12 @@ from ....framework.types.dims import Size
 from ....framework.types.dtypes import INT64
 from ....framework.types.shapes import as_axis
 from ....framework.variable import Variable
+from ....ops.control.trees import leaves, nested_like
 from ....ops.tensor.checks import bind_dim, check
 from ....ops.tensor.creation import iota
 from ....ops.tensor.views import pad_axis, slice_axis
 
-Tensors: TypeAlias = tuple[Variable, ...]
-Items: TypeAlias = "Tensors | Stack"  # one of ONNX's sequences
+Items: TypeAlias = "list[Variable] | Stack"  # one of ONNX's sequences
 Passed: TypeAlias = "Variable | Items"  # what a subgraph takes and gives
 
 _UNEVEN = "tensors that are joined must agree on axis {0}, but one has {value} and another more"
@@ -39,8 +39,7 @@ def resized(x: Variable, axis: int, size: Size) -> Variable:
     return x if x.shape[axis] == size else pad_axis(x, axis, 0, size)
 
 
-@dataclass(frozen=True)
-class Stack:
+class Stack(NamedTuple):
     """A sequence as one tensor, with an item at each position of its first axis.
 
     Items may differ in size. They are then padded at the end, and for such an axis of the items
@@ -79,16 +78,13 @@ class Stack:
 
     def with_sizes(self, axes: Collection[int]) -> Stack:
         """The same sequence, with `sizes` for at least these axes."""
-        sizes = [
-            ops.full(self.length, size, INT64) if known is None and axis in axes else known
-            for axis, (size, known) in enumerate(
-                zip(self.padded.shape[1:], self.sizes, strict=True)
-            )
-        ]
+        sizes = list(self.sizes)
+        for axis in sorted(set(axes) - self.uneven.keys()):
+            sizes[axis] = ops.full(self.length, self.padded.shape[axis + 1], INT64)
         return Stack(self.padded, tuple(sizes))
 
     def select(self, positions: Variable) -> Stack:
-        return _rebuilt(self, (ops.index_select(x, 0, positions) for x in tensors_of([self])))
+        return nested_like(self, (ops.index_select(x, 0, positions) for x in leaves(self)))
 
     def item(self, position: Variable) -> Variable:
         x = ops.index_select(self.padded, 0, position)
@@ -121,45 +117,18 @@ def _joined(parts: Sequence[Stack]) -> Stack:
     uneven = {axis for axis, column in enumerate(columns) if len(set(column)) > 1}
     uneven.update(*(part.uneven for part in parts))
     parts = [part.with_sizes(uneven) for part in parts]
-    rows = [tensors_of([part]) for part in parts]
+    rows = [leaves(part) for part in parts]
     for axis in sorted(uneven):
         largest = functools.reduce(dims.maximum, dict.fromkeys(columns[axis]))
         for row in rows:
             row[0] = resized(row[0], axis + 1, largest)
-    return _rebuilt(parts[0], map(ops.concat, zip(*rows, strict=True)))
-
-
-def tensors_of(values: Iterable[Passed]) -> list[Variable]:
-    """The variables that these values are made of."""
-    found: list[Variable] = []
-    for x in values:
-        if isinstance(x, Stack):
-            found += [x.padded, *x.uneven.values()]
-        else:
-            found += x if isinstance(x, tuple) else [x]
-    return found
+    return nested_like(parts[0], map(ops.concat, zip(*rows, strict=True)))
 
 
 def only_tensors(values: Sequence[Passed]) -> list[Variable]:
     if not all(isinstance(x, Variable) for x in values):
         raise DTypeError("it gives a sequence as an output, which must be a tensor")
-    return tensors_of(values)
-
-
-def values_like(models: Iterable[Passed], tensors: Iterable[Variable]) -> list[Passed]:
-    """The inverse of `tensors_of`, for values that have the forms of `models`."""
-    rest = iter(tensors)
-
-    def like(model: Passed) -> Passed:
-        if isinstance(model, Stack):
-            return _rebuilt(model, rest)
-        return tuple(next(rest) for _ in model) if isinstance(model, tuple) else next(rest)
-
-    return [like(model) for model in models]
-
-
-def _rebuilt(model: Stack, tensors: Iterator[Variable]) -> Stack:
-    return Stack(next(tensors), tuple(None if x is None else next(tensors) for x in model.sizes))
+    return leaves(values)
 
 
 def in_common_form(value: Passed, other: Passed, local: Collection[str]) -> Passed:
@@ -171,15 +140,15 @@ def in_common_form(value: Passed, other: Passed, local: Collection[str]) -> Pass
         raise DTypeError("a value cannot be a tensor at one time and a sequence at another")
     if isinstance(value, Variable) or isinstance(other, Variable):
         return value
-    if isinstance(value, tuple) and isinstance(other, tuple) and len(value) == len(other):
+    if isinstance(value, list) and isinstance(other, list) and len(value) == len(other):
         return value
     if isinstance(other, Stack):
         shapes, uneven = [other.padded.shape[1:]], set(other.uneven)
     else:
         shapes, uneven = [x.shape for x in other], set()
-    if not tensors_of([value]):
+    if not leaves(value):
         shape = [size if dims.symbols_of([size]).isdisjoint(local) else 0 for size in shapes[0]]
-        value = Stack.even(ops.zeros((0, *shape), tensors_of([other])[0].dtype))
-    elif isinstance(value, tuple):
+        value = Stack.even(ops.zeros((0, *shape), leaves(other)[0].dtype))
+    elif isinstance(value, list):
         value = Stack.of(value)
     return value if uneven <= value.uneven.keys() else value.with_sizes(uneven)

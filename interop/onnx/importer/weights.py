@@ -52,7 +52,7 @@ class Roles:
         self.statistics = {
             x for n in nodes if n.op_type == "BatchNormalization" for x in n.input[3:]
         }
-        in_layers = {
+        self.in_layers = {
             name
             for node in nodes
             for position, name in enumerate(node.input)
@@ -69,7 +69,7 @@ class Roles:
             constants = {
                 name for node in nodes if node.op_type == "Constant" for name in node.output
             }
-            self.candidates -= constants - (set() if is_pytorch else in_layers)
+            self.candidates -= constants - (set() if is_pytorch else self.in_layers)
         # An optimizer makes initializers of those nodes, under their old names.
         self.candidates -= {
             x.name for x in graph.initializer if _PYTORCH_CONSTANT.fullmatch(x.name)

@@ -72,6 +72,7 @@ BROADCASTS = {
     "None": (1, lambda: rows("y") - og.data("x", [None, 1])),
     "-1": (1, lambda: predicted(-1) - rows("y", -1)),
     "one name": (1, lambda: predicted("batch") - rows("y")),
+    "time major": (1, lambda: og.data("x", [5, None, 1])[-1] - rows("y")),
     "fixed": (1, lambda: predicted(8) - rows("y", 8)),
     "one fixed": (1, lambda: predicted(None) - rows("y", 8)),
     "in a composite": (1, lambda: og.lerp(predicted(None), rows("y"), 0.5)),

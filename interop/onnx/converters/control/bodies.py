@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ..... import ops
-from .....framework.block import Block, trace
+from .....framework.block import Block
 from .....framework.context import building_with
 from .....framework.rewrite import replay_ops
 from .....framework.types import dims
@@ -14,14 +15,9 @@ from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType
 from .....framework.variable import Variable
-from .....ops.control.blocks import bound_in, drop_unused
-from ...importer.stacks import Passed, in_common_form, tensors_of
-
-
-def traced(build: Callable[..., Sequence[Variable]], types: Sequence[TensorType]) -> Block:
-    block = trace(build, [("carry", type) for type in types])
-    drop_unused(block)
-    return block
+from .....ops.control.blocks import bound_in, trace_nest
+from .....ops.control.trees import leaves, nested_like
+from ...importer.stacks import Passed, in_common_form
 
 
 @dataclass
@@ -30,17 +26,16 @@ class Body:
 
     block: Block
     results: list[Passed]
-    varying: frozenset[str] = frozenset()  # the dims of its inputs that each call must bind
+    varying: frozenset[str]  # the dims of its inputs that each call must bind
 
     @staticmethod
-    def of(build: Callable[..., Sequence[Passed]], types: Sequence[TensorType] = ()) -> Body:
-        results: list[Passed] = []
+    def of(build: Callable, types: Iterable[TensorType] = (), varying: Iterable[str] = ()) -> Body:
         inputs = [("carry", type) for type in types]
-        return Body(trace(lambda *x: results.extend(build(*x)) or (), inputs), results)
+        return Body(*trace_nest(build, inputs, "a subgraph"), frozenset(varying))
 
     @property
     def outputs(self) -> list[Variable]:
-        return tensors_of(self.results)
+        return leaves(self.results)
 
     @property
     def local(self) -> set[str]:
@@ -56,10 +51,12 @@ class Body:
             for position, other in enumerate(others):
                 self.results[position] = in_common_form(self.results[position], other, local)
 
-    def call(self, *inputs: Variable, sizes: Sequence[Size] = ()) -> list[Variable]:
-        """Copy it into the current block, and give its `outputs`, then the values of `sizes`."""
+    def call(self, wanted: Any, inputs: Sequence[Variable] = ()) -> Any:
+        """Copy into the current block what computes `wanted`, a tree of its variables and sizes."""
         with building_with(block=self.block):
-            values = [ops.full((), size, INT64) for size in sizes]
-        outputs = [self.block.resolve(x) for x in self.outputs]
+            found = [
+                x if isinstance(x, Variable) else ops.full((), x, INT64) for x in leaves(wanted)
+            ]
+        outputs = list(map(self.block.resolve, found))
         given = dict(zip(self.block.inputs, [*inputs, *self.block.captures], strict=True))
-        return replay_ops(self.block.ops, given, [*outputs, *values])
+        return nested_like(wanted, replay_ops(self.block.ops, given, outputs))

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 from ..... import ops
 from .....framework.errors import ArgumentError, FileError
 from .....framework.types.dims import Size
 from .....framework.variable import Variable
-from .....ops.control.blocks import as_predicate, share_captures
-from .....ops.control.branches import Cond
-from ...importer.node import Node, converter, run_time_size
-from ...importer.stacks import EmptySequence, Passed, resized, values_like
-from .bodies import Body, traced
+from .....ops.control.blocks import as_predicate
+from .....ops.control.trees import nested_like
+from ...importer.node import Node, converter, root_of, run_time_size
+from ...importer.stacks import EmptySequence, Passed, resized
+from .bodies import Body
 
 _BRANCHES = {True: "then_branch", False: "else_branch"}
 
@@ -44,7 +44,7 @@ def branch(node: Node, condition: Variable) -> Sequence[Passed]:
                 "this run needs the other; export the model with a fixed size on that axis"
             )
             return _assumed(node, holds, taken, bodies[taken], why)
-    return values_like(one.results, _either(holds, one, other))
+    return nested_like(one.results, _either(holds, one, other))
 
 
 def _buildable_branches(node: Node) -> dict[bool, Body]:
@@ -54,13 +54,9 @@ def _buildable_branches(node: Node) -> dict[bool, Body]:
         try:
             bodies[taken] = Body.of(partial(node.graph.run, node, name, []))
         except FileError as error:
-            if not _is_for_emptiness(error) or not (taken or bodies):
+            if not isinstance(root_of(error), EmptySequence) or not (taken or bodies):
                 raise
     return bodies
-
-
-def _is_for_emptiness(error: BaseException) -> bool:
-    return _is_for_emptiness(error.__cause__) if error.__cause__ else type(error) is EmptySequence
 
 
 def _side_of_fork(node: Node, holds: Variable, lower: bool) -> bool:
@@ -75,7 +71,7 @@ def _side_of_fork(node: Node, holds: Variable, lower: bool) -> bool:
 def _assumed(node: Node, holds: Variable, taken: bool, body: Body, why: str) -> list[Passed]:
     """The results of one branch, and a check that refuses a run which takes the other."""
     node.graph.assume(holds if taken else ops.logical_not(holds), why)
-    return node.graph.checked(values_like(body.results, body.call()))
+    return node.graph.checked(body.call(body.results))
 
 
 def _either(holds: Variable, *bodies: Body) -> Sequence[Variable]:
@@ -84,26 +80,15 @@ def _either(holds: Variable, *bodies: Body) -> Sequence[Variable]:
     for position, pair in enumerate(zip(*(body.outputs for body in bodies), strict=True)):
         for axis, both in enumerate(zip(*(x.shape for x in pair), strict=True)):
             if any(map(Body.is_local, bodies, both)):
-                builders = (partial(_size_in, *side) for side in zip(bodies, both, strict=True))
-                sizes[position, axis] = run_time_size(_cond(holds, *builders)[0])
+                builders = (partial(Body.call, *side) for side in zip(bodies, both, strict=True))
+                sizes[position, axis] = run_time_size(ops.cond(holds, *builders))
             elif both[0] != both[1]:
                 sizes[position, axis] = run_time_size(ops.where(holds, *both))
 
     def fitted(body: Body) -> list[Variable]:
-        outputs = body.call()
+        outputs = body.call(body.outputs)
         for (position, axis), size in sizes.items():
             outputs[position] = resized(outputs[position], axis, size)
         return outputs
 
-    return _cond(holds, *(partial(fitted, body) for body in bodies))
-
-
-def _size_in(body: Body, size: Size) -> list[Variable]:
-    """Only the ops that decide the size will run for this."""
-    return body.call(sizes=[size])[-1:]
-
-
-def _cond(holds: Variable, *builders: Callable[[], Sequence[Variable]]) -> Sequence[Variable]:
-    if_true, if_false = (traced(build, ()) for build in builders)
-    captured = share_captures(if_true, if_false)
-    return Cond(if_true=if_true, if_false=if_false)(holds, *captured)
+    return ops.cond(holds, *(partial(fitted, body) for body in bodies))

@@ -1,4 +1,4 @@
-"""Loop and Scan."""
+"""Loop: finding the forms and the dims that its variables have on every trip."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType, as_shape
 from .....framework.variable import Variable
 from .....ops.control.blocks import as_predicate
-from .....ops.control.loops import Scan
-from ...importer.known_values import Folder
+from .....ops.control.trees import leaves, nested_like
+from ...importer.known_values import KnownValues
 from ...importer.node import Node, converter
 from ...importer.ordering import reads
-from ...importer.stacks import Passed, Stack, in_common_form, only_tensors, tensors_of, values_like
-from .bodies import Body, traced
-from .trips import Axis, Trips, guarded
+from ...importer.stacks import Passed, Stack, in_common_form, only_tensors
+from .bodies import Body
+from .trips import Axis, Trips
 
 
 class _RankChanges(ShapeError):
@@ -41,7 +41,7 @@ def loop(
         for i, x in enumerate(first)
         if not isinstance(x, Variable) and _is_appended_to(node["body"], i)
     }
-    variables = [() if i in lists else x for i, x in enumerate(first)]
+    variables = [[] if i in lists else x for i, x in enumerate(first)]
     carries, early = [ops.zeros((), INT64), holds, *variables], []
     try:
         body, carries = _settled(node, carries, lists)
@@ -49,25 +49,22 @@ def loop(
         why = f"{error.message}. So it was imported for at least one trip, and this run makes none"
         node.graph.assume(_goes_on(carries, limit), why)
         once, count = _trip(node, carries, [], lists), len(carries)
-        results = values_like(once.results, once.call(*tensors_of(carries)))
+        results = once.call(once.results, leaves(carries))
         (body, carries), early = _settled(node, results[:count], lists), results[count:]
-    trips = Trips(body, tensors_of(carries), limit, _unless_certain(node, _goes_on(carries, limit)))
+    starts = _goes_on(carries, limit)
+    trips = Trips(body, leaves(carries), limit, None if node.constant(starts) else starts)
     last, stacks = trips.run(_length(node, trips))
-    for position, y in enumerate(tensors_of(early)):
-        stacks[position] = Stack.of((y,), stacks[position])
-    results = values_like(carries, last)[2:]
+    for position, y in enumerate(leaves(early)):
+        stacks[position] = Stack.of([y], stacks[position])
+    results = nested_like(carries, last)[2:]
     for (i, before), items in zip(lists.items(), stacks, strict=False):
         results[i] = Stack.of(before, items)
     return [*results, *(y.stacked() for y in stacks[len(lists) :])]
 
 
 def _goes_on(carries: Sequence[Passed], limit: Variable | None) -> Variable:
-    number, holds = tensors_of(carries[:2])
+    number, holds = leaves(carries[:2])
     return holds if limit is None else ops.logical_and(holds, number < limit)
-
-
-def _unless_certain(node: Node, holds: Variable) -> Variable | None:
-    return None if node.constant(holds) else holds
 
 
 def _is_appended_to(body: GraphProto, position: int) -> bool:
@@ -127,31 +124,29 @@ def _trip(
     def build(*tensors: Variable) -> list[Passed]:
         ranks = [len(info.type.tensor_type.shape.dim) for info in node["body"].input[:2]]
         scalars = [ops.reshape(x, (1,) * rank) for x, rank in zip(tensors, ranks, strict=False)]
-        inputs = [*scalars, *values_like(first, tensors)[2:]]
+        inputs = [*scalars, *nested_like(first, tensors)[2:]]
         goes_on, *results = node.graph.run(node, "body", inputs)
         count = len(first) - 2
         if len(results) < count:
             raise ArgumentError(f"its body gives fewer than its {count} loop variables")
-        carries = [() if i in lists else x for i, x in enumerate(results[:count])]
-        ys = [*tensors_of(results[i] for i in lists), *only_tensors(results[count:])]
+        carries = [[] if i in lists else x for i, x in enumerate(results[:count])]
+        ys = [*leaves([results[i] for i in lists]), *only_tensors(results[count:])]
         return [tensors[0] + 1, as_predicate(goes_on, "its condition"), *carries, *ys]
 
-    body = Body.of(build, [type_of(*entry) for entry in enumerate(tensors_of(first))])
-    body.varying = frozenset(names.values())
-    return body
+    return Body.of(build, [type_of(*x) for x in enumerate(leaves(first))], names.values())
 
 
 def _changing_axes(body: Body, first: Sequence[Passed]) -> list[list[Axis]]:
     """In groups that start with one size and change alike, as the layers of a cache do."""
     for position, pair in enumerate(zip(first[2:], body.results[2:], strict=False)):
-        for x, y in zip(*(tensors_of([value]) for value in pair), strict=False):
+        for x, y in zip(*map(leaves, pair), strict=False):
             what = f"loop variable {position} starts as {x.type}, and the body gives {y.type}"
             if x.dtype != y.dtype:
                 raise DTypeError(f"{what}, but it must keep its type")
             if x.ndim != y.ndim:
                 raise _RankChanges(f"{what}, but a program's ranks are fixed")
     groups = defaultdict(list)
-    carries = body.outputs[: len(tensors_of(first))]
+    carries = body.outputs[: len(leaves(first))]
     for position, (x, y) in enumerate(zip(body.block.inputs, carries, strict=False)):
         for axis, (before, after) in enumerate(zip(x.shape, y.shape, strict=True)):
             if before != after or body.is_local(before):
@@ -162,7 +157,7 @@ def _changing_axes(body: Body, first: Sequence[Passed]) -> list[list[Axis]]:
 def _length(node: Node, trips: Trips) -> Size | None:
     """The number of trips, if the body cannot end the loop and a scan would be of use."""
     body = trips.body
-    again = Folder({body.block.inputs[1]: np.array(True)}).value(body.outputs[1])
+    again = KnownValues({body.block.inputs[1]: np.array(True)}).value(body.outputs[1])
     if trips.limit is None or again is None or again.tolist() is not True:
         return None
     counted = ops.where(
@@ -172,31 +167,3 @@ def _length(node: Node, trips: Trips) -> Size | None:
     if stacks or trips.extents or node.graph.model.constants.value(counted) is not None:
         return node.sizes(counted)[0]
     return None
-
-
-@converter("Scan", since=9)
-def scan(node: Node, *inputs: Variable) -> Sequence[Variable]:
-    count = len(inputs) - node["num_scan_inputs"]
-    if not 0 <= count < len(inputs):
-        raise ArgumentError(f"it cannot scan {node['num_scan_inputs']} of {len(inputs)} inputs")
-
-    def layouts(side: str, values: Sequence[Variable]) -> list[tuple[Variable, int, int]]:
-        lists = [node.get(f"scan_{side}_{x}") or [0] * len(values) for x in ("axes", "directions")]
-        if any(len(given) != len(values) for given in lists):
-            raise ArgumentError(f"it needs an axis and a direction for each scanned {side}")
-        return list(zip(values, *lists, strict=True))
-
-    xs = [
-        ops.movedim(ops.flip(x, axis) if backward else x, axis, 0)
-        for x, axis, backward in layouts("input", inputs[count:])
-    ]
-    types = [*(x.type for x in inputs[:count]), *(TensorType(x.shape[1:], x.dtype) for x in xs)]
-    step = traced(lambda *values: only_tensors(node.graph.run(node, "body", values)), types)
-    op = Scan(step=step, carries=count, sequences=len(xs), length=xs[0].shape[0])
-    starts = _unless_certain(node, ops.constant(op.length) > 0)
-    outputs = guarded(op, [*inputs[:count], *xs, *step.captures], starts)
-    ys = [
-        ops.movedim(ops.flip(y, 0) if backward else y, 0, axis)
-        for y, axis, backward in layouts("output", outputs[count:])
-    ]
-    return [*outputs[:count], *ys]

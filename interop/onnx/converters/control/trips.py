@@ -17,23 +17,30 @@ from typing import TypeAlias
 
 from ..... import ops
 from .....compiler.passes.trimming import trim
-from .....framework.block import Block
+from .....framework.block import Block, trace
 from .....framework.errors import ArgumentError
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
+from .....framework.types.shapes import TensorType
 from .....framework.variable import Variable
-from .....ops.control.blocks import share_captures
+from .....ops.control.blocks import drop_unused, share_captures
 from .....ops.control.branches import outer_requirements
 from .....ops.control.loops import Scan, WhileLoop
 from .....ops.tensor.checks import BindDim, bind_dim
 from .....ops.tensor.views import slice_axis
 from ...importer.stacks import Stack, resized
-from .bodies import Body, traced
+from .bodies import Body
 
 Axis: TypeAlias = tuple[int, int]  # the position of a tensor, and one of its axes
 
 _GROWTH, _SLACK = 4, 32  # An axis that outgrows its room gets `_GROWTH * size + _SLACK`.
+
+
+def traced(build: Callable[..., Sequence[Variable]], types: Sequence[TensorType]) -> Block:
+    block = trace(build, [("carry", type) for type in types])
+    drop_unused(block)
+    return block
 
 
 def guarded(
@@ -45,10 +52,8 @@ def guarded(
     outputs: list[Variable] = []
 
     def idle() -> list[Variable]:
-        return [
-            *inputs[: loop.carries],
-            *(ops.zeros(y.shape, y.dtype) for y in outputs[loop.carries :]),
-        ]
+        stacks = (ops.zeros(y.shape, y.dtype) for y in outputs[loop.carries :])
+        return [*inputs[: loop.carries], *stacks]
 
     return ops.cond(starts, lambda: outputs.extend(loop(*inputs)) or outputs, idle)
 
@@ -74,9 +79,8 @@ class Trips:
         self.limit = limit  # of the number of trips
         self.starts = starts  # whether there is a first trip, unless that is certain
         carried, stacked = [], []
-        for position, x in enumerate(
-            [*body.block.inputs[: len(first)], *body.outputs[len(first) :]]
-        ):
+        tensors = [*body.block.inputs[: len(first)], *body.outputs[len(first) :]]
+        for position, x in enumerate(tensors):
             extents = carried if position < len(first) else stacked
             for axis, size in enumerate(x.shape):
                 if same := next((extent for extent in extents if extent.dim == size), None):
@@ -143,21 +147,15 @@ class Trips:
         def trip(*carries: Variable) -> list[Variable]:
             for extent, size in zip(self.carried, carries[count:], strict=False):
                 BindDim(name=str(extent.dim))(size)
-            inputs = _with_sizes(
-                carries[:count], self.carried, [extent.dim for extent in self.carried]
-            )
-            found = body.call(*inputs, sizes=[extent.given for extent in self.extents])
-            tensors, sizes = found[: len(body.outputs)], found[len(body.outputs) :]
-            tensors = _with_sizes(tensors, self.extents, capacities, resized)
+            inputs = _with_sizes(carries[:count], self.carried, [x.dim for x in self.carried])
+            tensors, sizes = body.call((body.outputs, [x.given for x in self.extents]), inputs)
+            tensors = _with_sizes(tensors, self.extents, capacities, pads=True)
             peaks = map(ops.maximum, carries[count + carried :], sizes)
             return [*tensors[:count], *sizes[:carried], *peaks, *tensors[count:], *sizes[carried:]]
 
         sizes = self._first_sizes()
-        first = [
-            *_with_sizes(self.first, self.carried, capacities, resized),
-            *sizes[:carried],
-            *sizes,
-        ]
+        padded = _with_sizes(self.first, self.carried, capacities, pads=True)
+        first = [*padded, *sizes[:carried], *sizes]
         return first, traced(trip, [x.type for x in first])
 
     def _while(
@@ -207,19 +205,16 @@ class Trips:
         return loop(*first, *captured)[1 : 2 + count]
 
 
-def _head(x: Variable, axis: int, size: Size) -> Variable:
-    return slice_axis(x, axis, 0, size)
-
-
 def _with_sizes(
     tensors: Sequence[Variable],
     extents: Sequence[_Extent],
     sizes: Sequence[Size],
-    resize: Callable[[Variable, int, Size], Variable] = _head,
+    pads: bool = False,
 ) -> list[Variable]:
-    """The tensors, with the axes of each extent brought to its one of `sizes`."""
+    """The tensors, with each extent cut off at its one of `sizes`, or padded to it if `pads`."""
     tensors = list(tensors)
     for extent, size in zip(extents, sizes, strict=False):
         for position, axis in extent.axes:
-            tensors[position] = resize(tensors[position], axis, size)
+            x = tensors[position]
+            tensors[position] = resized(x, axis, size) if pads else slice_axis(x, axis, 0, size)
     return tensors

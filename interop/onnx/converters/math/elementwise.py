@@ -1,4 +1,4 @@
-"""Arithmetic, logic, comparisons, casts and activations."""
+"""Arithmetic, logic, comparisons and casts."""
 
 from __future__ import annotations
 
@@ -9,31 +9,24 @@ from collections.abc import Callable
 import numpy as np
 
 from ..... import ops
-from .....framework.types.dtypes import FLOAT64, INT64, Array, DType, computing_dtype, is_float
+from .....framework.types.dtypes import FLOAT64, Array, DType, computing_dtype, is_float
 from .....framework.types.shapes import as_axis
 from .....framework.variable import Variable
-from .....ops.neural.spatial import per_channel
 from ...importer.node import Node, converter
-from ...importer.reading import dtype_of
 from ...importer.stacks import Passed
 from ..precision import cast_all, rounding_once, widest
 
+_NAMESAKES = (
+    *("abs", "neg", "reciprocal", "sqrt", "exp", "expm1", "log1p", "floor", "ceil", "round"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
+)
 _UNARY = {
-    **{
-        name.capitalize(): getattr(ops, name)
-        for names in (
-            "abs neg reciprocal sqrt exp floor ceil round relu sigmoid",
-            "sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh expm1 log1p",
-        )
-        for name in names.split()
-    },
+    **{name.capitalize(): getattr(ops, name) for name in _NAMESAKES},
     "Erf": lambda x: ops.cast(ops.erf(x), x.dtype),
     "IsNaN": ops.isnan,
     "Sign": lambda x: ops.where(ops.isnan(x), x, ops.sign(x)) if is_float(x.dtype) else ops.sign(x),
     "Not": ops.logical_not,
     "BitwiseNot": ops.bitwise_not,
-    "HardSwish": ops.hardswish,
-    "Softplus": ops.softplus,
 }
 _BINARY: dict[str, Callable[[Variable, Variable], Variable]] = {
     "Add": ops.add,
@@ -129,7 +122,7 @@ def is_inf(node: Node, x: Variable) -> Variable:
 
 @converter("Cast", since=6)
 def cast(node: Node, x: Variable) -> Variable:
-    return ops.cast(x, dtype_of(node["to"]))
+    return ops.cast(x, node.dtype("to"))
 
 
 @converter("CastLike")
@@ -145,60 +138,3 @@ def clip(
         return ops.clip(x, node.get("min", -math.inf), node.get("max", math.inf))
     bounds = [None if bound is None else ops.reshape(bound, ()) for bound in (low, high)]
     return x if low is None and high is None else ops.clip(x, *bounds)
-
-
-@converter("LeakyRelu")
-def leaky_relu(node: Node, x: Variable) -> Variable:
-    return ops.leaky_relu(x, node["alpha"])
-
-
-@converter("PRelu")
-def prelu(node: Node, x: Variable, slope: Variable) -> Variable:
-    if node.opset < 7 and slope.ndim == 1:  # It did not broadcast yet, but went by channels.
-        slope = per_channel(slope, x)
-    return ops.where(x > 0, x, x * ops.expand(slope, x.shape))
-
-
-@converter("Elu")
-def elu(node: Node, x: Variable) -> Variable:
-    return ops.elu(x, node["alpha"])
-
-
-@converter("Softsign")
-@rounding_once
-def softsign(node: Node, x: Variable) -> Variable:
-    return x / (1 + abs(x))
-
-
-@converter("ThresholdedRelu")
-@rounding_once
-def thresholded_relu(node: Node, x: Variable) -> Variable:
-    return ops.where(x > node["alpha"], x, 0)
-
-
-@converter("Selu")
-@rounding_once
-def selu(node: Node, x: Variable) -> Variable:
-    return ops.elu(x, node["alpha"]) * node["gamma"]
-
-
-@converter("HardSigmoid")
-@rounding_once
-def hard_sigmoid(node: Node, x: Variable) -> Variable:
-    return ops.clip(x * node["alpha"] + node["beta"], 0, 1)
-
-
-@converter("Shrink")
-@rounding_once
-def shrink(node: Node, x: Variable) -> Variable:
-    """Its function would round the attributes for integers, where only the result should be."""
-    real = x if is_float(x.dtype) else ops.cast(x, FLOAT64)
-    limit, bias = node["lambd"], node["bias"]
-    moved, bias = (x, int(bias)) if x.dtype == INT64 and bias.is_integer() else (real, bias)
-    above = ops.where(real > limit, moved - bias, 0)
-    return ops.cast(ops.where(real < -limit, moved + bias, above), x.dtype)
-
-
-@converter("Gelu")
-def gelu(node: Node, x: Variable) -> Variable:
-    return ops.gelu(x, node.choice("approximate", "none", "tanh"))

@@ -1,49 +1,22 @@
-"""Running sums and products, identity matrices and determinants."""
+"""Matrix products, identity matrices and determinants."""
 
 from __future__ import annotations
 
 from ..... import ops
 from .....framework.errors import ShapeError
-from .....framework.types.shapes import as_axis
+from .....framework.types.dtypes import FLOAT64, is_float
 from .....framework.variable import Variable
-from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from .....ops.tensor.ranges import positions
-from .....ops.tensor.views import pad_axis, slice_axis
 from ...importer.node import Node, converter
-from ...importer.reading import dtype_of
-from ..precision import rounding_once
-
-
-def _running(node: Node, x: Variable, axis: int) -> Variable:
-    run, neutral = (ops.cumsum, 0) if node.op_type == "CumSum" else (ops.cumprod, 1)
-    y, length = ops.flip(x, axis) if node["reverse"] else x, x.shape[axis]
-    if node["exclusive"]:
-        y = slice_axis(pad_axis(y, axis, 1, length + 1, value=neutral), axis, 0, length)
-    y = ops.cast(run(y, axis), x.dtype)
-    return ops.flip(y, axis) if node["reverse"] else y
-
-
-@converter("CumSum", "CumProd")
-@rounding_once
-def running(node: Node, x: Variable, axis: Variable) -> Variable:
-    """The axis decides no shape, so it may be fed."""
-    axis = ops.reshape(axis, ())
-    if (fixed := node.constant(axis)) is not None:
-        return _running(node, x, as_axis(int(fixed), x.ndim))
-    axis = check(axis, (axis >= -x.ndim) & (axis < x.ndim), f"{x} has no axis {{value}}") % x.ndim
-    y = x
-    for n in range(x.ndim):
-        y = ops.cond(axis == n, lambda n=n: _running(node, x, n), lambda y=y: y)
-    return y
+from ..precision import rounding_once, upcast
 
 
 @converter("EyeLike")
 def eye_like(node: Node, x: Variable) -> Variable:
     if x.ndim != 2:
         raise ShapeError(f"it needs a matrix, not {x}")
-    dtype = dtype_of(code) if (code := node.get("dtype")) else x.dtype
-    return ops.cast(positions(x, 1) - positions(x, 0) == node["k"], dtype)
+    return ops.cast(positions(x, 1) - positions(x, 0) == node["k"], node.dtype("dtype", x.dtype))
 
 
 @converter("Det")
@@ -66,3 +39,44 @@ def determinant(node: Node, x: Variable) -> Variable:
         return a, ops.where(best == k, pivot, -pivot)[..., 0, 0]
 
     return ops.prod(ops.scan(eliminate, matrices, iota(size))[1], 0)
+
+
+def plus(x: Variable, *terms: Variable | None) -> Variable:
+    """`x` plus the terms that are given, each of which must broadcast to it."""
+    for term in terms:
+        x = x if term is None else x + ops.expand(term, x.shape)
+    return x
+
+
+@converter("MatMul")
+def matmul(node: Node, x: Variable, y: Variable) -> Variable:
+    return ops.matmul(*node.broadcast(x, y, keep=2))
+
+
+@converter("Gemm")
+@rounding_once
+def gemm(node: Node, x: Variable, y: Variable, bias: Variable | None) -> Variable:
+    if y.ndim != 2 or (x.ndim != 2 and node.opset < 29):
+        raise ShapeError(f"it needs two matrices, not {x} and {y}")
+    x = ops.swapaxes(x, -1, -2) if node["transA"] and x.ndim > 1 else x
+
+    def scaled(value: Variable, factor: float) -> Variable:
+        if factor == 1:
+            return value
+        if is_float(value.dtype):
+            return value * factor
+        is_whole = factor.is_integer() and abs(factor) < 2**31
+        return value * int(factor) if is_whole else ops.cast(value, FLOAT64) * factor
+
+    result = scaled(x @ (y.T if node["transB"] else y), node["alpha"])
+    if bias is not None and node["beta"]:
+        result = plus(result, scaled(bias, node["beta"]))
+    return ops.cast(result, x.dtype)
+
+
+@converter("Einsum")
+def einsum(node: Node, *operands: Variable) -> Variable:
+    """One product sums in float32 by itself, but a chain of them would round on the way."""
+    dtype = operands[0].dtype
+    wide = map(upcast, operands) if len(operands) > 2 else operands
+    return ops.cast(ops.einsum(node["equation"], *wide), dtype)

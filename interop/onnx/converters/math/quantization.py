@@ -21,9 +21,9 @@ from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from .....ops.tensor.views import along
 from ...importer.node import Node, converter
-from ...importer.reading import dtype_of
-from ..neural.layers import matmul
 from ..neural.windows import conv
+from ..precision import upcast
+from .matrices import matmul
 
 
 def _along(values: Variable, x: Variable, axis: int) -> Variable:
@@ -45,24 +45,24 @@ def _spread(node: Node, values: Variable, x: Variable) -> Variable:
 def _saturated(x: Variable, zero: Variable | int, dtype: DType) -> Variable:
     if not is_integer(dtype):
         raise DTypeError(f"it quantizes to integers, not to {dtype}")
-    shifted = ops.round(ops.cast(x, computing_dtype(x.dtype))) + zero
+    shifted = ops.round(upcast(x)) + zero
     low, high = (extreme(dtype, highest=end) for end in (False, True))
     return ops.cast(ops.clip(shifted, low, high), dtype)
 
 
 @converter("QuantizeLinear")
 def quantize(node: Node, x: Variable, scale: Variable, zero: Variable | None) -> Variable:
-    precision = dtype_of(code) if (code := node.get("precision")) else scale.dtype
+    precision = node.dtype("precision", scale.dtype)
     precision = precision if is_float(precision) else FLOAT64
     ratio = ops.cast(x, precision) / ops.cast(_spread(node, scale, x), precision)
     if zero is not None:
         return _saturated(ratio, _spread(node, zero, x), zero.dtype)
-    return _saturated(ratio, 0, dtype_of(code) if (code := node.get("output_dtype")) else UINT8)
+    return _saturated(ratio, 0, node.dtype("output_dtype", UINT8))
 
 
 @converter("DequantizeLinear")
 def dequantize(node: Node, x: Variable, scale: Variable, zero: Variable | None) -> Variable:
-    dtype = dtype_of(code) if (code := node.get("output_dtype")) else scale.dtype
+    dtype = node.dtype("output_dtype", scale.dtype)
     steps = x if zero is None else ops.cast(x, INT32) - _spread(node, zero, x)
     return ops.cast(ops.cast(steps, computing_dtype(dtype)) * _spread(node, scale, x), dtype)
 
@@ -96,8 +96,7 @@ def quantized_matmul(node: Node, *inputs: Variable) -> Variable:
     x, x_scale, x_zero, y, y_scale, y_zero, scale, zero = inputs
     total = integer_matmul(node, x, y, x_zero, y_zero)
     x_scale, y_scale, scale = (
-        _along(ops.cast(s, computing_dtype(s.dtype)), total, axis)
-        for s, axis in ((x_scale, -2), (y_scale, -1), (scale, -2))
+        _along(upcast(s), total, axis) for s, axis in ((x_scale, -2), (y_scale, -1), (scale, -2))
     )
     return _saturated(total * (x_scale * y_scale / scale), _along(zero, total, -2), zero.dtype)
 

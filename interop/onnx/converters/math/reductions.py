@@ -1,4 +1,4 @@
-"""Reductions."""
+"""Reductions, and running sums and products."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from .....framework.types.dtypes import FLOAT64, INT64, is_float
 from .....framework.types.shapes import as_axes, as_axis
 from .....framework.variable import Variable
 from .....ops.reduce.reduction import Max, Min
+from .....ops.tensor.checks import check
+from .....ops.tensor.views import pad_axis, slice_axis
 from ...importer.node import Node, converter
 from ..precision import rounding_once
 
@@ -66,3 +68,26 @@ def position(node: Node, x: Variable) -> Variable:
     if node.get("select_last_index"):
         return ops.subtract(x.shape[axis] - 1, find(ops.flip(x, axis), axis, keepdims))
     return find(x, axis, keepdims)
+
+
+def _running(node: Node, x: Variable, axis: int) -> Variable:
+    run, neutral = (ops.cumsum, 0) if node.op_type == "CumSum" else (ops.cumprod, 1)
+    y, length = ops.flip(x, axis) if node["reverse"] else x, x.shape[axis]
+    if node["exclusive"]:
+        y = slice_axis(pad_axis(y, axis, 1, length + 1, value=neutral), axis, 0, length)
+    y = ops.cast(run(y, axis), x.dtype)
+    return ops.flip(y, axis) if node["reverse"] else y
+
+
+@converter("CumSum", "CumProd")
+@rounding_once
+def running(node: Node, x: Variable, axis: Variable) -> Variable:
+    """The axis decides no shape, so it may be fed."""
+    axis = ops.reshape(axis, ())
+    if (fixed := node.constant(axis)) is not None:
+        return _running(node, x, as_axis(int(fixed), x.ndim))
+    axis = check(axis, (axis >= -x.ndim) & (axis < x.ndim), f"{x} has no axis {{value}}") % x.ndim
+    y = x
+    for n in range(x.ndim):
+        y = ops.cond(axis == n, lambda n=n: _running(node, x, n), lambda y=y: y)
+    return y

@@ -12,7 +12,6 @@ from .....framework.types.shapes import as_axis
 from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from ...importer.node import Node, converter
-from ...importer.reading import dtype_of
 from ..precision import rounding_once
 
 # The factors of cos(0), cos(angle) and cos(2 * angle).
@@ -67,7 +66,7 @@ def cosine_window(node: Node, size: Variable) -> Variable:
     alpha = node.get("alpha")
     factors = _WINDOWS[node.op_type] if alpha is None else (alpha, -node["beta"])
     terms = (factor * ops.cos(n * angles) for n, factor in enumerate(factors))
-    return ops.cast(sum(terms), dtype_of(node["output_datatype"]))
+    return ops.cast(sum(terms), node.dtype("output_datatype"))
 
 
 @converter("STFT")

@@ -12,6 +12,7 @@ from .....framework.variable import Variable
 from .....ops.neural.softmax import peak_along
 from .....ops.operands import require_dtype
 from .....ops.reduce.reduction import Max, Sum
+from .....ops.tensor.ranges import positions
 from ...importer.node import Node, converter
 
 
@@ -41,10 +42,14 @@ def _softmax(x: Variable, axis: int) -> Variable:
     return ops.cast(powers / ops.where(ops.isinf(rounded), total, rounded), x.dtype)
 
 
-@converter("Softmax", "LogSoftmax")
+def _hardmax(x: Variable, axis: int) -> Variable:
+    return ops.cast(positions(x, axis) == ops.argmax(x, axis, keepdims=True), x.dtype)
+
+
+@converter("Softmax", "LogSoftmax", "Hardmax")
 def softmax(node: Node, x: Variable) -> Variable:
     """Before opset 13 it works on all axes from `axis` on together."""
-    function = _softmax if node.op_type == "Softmax" else _log_softmax
+    function = {"Softmax": _softmax, "LogSoftmax": _log_softmax, "Hardmax": _hardmax}[node.op_type]
     axis = as_axis(node["axis"], x.ndim)
     if node.opset >= 13 or axis == x.ndim - 1:
         return function(x, axis)

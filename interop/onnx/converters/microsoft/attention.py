@@ -16,9 +16,8 @@ from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from ...importer.contributed import contributed
 from ...importer.node import Node
-from .fused import plus
-from .heads import given_together, head_count, join_heads, scale_of, scores_of, split_heads
-from .rotary import rotated
+from ..math.matrices import plus
+from .heads import given_together, head_count, join_heads, rotated, scale_of, scores_of, split_heads
 
 _SHARED: dict[str, Any] = {
     "num_heads": int,
@@ -51,15 +50,13 @@ def attention(
     sizes = node.get("qkv_hidden_sizes") or [weight.shape[-1] // 3] * 3
     parts = ops.split(plus(x @ weight, bias), sizes, -1)
     query, key, value = (split_heads(part, head_count(node)) for part in parts)
-    start = 0 if past is None else past.shape[3]
     if node["do_rotary"]:
+        start = 0 if past is None else past.shape[3]
         angles = _angles(start, x.shape[1], node["rotary_embedding_dim"] or query.shape[3])
         query, key = (rotated(v, ops.cos(angles), ops.sin(angles)) for v in (query, key))
-    if past is not None:
-        key, value = _appended(ops.unbind(past), (key, value))
-    added = _added(node, query, key, start, mask, score_bias)
-    y = ops.scaled_dot_product_attention(query, key, value, added, scale=scale_of(node))
-    return join_heads(y), ops.stack([key, value]) if node.wants(1) else None
+    cache = [] if past is None else ops.unbind(past)
+    y, *present, _ = _attended(node, [query, key, value], cache, mask, score_bias)
+    return y, ops.stack(present) if node.wants(1) else None
 
 
 @contributed(
@@ -83,17 +80,10 @@ def multi_head_attention(
     sizes = [x.shape[-1] * (heads if x.ndim == 4 else 1) for x in parts]
     biases = [None] * 3 if bias is None else ops.split(bias, sizes)
     # Keys and values that come in heads are from a cache, and have had their bias.
-    query, key, value = (
-        x if x.ndim == 4 else split_heads(plus(x, term), heads)
-        for x, term in zip(parts, biases, strict=True)
-    )
-    start = 0
-    if past := given_together(past_key=past_key, past_value=past_value):
-        start, (key, value) = past[0].shape[2], _appended(past, (key, value))
-    added = _added(node, query, key, start, mask, score_bias)
-    y = ops.scaled_dot_product_attention(query, key, value, added, scale=scale_of(node))
-    scores = ops.cast(plus(scores_of(node, query, key), added), y.dtype)
-    return join_heads(y), key, value, scores
+    pairs = zip(parts, biases, strict=True)
+    parts = [x if x.ndim == 4 else split_heads(plus(x, term), heads) for x, term in pairs]
+    past = given_together(past_key=past_key, past_value=past_value)
+    return _attended(node, parts, past, mask, score_bias)
 
 
 def _unpacked(query: Variable, key: Variable | None, value: Variable | None) -> list[Variable]:
@@ -107,10 +97,6 @@ def _unpacked(query: Variable, key: Variable | None, value: Variable | None) -> 
     return parts
 
 
-def _appended(past: Sequence[Variable], new: Sequence[Variable]) -> list[Variable]:
-    return [ops.concat(pair, 2) for pair in zip(past, new, strict=True)]
-
-
 def _angles(start: Size, length: Size, width: Size) -> Variable:
     """Those of GPT-NeoX, [length, width / 2]."""
     if not isinstance(width, int):
@@ -119,15 +105,17 @@ def _angles(start: Size, length: Size, width: Size) -> Variable:
     return ops.outer(ops.cast(iota(length) + start, FLOAT64), rates)
 
 
-def _added(
+def _attended(
     node: Node,
-    query: Variable,
-    key: Variable,
-    start: Size,
+    parts: Sequence[Variable],
+    past: Sequence[Variable],
     mask: Variable | None,
     bias: Variable | None,
-) -> Variable | None:
-    """All that is added to the scores. The first query stands at the position `start`."""
+) -> Sequence[Variable]:
+    """The result, all keys and values, and the scores. `parts` are the query, key and value."""
+    (query, key, value), start = parts, past[0].shape[2] if past else 0
+    if past:
+        key, value = ops.concat([past[0], key], 2), ops.concat([past[1], value], 2)
     (batch, heads, length, _), total = query.shape, key.shape[2]
     wide, added = computing_dtype(query.dtype), None
     if mask is not None:
@@ -142,7 +130,8 @@ def _added(
     if bias is not None:
         bias = ops.expand(ops.cast(bias, wide), (batch, heads, length, total))
         added = bias if added is None else bias + added
-    return added
+    y = ops.scaled_dot_product_attention(query, key, value, added, scale=scale_of(node))
+    return join_heads(y), key, value, ops.cast(plus(scores_of(node, query, key), added), y.dtype)
 
 
 def _unmasked(mask: Variable, shape: Shape, start: Size) -> Variable:

@@ -7,21 +7,14 @@ from typing import Any
 
 from ..... import ops
 from .....framework.errors import ArgumentError, ShapeError
-from .....framework.types.dtypes import computing_dtype
 from .....framework.variable import Variable
 from ...importer.contributed import contributed
 from ...importer.node import Node
-from ..neural.layers import gemm, matmul
-from ..neural.recurrent import ACTIVATIONS
+from ..math.matrices import gemm, matmul, plus
+from ..neural.activations import ACTIVATIONS
 from ..neural.windows import conv
+from ..precision import upcast
 
-_ACTIVATIONS = {
-    **ACTIVATIONS,
-    "hardswish": (ops.hardswish, ()),
-    "clip": (ops.clip, (None, None)),
-    "selu": (lambda x, alpha, gamma: ops.elu(x, alpha) * gamma, (None, None)),
-    "parametricsoftplus": (lambda x, alpha, beta: ops.softplus(x * beta) * alpha, (None, None)),
-}
 _PRODUCT: dict[str, Any] = {"alpha": 1.0, "transA": 0, "transB": 0}
 _WINDOWS: dict[str, Any] = {
     **dict.fromkeys(["kernel_shape", "strides", "dilations", "pads"], list[int]),
@@ -30,27 +23,16 @@ _WINDOWS: dict[str, Any] = {
 }
 
 
-def plus(x: Variable, *terms: Variable | None) -> Variable:
-    """`x` plus the terms that are given, each of which must broadcast to it."""
-    for term in terms:
-        x = x if term is None else x + ops.expand(term, x.shape)
-    return x
-
-
 @contributed("Gelu", "X -> Y")
 @contributed("BiasGelu", "A B -> C")
-def gelu(node: Node, x: Variable, bias: Variable | None = None) -> Variable:
-    return ops.gelu(plus(x, bias))
-
-
 @contributed("FastGelu", "X bias? -> Y")
-def fast_gelu(node: Node, x: Variable, bias: Variable | None) -> Variable:
-    return ops.gelu(plus(x, bias), "tanh")
+def gelu(node: Node, x: Variable, bias: Variable | None = None) -> Variable:
+    return ops.gelu(plus(x, bias), "tanh" if "Fast" in node.op_type else "none")
 
 
 @contributed("GemmFastGelu", "X W bias? -> Y")
 def gemm_fast_gelu(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
-    return fast_gelu(node, x @ weight, bias)
+    return gelu(node, x @ weight, bias)
 
 
 @contributed("QuickGelu", "X -> Y", alpha=1.702)
@@ -82,8 +64,7 @@ def fused_matmul(node: Node, a: Variable, b: Variable) -> Variable:
     if node["alpha"] == 1:
         return matmul(node, *operands)
     # A product of halves may fit their range only once it is scaled.
-    wide = (ops.cast(x, computing_dtype(x.dtype)) for x in operands)
-    return ops.cast(matmul(node, *wide) * node["alpha"], a.dtype)
+    return ops.cast(matmul(node, *map(upcast, operands)) * node["alpha"], a.dtype)
 
 
 def _transposed(node: Node, x: Variable, which: str) -> Variable:
@@ -130,9 +111,9 @@ def channels_last_conv(
 def _activated(node: Node, x: Variable, settings: Sequence[float]) -> Variable:
     if not (name := node.get("activation")):
         return x
-    if name.lower() not in _ACTIVATIONS:
+    if name.lower() not in ACTIVATIONS:
         raise ArgumentError(f"its activation {name!r} is not supported")
-    function, wanted = _ACTIVATIONS[name.lower()]
+    function, wanted = ACTIVATIONS[name.lower()]
     if len(settings) != len(wanted):
         raise ArgumentError(f"its activation {name} takes {len(wanted)} numbers, not {settings}")
     return function(x, *settings)

@@ -17,8 +17,7 @@ from .....ops.tensor.creation import iota
 from .....ops.tensor.views import pad_axis
 from ...importer.contributed import contributed
 from ...importer.node import Node
-from .heads import given_together, head_count, join_heads, scale_of, scores_of, split_heads
-from .rotary import rotated
+from .heads import given_together, head_count, join_heads, rotated, scale_of, scores_of, split_heads
 
 # The attributes of which only the default is supported.
 _FIXED = {
@@ -108,10 +107,8 @@ def group_query_attention(
     query, key, value = _in_heads(node, query, given_together(key=key, value=value))
     past = given_together(past_key=past_key, past_value=past_value)
     step = _Step(query, last, *node.sizes(total), cached=past[0].shape[2] if past else 0)
-    query, key = (
-        _normalized(node, "q", query, query_weight),
-        _normalized(node, "k", key, key_weight),
-    )
+    query = _normalized(node, "q", query, query_weight)
+    key = _normalized(node, "k", key, key_weight)
     if node["do_rotary"]:
         if cos is None or sin is None:
             raise ArgumentError("with do_rotary it needs cos_cache and sin_cache")

@@ -1,4 +1,4 @@
-"""Normalization, and pooling by a norm."""
+"""Normalization."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 from ..... import ops
 from .....framework.errors import ArgumentError
+from .....framework.types.dtypes import FLOAT32
 from .....framework.types.shapes import as_axis
 from .....framework.variable import Variable
 from .....ops.neural.normalization import BatchNorm
+from .....ops.neural.spatial import per_channel
+from ...importer.contributed import contributed
 from ...importer.node import Node, converter
-from ...importer.reading import dtype_of
+from ..math.matrices import plus
 from ..precision import cast_all, rounding_once, widest
-from .windows import Pooling
 
 
 @converter("BatchNormalization")
@@ -36,29 +38,29 @@ def batch_norm(node: Node, x: Variable, *vectors: Variable) -> Sequence[Variable
 
 
 @converter("LayerNormalization", since=17)
-def layer_norm(node: Node, x: Variable, *affine: Variable | None) -> Sequence[Variable]:
-    axis, eps = as_axis(node["axis"], x.ndim), node["epsilon"]
-    shape, (wide, weight, bias) = x.shape[axis:], cast_all(widest(node, x), x, *affine)
-    if all(vector is None or vector.shape == shape for vector in affine):
-        y = ops.layer_norm(wide, shape, weight, bias, eps)
-    else:
-        y = ops.layer_norm(wide, shape, eps=eps) * ops.expand(weight, x.shape)
-        y = y if bias is None else y + ops.expand(bias, x.shape)
-    if not (node.wants(1) or node.wants(2)):
-        return [ops.cast(y, x.dtype)]
-    variance = ops.var(wide, range(axis, x.ndim), keepdims=True, correction=0)
-    statistics = ops.mean(wide, range(axis, x.ndim), keepdims=True), ops.rsqrt(variance + eps)
-    return [ops.cast(y, x.dtype), *cast_all(dtype_of(node["stash_type"]), *statistics)]
-
-
 @converter("RMSNormalization")
-def rms_norm(node: Node, x: Variable, scale: Variable) -> Variable:
-    """The result has the type of the scale."""
-    shape, eps = x.shape[as_axis(node["axis"], x.ndim) :], node["epsilon"]
-    wide, weight = cast_all(widest(node, x, scale), x, scale)
-    if weight.shape == shape:
-        return ops.cast(ops.rms_norm(wide, shape, weight, eps), scale.dtype)
-    return ops.cast(ops.rms_norm(wide, shape, eps=eps) * ops.expand(weight, x.shape), scale.dtype)
+def layer_norm(
+    node: Node, x: Variable, weight: Variable, bias: Variable | None = None
+) -> list[Variable | None]:
+    """The result in the weight's type and, if they are wanted, the mean and the inverse deviation.
+
+    An RMS norm, which onnxruntime calls simplified, takes the mean to be 0.
+    """
+    centers = "RMS" not in node.op_type and "Simplified" not in node.op_type
+    axis, eps, dtype = as_axis(node.get("axis", -1), x.ndim), node["epsilon"], weight.dtype
+    x, weight, bias = cast_all(widest(node, x, weight), x, weight, bias)
+    norm, shape = ops.layer_norm if centers else ops.rms_norm, x.shape[axis:]
+    affine = [vector for vector in (weight, bias) if vector is not None]
+    if all(vector.shape == shape for vector in affine):
+        y = norm(x, shape, *affine, eps=eps)
+    else:
+        y = plus(norm(x, shape, eps=eps) * ops.expand(weight, x.shape), bias)
+    if not (node.wants(1) or node.wants(2)):
+        return [ops.cast(y, dtype), None, None]
+    mean = ops.mean(x, range(axis, x.ndim), keepdims=True)
+    mean = mean if centers else ops.zeros_like(mean)
+    factor = ops.rsqrt(ops.mean(ops.square(x - mean), range(axis, x.ndim), keepdims=True) + eps)
+    return [ops.cast(y, dtype), *cast_all(node.dtype("stash_type", FLOAT32), mean, factor)]
 
 
 @converter("MeanVarianceNormalization", since=9)
@@ -105,12 +107,18 @@ def lp_norm(node: Node, x: Variable) -> Variable:
     return x / ops.where(norm == 0, 1, norm)
 
 
-@converter("LpPool")
-def lp_pool(node: Node, x: Variable) -> Variable:
-    pool = Pooling(node, x)
-    return ops.norm(pool.taken(x), node["p"], pool.taps)
+@contributed("Scale", "x -> y", "", scale=1.0)
+@contributed("ImageScaler", "x -> y", "", scale=1.0, bias=list[float])
+@rounding_once
+def scale(node: Node, x: Variable) -> Variable:
+    y, bias = x * node["scale"], node.get("bias")
+    return y + per_channel(ops.cast(bias, x.dtype), x) if bias else y
 
 
-@converter("GlobalLpPool")
-def global_lp_pool(node: Node, x: Variable) -> Variable:
-    return ops.norm(x, node["p"], range(2, x.ndim), keepdims=True)
+@contributed("MeanVarianceNormalization", "x -> y", "", across_channels=0, normalize_variance=1)
+@rounding_once
+def early_standardize(node: Node, x: Variable) -> Variable:
+    """Before opset 9."""
+    axes = [axis for axis in range(x.ndim) if axis != 1 or node["across_channels"]]
+    y = x - ops.mean(x, axes, keepdims=True)
+    return y / ops.std(x, axes, keepdims=True, correction=0) if node["normalize_variance"] else y

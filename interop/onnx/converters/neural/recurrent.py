@@ -14,26 +14,12 @@ from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from ...importer.node import Node, converter
 from ..precision import rounding_once
+from .activations import ACTIVATIONS
 
 Activation = Callable[[Variable], Variable]
 Carry = tuple[Variable, ...]
 
 _DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-
-# Each activation, with the defaults of the alpha and the beta that it takes.
-ACTIVATIONS: dict[str, tuple[Callable[..., Variable], tuple[float, ...]]] = {
-    "relu": (ops.relu, ()),
-    "tanh": (ops.tanh, ()),
-    "sigmoid": (ops.sigmoid, ()),
-    "softplus": (ops.softplus, ()),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "leakyrelu": (ops.leaky_relu, (0.01,)),
-    "elu": (ops.elu, (1.0,)),
-    "thresholdedrelu": (lambda x, alpha: ops.where(x > alpha, x, 0), (1.0,)),
-    "affine": (lambda x, alpha, beta: x * alpha + beta, (1.0, 0.0)),
-    "scaledtanh": (lambda x, alpha, beta: ops.tanh(x * beta) * alpha, (1.0, 1.0)),
-    "hardsigmoid": (lambda x, alpha, beta: ops.clip(x * alpha + beta, 0, 1), (0.2, 0.5)),
-}
 
 
 @dataclass(frozen=True)
@@ -145,15 +131,18 @@ def _biases(node: Node, both: Variable | None) -> tuple[Variable | None, Variabl
     return (outer, inner) if node.get("linear_before_reset") else (outer + inner, None)
 
 
+def checked_lengths(lengths: Variable, steps: Size) -> Variable:
+    what = "a sequence's length is {value}, but there are {0} steps"
+    return check(lengths, (lengths >= 0) & (lengths <= steps), what, steps)
+
+
 def _scanned(
     cell: _Cell, first: Carry, projected: Variable, lengths: Variable | None, reverse: bool
 ) -> Carry:
     """The hidden state at each step, then the last carry. Past its length a sequence rests."""
     steps, valid = projected.shape[0], None
     if lengths is not None:
-        what = "a sequence's length is {value}, but there are {0} steps"
-        lengths = check(lengths, (lengths >= 0) & (lengths <= steps), what, steps)
-        lengths = ops.reshape(lengths, (projected.shape[1], 1))
+        lengths = ops.reshape(checked_lengths(lengths, steps), (projected.shape[1], 1))
         valid = ops.unsqueeze(iota(steps), (1, 2)) < lengths
         first = tuple(ops.where(lengths > 0, part, 0) for part in first)
 

@@ -12,7 +12,7 @@ from ..... import ops
 from .....framework.errors import ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Size
-from .....framework.types.dtypes import FLOAT64, INT64, computing_dtype, is_float
+from .....framework.types.dtypes import FLOAT64, INT64, is_float
 from .....framework.variable import Variable
 from .....ops.neural.interpolation import cubic_weight
 from .....ops.neural.spatial import Window, per_channel
@@ -20,7 +20,7 @@ from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from .....ops.tensor.ranges import positions
 from ...importer.node import Node, converter, run_time_size
-from ..precision import rounding_once, widest
+from ..precision import rounding_once, upcast, widest
 from .windows import windows_of
 
 
@@ -56,7 +56,7 @@ def _weighted(x: Variable, images: Variable, axes: Sequence[Taps], zeros: bool) 
 
 
 def _reflected(points: Variable, length: Size, corners: bool) -> Variable:
-    """Folded back into the image, at the centers or the outer edges of its border's pixels."""
+    """Mirrored back into the image, at the centers or the outer edges of its border's pixels."""
     low, span = (0, dims.maximum(length - 1, 1)) if corners else (-0.5, length)
     return -abs(ops.remainder(points - low, 2 * span) - span) + span + low
 
@@ -120,7 +120,7 @@ def roi_align(node: Node, x: Variable, rois: Variable, images: Variable) -> Vari
         raise ShapeError(f"{rois} and {images} are no regions of images {x}")
     rois = ops.reshape(rois, (images.shape[0], 4))
     shifted = node.choice("coordinate_transformation_mode", "output_half_pixel", "half_pixel")
-    boxes = ops.cast(rois, computing_dtype(rois.dtype)) * node["spatial_scale"]
+    boxes = upcast(rois) * node["spatial_scale"]
     starts, extents = boxes[:, :2], boxes[:, 2:] - boxes[:, :2]
     if shifted == "half_pixel":
         starts = starts - 0.5

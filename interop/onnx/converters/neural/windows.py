@@ -22,7 +22,7 @@ from ..precision import rounding_once
 Pads = list[tuple[Size, Size]]
 
 
-def per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
+def _per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
     values = node.get(name) or [default] * count
     if len(values) != count:
         raise ArgumentError(f"it needs {count} {name}, not {values}")
@@ -31,11 +31,16 @@ def per_axis(node: Node, name: str, count: int, default: int) -> list[int]:
 
 def windows_of(node: Node, x: Variable, kernel: Shape) -> list[Window]:
     """The windows with the padding that `pads` gives."""
-    rank, sizes = len(kernel), [size for size in kernel if isinstance(size, int)]
-    if not 0 < len(sizes) == rank == x.ndim - 2 or node.get("kernel_shape", sizes) != sizes:
+    sizes = [size for size in kernel if isinstance(size, int)]
+    if not 0 < len(sizes) == len(kernel) == x.ndim - 2 or node.get("kernel_shape", sizes) != sizes:
         raise ShapeError(f"the kernel {list(kernel)} does not fit {x}, or its kernel_shape")
-    strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
-    pads = per_axis(node, "pads", 2 * rank, 0)
+    return windows_for(node, sizes)
+
+
+def windows_for(node: Node, sizes: Sequence[int]) -> list[Window]:
+    rank = len(sizes)
+    strides, dilations = (_per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
+    pads = _per_axis(node, "pads", 2 * rank, 0)
     if node.choice("auto_pad", "NOTSET", "", "VALID", "SAME_UPPER", "SAME_LOWER") == "VALID":
         pads = [0] * 2 * rank
     return list(map(Window, sizes, strides, pads[:rank], pads[rank:], dilations))
@@ -82,7 +87,7 @@ def conv(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Va
 @converter("ConvTranspose")
 def conv_transpose(node: Node, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
     windows = windows_of(node, x, weight.shape[2:])
-    extras, wanted = per_axis(node, "output_padding", len(windows), 0), node.get("output_shape")
+    extras, wanted = _per_axis(node, "output_padding", len(windows), 0), node.get("output_shape")
     pads: Any = []
     wholes = []
     for axis, (w, count, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
@@ -178,7 +183,15 @@ def average_pool(node: Node, x: Variable) -> Variable:
     return ops.sum(pool.taken(x), pool.taps) / counts
 
 
-@converter("GlobalAveragePool", "GlobalMaxPool")
+@converter("LpPool")
+def lp_pool(node: Node, x: Variable) -> Variable:
+    pool = Pooling(node, x)
+    return ops.norm(pool.taken(x), node["p"], pool.taps)
+
+
+@converter("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 def global_pool(node: Node, x: Variable) -> Variable:
+    if node.op_type == "GlobalLpPool":
+        return ops.norm(x, node["p"], range(2, x.ndim), keepdims=True)
     reduce = ops.mean if node.op_type == "GlobalAveragePool" else ops.max
     return reduce(x, range(2, x.ndim), keepdims=True)

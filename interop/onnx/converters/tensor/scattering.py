@@ -14,7 +14,7 @@ from .....ops.tensor.creation import iota
 from .....ops.tensor.indexed import Mode, Scatter
 from .....ops.tensor.ranges import positions
 from ...importer.node import Node, converter
-from ..neural.windows import per_axis, windows_of
+from ..neural.windows import windows_for, windows_of
 from ..precision import rounding_once
 from .slicing import from_front
 
@@ -100,9 +100,7 @@ def col2im(node: Node, x: Variable, image: Variable, block: Variable) -> Variabl
     rank = len(kernel)
     if x.ndim != 3 or len(lengths) != rank:
         raise ShapeError(f"{x} holds no blocks {kernel} of an image {list(lengths)}")
-    strides, dilations = (per_axis(node, name, rank, 1) for name in ("strides", "dilations"))
-    pads = per_axis(node, "pads", 2 * rank, 0)
-    windows = list(map(Window, kernel, strides, pads[:rank], pads[rank:], dilations))
+    windows = windows_for(node, kernel)
     counts = list(map(Window.count, windows, lengths))
     blocks = ops.unflatten(ops.unflatten(x, 2, counts), 1, (-1, *kernel))
     return from_windows(ops.movedim(blocks, range(2, 2 + rank), range(-rank, 0)), windows, lengths)

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from ..... import ops
 from .....framework.errors import ShapeError
 from .....framework.types.dtypes import INT64
-from .....framework.types.shapes import as_axis
 from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from .....ops.tensor.indexing import Nonzero
@@ -20,15 +19,6 @@ from ...importer.node import Node, converter
 def top_k(node: Node, x: Variable, k: Variable | None = None) -> Sequence[Variable]:
     (count,) = [node["k"]] if k is None else node.sizes(ops.reshape(k, ()))
     return ops.topk(x, count, node["axis"], bool(node.get("largest", 1)))
-
-
-@converter("Hardmax")
-def hardmax(node: Node, x: Variable) -> Variable:
-    """Before opset 13 it works on all axes from `axis` on together."""
-    axis = as_axis(node["axis"], x.ndim)
-    rows = x if node.opset >= 13 else ops.flatten(x, axis)
-    hits = positions(rows, axis) == ops.argmax(rows, axis, keepdims=True)
-    return ops.reshape(ops.cast(hits, x.dtype), x.shape)
 
 
 def _places(mask: Variable) -> Variable:

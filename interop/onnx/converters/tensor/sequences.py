@@ -18,21 +18,21 @@ from ...importer.stacks import EmptySequence, Items, Stack, resized
 
 @converter("SequenceEmpty", "SequenceConstruct")
 def construct(node: Node, *items: Variable) -> list[Items]:
-    return [items]
+    return [list(items)]
 
 
 @converter("SplitToSequence")
 def split(node: Node, x: Variable, sizes: Variable | None) -> list[Items]:
     axis = as_axis(node["axis"], x.ndim)
     if sizes is not None and sizes.ndim:
-        return [split_axis(x, axis, node.sizes(sizes))]
+        return [list(split_axis(x, axis, node.sizes(sizes)))]
     length, size = x.shape[axis], 1 if sizes is None else node.sizes(sizes)[0]
     drops = size == 1 and not node["keepdims"]  # Even if it is given, as for PyTorch's `unbind`.
     if dims.is_at_most(size, 0):
         raise ShapeError(f"it cannot split {x} into parts of {size}")
     if isinstance(length, int) and isinstance(size, int) and length <= size * MAX_SIZES:
         parts = ops.split(x, size, axis) if length else ()
-        return [tuple(ops.squeeze(part, axis) if drops else part for part in parts)]
+        return [[ops.squeeze(part, axis) if drops else part for part in parts]]
     count = dims.ceil_divide(length, size)
     shape = (*x.shape[:axis], count, *[size] * (not drops), *x.shape[axis + 1 :])
     padded = ops.movedim(ops.reshape(resized(x, axis, count * size), shape), axis, 0)
@@ -70,18 +70,18 @@ def _computed(count: Size, position: Variable | None, spare: int = 0) -> Variabl
 
 @converter("SequenceAt")
 def item(node: Node, items: Items, position: Variable) -> Variable:
-    if isinstance(items, tuple) and (at := _fixed(node, len(items), position)) is not None:
+    if isinstance(items, list) and (at := _fixed(node, len(items), position)) is not None:
         return items[at]
     return Stack.of(items).item(_computed(_length(items), position))
 
 
 @converter("SequenceInsert")
 def insert(node: Node, items: Items, x: Variable, position: Variable | None) -> list[Items]:
-    if isinstance(items, tuple) and (at := _fixed(node, len(items), position, 1)) is not None:
+    if isinstance(items, list) and (at := _fixed(node, len(items), position, 1)) is not None:
         if len(items) >= MAX_SIZES:
             raise ShapeError(f"a sequence of a fixed length holds at most {MAX_SIZES} tensors")
-        return [(*items[:at], x, *items[at:])]
-    appended, count = Stack.of(items, (x,)), _length(items)
+        return [[*items[:at], x, *items[at:]]]
+    appended, count = Stack.of(items, [x]), _length(items)
     if position is None:
         return [appended]
     place, new = _computed(count, position, 1), iota(count + 1)
@@ -90,7 +90,7 @@ def insert(node: Node, items: Items, x: Variable, position: Variable | None) -> 
 
 @converter("SequenceErase")
 def erase(node: Node, items: Items, position: Variable | None) -> list[Items]:
-    if isinstance(items, tuple) and (at := _fixed(node, len(items), position)) is not None:
+    if isinstance(items, list) and (at := _fixed(node, len(items), position)) is not None:
         return [items[:at] + items[at + 1 :]]
     count = _length(items)
     place, new = _computed(count, position), iota(count - 1)
@@ -105,7 +105,7 @@ def length(node: Node, items: Items) -> Variable:
 @converter("ConcatFromSequence")
 def concat(node: Node, items: Items) -> Variable:
     axis = node["axis"]
-    if isinstance(items, tuple) and items:
+    if isinstance(items, list) and items:
         return (ops.stack if node["new_axis"] else ops.concat)(items, axis)
     stack = Stack.of(items)
     return ops.movedim(stack.stacked(), 0, axis) if node["new_axis"] else stack.concatenated(axis)

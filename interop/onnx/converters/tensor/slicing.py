@@ -17,6 +17,7 @@ from .....ops.tensor.creation import iota
 from .....ops.tensor.joining import split_axis
 from .....ops.tensor.ranges import positions
 from .....ops.tensor.views import slice_axis
+from ...importer.contributed import contributed
 from ...importer.node import Node, converter
 
 _ENDLESS = 2**31 - 1  # Exporters write "to the end" as the largest int32 or int64.
@@ -75,8 +76,9 @@ def split(node: Node, x: Variable, sizes: Variable | None = None) -> Sequence[Va
 
 
 @converter("Slice")
+@contributed("DynamicSlice", "x starts:int ends:int axes:int? -> y", "")
 def sliced(node: Node, x: Variable, *inputs: Variable | None) -> Variable:
-    first, last, along, apart = inputs or (None,) * 4
+    first, last, along, apart = (*inputs, None, None, None, None)[:4]
     starts = node["starts"] if first is None else _bounds(node, first, along)
     ends = node["ends"] if last is None else _bounds(node, last, along)
     axes = as_axes(node.ints(along, "axes") or range(len(starts)), x.ndim)
@@ -154,3 +156,12 @@ def triangle(node: Node, x: Variable, diagonal: Variable | None) -> Variable:
     height = positions(x, x.ndim - 1) - positions(x, x.ndim - 2)
     limit = 0 if diagonal is None else ops.reshape(diagonal, ())
     return ops.where(height >= limit if node["upper"] else height <= limit, x, False)
+
+
+@contributed("Crop", "x -> y", "", border=list[int], scale=list[int])
+def crop(node: Node, x: Variable) -> Variable:
+    if x.ndim != 4:
+        raise ShapeError(f"it needs images, not {x}")
+    left, top, right, bottom = node["border"]
+    height, width = node.get("scale") or (x.shape[2] - top - bottom, x.shape[3] - left - right)
+    return slice_axis(slice_axis(x, 2, top, height), 3, left, width)

@@ -173,6 +173,23 @@ def test_an_input_with_a_default_is_fed_or_not(exe, path, inputs, nodes, other, 
     np.testing.assert_allclose(found, exe.run(program, feeds[1], ["y"])[0], 1e-6)
 
 
+def test_a_default_under_open_dims_gives_way_to_a_feed_of_any_size(exe, path):
+    """As a recurrent model's first state does. It need not have the batch's size itself."""
+    model = model_of(
+        "(float[b, 2] x, float[b, 2] h) => (float[] y) { y = Add(x, h) }", h=floats(1, 2)
+    )
+    program, x = imported(model, path), floats(3, 2)
+    assert not program.parameters()
+    assert_agrees(exe, program, model, {"x": x}, {"x": x, "h": 2 * x})
+
+
+def test_a_layers_weight_stays_one_under_open_dims(path):
+    model = model_of(
+        "(float[b, 2] x, float[2, n] w) => (float[] y) { y = MatMul(x, w) }", w=floats(2, 3)
+    )
+    assert [x.name for x in imported(model, path).parameters()] == ["w"]
+
+
 def test_a_default_that_the_import_needs_takes_no_other_value(exe, path):
     model = model_of("""(float[2, 2] x, int64[1] axes = {0}, float gain = {2}) => (float[] y) {
         total = ReduceSum(x, axes) y = Mul(total, gain)

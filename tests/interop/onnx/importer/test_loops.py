@@ -253,3 +253,17 @@ def test_a_position_outside_a_sequence(exe, path):
 def test_what_is_refused(path, model, message):
     with pytest.raises(og.FileError, match=message):
         imported(model, path)
+
+
+@pytest.mark.parametrize("items", ["SequenceConstruct(x, gain)", "SplitToSequence(x, two)"])
+def test_sequence_map_takes_items_of_any_size_and_outer_values(exe, tmp_path, items):
+    model = model_of(f"""(float[n] x, float[1] gain) => (float[] y, float[] sums) {{
+        two = Constant<value_int = 2>() items = {items}
+        scaled, totals = SequenceMap(items, gain) <
+            body = b(float[?] item, float[1] factor) => (float[?] out, float[1] total) {{
+                chances = Softmax(item) times = Mul(chances, factor)
+                out = Add(times, gain) total = ReduceSum(item) }}>
+        y = ConcatFromSequence<axis = 0>(scaled) sums = ConcatFromSequence<axis = 0>(totals)
+    }}""")
+    feeds = [{"x": floats(n), "gain": floats(1)} for n in (1, 5)]
+    assert_agrees(exe, imported(model, tmp_path / "m.onnx"), model, *feeds)
