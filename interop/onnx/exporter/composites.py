@@ -24,6 +24,7 @@ from ....ops.tensor.checks import BindDim
 from ....ops.tensor.padding import Pad, Tile
 from ....ops.tensor.ranges import TriangleOp
 from ....ops.tensor.views import slice_axis
+from ..names import PAD_MODES
 from .reductions import is_short, top
 from .rules import known_number, node, result, rule
 
@@ -149,10 +150,9 @@ def _pad(op: Pad, x: Variable) -> Maybe:
         return None
     if op.mode == "circular" and dims.symbols_of(x.shape):  # onnxruntime wraps nothing empty.
         return None
-    mode = {"replicate": "edge", "circular": "wrap"}.get(op.mode, op.mode)
     pairs = (0,) * (2 * x.ndim - len(op.amounts)) + op.amounts[::-1]
     fill = ops.full((), op.value, x.dtype)
-    return result(op, "Pad", x, pairs[1::2] + pairs[::2], fill, mode=mode)
+    return result(op, "Pad", x, pairs[1::2] + pairs[::2], fill, mode=PAD_MODES[op.mode])
 
 
 # Layers

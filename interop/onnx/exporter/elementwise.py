@@ -13,26 +13,10 @@ from ....framework.types.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float, 
 from ....framework.variable import Variable
 from ....ops import cast, exp, log, log1p, sqrt, where
 from ....ops.tensor.creation import Cast
+from ..names import BINARY, COMPARISONS, UNARY
 from .rules import known_number, node, result, rule, widened
 
-_SAME = {
-    "add": "Add",
-    "subtract": "Sub",
-    "multiply": "Mul",
-    "divide": "Div",
-    "negative": "Neg",
-    "maximum": "Max",
-    "minimum": "Min",
-    **{name: name.title() for name in ("abs", "floor", "ceil", "round", "sqrt")},
-    **{name: name.title() for name in ("exp", "log", "sin", "cos", "tanh")},
-}
-_COMPARISONS = {
-    "equal": "Equal",
-    "less": "Less",
-    "less_equal": "LessOrEqual",
-    "greater": "Greater",
-    "greater_equal": "GreaterOrEqual",
-}
+_SAME = UNARY | BINARY | {"divide": "Div", "log": "Log", "tanh": "Tanh"}
 
 
 @rule(*_SAME)
@@ -40,9 +24,9 @@ def _same(op: Op, *inputs: Variable) -> Variable:
     return result(op, _SAME[op.type], *inputs)
 
 
-@rule(*_COMPARISONS)
+@rule(*COMPARISONS)
 def _compare(op: Op, x: Variable, y: Variable) -> Variable:
-    return result(op, _COMPARISONS[op.type], x, y, dtype=BOOL)
+    return result(op, COMPARISONS[op.type], x, y, dtype=BOOL)
 
 
 @rule("not_equal")

@@ -21,15 +21,8 @@ from ....ops.tensor.indexed import Gather, Scatter
 from ....ops.tensor.joining import Concat, Split
 from ....ops.tensor.views import PadAxis, Slice, Transpose, pad_axis
 from ....ops.tensor.windows import Fold, Unfold, WindowOp
+from ..names import SCATTER_MODES
 from .rules import node, nodes, result, rule, widened
-
-_REDUCTIONS = {
-    "replace": "none",
-    "add": "add",
-    "multiply": "mul",
-    "maximum": "max",
-    "minimum": "min",
-}
 
 
 def backwards(axis: int) -> list[Shape]:
@@ -169,7 +162,7 @@ def _scatter(op: Scatter, x: Variable, index: Variable, updates: Variable) -> Va
     def scattered(x: Variable, updates: Variable, reduction: str) -> Variable:
         return node("ScatterElements", x, index, updates, axis=op.axis, reduction=reduction)
 
-    found = scattered(x, updates, _REDUCTIONS[op.mode])
+    found = scattered(x, updates, SCATTER_MODES[op.mode])
     if op.mode in ("maximum", "minimum") and is_float(x.dtype):  # NaN must win.
         sizes = scattered(ops.abs(x), ops.abs(updates), "add")
         return ops.where(ops.isnan(sizes), sizes, found)

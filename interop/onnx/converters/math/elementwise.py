@@ -14,14 +14,14 @@ from .....framework.types.shapes import as_axis
 from .....framework.variable import Variable
 from ...importer.node import Node, converter
 from ...importer.stacks import Passed
+from ...names import BINARY, COMPARISONS, UNARY
 from ..precision import cast_all, rounding_once, widest
 
-_NAMESAKES = (
-    *("abs", "neg", "reciprocal", "sqrt", "exp", "expm1", "log1p", "floor", "ceil", "round"),
-    *("sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"),
-)
+_NAMESAKES = ("reciprocal", "expm1", "log1p", "tan", "sinh", "cosh")
+_INVERSES = ("asin", "acos", "atan", "asinh", "acosh", "atanh")
 _UNARY = {
-    **{name.capitalize(): getattr(ops, name) for name in _NAMESAKES},
+    **{theirs: getattr(ops, ours) for ours, theirs in UNARY.items()},
+    **{name.capitalize(): getattr(ops, name) for name in _NAMESAKES + _INVERSES},
     "Erf": lambda x: ops.cast(ops.erf(x), x.dtype),
     "IsNaN": ops.isnan,
     "Sign": lambda x: ops.where(ops.isnan(x), x, ops.sign(x)) if is_float(x.dtype) else ops.sign(x),
@@ -29,23 +29,14 @@ _UNARY = {
     "BitwiseNot": ops.bitwise_not,
 }
 _BINARY: dict[str, Callable[[Variable, Variable], Variable]] = {
-    "Add": ops.add,
-    "Sub": ops.subtract,
-    "Mul": ops.multiply,
+    **{theirs: getattr(ops, ours) for ours, theirs in (BINARY | COMPARISONS).items()},
     "Div": lambda x, y: ops.divide(x, y, rounding_mode=None if is_float(x.dtype) else "trunc"),
-    "Max": ops.maximum,
-    "Min": ops.minimum,
     "And": ops.logical_and,
     "Or": ops.logical_or,
     "Xor": ops.logical_xor,
     "BitwiseAnd": ops.bitwise_and,
     "BitwiseOr": ops.bitwise_or,
     "BitwiseXor": ops.bitwise_xor,
-    "Equal": ops.equal,
-    "Less": ops.less,
-    "LessOrEqual": ops.less_equal,
-    "Greater": ops.greater,
-    "GreaterOrEqual": ops.greater_equal,
 }
 
 

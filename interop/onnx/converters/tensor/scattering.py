@@ -14,18 +14,13 @@ from .....ops.tensor.creation import iota
 from .....ops.tensor.indexed import Mode, Scatter
 from .....ops.tensor.ranges import positions
 from ...importer.node import Node, converter
+from ...names import SCATTER_MODES
 from ..neural.windows import windows_for, windows_of
 from ..precision import rounding_once
 from .slicing import from_front
 
-_MODES: dict[str, Mode] = {
-    "none": "replace",
-    "add": "add",
-    "mul": "multiply",
-    "max": "maximum",
-    "min": "minimum",
-    "mean": "add",
-}
+_MODES: dict[str, Mode] = {theirs: ours for ours, theirs in SCATTER_MODES.items()}
+_MODES["mean"] = "add"
 
 
 def _scattered(

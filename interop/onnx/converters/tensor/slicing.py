@@ -19,9 +19,10 @@ from .....ops.tensor.ranges import positions
 from .....ops.tensor.views import slice_axis
 from ...importer.contributed import contributed
 from ...importer.node import Node, converter
+from ...names import PAD_MODES
 
 _ENDLESS = 2**31 - 1  # Exporters write "to the end" as the largest int32 or int64.
-_PAD_MODES = {"constant": "constant", "reflect": "reflect", "edge": "replicate", "wrap": "circular"}
+_PAD_MODES = {theirs: ours for ours, theirs in PAD_MODES.items()}
 
 
 def from_front(node: Node, index: Variable, size: Size) -> Variable:
