@@ -16,7 +16,7 @@ from ....framework.errors import ArgumentError, Error, FileError, Location, Shap
 from ....framework.liveness import needed_ops
 from ....framework.types.dtypes import Array
 from ....framework.variable import Variable
-from ....ops.control.trees import leaves, nested_like
+from ....ops.control.trees import leaves, tree_like
 from ....ops.tensor.checks import Check, check
 from .. import converters as converters
 from . import schemas
@@ -88,7 +88,7 @@ class Graph:
             for valid in self.model.assumptions[block]:
                 if x.op and valid.op not in needed:
                     tensors[position] = x = check(x, valid, "the import assumed otherwise")
-        return nested_like(values, tensors)
+        return tree_like(values, tensors)
 
     def stored(self, name: str, array: Array) -> Variable:
         """A function's constants are never weights, and each call has its own."""
@@ -195,4 +195,4 @@ def _blurred(value: Passed) -> Passed:
     for position, x in enumerate(tensors):
         for axis in (axis for axis, size in enumerate(x.shape) if size == 0):
             tensors[position] = resized(tensors[position], axis, zero)
-    return nested_like(value, tensors)
+    return tree_like(value, tensors)

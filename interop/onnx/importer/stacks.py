@@ -1,7 +1,7 @@
 """ONNX's sequences as plain tensors, which is how they pass through a branch or a loop.
 
 A sequence of a fixed length is a list of variables. Any other is a `Stack`. Both are trees of
-variables, which `leaves` takes apart and `nested_like` puts together again.
+variables, which `leaves` takes apart and `tree_like` puts together again.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from ....framework.types.dims import Size
 from ....framework.types.dtypes import INT64
 from ....framework.types.shapes import as_axis
 from ....framework.variable import Variable
-from ....ops.control.trees import leaves, nested_like
+from ....ops.control.trees import leaves, tree_like
 from ....ops.tensor.checks import bind_dim, check
 from ....ops.tensor.creation import iota
 from ....ops.tensor.views import pad_axis, slice_axis
@@ -84,7 +84,7 @@ class Stack(NamedTuple):
         return Stack(self.padded, tuple(sizes))
 
     def select(self, positions: Variable) -> Stack:
-        return nested_like(self, (ops.index_select(x, 0, positions) for x in leaves(self)))
+        return tree_like(self, (ops.index_select(x, 0, positions) for x in leaves(self)))
 
     def item(self, position: Variable) -> Variable:
         x = ops.index_select(self.padded, 0, position)
@@ -122,7 +122,7 @@ def _joined(parts: Sequence[Stack]) -> Stack:
         largest = functools.reduce(dims.maximum, dict.fromkeys(columns[axis]))
         for row in rows:
             row[0] = resized(row[0], axis + 1, largest)
-    return nested_like(parts[0], map(ops.concat, zip(*rows, strict=True)))
+    return tree_like(parts[0], map(ops.concat, zip(*rows, strict=True)))
 
 
 def only_tensors(values: Sequence[Passed]) -> list[Variable]:

@@ -15,8 +15,8 @@ from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType
 from .....framework.variable import Variable
-from .....ops.control.blocks import bound_in, trace_nest
-from .....ops.control.trees import leaves, nested_like
+from .....ops.control.blocks import bound_in, trace_tree
+from .....ops.control.trees import leaves, tree_like
 from ...importer.stacks import Passed, in_common_form
 
 
@@ -31,7 +31,7 @@ class Body:
     @staticmethod
     def of(build: Callable, types: Iterable[TensorType] = (), varying: Iterable[str] = ()) -> Body:
         inputs = [("carry", type) for type in types]
-        return Body(*trace_nest(build, inputs, "a subgraph"), frozenset(varying))
+        return Body(*trace_tree(build, inputs, "a subgraph"), frozenset(varying))
 
     @property
     def outputs(self) -> list[Variable]:
@@ -59,4 +59,4 @@ class Body:
             ]
         outputs = list(map(self.block.resolve, found))
         given = dict(zip(self.block.inputs, [*inputs, *self.block.captures], strict=True))
-        return nested_like(wanted, replay_ops(self.block.ops, given, outputs))
+        return tree_like(wanted, replay_ops(self.block.ops, given, outputs))

@@ -10,7 +10,7 @@ from .....framework.errors import ArgumentError, FileError
 from .....framework.types.dims import Size
 from .....framework.variable import Variable
 from .....ops.control.blocks import as_predicate
-from .....ops.control.trees import nested_like
+from .....ops.control.trees import tree_like
 from ...importer.node import Node, converter, root_of, run_time_size
 from ...importer.stacks import EmptySequence, Passed, resized
 from .bodies import Body
@@ -44,7 +44,7 @@ def branch(node: Node, condition: Variable) -> Sequence[Passed]:
                 "this run needs the other; export the model with a fixed size on that axis"
             )
             return _assumed(node, holds, taken, bodies[taken], why)
-    return nested_like(one.results, _either(holds, one, other))
+    return tree_like(one.results, _either(holds, one, other))
 
 
 def _buildable_branches(node: Node) -> dict[bool, Body]:

@@ -16,7 +16,7 @@ from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType, as_shape
 from .....framework.variable import Variable
 from .....ops.control.blocks import as_predicate
-from .....ops.control.trees import leaves, nested_like
+from .....ops.control.trees import leaves, tree_like
 from ...importer.known_values import KnownValues
 from ...importer.node import Node, converter
 from ...importer.ordering import reads
@@ -56,7 +56,7 @@ def loop(
     last, stacks = trips.run(_length(node, trips))
     for position, y in enumerate(leaves(early)):
         stacks[position] = Stack.of([y], stacks[position])
-    results = nested_like(carries, last)[2:]
+    results = tree_like(carries, last)[2:]
     for (i, before), items in zip(lists.items(), stacks, strict=False):
         results[i] = Stack.of(before, items)
     return [*results, *(y.stacked() for y in stacks[len(lists) :])]
@@ -124,7 +124,7 @@ def _trip(
     def build(*tensors: Variable) -> list[Passed]:
         ranks = [len(info.type.tensor_type.shape.dim) for info in node["body"].input[:2]]
         scalars = [ops.reshape(x, (1,) * rank) for x, rank in zip(tensors, ranks, strict=False)]
-        inputs = [*scalars, *nested_like(first, tensors)[2:]]
+        inputs = [*scalars, *tree_like(first, tensors)[2:]]
         goes_on, *results = node.graph.run(node, "body", inputs)
         count = len(first) - 2
         if len(results) < count:
