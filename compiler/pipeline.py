@@ -9,7 +9,7 @@ from ..framework.errors import Error
 from ..framework.types.dims import product
 from ..framework.variable import Variable
 from .ir.builder import StageBuilder
-from .ir.loops import Buffer, Kind, LoopProgram
+from .ir.loops import Buffer, Kind, LoopProgram, Step
 from .passes.equal_dims import unify_dims
 from .passes.loop_merging import merge_loops
 from .passes.merging import merge_equal_ops
@@ -18,7 +18,7 @@ from .passes.simplify import fold_constants, transpose_products
 from .passes.trimming import trim_control_flow
 from .passes.verify import verify
 from .schedule.buffering import to_nodes
-from .schedule.fusion import fuse
+from .schedule.fusion import Unit, fuse
 from .schedule.setup import split_setup
 from .spmd.buckets import bucket_collectives
 from .target import Target
@@ -58,9 +58,11 @@ def _verified(graph: Block, graph_pass: Callable[..., Block]) -> Block:
     return graph
 
 
-def to_loops(graph: Block, kinds: Sequence[Kind], target: Target) -> LoopProgram:
+def to_loops(
+    graph: Block, kinds: Sequence[Kind], target: Target, made_of: dict[Step, Unit] | None = None
+) -> LoopProgram:
     """Lower and fuse a graph of primitives. `kinds` tells its fed inputs from its state."""
-    builder = StageBuilder(target.multiplies_halves)
+    builder = StageBuilder(target)
     inputs = tuple(
         Buffer(x.name, x.dtype, product(x.shape), kind)
         for x, kind in zip(graph.inputs, kinds, strict=True)
@@ -72,13 +74,13 @@ def to_loops(graph: Block, kinds: Sequence[Kind], target: Target) -> LoopProgram
     for value, buffer in zip(builder.call(graph, sources), outputs, strict=True):
         builder.copy(value, builder.source(value.shape, buffer))
     nodes = to_nodes(builder.regions[0], target)
-    once, nodes, kept = ([], nodes, ()) if target.is_gpu else split_setup(nodes)
+    once, nodes, kept = split_setup(nodes) if target.keeps_setup else ([], nodes, ())
     setup = None
     if kept:
-        steps, derived = fuse(once, target, kept)
+        steps, derived = fuse(once, target, kept, made_of)
         read = {buffer for step in steps for buffer in step.buffers()}
         setup = LoopProgram(
             steps, tuple(b for b in inputs if b in read), (), builder.key, derived, kept
         )
-    steps, derived = fuse(nodes, target, kept)
+    steps, derived = fuse(nodes, target, kept, made_of)
     return LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup)

@@ -1,13 +1,17 @@
-"""What the compiler knows of the machine that it compiles for."""
+"""What the compiler knows of the machine that it compiles for.
+
+A `Target` lists the machine's capabilities, and a `Claim` is one of its own kernels for an op. Each
+back end fills in its target: see `executor/cpu/host.py` and `executor/cuda/target.py`.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..framework.operator import OperatorWithKernel
-from ..framework.types.dims import Size
+from ..framework.types.dims import Size, ceil_divide
 from ..framework.types.dtypes import DType
 
 
@@ -40,19 +44,70 @@ def claims_on(place: str) -> tuple[Claim, ...]:
     return tuple(claim for claim in Claim.registered if claim.place == place)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Target:
-    """What the compiler needs to know of a back end."""
+    """What a machine can do. The compiler asks for these capabilities, never which device it is.
 
-    # How many columns of a product it takes at once, given the dtype and how many there are.
-    panel_width: Callable[[DType, Size], int]
-    # Whether a product's operands may both be float16 or both bfloat16. Its sum is float32 anyway.
-    multiplies_halves: bool = False
-    # A GPU wants many short rows and small chunks. It leaves its products to a library, which takes
-    # strided matrices (b as panels of one column) and runs no epilogue.
-    is_gpu: bool = False
-    place: str = "cpu"
-    claims: tuple[Claim, ...] = ()
+    Sizes are in bytes, and 0 stands for something that the machine does not offer to a kernel.
+    """
+
+    place: str  # the kind of place that runs the code: "cpu" or "cuda"
+
+    # The instruction set, by the names of the compiler that turns our code into machine code.
+    triple: str
+    processor: str
+    features: str = ""
+    vector_bytes: int = 0  # the width of a vector register
+    registers: int = 0  # how many of those there are
+    # The dtypes narrower than float32 that it has instructions to multiply and sum.
+    dot_products: tuple[str, ...] = ()
+
+    # Memory on the chip.
+    cache_line: int = 0
+    first_cache: int = 0  # of one core
+    second_cache: int = 0
+    shared_memory: int = 0  # for the threads of one block to pass values through
+
+    # How work is shared out. A kernel's rows are cut into chunks, which run side by side.
+    shares_rows: bool = False  # Many threads can work on one row, so a row need not be long.
+    fewest_rows: int  # Fusing loops into fewer rows would leave too many threads idle.
+    chunk_work: int  # the work that pays for starting a chunk, in additions
+    most_chunks: int
+    summed_rows: int  # the most rows that a chunk of a reduction adds up one by one
+
+    # What its back end brings.
+    # A library that computes its matrix products. It takes strided matrices, and fuses nothing.
+    product_library: str | None = None
+    keeps_setup: bool = False  # It can keep what is computed from fixed weights between runs.
+    # Two targets that differ only in these are one machine, and share their machine code.
+    claims: tuple[Claim, ...] = field(default=(), compare=False, repr=False)
 
     def without_retries(self) -> Target:
         return replace(self, claims=tuple(claim for claim in self.claims if not claim.retries))
+
+    def lanes(self, dtype: DType) -> int:
+        """How many elements a vector holds. Narrow ones are computed in 32 bits."""
+        return self.vector_bytes // max(dtype.itemsize, 4)
+
+    def multiplies(self, dtype: DType) -> bool:
+        """Whether a product takes operands of a narrow dtype as they are, and not as float32.
+
+        Only a library does, since the products that we generate use no dot-product instruction.
+        """
+        return self.product_library is not None and dtype.name in self.dot_products
+
+    def panel_width(self, dtype: DType, columns: Size) -> int:
+        """How many of a product's columns are summed at once, in registers.
+
+        That is as many as fit, unless fewer would waste much less on padding.
+        """
+        if self.product_library:
+            return 1
+        lanes, most = self.lanes(dtype), self.registers // 8
+        if not isinstance(columns, int):
+            return most * lanes
+
+        def time(vectors: int) -> float:  # A narrow tile loads more for each multiplication.
+            return int(ceil_divide(columns, vectors * lanes)) * max(vectors + 0.25, 1.6)
+
+        return min(range(most, 0, -1), key=time) * lanes

@@ -1,72 +1,15 @@
-"""Plans where temporary buffers lie in one arena, so that they share memory over time."""
+"""Places temporary buffers in one arena. Two that are never needed at once may share bytes."""
 
 from __future__ import annotations
 
 import bisect
-import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 
-from ..compiler.ir.loops import Buffer, Control, Kind, Step
+from ..compiler.ir.loops import Buffer
 from ..framework.runtime.allocation import ALIGNMENT
-from ..framework.types import dims
-from ..framework.types.dims import Size
 
-Lifetimes = dict[Buffer, tuple[int, int]]
-
-
-def lifetimes(steps: Sequence[Step]) -> Lifetimes:
-    """The first and the last step that need each temporary buffer."""
-    found: Lifetimes = {}
-    loops: list[tuple[int, int, set[Buffer]]] = []
-    clock = itertools.count()
-
-    def use(buffers: Sequence[Buffer], first: int, last: int) -> None:
-        for buffer in buffers:
-            if buffer.kind is Kind.TEMPORARY:
-                born, dies = found.get(buffer, (first, last))
-                found[buffer] = min(born, first), max(dies, last)
-
-    def visit(steps: Sequence[Step]) -> None:
-        for step in steps:
-            now = next(clock)
-            if not isinstance(step, Control):
-                use(list(step.buffers()), now, now)
-                continue
-            visit(step.first if step.repeats else ())
-            tested = next(clock)
-            use([step.condition], tested, tested)
-            visit(step.second if step.repeats else (*step.first, *step.second))
-            loops.extend([(now, next(clock), set(step.buffers()))] * step.repeats)
-
-    visit(steps)
-    for start, end, used in loops:  # What a loop shares with the outside lives through all trips.
-        shared = [b for b in found if b in used and not start <= found[b][0] <= found[b][1] <= end]
-        use(shared, start, end)
-    return found
-
-
-def with_derived(derived: Mapping[str, Size], sizes: Mapping[str, int]) -> dict[str, int]:
-    """`sizes`, and those of the compiler's own dims that follow from them."""
-    known = dict(sizes)
-    for name, size in derived.items():
-        if isinstance(count := dims.substitute(size, known), int):
-            known[name] = count
-    return known
-
-
-def resized_by(
-    name: str, buffers: Iterable[Buffer], derived: Mapping[str, Size], sizes: Mapping[str, int]
-) -> dict[Buffer, int]:
-    """The buffers that binding a dim gives a size, with their numbers of elements."""
-    changed = {name, *(n for n, count in derived.items() if name in dims.symbols_of([count]))}
-    found = {}
-    for buffer in buffers:
-        needs = dims.symbols_of([buffer.size])
-        if not needs.isdisjoint(changed) and needs <= sizes.keys():
-            # It is negative only in a branch that is not taken, or a run that will be refused.
-            found[buffer] = max(dims.evaluate(buffer.size, sizes), 0)
-    return found
+Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last step that need each
 
 
 def aligned(size: int) -> int:

@@ -6,7 +6,10 @@ import contextlib
 import hashlib
 import os
 import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Generic, TypeVar
 
 MOST_BYTES = 256 << 20
 _TRIM_EVERY = 500  # writes
@@ -67,7 +70,26 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
+T = TypeVar("T")
+
+
 def cache_folder() -> Path:
     if chosen := os.environ.get("OPGRAPH_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opgraph"
+
+
+class Recent(Generic[T]):
+    """Keeps the values that were asked for last, in memory."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._values = most, OrderedDict[Hashable, T]()
+
+    def find(self, key: Hashable) -> T | None:
+        return self._values.get(key)
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        value = self._values[key] = self._values.pop(key, None) or make()
+        if len(self._values) > self._most:
+            self._values.popitem(last=False)
+        return value

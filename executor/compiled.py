@@ -1,4 +1,4 @@
-"""What the compiled plans of all devices share: the loop IR, late dims, and explaining failures."""
+"""What the compiled plans of all devices share: compiling, and what follows a failed run."""
 
 from __future__ import annotations
 
@@ -7,11 +7,13 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
-from ..compiler.ir.loops import Buffer, Kind, LoopProgram
+from ..compiler.ir.loops import Buffer, Kind, LoopProgram, Step
 from ..compiler.passes.selection import Decision, Selected
 from ..compiler.pipeline import optimize, to_loops
+from ..compiler.schedule.fusion import Unit
 from ..compiler.target import Claim, Target
 from ..framework.block import Block
 from ..framework.errors import RunError
@@ -21,8 +23,10 @@ from ..framework.program import Program
 from ..framework.rewrite import prune
 from ..framework.runtime.scope import Scope
 from ..framework.types.dims import symbols_of
+from ..framework.types.dtypes import Array
 from ..framework.variable import Variable
 from .distributed.ranks import Unexplained
+from .execution import Observer
 from .plan import Plan
 
 _compile_lock = threading.RLock()
@@ -55,9 +59,11 @@ def optimized_graph(plan: Plan, target: Target, decisions: list[Decision] | None
     )
 
 
-def loop_program(plan: Plan, graph: Block, target: Target) -> LoopProgram:
+def loop_program(
+    plan: Plan, graph: Block, target: Target, made_of: dict[Step, Unit] | None = None
+) -> LoopProgram:
     kinds = [Kind.INPUT] * len(plan.inputs) + [Kind.STATE] * len(plan.states)
-    return to_loops(graph, kinds, target)
+    return to_loops(graph, kinds, target, made_of)
 
 
 def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWithKernel]]:
@@ -76,6 +82,8 @@ def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWi
 
 
 class CompiledPlan(Plan):
+    """A plan whose ops have become the loop IR. A subclass turns that into a device's code."""
+
     def __init__(
         self,
         program: Program,
@@ -97,8 +105,23 @@ class CompiledPlan(Plan):
         for x in program.inputs() if self._late else ():
             for name in symbols_of(x.shape) & self._late:
                 raise RunError(f"the dim {name} has its size from {x}, so no op may bind it")
+        self.observer: Observer | None = None
 
-    def _fail(self, feed: Mapping[Any, Any], scope: Scope) -> NoReturn:
+    def for_target(self, target: Target) -> CompiledPlan:
+        """A plan like this one, compiled anew."""
+        raise NotImplementedError
+
+    @cached_property
+    def _without_retries(self) -> CompiledPlan:
+        return self.for_target(self.target.without_retries())
+
+    def _after_failure(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        """A check has failed, and nothing is written. Run again if a claim may be the cause.
+
+        A tuned kernel may refuse values that the op allows, as Winograd's does an infinity.
+        """
+        if any(claim.retries for claim in self.claims):
+            return self._without_retries.run(feed, scope)
         if self.communicates:
             raise Unexplained
         self.explain_failure(feed, scope)

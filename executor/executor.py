@@ -117,8 +117,8 @@ class Executor:
 
             return CuPyPlan(program, fetches, self._driver, self.return_numpy, fed)
         if self.compile:
-            from .cpu.host import host_machine, own_cores
+            from .cpu.host import host_target, own_cores
             from .cpu.plan import NativePlan
 
-            return NativePlan(program, fetches, host_machine(), self.threads or own_cores(), fed)
+            return NativePlan(program, fetches, host_target(), self.threads or own_cores(), fed)
         return Plan(program, fetches, fed)

@@ -27,6 +27,7 @@ from ...framework.types.dtypes import (
 )
 from ...framework.types.shapes import replaced
 from ...ops.reduce.collectives import AllReduce
+from ..target import Target
 from . import expr
 from .expr import Expr, Number, Position, Read, apply, cast, narrowed, number, reads_of, widened
 from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
@@ -43,8 +44,8 @@ class StageBuilder:
     apply = staticmethod(apply)
     cast = staticmethod(cast)
 
-    def __init__(self, multiplies_halves: bool = False) -> None:
-        self._multiplies_halves = multiplies_halves
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.regions = [Region(0)]
         self.op: OperatorWithKernel | None = None
         self.key = Buffer("key", INT64, 1, Kind.KEY)
@@ -224,7 +225,7 @@ class StageBuilder:
                 "add", shape, extents, lambda i, k: apply("multiply", *map(widened, factors(i, k)))
             )
             return self._cast(sums, x.dtype)
-        if not self._multiplies_halves or left.dtype != right.dtype:
+        if not self.target.multiplies(left.dtype) or left.dtype != right.dtype:
             left, right = map(self._from_wide_copy, (left, right))
         stage = self._stage(shape, computing_dtype(x.dtype), axes)
         reads = reads_of([left, right])
@@ -264,13 +265,12 @@ class StageBuilder:
 
     def bind(self, name: str, size: Stage) -> None:
         assert self.op is not None
-        bound = frozenset().union(*self._bound)
-        if name in bound:  # Buffers already have that size, so this one may only agree.
+        if any(name in bound for bound in self._bound):  # Buffers already have that size.
             self.checked(size, lambda _: apply("equal", size[()], self.position(symbol(name))))
             return
+        held, kept = size if size.buffer else self.copy(size), sum(map(len, self._bound))
         self._bound[-1].add(name)
-        op = self.op.with_attributes(symbols=bound)  # A run keeps these. Others are stale.
-        self.call_kernel(op, [size])
+        self.regions[-1].items.append(KernelCall(self.op, [held], [], None, kept))
         self.regions[-1].floor = len(self.regions) - 1  # What follows may need the new dim.
 
     def call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:

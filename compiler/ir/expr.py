@@ -126,7 +126,7 @@ class Guard(Expr):
 
 
 @dataclass(frozen=True, eq=False)
-class Fold(Expr):
+class Reduction(Expr):
     """`value` combined over a loop of its own, in order."""
 
     combiner: Combiner
@@ -185,8 +185,8 @@ def read(source: Any, indices: Iterable[Index]) -> Read:
     return _intern(Read, source.dtype, source, tuple(indices))
 
 
-def fold(combiner: Combiner, var: Var, value: Expr) -> Expr:
-    return _intern(Fold, value.dtype, combiner, var, value)
+def reduction(combiner: Combiner, var: Var, value: Expr) -> Expr:
+    return _intern(Reduction, value.dtype, combiner, var, value)
 
 
 def checked(valid: Expr, value: Expr) -> Expr:
@@ -283,7 +283,7 @@ def cost_of(roots: Iterable[Expr]) -> int:
     for x in walk(roots):
         if isinstance(x, Apply):
             total += COSTS[x.function]
-        elif isinstance(x, Fold):
+        elif isinstance(x, Reduction):
             total += typical(x.var.extent) * (cost_of([x.value]) + 2)
         elif isinstance(x, (Guard, Checked)):
             total += 2
@@ -338,8 +338,8 @@ class Rewriter:
                 return apply(x.function, *map(self, x.operands))
             case Guard():
                 return guard(indices, self(x.value), self(x.otherwise))
-            case Fold():
-                return fold(x.combiner, x.var, self(x.value))
+            case Reduction():
+                return reduction(x.combiner, x.var, self(x.value))
             case Checked():
                 return checked(self(x.valid), self(x.value))
         return x

@@ -181,6 +181,11 @@ class HostCall:
     outputs: tuple[tuple[Buffer, Shape], ...]
     key: Buffer | None
     overlaps: bool = False  # A collective is only started, and a later `Wait` ends it.
+    dims_kept: int = 0  # If it binds a dim: how many that were bound before it are still in use.
+
+    @property
+    def origins(self) -> Origins:
+        return (self.op,)
 
     def buffers(self) -> Iterator[Buffer]:
         yield from (buffer for buffer, _ in (*self.inputs, *self.outputs))

@@ -104,6 +104,7 @@ class KernelCall:
     inputs: list[Stage]
     outputs: list[Stage]
     key: Stage | None
+    dims_kept: int = 0  # See `HostCall.dims_kept`.
 
 
 @dataclass(eq=False)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...framework.io.text import printable
-from ..passes.selection import DECOMPOSED, GENERATED, Decision
-from .expr import Apply, Checked, Expr, Fold, Guard, Number, Position, Read, walk
+from ...framework.types.dims import substitute
+from .expr import Apply, Checked, Expr, Guard, Number, Position, Read, Reduction, walk
 from .index import Atom, Index, Loaded, Quotient, Var
 from .loops import (
     CHUNK,
@@ -15,6 +15,7 @@ from .loops import (
     Contraction,
     Control,
     HostCall,
+    Kernel,
     LoopProgram,
     Origins,
     RowKernel,
@@ -29,6 +30,17 @@ def format_origins(origins: Origins) -> str:
     for op in origins:
         lines.setdefault(str(op.location or "?"), {})[(op.part_of or op).type] = None
     return printable("; ".join(f"{', '.join(types)} at {line}" for line, types in lines.items()))
+
+
+def kind_of(step: Kernel | HostCall, sizes: Mapping[str, int]) -> str:
+    """A few words for a step, with a product's sizes in numbers as far as `sizes` tell them."""
+    if isinstance(step, Contraction):
+        loops = [step.batch] * (step.batch.extent != 1) + [step.row, step.column, step.inner]
+        extents = [substitute(var.extent, sizes) for var in loops]
+        return "product " + "x".join(str(n) if isinstance(n, int) else f"({n})" for n in extents)
+    if isinstance(step, HostCall):
+        return "collective" if step.op.communicates else "reference kernel"
+    return "rows" if isinstance(step, RowKernel) else "sort"
 
 
 def format_program(program: LoopProgram) -> str:
@@ -93,7 +105,7 @@ class _Printer:
             case Guard():
                 tests = " and ".join(f"{self.index(condition)} >= 0" for condition in x.conditions)
                 return f"({self.expr(x.value)} if {tests} else {self.expr(x.otherwise)})"
-            case Fold():
+            case Reduction():
                 return f"{x.combiner}({self.expr(x.value)} for {self._loop(x.var)})"
         assert isinstance(x, Checked)
         return f"checked({self.expr(x.value)}, {self.expr(x.valid)})"
@@ -108,7 +120,7 @@ class _Printer:
         header = [f"for {', '.join(map(self._loop, sweep.variables))}:"] if sweep.variables else []
 
         def define_shared(x: Expr) -> None:
-            if x not in self._names and isinstance(x, (Apply, Guard, Fold, Checked)):
+            if x not in self._names and isinstance(x, (Apply, Guard, Reduction, Checked)):
                 for child in x.children:
                     define_shared(child)
                 if uses[x] > 1:
@@ -133,7 +145,7 @@ class _Printer:
                 yield from [f"if {step.condition.name}:", *first, "else:", *second]
         elif isinstance(step, HostCall):
             kind = "start" if step.overlaps else "collective" if step.op.communicates else None
-            yield f"{kind or 'reference kernel'}  # {format_origins((step.op,))}"
+            yield f"{kind or 'reference kernel'}  # {format_origins(step.origins)}"
         elif isinstance(step, RowKernel):
             self._names[step.row] = "row"
             yield f"rows {step.row.extent}:  # {format_origins(step.origins)}"
@@ -149,17 +161,3 @@ class _Printer:
             yield from _indented(self.sweep(Sweep((), step.epilogue)))
         else:
             yield f"sort {step.rows} rows of {step.length}  # {format_origins(step.origins)}"
-
-
-def format_decisions(decisions: Sequence[Decision]) -> str:
-    """Each op with what computes it. Of its parts, only those that had a choice are listed."""
-    lines: list[str] = []
-    for decision in reversed(decisions):
-        op, indent = decision.op, "  " * decision.depth
-        own = [f"{indent}{op.type}({', '.join(x.name for x in op.inputs)}): {decision.chosen}"]
-        own[0] += f"  # {op.location}" if op.location and not decision.depth else ""
-        own += [f"{indent}  not {name}: {reason}" for name, reason in decision.refusals]
-        has_choice = decision.refusals or decision.chosen not in (DECOMPOSED, GENERATED)
-        if has_choice or not decision.depth or (lines and lines[-1].startswith(indent + " ")):
-            lines += reversed(own)
-    return "\n".join(map(printable, reversed(lines)))

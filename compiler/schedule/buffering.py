@@ -23,7 +23,7 @@ from .transposes import with_the_grain
 
 
 @dataclass(frozen=True, eq=False)
-class Nested:
+class ControlNode:
     """A branch or a loop whose regions are not yet fused."""
 
     condition: Buffer
@@ -32,7 +32,7 @@ class Nested:
     trips: Size | None
 
 
-Node: TypeAlias = Nest | Contraction | Sort | HostCall | Nested
+Node: TypeAlias = Nest | Contraction | Sort | HostCall | ControlNode
 
 
 def to_nodes(top: Region, target: Target) -> list[Node]:
@@ -103,11 +103,12 @@ class _Buffering:
                         tuple((_buffer(x), x.shape) for x in side)
                         for side in (item.inputs, item.outputs)
                     )
-                    nodes.append(HostCall(item.op, inputs, outputs, item.key and item.key.buffer))
+                    key = item.key and item.key.buffer
+                    nodes.append(HostCall(item.op, inputs, outputs, key, dims_kept=item.dims_kept))
                 case Choice():
                     first, second = map(self.region, item.regions)
                     condition = _buffer(item.condition)
-                    nodes.append(Nested(condition, (first, second), item.repeats, item.trips))
+                    nodes.append(ControlNode(condition, (first, second), item.repeats, item.trips))
         self._open.pop()
         return [*nodes, *_safe_commits(commits, in_loop=bool(self._open))]
 
@@ -131,9 +132,9 @@ class _Buffering:
         )
         if item.reduced:
             return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}")
-        if self._target.is_gpu:
-            return [nest]
-        return [in_stripes(nest)] if nest.patches else with_the_grain(nest, copies)
+        if nest.patches:
+            return [nest if self._target.shares_rows else in_stripes(nest, self._target.cache_line)]
+        return with_the_grain(nest, copies) if self._target.vector_bytes else [nest]
 
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))

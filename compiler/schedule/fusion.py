@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TypeAlias
 
 from ...framework.context import Role
@@ -13,32 +14,42 @@ from ...framework.types.dims import Size
 from ..ir.index import typical
 from ..ir.loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Wait
 from ..target import Target
-from .buffering import Nested, Node
+from .buffering import ControlNode, Node
 from .groups import EpilogueGroup, RowGroup
 from .nests import SMALL, Nest
 
 MOST_CANDIDATES = 32  # Keeps the pass linear where very many nests read one buffer.
+AFTER_CHECKS = "it updates state, which has to wait until no check can fail"
 
 
-@dataclass(frozen=True, eq=False)
-class _Unit:
+@dataclass(eq=False)
+class Unit:
     """A step in the making, and the nodes that went into it."""
 
-    group: RowGroup | EpilogueGroup | None
     nodes: list[Node]
-    regions: tuple[list[_Unit], ...] = ()
+    region: Scheduler  # that of the list of steps which it belongs to
+    turn: int  # its place in that list
+    group: RowGroup | EpilogueGroup | None = None
+    refused: dict[Node, str] = field(default_factory=dict)  # nests that could not join, and why
+    regions: tuple[list[Unit], ...] = ()  # of a branch or a loop
 
 
 Effects: TypeAlias = tuple[list[Buffer], list[Buffer]]  # what a node reads, and what it writes
 
 
 def fuse(
-    nodes: Sequence[Node], target: Target, kept: Sequence[Buffer] = ()
+    nodes: Sequence[Node],
+    target: Target,
+    kept: Sequence[Buffer] = (),
+    made_of: dict[Step, Unit] | None = None,
 ) -> tuple[tuple[Step, ...], dict[str, Size]]:
-    """The steps, and the dims that count their chunks. Others use the `kept` buffers too."""
+    """The steps, and the dims that count their chunks. Others use the `kept` buffers too.
+
+    If `made_of` is given, it gets each step's unit, from which `boundaries` explains the result.
+    """
     if any(map(_communicates, nodes)):
         nodes = [*nodes, HostCall(Wait(last=True), (), (), None)]
-    units = _Scheduler(nodes, target).run()
+    units = Scheduler(nodes, target).run()
     users = Counter(buffer for unit in _all_units(units) for buffer in _own_buffers(unit))
     users.update(kept)
     derived: dict[str, Size] = {}
@@ -46,18 +57,21 @@ def fuse(
     def is_private(buffer: Buffer) -> bool:
         return buffer.kind is Kind.TEMPORARY and users[buffer] == 1
 
-    def finish(unit: _Unit) -> Step:
+    def finish(unit: Unit) -> Step:
         node = unit.nodes[0]
         if unit.group:
             return unit.group.kernel(is_private, derived)
-        if isinstance(node, Nested):
+        if isinstance(node, ControlNode):
             first, second = map(finish_all, unit.regions)
             return Control(node.condition, first, second, node.repeats, node.trips)
         assert isinstance(node, (Sort, HostCall, Contraction))
         return node
 
-    def finish_all(units: Sequence[_Unit]) -> tuple[Step, ...]:
-        return tuple(step for step in map(finish, units) if not _stores_nothing(step))
+    def finish_all(units: Sequence[Unit]) -> tuple[Step, ...]:
+        steps = {step: unit for unit in units if not _stores_nothing(step := finish(unit))}
+        if made_of is not None:
+            made_of.update(steps)
+        return tuple(steps)
 
     return finish_all(units), derived
 
@@ -69,15 +83,15 @@ def _stores_nothing(step: Step) -> bool:
     return isinstance(step, RowKernel) and not step.sweeps
 
 
-def _all_units(units: Sequence[_Unit]) -> Iterator[_Unit]:
+def _all_units(units: Sequence[Unit]) -> Iterator[Unit]:
     for unit in units:
         yield unit
         for region in unit.regions:
             yield from _all_units(region)
 
 
-def _own_buffers(unit: _Unit) -> set[Buffer]:
-    if isinstance(unit.nodes[0], Nested):
+def _own_buffers(unit: Unit) -> set[Buffer]:
+    if isinstance(unit.nodes[0], ControlNode):
         return {unit.nodes[0].condition}
     return {buffer for node in unit.nodes for side in effects(node) for buffer in side}
 
@@ -101,11 +115,13 @@ def effects(node: Node) -> Effects:
 
 def _can_stop(node: Node) -> bool:
     """Whether a run may end at this node: by an error, or by an interrupt."""
-    return node.store.can_fail if isinstance(node, Nest) else isinstance(node, (HostCall, Nested))
+    return (
+        node.store.can_fail if isinstance(node, Nest) else isinstance(node, (HostCall, ControlNode))
+    )
 
 
 def _communicates(node: Node) -> bool:
-    if isinstance(node, Nested):
+    if isinstance(node, ControlNode):
         return any(_communicates(inner) for region in node.regions for inner in region)
     return isinstance(node, HostCall) and node.op.communicates
 
@@ -141,7 +157,7 @@ def _overlapped(nodes: Sequence[Node]) -> list[Node]:
     return result
 
 
-class _Scheduler:
+class Scheduler:
     """Takes the ready node that comes first in the program, then all that can join its kernel."""
 
     def __init__(self, nodes: Sequence[Node], target: Target) -> None:
@@ -157,6 +173,7 @@ class _Scheduler:
         self._heap: list[tuple[int, int]] = []
         self._ready_readers: dict[Buffer | None, dict[int, None]] = defaultdict(dict)
         self._done = [False] * len(nodes)
+        self._units: list[Unit] = []
 
     def _link(self) -> None:
         writers: dict[Buffer, list[int]] = defaultdict(list)
@@ -222,46 +239,63 @@ class _Scheduler:
             self._ready_readers[key].pop(at, None)
         self._finish(at)
 
-    def run(self) -> list[_Unit]:
+    def run(self) -> list[Unit]:
         for at in [at for at, waits in enumerate(self._waits) if not waits]:
             self._release(at)
-        units = []
         while self._heap:
             _, at = heapq.heappop(self._heap)
             if self._done[at]:
                 continue
             node = self._nodes[at]
             self._take(at)
+            self._units.append(unit := Unit([node], self, len(self._units)))
             if isinstance(node, Nest):
-                units.append(_Unit(group := RowGroup(node, self._target), self._grow(group, at)))
-            elif isinstance(node, Contraction) and not self._target.is_gpu:
-                units.append(_Unit(group := EpilogueGroup(node), self._grow(group, at)))
-            else:
-                regions = node.regions if isinstance(node, Nested) else ()
-                inner = tuple(_Scheduler(region, self._target).run() for region in regions)
-                units.append(_Unit(None, [node], inner))
+                self._grow(unit, RowGroup(node, self._target), at)
+            elif isinstance(node, Contraction) and not self._target.product_library:
+                self._grow(unit, EpilogueGroup(node), at)
+            elif isinstance(node, ControlNode):
+                unit.regions = tuple(Scheduler(x, self._target).run() for x in node.regions)
         assert all(self._done)
-        return units
+        return self._units
 
-    def _grow(self, group: RowGroup | EpilogueGroup, first: int) -> list[Node]:
-        members, refused = [first], set()
-        while len(refused) < MOST_CANDIDATES:
+    def _grow(self, unit: Unit, group: RowGroup | EpilogueGroup, first: int) -> None:
+        """Offer the group each ready nest that shares data with one of its members."""
+        unit.group, members, nodes = group, [first], self._nodes
+        while len(unit.refused) < MOST_CANDIDATES:
             keys = (key for member in members for key in self._keys(member))
             found = (
-                next((n for n in self._ready_readers[key] if n not in refused), None)
+                next((n for n in self._ready_readers[key] if nodes[n] not in unit.refused), None)
                 for key in keys
             )
             if (at := min((n for n in found if n is not None), default=None)) is None:
                 break
-            nest = self._nodes[at]
+            nest = nodes[at]
             assert isinstance(nest, Nest)
             # A failure is noticed only when its kernel has ended, so that kernel writes no state.
-            unsafe = nest.store.buffer.kind is Kind.STATE and any(
-                _can_stop(self._nodes[n]) for n in members
-            )
-            if not unsafe and group.add(nest):
-                members.append(at)
-                self._take(at)
+            unsafe = nest.store.buffer.kind is Kind.STATE and any(map(_can_stop, unit.nodes))
+            if reason := AFTER_CHECKS if unsafe else group.add(nest):
+                unit.refused[nest] = reason
             else:
-                refused.add(at)
-        return [self._nodes[n] for n in members]
+                members.append(at)
+                unit.nodes.append(nest)
+                self._take(at)
+
+    # For explaining the result
+
+    @cached_property
+    def unit_of(self) -> dict[Node, Unit]:
+        return {node: unit for unit in self._units for node in unit.nodes}
+
+    @cached_property
+    def needs(self) -> dict[Node, list[Node]]:
+        """The nodes that each one must follow, leaving out the checks before an update."""
+        found: dict[Node, list[Node]] = defaultdict(list)
+        for node, followers in zip(self._nodes, self._followers, strict=False):
+            for at in (at for at in followers if at != self._safe):
+                found[self._nodes[at]].append(node)
+        return found
+
+    @cached_property
+    def last_check(self) -> int:
+        """The turn of the last unit at which a run may fail."""
+        return max((x.turn for x in self._units if any(map(_can_stop, x.nodes))), default=-1)

@@ -12,18 +12,19 @@ from ..ir.expr import Expr, Rewriter
 from ..ir.index import Index, Var, count_of, few, flatten, typical, unflatten
 from ..ir.loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
 from ..target import Target
-from .nests import MOST_SUMMED_ROWS, Nest, merged_loops, sums_too_many
+from .nests import Nest, merged_loops, sums_too_many
 
 MOST_MEMBERS = 24
 TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.
-FEWEST_ROWS = 8  # Fusing into fewer would cost more in idle threads than it saves.
+SHORTEST_CHUNK = 8  # of a reduction, in rows. Each chunk costs a row of partial results.
 LONGEST_SCRATCH = 1 << 18  # in bytes
-CHUNK_WORK = 100_000  # Work that pays for handing a chunk to another thread, in additions.
-MOST_CHUNKS = 64
-GPU_FEWEST_ROWS = 128
-GPU_CHUNK_WORK = 4096
-GPU_MOST_CHUNKS = 1024
-GPU_SUMMED_ROWS = 128
+
+# Why a group refuses a nest, as a listing says it. "It" is the nest.
+FULL = f"that kernel is full, with {MOST_MEMBERS} loops"
+ALONE = "one of them is a copy that rearranges an array, and runs best by itself"
+FEW_ROWS = "their loops have too few rows in common to keep the threads busy"
+CROSSES_ROWS = "a row of it needs other rows than its own, which other threads may be computing"
+OTHER_ORDER = "it does not go through the product element by element, in the product's own order"
 
 IsPrivate = Callable[[Buffer], bool]
 
@@ -56,39 +57,57 @@ class RowGroup:
     """Nests that can be cut into the same rows, each row needing only its own from the others."""
 
     def __init__(self, first: Nest, target: Target) -> None:
-        self.members, self._gpu = [first], target.is_gpu
+        self.members, self._target = [first], target
         self._row = Var(self._rows_of(first))
         self._cuts = [_cut(first, self._row)]
 
     def _rows_of(self, nest: Nest) -> Size:
-        return count_of(nest.variables[: nest.row_loops]) if self._gpu else nest.rows
+        return count_of(nest.variables[: nest.row_loops]) if self._target.shares_rows else nest.rows
 
-    def add(self, nest: Nest) -> bool:
-        if len(self.members) >= MOST_MEMBERS or nest.alone or self.members[0].alone:
-            return False
+    def add(self, nest: Nest) -> str | None:
+        """Take the nest in and give None, or else say why not."""
+        if len(self.members) >= MOST_MEMBERS:
+            return FULL
+        if nest.alone or self.members[0].alone:
+            return ALONE
+        partial_sums = [member.store.buffer for member in self.members if member.chunks]
+        if any(buffer in partial_sums for buffer, _ in nest.accesses):
+            return "it reads a reduction over all rows, which is whole only when that kernel ends"
         members = [*self.members, nest]
         small = all(member.is_small for member in members)
         coarser = [count_of(nest.parallel[:count]) for count in range(len(nest.parallel), -1, -1)]
-        enough = GPU_FEWEST_ROWS if self._gpu else FEWEST_ROWS
+        enough = self._target.fewest_rows
         fewest = min(enough, max(few(self._rows_of(member)) for member in members))
-        if self._gpu and any(member.ordered for member in members):
+        if self._target.shares_rows and any(member.ordered for member in members):
             fewest = enough  # Alone, a scatter is shared out by its targets too.
+        reason = FEW_ROWS
         for rows in dict.fromkeys([self._row.extent, self._rows_of(nest), *coarser]):
-            if not small and few(rows) < fewest:
-                continue
-            same = rows == self._row.extent
-            row = self._row if same else Var(rows)
-            found = [*self._cuts, nest.for_row(row)] if same else [m.for_row(row) for m in members]
-            cuts = [cut for cut in found if cut and _sums_briefly(cut, row)]
-            if len(cuts) == len(members) and all(
-                _in_row(written, buffer, row) and _in_row(read, buffer, row)
-                for at in range(len(cuts) - 1 if same else 1, len(cuts))
-                for earlier in cuts[:at]
-                for buffer, written, read in _conflicts(earlier, cuts[at])
-            ):
-                self.members, self._row, self._cuts = members, row, cuts
-                return True
-        return False
+            if small or few(rows) >= fewest:
+                if not (refusal := self._add_with(nest, rows)):
+                    return None
+                reason = refusal if reason is FEW_ROWS else reason
+        return reason
+
+    def _add_with(self, nest: Nest, rows: Size) -> str | None:
+        """Try to add it with all members cut into that many rows."""
+        members, same = [*self.members, nest], rows == self._row.extent
+        row = self._row if same else Var(rows)
+        found = [*self._cuts, nest.for_row(row)] if same else [m.for_row(row) for m in members]
+        if len(cuts := [cut for cut in found if cut]) < len(members):
+            return FEW_ROWS
+        if not all(_sums_briefly(cut, row) for cut in cuts):
+            return (
+                "one of them sums over its rows in parts, and shared rows would make those too long"
+            )
+        if not all(
+            _in_row(written, buffer, row) and _in_row(read, buffer, row)
+            for at in range(len(cuts) - 1 if same else 1, len(cuts))
+            for earlier in cuts[:at]
+            for buffer, written, read in _conflicts(earlier, cuts[at])
+        ):
+            return CROSSES_ROWS
+        self.members, self._row, self._cuts = members, row, cuts
+        return None
 
     def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> RowKernel:
         row = self._row
@@ -101,12 +120,12 @@ class RowGroup:
                 row, sweeps, multiple = flat.variables[0], [flat], 64
         work = sum(nest.work for nest in self.members)
         per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
-        least, most = (GPU_CHUNK_WORK, GPU_MOST_CHUNKS) if self._gpu else (CHUNK_WORK, MOST_CHUNKS)
+        least, most = self._target.chunk_work, self._target.most_chunks
         rows = dims.maximum(ceil_divide(least, per_row), ceil_divide(row.extent, most))
         if partials and multiple == 1:
             terms = max(typical(_terms_per_row(cut)) for cut in self._cuts)
-            summed = GPU_SUMMED_ROWS if self._gpu else MOST_SUMMED_ROWS
-            rows = dims.minimum(dims.maximum(rows, FEWEST_ROWS), max(summed // max(terms, 1), 1))
+            longest = max(self._target.summed_rows // max(terms, 1), 1)
+            rows = dims.minimum(dims.maximum(rows, SHORTEST_CHUNK), longest)
         rows = ceil_divide(rows, multiple) * multiple
         chunks = ceil_divide(row.extent, rows)
         derived.update({nest.chunks: chunks for nest in partials if nest.chunks})
@@ -235,30 +254,35 @@ class EpilogueGroup:
         self.members: list[Nest] = []
         self._cuts = [Nest((), head.epilogue[0], ())]
 
-    def add(self, nest: Nest) -> bool:
+    def add(self, nest: Nest) -> str | None:
+        """Take the nest in and give None, or else say why not."""
         head, flat = self._head, self._cuts[0].store.index
-        if len(self.members) >= MOST_MEMBERS or nest.store.combiner or nest.ordered or nest.alone:
-            return False
+        if len(self.members) >= MOST_MEMBERS:
+            return FULL
+        if nest.alone:
+            return ALONE
+        if nest.store.combiner or nest.ordered or nest.count != self._cuts[0].store.buffer.size:
+            return "only an elementwise loop over the whole of a product can join it"
         if sum(cut.store.value.height for cut in (*self._cuts, nest)) > TALLEST:
-            return False
-        operands = {head.b, *(read.source for read in expr.reads_of([head.a]))}
-        same_size = nest.count == self._cuts[0].store.buffer.size
-        if nest.store.buffer in operands or nest.store.can_fail or not same_size:
-            return False
+            return "together their expressions would be too deep"
+        if nest.store.buffer in {head.b, *(read.source for read in expr.reads_of([head.a]))}:
+            return "it overwrites an operand that the product is still reading"
+        if nest.store.can_fail:
+            return "it checks its values, which a product's kernel cannot do"
         dense = {cut.store.buffer for cut in self._cuts if cut.store.index == flat}
         index = next((index for buffer, index in nest.accesses if buffer in dense), None)
         if index is None:
-            return False
+            return OTHER_ORDER
         order = sorted(nest.variables, key=lambda var: -typical(index.terms.get(var, 0)))
         if flatten(order) != index:
-            return False
+            return OTHER_ORDER
         cut = nest.rewritten((), unflatten(flat, order))
         strides = [index.stride(head.column) for index in cut.store.indices]
         if strides[0] != 1 or None in strides or not all(_can_share(m, cut) for m in self._cuts):
-            return False
+            return OTHER_ORDER
         self.members.append(nest)
         self._cuts.append(cut)
-        return True
+        return None
 
     def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> Contraction:
         stores: list[Store] = []

@@ -31,7 +31,6 @@ SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long a
 SHORTEST_LAST_AXIS = 8
 ENOUGH_ROWS = 16  # to share among threads
 MOST_SUMMED_ROWS = 1024  # A chunk adds its rows one by one, so its sums must stay short.
-STRIPE_BYTES = 128  # Processors fetch cache lines in pairs.
 SMALL = 4096  # Work that is not worth a second thread, in elements.
 
 
@@ -146,11 +145,11 @@ def without_divisions(nest: Nest) -> Nest:
     return nest
 
 
-def in_stripes(nest: Nest) -> Nest:
+def in_stripes(nest: Nest, cache_line: int) -> Nest:
     """Share out a scatter of whole rows by columns, which keeps each element's updates in order."""
     if nest.parallel or nest.is_small or nest.ordered.issuperset(nest.variables[-1:]):
         return nest
-    width = STRIPE_BYTES // nest.store.buffer.dtype.itemsize
+    width = 2 * cache_line // nest.store.buffer.dtype.itemsize  # Lines are fetched in pairs.
     stripes = exact_quotient(nest.variables[-1].extent, width)
     if stripes is None or stripes == 1:
         return nest
@@ -217,13 +216,13 @@ def _typical_strides(index: Index) -> dict[Var, float]:
     return strides
 
 
-def folded(combiner: Combiner, variables: Sequence[Var], value: Expr) -> Expr:
+def reduced_over(combiner: Combiner, variables: Sequence[Var], value: Expr) -> Expr:
     """`value` combined over loops of its own. A float32 sum that may be long runs in float64."""
     count, dtype = count_of(variables), value.dtype
     if dtype == FLOAT32 and combiner == "add" and not dims.is_at_most(count, 128):
         value = expr.cast(value, FLOAT64)
     for var in reversed(variables):
-        value = expr.fold(combiner, var, value)
+        value = expr.reduction(combiner, var, value)
     return expr.cast(value, dtype)
 
 
@@ -248,18 +247,18 @@ def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
         or dims.is_at_most(depth, 32)
         or (typical(depth) <= 64 and typical(width) >= 4 * SMALL)
     ):
-        value = folded(combiner, reduced, store.value)
+        value = reduced_over(combiner, reduced, store.value)
         return [replace(nest, variables=tuple(kept), store=Store(store.buffer, store.index, value))]
     # Each chunk of rows reduces into a row of its own, and a second nest combines those.
     leading = list(itertools.takewhile(reduced.__contains__, nest.variables))
     inner, value = reduced[len(leading) :], store.value
     if not along_rows:  # The chunk's row has no spare bits, so it takes one term for each row.
-        inner, value = [], folded(combiner, inner, value) if inner else value
+        inner, value = [], reduced_over(combiner, inner, value) if inner else value
     nest, count = replace(nest, variables=(*leading, *kept, *inner)), dims.symbol(chunks)
     partial = Buffer(f"{store.buffer.name}.partial", store.buffer.dtype, count * width)
     first = Store(partial, CHUNK.index * width + flatten(kept), value, combiner)
     chunk = Var(count)
-    total = folded(combiner, [chunk], expr.read(partial, [flatten([chunk, *kept])]))
+    total = reduced_over(combiner, [chunk], expr.read(partial, [flatten([chunk, *kept])]))
     return [
         replace(nest, store=first, chunks=chunks),
         Nest(tuple(kept), Store(store.buffer, store.index, total), nest.origins[-1:]),

@@ -13,7 +13,7 @@ from ..ir.index import ZERO, Index, Var, count_of, flatten, typical, unflatten, 
 from ..ir.loops import Buffer, Contraction, Kind, Origins, Store
 from ..ir.stages import Product
 from ..target import Target
-from .nests import SHORTEST_LAST_AXIS, Nest, folded, memory_order
+from .nests import SHORTEST_LAST_AXIS, Nest, memory_order, reduced_over
 from .transposes import tiled
 
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.
@@ -66,7 +66,7 @@ def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered
 
     before: list[Nest] = []
     width = target.panel_width(stage.dtype, columns.flat.extent)
-    if target.is_gpu:
+    if target.product_library:
         a, b = (
             _as_matrices(x, batches, own, inner, as_flat, origins, before)
             for x, own in ((a, rows), (b, columns))
@@ -83,7 +83,7 @@ def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered
     loops = [var for group in groups for var in group.variables]
     places = [[loops.index(var) for var in axis.variables] for axis in stage.axes]
     stage.lay_out(whole, sorted(range(len(places)), key=places.__getitem__))
-    part = Var(1 if target.is_gpu else _parts(*(group.flat for group in groups)))
+    part = Var(1 if target.product_library else _parts(*(group.flat for group in groups)))
     result, after = (whole, []) if part.extent == 1 else _in_parts(whole, part, origins)
     total = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
     moving = [var for var in (part, batches.flat, rows.flat, columns.flat) if var.extent != 1]
@@ -203,7 +203,7 @@ def _in_parts(whole: Buffer, part: Var, origins: Origins) -> tuple[Buffer, list[
     """A buffer for the result of each part, and the nest that adds them up."""
     parts = Buffer(f"{whole.name}.partial", whole.dtype, part.extent * whole.size)
     element = Var(whole.size)
-    total = folded("add", [part], expr.read(parts, [flatten([part, element])]))
+    total = reduced_over("add", [part], expr.read(parts, [flatten([part, element])]))
     return parts, [Nest((element,), Store(whole, element.index, total), origins)]
 
 

@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from ...framework.types import dims
 from ...framework.types.dims import Size
-from ..ir.expr import Fold, walk
+from ..ir.expr import Reduction, walk
 from ..ir.index import Index, Quotient, Remainder
 from ..ir.loops import Buffer, Contraction, Kind
 from .buffering import Node
@@ -26,15 +26,15 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
     for node, (_, writes) in touched.items():
         for buffer in dict.fromkeys(writes):
             writers[buffer].append(node)
-    folded: set[Buffer] = set()
+    prepared: set[Buffer] = set()
     chunk_counts: set[str | None] = set()  # dims of the compiler's own that are fixed numbers
 
     def is_fixed(buffer: Buffer) -> bool:
-        return buffer in folded or (
+        return buffer in prepared or (
             buffer.kind in (Kind.STATE, Kind.LITERAL) and buffer not in writers
         )
 
-    def can_fold(node: Node, target: Buffer) -> bool:
+    def can_run_once(node: Node, target: Buffer) -> bool:
         if not isinstance(node, (Nest, Contraction)) or target.kind is not Kind.TEMPORARY:
             return False
         if not all(is_fixed(buffer) or buffer is target for buffer in touched[node][0]):
@@ -45,12 +45,14 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
 
     for node, (_, writes) in touched.items():
         for buffer in writes:
-            if node is writers[buffer][-1] and all(can_fold(n, buffer) for n in writers[buffer]):
-                folded.add(buffer)
+            if node is writers[buffer][-1] and all(
+                can_run_once(n, buffer) for n in writers[buffer]
+            ):
+                prepared.add(buffer)
                 chunk_counts.update(getattr(n, "chunks", None) for n in writers[buffer])
-    once = {node for buffer in folded for node in writers[buffer]}
+    once = {node for buffer in prepared for node in writers[buffer]}
     rest = [node for node in nodes if node not in once]
-    kept = dict.fromkeys(b for node in rest for b in touched[node][0] if b in folded)
+    kept = dict.fromkeys(b for node in rest for b in touched[node][0] if b in prepared)
     rest = [
         replace(node, streams_b=True) if isinstance(node, Contraction) and node.b in kept else node
         for node in rest
@@ -65,7 +67,7 @@ def _sizes(node: Nest | Contraction) -> Iterator[Size]:
     else:
         store, indices = node.epilogue[0], [*node.a.at, node.b_start]
         variables = [node.part, node.batch, node.row, node.column, node.inner]
-    variables += [x.var for x in walk(store.roots) if isinstance(x, Fold)]
+    variables += [x.var for x in walk(store.roots) if isinstance(x, Reduction)]
     yield store.buffer.size
     yield from (var.extent for var in variables)
     for index in (*store.indices, *indices):

@@ -1,24 +1,21 @@
-"""What the host offers: vector units, and cores."""
+"""What the host offers: its vector unit and caches, as a `Target`, and its cores."""
 
 from __future__ import annotations
 
 import functools
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import llvmlite.binding as llvm
 
+from ...compiler.schedule.nests import MOST_SUMMED_ROWS
 from ...compiler.target import Target, claims_on
 from ...framework.errors import DeviceError
 from ...framework.runtime.allocation import control_groups, words_in
 from ...framework.runtime.job import current_job
-from ...framework.types.dims import Size, ceil_divide
-from ...framework.types.dtypes import DType
 from . import claims as claims
-
-CACHE_LINE = 64
 
 # For each value of OPGRAPH_ISA: a feature that shows that the host has it, and LLVM's name for it.
 X86_LEVELS = {
@@ -26,48 +23,22 @@ X86_LEVELS = {
     "avx2": ("avx2", "x86-64-v3"),
     "sse4": ("sse4.2", "x86-64-v2"),
 }
+# For each narrow dtype, the features of x86 and of Arm that bring a dot product of it.
+DOT_PRODUCTS = {
+    "int8": ("avx512vnni", "avxvnni", "amx-int8", "dotprod"),
+    "bfloat16": ("avx512bf16", "amx-bf16", "bf16"),
+    "float16": ("amx-fp16", "fp16fml"),
+}
+CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
-@dataclass(frozen=True)
-class Machine:
-    """What code is generated for."""
-
-    triple: str
-    cpu: str
-    features: str
-    vector_bytes: int
-    registers: int
-
-    @property
-    def converts_float16(self) -> bool:
-        """Whether it has F16C, as every x86 level with wide vectors does."""
-        return self.vector_bytes >= 32 and "-f16c" not in self.features
-
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // max(dtype.itemsize, 4)
-
-    def panel_width(self, dtype: DType, columns: Size) -> int:
-        """The columns of a register tile: as many as fit, unless fewer waste much less padding."""
-        lanes, most = self.lanes(dtype), self.registers // 8
-        if not isinstance(columns, int):
-            return most * lanes
-
-        def time(vectors: int) -> float:  # A narrow tile loads more for each multiplication.
-            return int(ceil_divide(columns, vectors * lanes)) * max(vectors + 0.25, 1.6)
-
-        return min(range(most, 0, -1), key=time) * lanes
-
-
-def target_of(machine: Machine) -> Target:
-    return Target(machine.panel_width, claims=claims_on("cpu"))
-
-
-def host_machine() -> Machine:
-    return _machine(os.environ.get("OPGRAPH_ISA", ""))
+def host_target() -> Target:
+    """This CPU, or as much of its instruction set as OPGRAPH_ISA allows."""
+    return replace(_target(os.environ.get("OPGRAPH_ISA", "")), claims=claims_on("cpu"))
 
 
 @functools.cache
-def _machine(level: str) -> Machine:
+def _target(level: str) -> Target:
     triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
     offered = [name for name, (feature, _) in X86_LEVELS.items() if features.get(feature)]
     if level and level not in offered:
@@ -75,11 +46,36 @@ def _machine(level: str) -> Machine:
             f"OPGRAPH_ISA is {level!r}, but this CPU offers {', '.join(offered) or 'no choice'}"
         )
     best = level or next(iter(offered), "")
-    vector_bytes = {"avx512": 64, "avx2": 32}.get(best, 16)
-    registers = 32 if best == "avx512" or not triple.startswith("x86") else 16
-    if level:
-        return Machine(triple, X86_LEVELS[level][1], "", vector_bytes, registers)
-    return Machine(triple, llvm.get_host_cpu_name(), features.flatten(), vector_bytes, registers)
+    dot_products = (name for name, signs in DOT_PRODUCTS.items() if any(map(features.get, signs)))
+    line, first, second = cache_sizes()
+    return Target(
+        place="cpu",
+        triple=triple,
+        processor=X86_LEVELS[level][1] if level else llvm.get_host_cpu_name(),
+        features="" if level else features.flatten(),
+        vector_bytes={"avx512": 64, "avx2": 32}.get(best, 16),
+        registers=32 if best == "avx512" or not triple.startswith("x86") else 16,
+        dot_products=() if level else tuple(dot_products),
+        cache_line=line,
+        first_cache=first,
+        second_cache=second,
+        fewest_rows=8,
+        chunk_work=100_000,
+        most_chunks=64,
+        summed_rows=MOST_SUMMED_ROWS,
+        keeps_setup=True,
+    )
+
+
+def cache_sizes(folder: Path = CACHES) -> tuple[int, int, int]:
+    """The bytes of a cache line and of the first two data caches: usual ones, if none are told."""
+    line, sizes = 64, {"1": 48 << 10, "2": 1 << 20}
+    for cache in folder.glob("index*"):
+        names = ("type", "level", "size", "coherency_line_size")
+        match [word for name in names for word in words_in(cache / name)]:
+            case ["Data" | "Unified", level, size, length] if int(length):
+                line, sizes[level] = int(length), int(size.removesuffix("K")) << 10
+    return line, sizes["1"], sizes["2"]
 
 
 def own_cores() -> int:

@@ -2,38 +2,29 @@
 
 from __future__ import annotations
 
-import functools
-import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
-from ...compiler.ir.loops import Buffer, HostCall, Wait
+from ...compiler.ir.loops import Buffer
 from ...compiler.target import Target
 from ...framework.program import Program
-from ...framework.runtime.interpreter import Run, check_requirements
 from ...framework.runtime.random import signed
 from ...framework.runtime.scope import Scope
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Array, DType
 from ...framework.variable import Variable
 from ..compiled import CompiledPlan, compiling
-from ..distributed.ranks import ranks
 from .codegen.assembler import STEP, Assembly
-from .host import Machine, target_of
-from .runtime.driver import FAILED, FAILURE, pool_for, runtime_for
-from .runtime.guard import Guard, is_guarded
-from .runtime.setup import Folded
+from .runtime.guard import GuardedWorkspace, is_guarded
+from .runtime.setup import SetupResults
 from .runtime.workspace import Layout, Workspace, allocate, lay_out
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64
-
-# It is told each instruction's number, and when that began and ended.
-Observer: TypeAlias = Callable[[int, float, float], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +44,7 @@ class _Session:
 
     workspace: Workspace
     scope: Scope | None = None
-    folded: Folded | None = None
+    setup: SetupResults | None = None
     feeds: list[_Port] = field(default_factory=list)
     # None where the run decides the shape
     fetches: list[_Port | None] = field(default_factory=list)
@@ -68,33 +59,22 @@ class NativePlan(CompiledPlan):
         self,
         program: Program,
         fetches: Sequence[Variable],
-        machine: Machine,
+        target: Target,
         threads: int,
         fed: frozenset[str] = frozenset(),
-        target: Target | None = None,
     ) -> None:
-        super().__init__(program, fetches, target or target_of(machine), fed)
+        super().__init__(program, fetches, target, fed)
         with compiling():
-            self.assembly = Assembly(self.loops, machine, self.is_step)
-            self._setup = self.loops.setup and Assembly(self.loops.setup, machine, False)
-            self._runtime = runtime_for(machine)
-        self._machine, self._threads, self._guarded = machine, threads, is_guarded()
+            self.assembly = Assembly(self.loops, target, self.is_step)
+            self._setup = self.loops.setup and Assembly(self.loops.setup, target, False)
+        self._threads, self._workspace = threads, GuardedWorkspace if is_guarded() else Workspace
         self._draws = self.loops.key in self.assembly.slots
         self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
-        self._folded: weakref.WeakKeyDictionary[Scope, Folded] = weakref.WeakKeyDictionary()
+        self._setups: weakref.WeakKeyDictionary[Scope, SetupResults] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
-        self.observer: Observer | None = None
 
-    @functools.cached_property
-    def _without_retries(self) -> NativePlan:
-        """For a run on values that a tuned kernel cannot compute, as Winograd's cannot infinity."""
-        plainer = self.target.without_retries()
-        return NativePlan(
-            self.program, self.fetches, self._machine, self._threads, self.fed, plainer
-        )
-
-    def last_workspace(self) -> Workspace:
-        return self._idle[-1].workspace
+    def for_target(self, target: Target) -> NativePlan:
+        return NativePlan(self.program, self.fetches, target, self._threads, self.fed)
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         if scope.replicas:
@@ -102,24 +82,20 @@ class NativePlan(CompiledPlan):
         try:
             session = self._idle.pop()
         except IndexError:
-            session = _Session(Workspace(self.assembly, self._threads))
+            session = _Session(self._workspace(self.assembly, self._threads, self._late_checks))
             session.workspace.attach(self.loops.key, session.key)
         try:
             if session.scope is not scope or not _take_feeds(session, feed):
                 self._prepare(session, feed, scope)
-            if session.folded and session.folded.version != scope.version:
-                session.folded.refresh(scope, self._drive)
+            if session.setup and session.setup.version != scope.version:
+                session.setup.refresh(scope)
             if self._draws:
                 session.key[0] = signed(self.key(scope))
             for port in session.fetches:
                 if port and port.place is None and port.buffer:
                     session.workspace.attach(port.buffer, allocate(port.shape, port.dtype))
-            if self._late:
-                session.workspace.forget_bound_dims()
-            if not self._drive(session.workspace, self.observer):
-                if any(claim.retries for claim in self.claims):
-                    return self._without_retries.run(feed, scope)
-                self._fail(feed, scope)
+            if not session.workspace.run(self.observer):
+                return self._after_failure(feed, scope)
             if not self.is_step:
                 self.program.runs += 1
             return [
@@ -145,10 +121,10 @@ class NativePlan(CompiledPlan):
         for state in self.states:
             workspace.attach(self._buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
-        if self._setup and session.folded is not (folded := self._folded_for(self._setup, scope)):
-            for buffer, array in folded.arrays.items():
+        if self._setup and session.setup is not (results := self._setup_for(self._setup, scope)):
+            for buffer, array in results.arrays.items():
                 workspace.attach(buffer, array)
-            session.folded = folded
+            session.setup = results
 
         def port(key: Any, buffer: Buffer | None, x: Variable) -> _Port:
             shape, place = dims.evaluate_shape(x.shape, sizes), None
@@ -168,16 +144,17 @@ class NativePlan(CompiledPlan):
 
     def _result_bytes(self, sizes: Mapping[str, int], scope: Scope) -> int:
         """What the fetches will take, and the setup's results if the scope has none yet."""
-        kept = self.loops.kept if scope not in self._folded else ()
+        kept = self.loops.kept if scope not in self._setups else ()
         counts = ((dims.substitute(b.size, sizes), b) for b in (*self.loops.outputs, *kept))
         return sum(n * buffer.dtype.itemsize for n, buffer in counts if isinstance(n, int))
 
-    def _folded_for(self, setup: Assembly, scope: Scope) -> Folded:
-        if scope not in self._folded:
+    def _setup_for(self, setup: Assembly, scope: Scope) -> SetupResults:
+        if scope not in self._setups:
             read = set(setup.program.inputs)
             sources = {x: self._buffers[x] for x in self.states if self._buffers[x] in read}
-            self._folded.setdefault(scope, Folded(setup, sources, scope, self._threads))
-        return self._folded[scope]
+            workspace = self._workspace(setup, self._threads, {})
+            self._setups.setdefault(scope, SetupResults(workspace, sources, scope, self._threads))
+        return self._setups[scope]
 
     def _layout(self, sizes: Mapping[str, int]) -> Layout:
         key = tuple(sizes.items())
@@ -186,57 +163,6 @@ class NativePlan(CompiledPlan):
                 self._layouts = {}
             layout = self._layouts[key] = lay_out(self.assembly, sizes, self._threads)
         return layout
-
-    def _drive(self, workspace: Workspace, observer: Observer | None = None) -> bool:
-        """Run the instructions, and tell whether all went well."""
-        assembly, drive = workspace.assembly, self._runtime.drive
-        if guard := self._guarded and Guard(workspace, drive):
-            drive = guard.drive
-        # If another Python thread has the workers, this one works alone, with the same result.
-        pool = pool_for(self._runtime, self._threads)
-        shared = pool.lock.acquire(False)
-        try:
-            at = 0
-            while at != assembly.end:
-                step, number = assembly.steps.get(at), at
-                began = time.perf_counter() if observer else 0
-                if isinstance(step, HostCall):
-                    if guard:
-                        guard.before_host_call(step)
-                    self._call_host(step, workspace)
-                    at += 1
-                else:
-                    workers = shared and pool.address
-                    at = drive(assembly.address, at, workspace.address, workers, bool(observer))
-                if at == FAILURE:
-                    workspace.slots[FAILED] = 0
-                    return False
-                if observer:
-                    observer(number, began, time.perf_counter())
-            if guard:
-                guard.require_written(assembly.program.outputs, "a fetch")
-            return True
-        finally:
-            if shared:
-                pool.lock.release()
-
-    def _call_host(self, call: HostCall, workspace: Workspace) -> None:
-        if isinstance(call.op, Wait):
-            return self.agree() if call.op.last else ranks().wait()
-        if call.op.communicates:
-            x, out = (workspace.view(*held) for held in (*call.inputs, *call.outputs))
-            return (ranks().start if call.overlaps else ranks().exchange)(call.op, x, out)
-        inputs = [workspace.view(*held).view() for held in call.inputs]
-        for array in inputs:
-            array.flags.writeable = False
-        key = int(workspace.view(call.key, ())) if call.key else 0
-        run = Run(key % 2**64, dict(workspace.sizes))
-        results = run.apply(call.op, inputs)
-        for held, result in zip(call.outputs, results, strict=True):
-            workspace.view(*held)[...] = result
-        if name := call.op.binds:
-            workspace.bind(name, run.sizes[name], self._late - call.op.symbols)
-            check_requirements(self._late_checks[name], workspace.sizes)
 
     def _take_fetch(self, session: _Session, at: int) -> Array:
         buffer, x = self.loops.outputs[at], self.fetches[at]

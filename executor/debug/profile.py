@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...compiler.ir.expr import Apply, Fold, walk
+from ...compiler.ir.expr import Apply, Reduction, walk
 from ...compiler.ir.index import count_of
-from ...compiler.ir.loops import Contraction, HostCall, Kernel, Kind, RowKernel, Sort, Store
-from ...compiler.ir.text import format_origins
+from ...compiler.ir.loops import Contraction, HostCall, Kernel, Kind, RowKernel, Store
+from ...compiler.ir.text import format_origins, kind_of
 from ...framework.program import Program
 from ...framework.types import dims
 from ...framework.types.dims import Size
 from ...framework.variable import Variable
-from ..cpu.host import host_machine, usable_cores
-from ..cpu.plan import NativePlan
+from ..compiled import CompiledPlan
+from ..execution import Execution
+from ..executor import Executor
 
 
 @dataclass(frozen=True)
@@ -45,51 +46,45 @@ def profile(
     feed: Mapping[Any, Any],
     fetches: Sequence[Variable],
     runs: int,
-    threads: int | None = None,
+    executor: Executor | None = None,
 ) -> Profile:
-    """Run the program, updates included: once to warm up, and then `runs` times."""
-    plan = NativePlan(program, fetches, host_machine(), threads or usable_cores())
-    steps = plan.assembly.steps
+    """Run the program, updates included: once to warm up, and then `runs` times.
+
+    The steps are taken one at a time, and each is waited for. So on a GPU none overlap, and each
+    time includes a launch.
+    """
+    plan = (executor or Executor())._new_plan(program, fetches, frozenset())
+    assert isinstance(plan, CompiledPlan)
     events: list[tuple[int, float, float]] = []
+    calls: dict[int, list[tuple[Kernel | HostCall, dict[str, int]]]] = defaultdict(list)
     seconds: dict[int, list[float]] = defaultdict(lambda: [0.0] * (runs + 1))
-    plan.observer = lambda *event: events.append(event) if event[0] in steps else None
+    arena_bytes = 0
+
+    def observe(execution: Execution, number: int, began: float, ended: float) -> None:
+        nonlocal arena_bytes
+        arena_bytes, step = execution.arena_bytes, execution.schedule.steps[number]
+        assert isinstance(step, Kernel | HostCall)
+        events.append((number, began, ended))
+        calls[number].append((step, dict(execution.sizes)))  # A loop may bind a dim on each trip.
+
+    plan.observer = observe
     for run in range(runs + 1):
         events.clear()
+        calls.clear()
         plan.run(feed, program.scope)
-        for number, start, end in events:
-            seconds[number][run] += end - start
-    workspace = plan.last_workspace()
-    calls = Counter(number for number, _, _ in events)
-
-    def total(size: Size, number: int) -> int:
-        return dims.evaluate(size, workspace.sizes) * calls[number]
-
-    kernels = [
-        KernelProfile(
-            number,
-            _kind(steps[number], workspace.sizes),
-            _ops(steps[number]),
-            calls[number],
-            statistics.median(seconds[number][1:]),
-            total(_operations(steps[number]), number),
-            total(_traffic(steps[number]), number),
+        for number, began, ended in events:
+            seconds[number][run] += ended - began
+    kernels = []
+    for number, found in calls.items():
+        step, last_sizes = found[-1]
+        words = kind_of(step, last_sizes), format_origins(step.origins)
+        totals = (
+            sum(dims.evaluate(count, sizes) for _, sizes in found)
+            for count in (_operations(step), _traffic(step))
         )
-        for number in calls
-    ]
-    return Profile(kernels, events, workspace.layout.arena_bytes if workspace.layout else 0)
-
-
-def _kind(step: Kernel | HostCall, sizes: Mapping[str, int]) -> str:
-    if isinstance(step, Contraction):
-        loops = [step.batch] * (step.batch.extent != 1) + [step.row, step.column, step.inner]
-        return "product " + "x".join(str(dims.evaluate(var.extent, sizes)) for var in loops)
-    if isinstance(step, HostCall) and step.op.communicates:
-        return "collective"
-    return {RowKernel: "rows", Sort: "sort", HostCall: "reference kernel"}[type(step)]
-
-
-def _ops(step: Kernel | HostCall) -> str:
-    return format_origins((step.op,) if isinstance(step, HostCall) else step.origins)
+        median = statistics.median(seconds[number][1:])
+        kernels.append(KernelProfile(number, *words, len(found), median, *totals))
+    return Profile(kernels, events, arena_bytes)
 
 
 def _sweeps(step: Kernel | HostCall) -> list[tuple[Size, Sequence[Store]]]:
@@ -106,8 +101,8 @@ def _weighted_nodes(step: Kernel | HostCall) -> list[tuple[Size, object]]:
     found: list[tuple[Size, object]] = []
     for count, stores in _sweeps(step):
         nodes = list(walk(root for store in stores for root in store.roots))
-        folds = {x.var for x in nodes if isinstance(x, Fold)}
-        found += [(count * count_of(folds & x.variables), x) for x in nodes]
+        reduced = {x.var for x in nodes if isinstance(x, Reduction)}
+        found += [(count * count_of(reduced & x.variables), x) for x in nodes]
         found += [(count, store) for store in stores]
     return found
 
@@ -117,7 +112,7 @@ def _operations(step: Kernel | HostCall) -> Size:
     if isinstance(step, Contraction):
         total = 2 * count_of([step.batch, step.row, step.column, step.inner])
     for count, x in _weighted_nodes(step):
-        computes = isinstance(x, (Apply, Fold)) and x.dtype.kind == "f"
+        computes = isinstance(x, (Apply, Reduction)) and x.dtype.kind == "f"
         if computes or (isinstance(x, Store) and x.combiner):
             total += count
     return total

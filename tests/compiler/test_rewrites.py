@@ -6,7 +6,7 @@ import pytest
 import opgraph as og
 from opgraph.compiler.passes.verify import verify
 from opgraph.executor.compiled import optimized_graph
-from opgraph.executor.cpu.host import host_machine, target_of
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.plan import Plan
 
 
@@ -14,7 +14,7 @@ from opgraph.executor.plan import Plan
 def optimized(program, agree):
     def graph_of(*fetches):
         agree(*fetches)
-        return optimized_graph(Plan(program, fetches), target_of(host_machine()))
+        return optimized_graph(Plan(program, fetches), host_target())
 
     return graph_of
 

@@ -6,7 +6,7 @@ import pytest
 import opgraph as og
 from opgraph.compiler.ir.loops import Contraction, Kind, RowKernel, all_steps
 from opgraph.executor.cpu.codegen.assembler import emit_kernel
-from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cpu.runtime.workspace import lay_out
 
 
@@ -99,6 +99,6 @@ def test_code_does_not_double_with_each_padding_of_a_slice(fed, agree, compile_p
     x = fed(4, 16)
     for position in range(30):
         x = x / 2 + og.pad(x[:, position % 3 : position % 3 + 1], [0, 15])
-    sources = [emit_kernel(step, host_machine()) for step in compile_plan(x).loops.steps]
+    sources = [emit_kernel(step, host_target()) for step in compile_plan(x).loops.steps]
     assert sum(source.text.count("\n") for source in sources) < 30 * 300
     agree(x)

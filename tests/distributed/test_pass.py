@@ -10,8 +10,8 @@ from click.testing import CliRunner
 
 import opgraph as og
 from distributed import models
-from opgraph.compiler.target import Target
 from opgraph.executor.compiled import CompiledPlan, optimized_graph
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.plan import Plan
 from opgraph.framework.runtime.job import Job, current_job
 from opgraph.framework.types.dims import evaluate, product, symbols_of
@@ -98,7 +98,7 @@ def test_a_table_is_divided_by_its_rows(launched):
 def collectives(name):
     source, (loss, *_) = models.built(name)
     parallel = og.distributed.data_parallel(source)
-    graph = optimized_graph(Plan(parallel, [parallel.var(loss)]), Target(lambda *_: 8))
+    graph = optimized_graph(Plan(parallel, [parallel.var(loss)]), host_target())
     return [op for op in graph.ops if op.communicates]
 
 
@@ -122,7 +122,7 @@ def test_sparse_gradients_travel_as_rows(name):
 
 def test_a_rank_draws_and_stores_only_its_rows():
     parallel = og.distributed.data_parallel(models.built("weighted_classes_and_dropout")[0])
-    steps = CompiledPlan(parallel, [], Target(lambda *_: 8)).loops.steps
+    steps = CompiledPlan(parallel, [], host_target()).loops.steps
     named = symbols_of(buffer.size for step in steps for buffer in step.buffers())
     assert "@own_rows" in named and "batch" not in named
 

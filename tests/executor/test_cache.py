@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from opgraph.executor.cache import DiskCache
-from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cpu.runtime import jit
 from opgraph.executor.cpu.runtime.jit import cache_key
 
@@ -69,17 +69,19 @@ def test_an_entry_under_another_key_is_a_miss(tmp_path):
 
 
 def test_another_source_compiler_code_model_or_linker_has_other_keys(monkeypatch):
-    keys = {cache_key("text", host_machine()), cache_key("other", host_machine())}
+    keys = {cache_key("text", host_target()), cache_key("other", host_target())}
     ours = [f"{jit.__name__}.{name}" for name in ("_PIPELINE", "_CODE_MODEL", "_USE_JIT_LINK")]
     for name in ("llvmlite.__version__", *ours):
         monkeypatch.setattr(name, "other")
-        keys.add(cache_key("text", host_machine()))
+        keys.add(cache_key("text", host_target()))
     assert len(keys) == 6
 
 
-@pytest.mark.parametrize("change", [{"cpu": "other"}, {"features": "-fma"}, {"triple": "other"}])
+@pytest.mark.parametrize(
+    "change", [{"processor": "other"}, {"features": "-fma"}, {"triple": "other"}]
+)
 def test_another_processor_has_other_keys(change):
-    host = host_machine()
+    host = host_target()
     assert cache_key("text", host) != cache_key("text", dataclasses.replace(host, **change))
 
 

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.executor import arena as memory
-from opgraph.executor.cpu.codegen import assembler
+from opgraph.executor import schedule
 from opgraph.executor.cpu.codegen.emitter import Emitter
 
 
@@ -94,10 +93,12 @@ def test_a_result_that_is_never_written(program, fed, feed, monkeypatch, reader,
 
 
 def test_a_buffer_that_loses_its_place_in_the_arena(program, fed, feed, monkeypatch):
-    def too_short(steps):
-        return {buffer: (born, born) for buffer, (born, _) in memory.lifetimes(steps).items()}
+    lifetimes = schedule.lifetimes
 
-    monkeypatch.setattr(assembler, "lifetimes", too_short)
+    def too_short(steps):
+        return {buffer: (born, born) for buffer, (born, _) in lifetimes(steps).items()}
+
+    monkeypatch.setattr(schedule, "lifetimes", too_short)
     x = fed(array=np.eye(20))
     message = refusal(program, feed, x @ x @ x @ x)
     assert "reads an element that nothing has written of temporary buffer" in message

@@ -24,7 +24,7 @@ define double @kernel(double %x) {
 }"""
 
 def load_and_call():
-    library = jit.load.__wrapped__(TEXT, host.host_machine())
+    library = jit.load.__wrapped__(TEXT, host.host_target())
     return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double)(library.address("kernel"))(np.pi / 2)
 
 load_and_call()

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cpu.runtime import jit
 
 
@@ -99,7 +99,7 @@ def test_an_engine_goes_with_the_last_of_its_code(monkeypatch):
 
     monkeypatch.setattr(jit.llvm, "create_lljit_compiler", create_and_note)
     text = "define i64 @kernel() {\n  ret i64 7\n}"
-    libraries = [jit.load.__wrapped__(text, host_machine()) for _ in range(200)]
+    libraries = [jit.load.__wrapped__(text, host_target()) for _ in range(200)]
     kept = libraries[100]
     del libraries
     gc.collect()
@@ -140,7 +140,9 @@ def test_python_gets_a_turn_after_each_long_trip_of_a_loop(
     exe, turns = og.Executor(), []
     assert exe.run(program, {}, [h])[0][-1] == 200
     (plan,) = program.plans.values()
-    drive = plan._runtime.drive
-    monkeypatch.setattr(plan._runtime, "drive", lambda *words: turns.append(1) or drive(*words))
+    drive = plan.assembly.runtime.drive
+    monkeypatch.setattr(
+        plan.assembly.runtime, "drive", lambda *words: turns.append(1) or drive(*words)
+    )
     exe.run(program, {}, [h])
     assert fewest <= len(turns) <= most

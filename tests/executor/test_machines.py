@@ -6,15 +6,14 @@ import itertools
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from fuzz.memory import fenced_copy, strict_memory
+from fuzz.fences import fenced_copy, strict_memory
 
 import opgraph as og
 from opgraph.compiler.ir.loops import Control, HostCall, all_steps
-from opgraph.compiler.target import Target
 from opgraph.executor.compiled import loop_program, optimized_graph
 from opgraph.executor.cpu.codegen.assembler import emit_kernel
 from opgraph.executor.cpu.codegen.strips import Strip
-from opgraph.executor.cpu.host import Machine, host_machine, usable_cores
+from opgraph.executor.cpu.host import cache_sizes, host_target, usable_cores
 from opgraph.executor.cpu.plan import NativePlan
 from opgraph.executor.cpu.runtime import jit
 from opgraph.executor.cpu.runtime.driver import runtime_text
@@ -26,10 +25,10 @@ def machine(request, monkeypatch):
     """An instruction set, or the host's with the tiles of AVX-512 or of NEON."""
     if isinstance(request.param, tuple):
         vector_bytes, registers = request.param
-        return dataclasses.replace(host_machine(), vector_bytes=vector_bytes, registers=registers)
+        return dataclasses.replace(host_target(), vector_bytes=vector_bytes, registers=registers)
     monkeypatch.setenv("OPGRAPH_ISA", request.param)
     try:
-        return host_machine()
+        return host_target()
     except og.DeviceError as error:
         pytest.skip(str(error))
 
@@ -86,29 +85,55 @@ def test_a_product_whose_left_side_is_read_across_its_rows(program, machine):
 def test_a_product_of_fixed_sizes(program, shape):
     m, k, n = shape
     y = og.data("a", [m, k], "float32") @ og.data("b", [k, n], "float32") + 1
-    assert_exact_products(NativePlan(program, [y], host_machine(), 2), [shape], "float32")
+    assert_exact_products(NativePlan(program, [y], host_target(), 2), [shape], "float32")
 
 
 @pytest.mark.parametrize(
     ("other", "instruction"),
     [
-        (Machine("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64, 32), "zmm"),
-        (Machine("aarch64-unknown-linux-gnu", "generic", "+neon", 16, 32), "fmla"),
+        (("x86_64-unknown-linux-gnu", "x86-64-v4", "", 64), "zmm"),
+        (("aarch64-unknown-linux-gnu", "generic", "+neon", 16), "fmla"),
     ],
     ids=["avx512", "neon"],
 )
 def test_code_is_generated_for_another_processor(program, fed, other, instruction):
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    fields = dict(zip(("triple", "processor", "features", "vector_bytes"), other, strict=True))
+    other = dataclasses.replace(host_target(), **fields, registers=32)
     plan = Plan(program, small_network(fed))
-    steps = all_steps(
-        loop_program(plan, optimized_graph(plan, target := Target(other.panel_width)), target).steps
-    )
+    steps = all_steps(loop_program(plan, optimized_graph(plan, other), other).steps)
     sources = [emit_kernel(s, other) for s in steps if not isinstance(s, (Control, HostCall))]
     strips = {key for source in sources for key in source.arguments if isinstance(key, Strip)}
     for text in [runtime_text(other), *(source.text for source in sources)]:
         assert jit.object_code(text, other).startswith(b"\x7fELF")
     assert strips and all(instruction in jit.assembly(s.text(other), other) for s in strips)
+
+
+def test_the_caches_are_the_data_caches_that_the_system_lists(tmp_path):
+    usual = cache_sizes(tmp_path)
+    listed = ["Data 1 64K 128", "Instruction 1 16K 128", "Unified 2 512K 128", "Unified 3 0K 0"]
+    for number, words in enumerate(listed):
+        (folder := tmp_path / f"index{number}").mkdir()
+        names = ("type", "level", "size", "coherency_line_size")
+        for name, word in zip(names, words.split(), strict=True):
+            (folder / name).write_text(f"{word}\n")
+    assert (usual, cache_sizes(tmp_path)) == ((64, 48 << 10, 1 << 20), (128, 64 << 10, 512 << 10))
+
+
+@pytest.mark.parametrize(
+    ("line", "first", "second"), [(32, 1 << 10, 1 << 14), (256, 1 << 17, 1 << 24)]
+)
+def test_caches_change_no_bit(program, fed, feed, line, first, second):
+    a, table = fed(400, 100), og.create_parameter([50, 128])
+    looked_up = table[fed(array=np.arange(999) % 50, dtype="int64")]
+    fetches = [a.T @ fed(400, 700), a @ og.create_parameter([100, 300])]
+    fetches += og.gradients(og.sum(looked_up * fed(999, 128)), table)
+    other = dataclasses.replace(
+        host_target(), cache_line=line, first_cache=first, second_cache=second
+    )
+    plans = [NativePlan(program, fetches, target, 2) for target in (host_target(), other)]
+    np.testing.assert_equal(*(plan.run(feed, program.scope) for plan in plans))
 
 
 def test_an_unknown_instruction_set_is_refused(program, fed, feed, monkeypatch):

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from fuzz.memory import strict_memory
+from fuzz.fences import strict_memory
 from lookups import LOOKUPS
 
 import opgraph as og

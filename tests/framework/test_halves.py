@@ -8,7 +8,7 @@ import pytest
 from click.testing import CliRunner
 
 import opgraph as og
-from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.host import host_target
 from opgraph.tools.main import main
 
 
@@ -24,7 +24,7 @@ def assert_same_bits(found, expected):
 def test_every_bit_pattern_through_the_casts(program, half, level, monkeypatch):
     monkeypatch.setenv("OPGRAPH_ISA", level)
     try:
-        host_machine()
+        host_target()
     except og.DeviceError as error:
         pytest.skip(str(error))
     halves = np.arange(2**16 + 3).astype("uint16").view(half)

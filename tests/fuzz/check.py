@@ -13,17 +13,15 @@ from op_table.harness import op_types
 import opgraph as og
 from opgraph.executor.compiled import optimized_graph
 from opgraph.executor.cpu import host
-from opgraph.executor.cpu.host import host_machine, target_of
+from opgraph.executor.cpu.host import host_target
+from opgraph.executor.cuda.target import cuda_target
 
+from .fences import fenced_copy, strict_memory
 from .generator import Generator, draw
-from .memory import fenced_copy, strict_memory
 from .values import Step, check_gradients, check_values
 
 SCALED_DOWN = {
-    "compiler.schedule.groups.CHUNK_WORK": 100,
-    "compiler.schedule.groups.FEWEST_ROWS": 2,
-    "compiler.schedule.groups.GPU_CHUNK_WORK": 100,
-    "compiler.schedule.groups.GPU_FEWEST_ROWS": 2,
+    "compiler.schedule.groups.SHORTEST_CHUNK": 2,
     "compiler.schedule.nests.ENOUGH_ROWS": 2,
     "compiler.schedule.nests.SMALL": 4,
     "compiler.schedule.products.LEAST_PER_PART": 8,
@@ -32,10 +30,9 @@ SCALED_DOWN = {
     "executor.cpu.claims.winograd.SHORTEST_SIDE": 1,
     "executor.cpu.codegen.contraction.CHUNK_WORK": 100,
     "executor.cpu.codegen.contraction.DEEPEST": 8,
-    "executor.cpu.codegen.contraction.FIRST_CACHE": 0,
     "executor.cuda.codegen.rows.MOST_BLOCKS": 3,
-    "executor.cuda.codegen.rows.SHARED_BYTES": 256,
 }
+SCALED_DOWN_TARGET = {"chunk_work": 100, "fewest_rows": 2, "first_cache": 0, "shared_memory": 342}
 VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse4": (16, 16), "neon": (16, 32)}
 
 
@@ -61,7 +58,7 @@ def check(sketch, gpu=None):
                 _verify_passes(step.plan, tally)
                 check_gradients(step, made.derivatives * made.is_smooth, tally)
     plans = [plan for plan in made.program.plans.values() if hasattr(plan, "loops")]
-    tally["programs with folded weights"] = int(any(plan.loops.setup for plan in plans))
+    tally["programs with a setup"] = int(any(plan.loops.setup for plan in plans))
     tally["programs with Winograd's method"] = int(any(plan.claims for plan in plans))
     return tally
 
@@ -75,7 +72,7 @@ class Runner:
             return step.outcome(self._executor, self._program, self._program.scope)
 
     def change(self, arrays, by_program):
-        """New values for state, of which a plan may hold folded and packed copies."""
+        """New values for state, of which a plan may keep what its setup computed."""
         if not by_program:
             self._program.scope.update(arrays)
             return
@@ -109,17 +106,23 @@ def runs_of(made):
 def machine_for(name):
     """That instruction set, or if the host lacks it, the host's with its vectors and tiles."""
     try:
-        return host.host_machine() if name == "host" else host._machine(name)
+        return (
+            host.host_target()
+            if name == "host"
+            else replace(host._target(name), claims=host_target().claims)
+        )
     except og.DeviceError:
         vector_bytes, registers = VECTOR_UNITS[name]
-        return replace(host.host_machine(), vector_bytes=vector_bytes, registers=registers)
+        return replace(host.host_target(), vector_bytes=vector_bytes, registers=registers)
 
 
 @contextmanager
 def _settings(sketch):
-    machine = machine_for(sketch.machine)
+    changes = SCALED_DOWN_TARGET if "scaled_down" in sketch.traits else {}
+    machine, gpu = (replace(x, **changes) for x in (machine_for(sketch.machine), cuda_target()))
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(host, "host_machine", lambda: machine))
+        stack.enter_context(mock.patch.object(host, "host_target", lambda: machine))
+        stack.enter_context(mock.patch("opgraph.executor.cuda.plan.cuda_target", lambda: gpu))
         for name, value in SCALED_DOWN.items() if "scaled_down" in sketch.traits else ():
             stack.enter_context(mock.patch(f"opgraph.{name}", value))
         yield
@@ -138,7 +141,7 @@ def _saved_copy(program):
 def _verify_passes(plan, tally):
     tally.update(f"op {name}" for name in op_types(plan.ops))
     with mock.patch("opgraph.compiler.pipeline.verifies", True):
-        optimized_graph(plan, target_of(host_machine()))
+        optimized_graph(plan, host_target())
 
 
 def _assert_same_bits(found, again):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opgraph as og
-from fuzz.memory import fenced_copy, strict_memory
-from opgraph.executor.cpu.host import host_machine
+from fuzz.fences import fenced_copy, strict_memory
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cpu.plan import NativePlan
 
 
@@ -57,4 +57,4 @@ def agree(program, feed):
 
 @pytest.fixture
 def compile_plan(program):
-    return lambda *fetches: NativePlan(program, fetches, host_machine(), 1)
+    return lambda *fetches: NativePlan(program, fetches, host_target(), 1)

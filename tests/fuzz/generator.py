@@ -117,7 +117,7 @@ class Generator:
         return self._data(Input(tuple(shape), sample.dtype, False, sample=sample))
 
     def weights(self, shape):
-        """Often a parameter that is never updated, with arithmetic on it that can be folded."""
+        """Often a parameter that is never updated, with arithmetic on it that the setup can do."""
         if dims.symbols_of(shape) or self.chance(0.55):
             return self.shaped(shape)
         w = self.leaf(shape, kind="frozen")

@@ -10,8 +10,8 @@ from fuzz.campaign import Worker
 from fuzz.sketch import shrunk, sketch_of
 from opgraph.compiler.passes.merging import ValueNumbers
 from opgraph.compiler.schedule import buffering
-from opgraph.executor import arena as memory
-from opgraph.executor.cpu.codegen import arithmetic, assembler, contraction, functions, sweeps
+from opgraph.executor import schedule
+from opgraph.executor.cpu.codegen import arithmetic, contraction, functions, sweeps
 from opgraph.framework.registry import op_class
 
 MOST_PROGRAMS = 1000
@@ -29,12 +29,12 @@ def a_loop_runs_one_element_over(patch):
 
 
 def a_buffer_is_freed_a_step_early(patch):
-    def lifetimes(steps):
-        return {
-            b: (born, max(born, dies - 1)) for b, (born, dies) in memory.lifetimes(steps).items()
-        }
+    right = schedule.lifetimes
 
-    patch(assembler, "lifetimes", lifetimes)
+    def lifetimes(steps):
+        return {b: (born, max(born, dies - 1)) for b, (born, dies) in right(steps).items()}
+
+    patch(schedule, "lifetimes", lifetimes)
     return "nothing has written"
 
 
@@ -66,7 +66,7 @@ def exp_is_good_to_only_five_digits(patch):
     return WRONG_VALUE
 
 
-def folded_weights_go_stale(patch):
+def the_setup_goes_stale(patch):
     patch(og.Scope, "changed_since", lambda *_: False)
     return WRONG_VALUE
 
@@ -107,7 +107,7 @@ FAULTS = {
     ops_that_differ_in_a_number_are_merged: None,
     maximum_drops_a_nan: "specials",
     exp_is_good_to_only_five_digits: None,
-    folded_weights_go_stale: None,
+    the_setup_goes_stale: None,
     threads_lose_the_last_chunk_of_a_product: "scaled_down",
     a_gradient_rule_is_wrong: "gradients",
     a_file_loses_the_seed: None,

@@ -8,7 +8,8 @@ import pytest
 
 import opgraph as og
 from opgraph.executor.compiled import CompiledPlan
-from opgraph.executor.cuda.codegen.assembler import TARGET, Assembly
+from opgraph.executor.cuda import target
+from opgraph.executor.cuda.codegen.assembler import Assembly
 from opgraph.executor.cuda.runtime import driver
 
 from .emulator import Emulator
@@ -33,5 +34,5 @@ def executor_on(chosen, **options):
 
 def kernel_texts(program, fetches, wide=False):
     """The row kernels of a plan, without running it."""
-    plan = CompiledPlan(program, [program.var(x) for x in fetches], TARGET)
-    return [source.text(wide) for source in Assembly(plan.loops).sources.values()]
+    plan = CompiledPlan(program, [program.var(x) for x in fetches], target.cuda_target())
+    return [source.text(wide) for source in Assembly(plan.loops, plan.target).sources.values()]

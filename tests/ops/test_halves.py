@@ -6,10 +6,11 @@ from op_table import normal
 from op_table.halves import error_in_places, half_cases, outputs_and_gradients, rounded_inputs
 
 import opgraph as og
-from opgraph.compiler.ir.expr import Apply, Fold, walk
+from opgraph.compiler.ir.expr import Apply, Reduction, walk
 from opgraph.compiler.ir.loops import Contraction, Kind, RowKernel
 from opgraph.compiler.pipeline import optimize, to_loops
-from opgraph.compiler.target import Target
+from opgraph.executor.cpu.host import host_target
+from opgraph.executor.cuda.target import cuda_target
 from opgraph.framework.rewrite import prune
 from opgraph.framework.types.dtypes import as_dtype, is_half
 
@@ -109,7 +110,7 @@ def test_a_kernel_of_the_users_gets_float32(program, exe, half):
 def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
     x, w = og.data("x", [8, 3, 6, 6], half), og.data("w", [16, 3, 3, 3], half)
     y = og.softmax(og.relu(og.conv2d(x, w, padding=1)), 1)
-    target = Target(lambda *_: 16, multiplies_halves)
+    target = cuda_target() if multiplies_halves else host_target()
     graph = optimize(
         prune(program.global_block(), [x, w], [y, *og.gradients(y, [x, w], y)]), target
     )
@@ -123,7 +124,7 @@ def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
         assert not (store.combiner and is_half(store.buffer.dtype))
         for node in walk(store.roots):
             if any(is_half(part.dtype) for part in (node, *node.operands)):
-                assert not isinstance(node, Fold)
+                assert not isinstance(node, Reduction)
                 assert not isinstance(node, Apply) or node.function in ("cast", "where")
 
 

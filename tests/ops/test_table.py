@@ -15,7 +15,7 @@ from op_table.harness import (
 
 import opgraph as og
 from opgraph.compiler.pipeline import optimize
-from opgraph.executor.cpu.host import host_machine, target_of
+from opgraph.executor.cpu.host import host_target
 from opgraph.framework.registry import registered_ops
 from opgraph.framework.rewrite import prune
 
@@ -139,10 +139,7 @@ def test_no_random_op_is_merged_with_its_twin():
     def draws(built, outputs):
         block = built.program.global_block()
         sources = [x for x in block.vars.values() if x.op is None]
-        return sum(
-            op.random
-            for op in optimize(prune(block, sources, outputs), target_of(host_machine())).ops
-        )
+        return sum(op.random for op in optimize(prune(block, sources, outputs), host_target()).ops)
 
     found = 0
     for key, case in CASES.items():

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 import opgraph as og
-from opgraph.executor.cpu.host import host_machine
+from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cpu.plan import NativePlan
 from opgraph.framework.io.dot import to_dot
 from opgraph.framework.runtime import allocation as memory
@@ -61,7 +61,7 @@ def _use(program, feed):
     ops = list(_all_ops(program.global_block()))
     if feed is None and (feed := _small_feed(program, ops)) is None:
         with contextlib.suppress(og.Error):
-            NativePlan(program, outputs_of(program), host_machine(), 1)
+            NativePlan(program, outputs_of(program), host_target(), 1)
         return "loaded"
     results = []
     for compiled in paths:

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING
 import click
 import numpy as np
 
+from ...executor.executor import Executor
 from ...framework.io.atomic import check_writable, replacing
 from ...framework.program import Program
+from ...framework.runtime.place import place_named
 from ...framework.types import dims
 from ...framework.types.dtypes import Array, is_float
 from ...framework.types.shapes import TensorType
@@ -21,6 +23,7 @@ from ..model import load_model, step_of
 from ..options import (
     PATH,
     count_option,
+    device_option,
     json_option,
     model_parameters,
     step_options,
@@ -43,6 +46,7 @@ if TYPE_CHECKING:
     show_default=True,
 )
 @count_option("--runs", "How many runs to take the median of.", default=20, show_default=True)
+@device_option
 @threads_option
 @click.option(
     "--trace",
@@ -60,6 +64,7 @@ def profile(
     test: bool,
     batch_size: int,
     runs: int,
+    device: str,
     threads: int | None,
     trace: Path | None,
     as_json: bool,
@@ -72,15 +77,17 @@ def profile(
     \b
     Examples:
       opgraph profile digits.opg --batch-size 64
+      opgraph profile digits.opg --device cuda
       opgraph profile digits.opg --test --feed x=images.npy --fetch logits --trace trace.json
     """
     from ...executor.debug.profile import profile as measure
 
+    executor = Executor(place_named(device), threads=threads)
     program, wanted = step_of(load_model(model, plugins), fetches, test)
     if trace:
         check_writable(trace)
     feed = _completed(program, read_feeds(program, feeds, header), batch_size)
-    found = measure(program, feed, wanted, runs, threads)
+    found = measure(program, feed, wanted, runs, executor)
     if as_json:
         say_json({"kernels": list(map(asdict, found.kernels)), "arena_bytes": found.arena_bytes})
     else:

@@ -13,10 +13,11 @@ from ...framework.context import Role
 from ...framework.io.files import holds_state
 from ...framework.io.text import format_block
 from ...framework.program import Program
+from ...framework.runtime.place import place_named
 from ...framework.types.dims import evaluate_shape
 from ...framework.variable import Parameter, State, Variable
 from ..model import load_model, outputs_of, step_of
-from ..options import json_option, model_parameters, step_options
+from ..options import device_option, json_option, model_parameters, step_options
 from ..terminal import counted, say, say_json, say_table
 
 
@@ -25,10 +26,12 @@ from ..terminal import counted, say, say_json, say_table
 @click.option("--summary", is_flag=True, help="Count the ops by type instead of listing them.")
 @click.option(
     "--stage",
-    type=click.Choice(["kernels", "graph", "loops", "llvm", "assembly"]),
-    help="Print instead what the compiler makes of one step: what computes each op and why, the "
-    "optimised graph, the loop IR, or the emitted code.",
+    type=click.Choice(["kernels", "graph", "loops", "llvm", "assembly", "cuda", "ptx"]),
+    help="Print instead what the compiler makes of one step: what computes each op and why "
+    "kernels were not fused, the optimised graph, the loop IR, or the emitted code, which is llvm "
+    "or assembly for the CPU, and cuda or ptx for a GPU.",
 )
+@device_option
 @step_options
 @json_option
 def show(
@@ -36,6 +39,7 @@ def show(
     plugins: tuple[str, ...],
     summary: bool,
     stage: str | None,
+    device: str,
     fetches: tuple[str, ...],
     test: bool,
     as_json: bool,
@@ -49,6 +53,7 @@ def show(
       opgraph show digits.opg
       opgraph show custom.pbtxt --plugin my_ops --summary --json
       opgraph show digits.opg --stage loops --test --fetch logits
+      opgraph show digits.opg --stage cuda --device cuda
     """
     program = load_model(model, plugins)
     if stage and as_json:
@@ -56,10 +61,12 @@ def show(
     if stage:
         from ...executor.debug.listing import listing
 
-        say(listing(*step_of(program, fetches, test), stage))
+        say(listing(*step_of(program, fetches, test), stage, place_named(device).kind))
         return
     if fetches or test:
         raise click.UsageError("--fetch and --test choose the step for --stage; add that option")
+    if device != "cpu":
+        raise click.UsageError("--device chooses the device for --stage; add that option")
     if as_json:
         say_json(_described(program, holds_state(model), summary))
         return

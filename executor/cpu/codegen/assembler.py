@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,19 +10,20 @@ import numpy as np
 from ....compiler.ir.loops import (
     Buffer,
     Contraction,
-    Control,
     HostCall,
     Kernel,
+    Kind,
     LoopProgram,
     RowKernel,
-    Step,
 )
+from ....compiler.target import Target
+from ....framework.runtime.allocation import ALIGNMENT
+from ....framework.types.dims import Dim, Size, ceil_divide
 from ....framework.types.dtypes import INT64
-from ...arena import lifetimes
-from ..host import Machine
+from ...schedule import Edge, Jump, JumpUnless, Schedule, value_of
 from ..runtime import jit
-from ..runtime.driver import FIRST_FREE_SLOT, Opcode
-from .contraction import emit_contraction
+from ..runtime.driver import FIRST_FREE_SLOT, SCRATCH_STRIDE, Opcode, runtime_for
+from .contraction import Tiling, emit_contraction
 from .emitter import Emitter
 from .llvm import module_text
 from .sorting import emit_sort
@@ -41,8 +42,20 @@ class Source:
     chunks: Hashable
 
 
-def emit_kernel(kernel: Kernel, machine: Machine) -> Source:
-    e = Emitter(machine)
+@dataclass(frozen=True)
+class Formula:
+    """What a slot holds, given the sizes of a run. A tiling fills several slots."""
+
+    slot: int
+    value: Size | Tiling
+
+    @property
+    def symbols(self) -> frozenset[str]:
+        return frozenset() if isinstance(self.value, int) else self.value.symbols
+
+
+def emit_kernel(kernel: Kernel, target: Target) -> Source:
+    e = Emitter(target)
     if isinstance(kernel, RowKernel):
         emit_row_kernel(e, kernel)
         chunks = kernel.chunks
@@ -53,71 +66,83 @@ def emit_kernel(kernel: Kernel, machine: Machine) -> Source:
     return Source(module_text(e.f), tuple(e.arguments), chunks)
 
 
-class Assembly:
-    """Instructions that name their buffers and sizes by slot. A workspace fills the slots."""
+class Assembly(Schedule):
+    """An instruction for each step. They name buffers and sizes by slots, which a run fills."""
 
-    def __init__(self, program: LoopProgram, machine: Machine, counts_step: bool) -> None:
-        self.program = program
-        self.lifetimes = lifetimes(program.steps)
-        for buffer in program.kept:
-            self.lifetimes.pop(buffer, None)
+    def __init__(self, program: LoopProgram, target: Target, counts_step: bool) -> None:
+        super().__init__(program)
+        self.runtime, self._target = runtime_for(target), target
         self.slots: dict[Hashable, int] = {}
         self.routines: dict[Strip, int] = {}  # with their addresses
-        self.buffers: dict[int, list[Buffer]] = {}  # of each kernel, by instruction
-        self.steps: dict[int, Kernel | HostCall] = {}  # by instruction
-        self._machine = machine
+        self.buffers: dict[int, list[Buffer]] = {}  # of each kernel, by its position
+        self.formulas: list[Formula] = []  # for the slots that follow from sizes
         self._libraries: list[jit.Library] = []
-        self._instructions: list[list[int]] = []
         self._arguments: list[int] = []
-        self._assemble(program.steps)
-        if counts_step:  # Natively, so that no interrupt can come between it and the update.
-            self._add(Opcode.COUNT, self.slot(STEP))
-        self.end = self._add(Opcode.STOP)
+        code = [self._instruction(at, counts_step) for at in range(len(self.steps))]
+        self.late_formulas = self.by_late_dim((x, x.symbols) for x in self.formulas)
         self._argument_table = np.array(self._arguments, INT64)
-        self._code = np.array(self._instructions, INT64)
+        self._code = np.array([*code, (Opcode.STOP, 0, 0, 0)], INT64)
         self._code[self._code[:, 0] == Opcode.LAUNCH, 3] += self._argument_table.ctypes.data
         self.address: int = self._code.ctypes.data
 
     def slot(self, key: Hashable) -> int:
-        return self.slots.setdefault(key, FIRST_FREE_SLOT + len(self.slots))
+        if key not in self.slots:
+            self.slots[key] = FIRST_FREE_SLOT + len(self.slots)
+            if isinstance(key, (int, Dim)):
+                self.formulas.append(Formula(self.slots[key], key))
+        return self.slots[key]
 
-    def _add(self, opcode: Opcode, first: int = 0, second: int = 0, third: int = 0) -> int:
-        self._instructions.append([opcode, first, second, third])
-        return len(self._instructions) - 1
-
-    def _assemble(self, steps: Sequence[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Control):
-                self._control(step)
-            elif isinstance(step, HostCall):
+    def _instruction(self, at: int, counts_step: bool) -> tuple[Opcode, int, int, int]:
+        match step := self.steps[at]:
+            case Edge.END if (
+                counts_step
+            ):  # Natively, so that no interrupt can part it from updates.
+                return Opcode.COUNT, self.slot(STEP), 0, 0
+            case Edge():
+                return Opcode.JUMP, at + 1, 0, 0
+            case Jump():
+                return Opcode.JUMP, step.to, 0, 0
+            case JumpUnless():
+                return Opcode.JUMP_UNLESS, step.to, self.slot(step.condition), 0
+            case HostCall():
                 for buffer in step.buffers():
                     self.slot(buffer)
-                self.steps[self._add(Opcode.STOP)] = step
-            else:
-                self._launch(step)
-
-    def _control(self, step: Control) -> None:
-        start = len(self._instructions)
-        self._assemble(step.first if step.repeats else ())
-        test = self._add(Opcode.JUMP_UNLESS, 0, self.slot(step.condition))
-        self._assemble(step.second if step.repeats else step.first)
-        jump = self._add(Opcode.JUMP, start)
-        self._instructions[test][1] = len(self._instructions)
-        if not step.repeats:
-            self._assemble(step.second)
-            self._instructions[jump][1] = len(self._instructions)
+                return Opcode.STOP, 0, 0, 0
+            case _:
+                return self._launch(at, emit_kernel(step, self._target))
 
     def _load(self, text: str) -> int:
-        self._libraries.append(jit.load(text, self._machine))
+        self._libraries.append(jit.load(text, self._target))
         return self._libraries[-1].address("kernel")
 
-    def _launch(self, kernel: Kernel) -> None:
-        source = emit_kernel(kernel, self._machine)
+    def _launch(self, at: int, source: Source) -> tuple[Opcode, int, int, int]:
         for key in source.arguments:
             if isinstance(key, Strip) and key not in self.routines:
-                self.routines[key] = self._load(key.text(self._machine))
-        code, chunks = self._load(source.text), self.slot(source.chunks)
-        at = self._add(Opcode.LAUNCH, code, chunks, 8 * len(self._arguments))
+                self.routines[key] = self._load(key.text(self._target))
+        first = len(self._arguments)
         self._arguments += map(self.slot, source.arguments)
-        self.steps[at] = kernel
         self.buffers[at] = [key for key in source.arguments if isinstance(key, Buffer)]
+        used: Size = 0
+        for buffer in (b for b in self.buffers[at] if b.kind is Kind.SCRATCH):
+            self.formulas.append(Formula(self.slots[buffer], used))
+            used += ceil_divide(buffer.size * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
+        if used != 0:
+            self.formulas.append(Formula(SCRATCH_STRIDE, used))
+        if isinstance(source.chunks, tuple):
+            self.formulas.append(Formula(self.slot(source.chunks), source.chunks[0]))
+        return Opcode.LAUNCH, self._load(source.text), self.slot(source.chunks), 8 * first
+
+    def numbers(
+        self, formulas: Iterable[Formula], sizes: Mapping[str, int], threads: int
+    ) -> dict[int, int]:
+        """The value of each slot, leaving out those that wait for a dim which `sizes` lacks."""
+        found = {SCRATCH_STRIDE: 0}
+        for x in formulas:
+            if not isinstance(x.value, Tiling):
+                if (number := value_of(x.value, sizes)) is not None:
+                    # All kernels share the scratch, so it must fit the one that needs the most.
+                    found[x.slot] = max(number, found.get(x.slot, number))
+            elif x.symbols <= sizes.keys():
+                for name, number in x.value.numbers(sizes, threads).items():
+                    found[self.slots[x.value, name]] = number
+        return found

@@ -11,19 +11,17 @@ from ....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
 from ....framework.types import dims
 from ....framework.types.dims import Size, ceil_divide, evaluate
 from ....framework.types.dtypes import INT64
-from ..host import CACHE_LINE
 from .emitter import Emitter
 from .llvm import Value, constant, element_of
 from .strips import DEEPEST, LOOKAHEAD, ROWS, Strip
 from .sweeps import Span, emit_sweep
 
-BLOCK_BYTES = 256 << 10  # of `b`, which stays in the second cache while the strips pass
+LARGEST_BLOCK = 256 << 10  # of `b`, in bytes. It stays in the second cache while the strips pass.
 STREAMED_BYTES = 1536  # of `b` for each row: while one small block is used, the next one arrives
 MOST_ROWS, MOST_COLUMNS = 32 * ROWS, 512  # of a chunk
 CHUNK_WORK = 400_000  # multiplications that pay for handing a chunk to another thread
 CHUNKS_PER_THREAD = 8
 WIDE = 16  # A chunk is cut this much wider than high: long rows stream best through an epilogue.
-FIRST_CACHE = 32 << 10
 LONGEST_PREFETCHED = 512  # of the rows of `a`, in bytes
 
 
@@ -32,6 +30,7 @@ class Tiling:
     """How a contraction is cut into chunks. It changes no bit, so it may depend on the threads."""
 
     kernel: Contraction
+    block_bytes: int
 
     @property
     def depth(self) -> Size:
@@ -49,7 +48,7 @@ class Tiling:
         extents = (k.part.extent * k.batch.extent, k.row.extent, k.column.extent, k.inner_per_part)
         groups, rows, columns, inner = dims.evaluate_shape(extents, sizes)
         strips, panels = -(-rows // ROWS), -(-columns // width)
-        budget = min(BLOCK_BYTES, rows * STREAMED_BYTES) if k.streams_b else BLOCK_BYTES
+        budget = min(self.block_bytes, rows * STREAMED_BYTES) if k.streams_b else self.block_bytes
         fitting = budget // (evaluate(self.depth, sizes) * width * k.b.dtype.itemsize)
         widest = min(max(fitting, 1), MOST_COLUMNS // width)
         down, across = max(-(-rows // MOST_ROWS), 1), max(-(-panels // widest), 1)
@@ -79,7 +78,7 @@ class _Range:
 
 
 def emit_contraction(e: Emitter, kernel: Contraction) -> Tiling:
-    tiling = Tiling(kernel)
+    tiling = Tiling(kernel, min(e.target.second_cache // 2, LARGEST_BLOCK))
     _ContractionEmitter(e, kernel, tiling).emit()
     return tiling
 
@@ -96,9 +95,10 @@ class _ContractionEmitter:
         self._offsets = e.argument(Buffer("offsets", INT64, DEEPEST + LOOKAHEAD, Kind.SCRATCH))
         self._rows = e.f.local(f"[{ROWS} x ptr]")
         steps = (abs(typical(scale)) for scale in self._inner_offset.terms.values())
-        self._a_is_large = typical(kernel.a.source.size) * self._dtype.itemsize > FIRST_CACHE
+        room = e.target.first_cache * 2 // 3  # A panel of `b` passes through the rest.
+        self._a_is_large = typical(kernel.a.source.size) * self._dtype.itemsize > room
         copies = (
-            min(steps, default=1) * self._dtype.itemsize >= CACHE_LINE
+            min(steps, default=1) * self._dtype.itemsize >= e.target.cache_line
             and self._a_is_large
             and typical(kernel.column.extent) > 2 * kernel.panel_width
         )
@@ -150,7 +150,7 @@ class _ContractionEmitter:
         e, f, k = self._e, self._f, self._k
         a = e.address(k.a.source, e.first_lane(self._a_start))
         strips = f.binary("udiv", f.add(self._length(rows), ROWS - 1), ROWS)
-        pace = f.binary("udiv", f.add(strips, CACHE_LINE - 1), strips)
+        pace = f.binary("udiv", f.add(strips, e.target.cache_line - 1), strips)
         panels = f.binary("udiv", f.add(self._length(columns), k.panel_width - 1), k.panel_width)
         depth, breadth = e.size(self._tiling.depth), self._number("breadth")
         # With one block, each strip is finished at once, so all of them use the same sums.
@@ -175,7 +175,8 @@ class _ContractionEmitter:
                     b_block, e.size(k.inner_stride), e.size(k.panel_stride), panels,
                     sums, breadth, adds, ahead.get(), pace,
                 )  # fmt: skip
-                ahead.set(f.offset(ahead.get(), "i8", f.mul(f.mul(pace, depth), self._strip.lines)))
+                lines = self._strip.lines(e.target)
+                ahead.set(f.offset(ahead.get(), "i8", f.mul(f.mul(pace, depth), lines)))
                 with f.when(ends):
                     self._epilogue(sums, strip, columns)
 
@@ -205,7 +206,7 @@ class _ContractionEmitter:
             return
         with f.loop(first, f.min(f.add(first, ROWS), e.limit(k.row.extent))) as row:
             start = self._row_of(a, row)
-            for offset in range(0, typical(size), CACHE_LINE):
+            for offset in range(0, typical(size), e.target.cache_line):
                 f.prefetch(f.offset(start, "i8", offset))
 
     def _routine(self, count: Value) -> Value:

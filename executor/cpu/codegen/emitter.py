@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ....compiler.ir import expr
-from ....compiler.ir.expr import Apply, Checked, Expr, Fold, Guard, Number, Position, Read
+from ....compiler.ir.expr import Apply, Checked, Expr, Guard, Number, Position, Read, Reduction
 from ....compiler.ir.index import Atom, Index, Loaded, Quotient, Remainder, Var
 from ....compiler.ir.loops import Buffer, Kind
+from ....compiler.target import Target
 from ....framework.types import dims
 from ....framework.types.dims import Dim, Size
 from ....framework.types.dtypes import INT64, is_half
-from ..host import Machine
 from ..runtime.driver import FAILED
 from . import arithmetic, halves
 from .functions import expansion_of
@@ -37,8 +37,8 @@ class Emitter:
     dim, and kernels that are alike are one piece of code.
     """
 
-    def __init__(self, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, target: Target) -> None:
+        self.target = target
         self.f = Function("kernel", ["ptr", "ptr", "i64", "ptr"])
         self._slots, self._table, self.chunk, self._scratch = self.f.parameters
         self.arguments: dict[Hashable, Value] = {}
@@ -222,9 +222,9 @@ class Emitter:
             case Number() if is_half(x.dtype):
                 return halves.number(x.value, x.dtype)
             case Apply(function="cast") if is_half(x.dtype):
-                return halves.narrow(self.f, self.machine, self.value(x.operands[0]), x.dtype)
+                return halves.narrow(self.f, self.target, self.value(x.operands[0]), x.dtype)
             case Apply(function="cast", arguments=[half]) if is_half(half.dtype):
-                return halves.widen(self.f, self.machine, self.value(half), half.dtype)
+                return halves.widen(self.f, self.target, self.value(half), half.dtype)
             case Number():
                 return constant(x.value, element_of(x.dtype))
             case Position():
@@ -242,8 +242,8 @@ class Emitter:
                 return arithmetic.apply(self.f, x.function, x.operands[-1].dtype, operands)
             case Guard():
                 return self._guard(x)
-            case Fold():
-                return self._fold(x)
+            case Reduction():
+                return self._reduction(x)
         assert isinstance(x, Checked)
         return self._checked(x)
 
@@ -266,7 +266,7 @@ class Emitter:
             result.set(f.select(mask, self._widened(x.value, x), otherwise))
         return result.get()
 
-    def _fold(self, x: Fold) -> Value:
+    def _reduction(self, x: Reduction) -> Value:
         total = self.f.cell(self._widened(expr.neutral(x.combiner, x.dtype), x))
         self.hoist([x.value])
         with self.f.loop(0, self.limit(x.var.extent)) as step, self.scope({x.var: step}):

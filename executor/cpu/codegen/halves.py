@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from ....compiler.target import Target
 from ....framework.types.dtypes import FLOAT16, INT16, DType, Number
-from ..host import Machine
 from .llvm import Function, Value, constant
 
 _DROPPED = 13  # the bits of float32's mantissa that float16 lacks
@@ -21,17 +21,22 @@ def number(value: Number, dtype: DType) -> Value:
     return constant(np.asarray(value).astype(dtype).view(INT16).item(), "i16")
 
 
-def widen(f: Function, machine: Machine, x: Value, dtype: DType) -> Value:
-    if dtype == FLOAT16 and machine.converts_float16:
+def _converts_float16(target: Target) -> bool:
+    """Whether it has F16C, as every x86 level with wide vectors does."""
+    return target.vector_bytes >= 32 and "-f16c" not in target.features
+
+
+def widen(f: Function, target: Target, x: Value, dtype: DType) -> Value:
+    if dtype == FLOAT16 and _converts_float16(target):
         return f.convert("fpext", f.convert("bitcast", x, "half"), "float")
     bits = f.convert("zext", x, "i32")
     bits = _from_float16(f, bits) if dtype == FLOAT16 else f.binary("shl", bits, 16)
     return f.convert("bitcast", bits, "float")
 
 
-def narrow(f: Function, machine: Machine, x: Value, dtype: DType) -> Value:
+def narrow(f: Function, target: Target, x: Value, dtype: DType) -> Value:
     """Rounds to the nearest, and a tie to the even one."""
-    if dtype == FLOAT16 and machine.converts_float16:
+    if dtype == FLOAT16 and _converts_float16(target):
         return f.convert("bitcast", f.convert("fptrunc", x, "half"), "i16")
     bits = f.convert("bitcast", x, "i32")
     found = _to_float16(f, bits) if dtype == FLOAT16 else _rounded(f, bits, 16)

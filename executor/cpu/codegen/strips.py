@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ....compiler.target import Target
 from ....framework.types.dtypes import DType
-from ..host import CACHE_LINE, Machine
 from .llvm import Cell, Function, Value, constant, element_of, module_text
 
 ROWS = 6
@@ -37,17 +37,16 @@ class Strip:
     copies: bool = False
     prefetches: bool = False
 
-    @property
-    def lines(self) -> int:
+    def lines(self, target: Target) -> int:
         """How many cache lines of `b` a step takes."""
-        return -(-self.width * self.dtype.itemsize // CACHE_LINE)
+        return -(-self.width * self.dtype.itemsize // target.cache_line)
 
-    def text(self, machine: Machine) -> str:
-        return _StripEmitter(self, machine).text()
+    def text(self, target: Target) -> str:
+        return _StripEmitter(self, target).text()
 
 
 class _StripEmitter:
-    def __init__(self, strip: Strip, machine: Machine) -> None:
+    def __init__(self, strip: Strip, target: Target) -> None:
         kinds = ["ptr", "ptr", "i64", "ptr", "i64", "i64", "i64", "ptr", "i64", "i1", "ptr", "i64"]
         self._f = f = Function("kernel", kinds)
         (
@@ -57,7 +56,8 @@ class _StripEmitter:
             self._ahead, self._pace,
         ) = f.parameters  # fmt: skip
         self._strip, self._element = strip, element_of(strip.dtype)
-        self._lanes = machine.lanes(strip.dtype)
+        self._prefetched_lines = strip.lines(target) * strip.prefetches
+        self._lanes = target.lanes(strip.dtype)
         self._columns = range(0, strip.width, self._lanes)
         self._rows = [f.word(row_table, row, "ptr") for row in range(strip.rows)]
         self._copy = (
@@ -114,7 +114,7 @@ class _StripEmitter:
 
         def multiply(factors: Iterator[Value]) -> None:
             vectors = [self._load(cursor.get(), column, self._lanes) for column in self._columns]
-            for _ in range(self._strip.lines * self._strip.prefetches):
+            for _ in range(self._prefetched_lines):
                 f.prefetch(ahead.get())
                 ahead.set(f.offset(ahead.get(), "i8", self._pace))
             for factor, sums in zip(factors, tile, strict=True):

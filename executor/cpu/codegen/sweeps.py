@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ....compiler.ir import expr
-from ....compiler.ir.expr import Fold, Read, Rewriter, cost_of, walk
+from ....compiler.ir.expr import Read, Reduction, Rewriter, cost_of, walk
 from ....compiler.ir.index import ZERO, Loaded, Var, count_of, typical
 from ....compiler.ir.loops import CHUNK, RowKernel, Store, Sweep
 from ....framework.types.dims import Dim, Size, is_at_most
 from ....framework.types.dtypes import FLOAT32, FLOAT64, DType
-from ..host import CACHE_LINE
 from . import arithmetic
 from .emitter import Emitter, Lanes
 from .llvm import Cell, Value, constant, vector
@@ -111,7 +110,8 @@ class _SweepEmitter:
         index = Rewriter({rows[0]: stand_in.index, column: ZERO}).index(store.index)
         with e.scope({stand_in: later}):
             start = e.address(store.buffer, e.first_lane(index))
-        for offset in range(0, min(column.extent * store.buffer.dtype.itemsize, 256), CACHE_LINE):
+        size = min(column.extent * store.buffer.dtype.itemsize, 256)
+        for offset in range(0, size, self._e.target.cache_line):
             f.prefetch(f.offset(start, "i8", offset))
 
     def _neutral(self, store: Store, dtype: DType, lanes: int = 1) -> Value:
@@ -148,13 +148,13 @@ class _SweepEmitter:
         moving = [x for x in walk(self._roots) if var in x.variables]
         stores = self._sweep.stores
         floats = [x.dtype for x in (*moving, *(s.buffer for s in stores)) if x.dtype.kind == "f"]
-        lanes = min(map(self._e.machine.lanes, floats or [FLOAT32]))
+        lanes = min(map(self._e.target.lanes, floats or [FLOAT32]))
         indices = [*(x.at[0] for x in moving if isinstance(x, Read)), *(s.index for s in stores)]
         if any(index.stride(var) not in (0, 1) for index in indices):
             return lanes, lanes
         # Several registers at once hide the latency of a chain, if there are enough to go round.
         cost = cost_of(x for x in self._roots if var in x.variables)
-        if any(isinstance(x, Fold) for x in moving):
+        if any(isinstance(x, Reduction) for x in moving):
             return lanes, 4 * lanes
         registers = 4 if cost <= 8 and len(self._totals) <= 2 else 2 if cost <= 60 else 1
         return lanes, lanes * registers

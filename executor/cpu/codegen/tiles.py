@@ -14,7 +14,7 @@ from .llvm import Function, Value
 
 def emit_tiles(e: Emitter, sweep: Sweep) -> None:
     f, (store,), (source, target) = e.f, sweep.stores, sweep.variables
-    side = min(e.machine.lanes(FLOAT32), TILE)
+    side = min(e.target.lanes(FLOAT32), TILE)
 
     @contextmanager
     def tiles(var: Var) -> Iterator[None]:

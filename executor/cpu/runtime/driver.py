@@ -13,16 +13,16 @@ import functools
 import os
 import threading
 
+from ....compiler.target import Target
 from ....framework.errors import DeviceError
 from ....framework.runtime.allocation import aligned_empty
 from ....framework.types.dtypes import INT64
+from ...execution import FAILURE
 from ..codegen.llvm import Function, Value, constant, module_text
-from ..host import Machine
 from . import jit
 
 # The slots that every plan begins with.
 FAILED, SCRATCH, SCRATCH_STRIDE, FIRST_FREE_SLOT = range(4)
-FAILURE = -1  # what the driver gives when a kernel has failed
 
 
 class Opcode(enum.IntEnum):
@@ -30,8 +30,8 @@ class Opcode(enum.IntEnum):
 
     STOP = 0  # hands control to Python
     LAUNCH = 1  # a kernel's address, the slot of its number of chunks, the address of its arguments
-    JUMP = 2  # a target
-    JUMP_UNLESS = 3  # a target, the slot of a bool's address
+    JUMP = 2  # where to
+    JUMP_UNLESS = 3  # where to, the slot of a bool's address
     COUNT = 4  # the slot of an int64's address, which it adds 1 to
 
 
@@ -66,10 +66,10 @@ def _halves(f: Function, word: Value) -> tuple[Value, Value]:
     return f.binary("lshr", word, 32), f.binary("and", word, 0xFFFFFFFF)
 
 
-def _relax(f: Function, machine: Machine, spins: Value) -> None:
-    if machine.triple.startswith("x86"):
+def _relax(f: Function, target: Target, spins: Value) -> None:
+    if target.triple.startswith("x86"):
         f.call("llvm.x86.sse2.pause", "void")
-    elif machine.triple.startswith(("aarch64", "arm64")):
+    elif target.triple.startswith(("aarch64", "arm64")):
         f.call("llvm.aarch64.isb", "void", constant(15, "i32"))
     with f.when(f.compare("eq", f.binary("urem", spins, _YIELD_EVERY), _YIELD_EVERY - 1)):
         f.call("sched_yield", "i32")
@@ -97,7 +97,7 @@ def _drain() -> Function:
     return f
 
 
-def _worker(machine: Machine) -> Function:
+def _worker(target: Target) -> Function:
     f = Function("worker", ["ptr"], "ptr")
     (pool,) = f.parameters
     me = _increase(f, _at(f, pool, _NEXT_NUMBER), constant(1))
@@ -106,7 +106,7 @@ def _worker(machine: Machine) -> Function:
         work = f.new_label()
         with f.loop(0, _SPINS) as spins:
             f.jump(work, f.compare("ult", *_halves(f, _read(f, mine))))
-            _relax(f, machine, spins)
+            _relax(f, target, spins)
         f.call("pthread_mutex_lock", "i32", mutex)
         _increase(f, sleepers, constant(1))
         with f.when(f.compare("uge", *_halves(f, _read(f, mine)))):
@@ -118,13 +118,13 @@ def _worker(machine: Machine) -> Function:
     return f
 
 
-def _share_out(machine: Machine) -> Function:
+def _share_out(target: Target) -> Function:
     f = Function("share_out", ["ptr", "ptr", "ptr", "ptr", "i64"])
     pool, *job, chunks = f.parameters
     for at, value in enumerate(job):
         f.store(value, _at(f, pool, _JOB + at), 8)
     threads, done, mutex = f.word(pool, _THREADS), _at(f, pool, _DONE), _at(f, pool, _MUTEX)
-    target = f.add(_read(f, done), chunks)
+    goal = f.add(_read(f, done), chunks)
     with f.loop(0, threads) as thread:
         front, back = (
             f.binary("udiv", f.add(f.mul(chunks, f.add(thread, n)), f.sub(threads, 1)), threads)
@@ -140,8 +140,8 @@ def _share_out(machine: Machine) -> Function:
     f.call("drain", "void", pool, 0)
     finished = f.new_label()
     with f.loop(0, 2**62) as spins:
-        f.jump(finished, f.compare("eq", _read(f, done), target))
-        _relax(f, machine, spins)
+        f.jump(finished, f.compare("eq", _read(f, done), goal))
+        _relax(f, target, spins)
     f.place(finished)
     return f
 
@@ -186,8 +186,8 @@ def _driver() -> Function:
     return f
 
 
-def runtime_text(machine: Machine) -> str:
-    return module_text(_drain(), _worker(machine), _share_out(machine), _driver())
+def runtime_text(target: Target) -> str:
+    return module_text(_drain(), _worker(target), _share_out(target), _driver())
 
 
 def _keep_forever(thing: object) -> None:
@@ -196,8 +196,8 @@ def _keep_forever(thing: object) -> None:
 
 
 class Runtime:
-    def __init__(self, machine: Machine) -> None:
-        library = jit.load(runtime_text(machine), machine, ("drive", "worker"))
+    def __init__(self, target: Target) -> None:
+        library = jit.load(runtime_text(target), target, ("drive", "worker"))
         _keep_forever(library)
         word = ctypes.c_int64
         self.drive = ctypes.CFUNCTYPE(word, word, word, word, word, word)(library.address("drive"))

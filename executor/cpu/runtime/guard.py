@@ -9,17 +9,19 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from ....compiler.ir.loops import Buffer, HostCall, Kind, Step
+from ....compiler.ir.loops import Buffer, HostCall, Kind
 from ....compiler.ir.text import format_origins
 from ....framework.errors import RunError
 from ....framework.types import dims
 from ....framework.types.dtypes import UINT8, Array
-from ...arena import aligned, with_derived
+from ...arena import aligned
+from ...execution import Observer
+from ...schedule import Entry
 from .driver import SCRATCH
 from .workspace import Workspace, allocate
 
@@ -37,7 +39,7 @@ def is_guarded() -> bool:
 
 
 @dataclass(eq=False)
-class _Memory:
+class _Watched:
     """A buffer's elements, as unsigned integers, and which of them hold no value yet."""
 
     buffer: Buffer
@@ -45,7 +47,7 @@ class _Memory:
     elements: Array
     blank: Array
 
-    def overlaps(self, other: _Memory) -> bool:
+    def overlaps(self, other: _Watched) -> bool:
         ends = (x.address + x.elements.nbytes for x in (self, other))
         return max(self.address, other.address) < min(ends)
 
@@ -55,13 +57,13 @@ class _Trial:
     """What one run of a kernel gave: the next instruction, and all but its scratch."""
 
     following: int
-    results: dict[_Memory, Array]
-    switched: Collection[tuple[_Memory, str]]
+    results: dict[_Watched, Array]
+    switched: Collection[tuple[_Watched, str]]
 
-    def poison(self, memory: _Memory, kind: str) -> int:
+    def poison(self, memory: _Watched, kind: str) -> int:
         return _POISON[kind][(memory, kind) in self.switched]
 
-    def untouched(self, memory: _Memory) -> Array:
+    def untouched(self, memory: _Watched) -> Array:
         ones = np.iinfo(memory.elements.dtype).max // 0xFF
         return memory.blank & (self.results[memory] == self.poison(memory, "blank") * ones)
 
@@ -72,70 +74,74 @@ class _Trial:
         )
 
 
-class Guard:
-    """Stands in for the native driver during one run, which it keeps on one thread."""
+class GuardedWorkspace(Workspace):
+    """Takes one step at a time, on one thread."""
 
-    def __init__(self, workspace: Workspace, drive: Callable[..., int]) -> None:
-        self._assembly, self._workspace, self._drive = workspace.assembly, workspace, drive
-        self._held: dict[Buffer, _Memory] = {}
+    def run(self, observer: Observer | None = None) -> bool:
+        self._held: dict[Buffer, _Watched] = {}
+        if succeeded := super().run(observer):
+            self._require_written(self.assembly.program.outputs, "a fetch")
+        return succeeded
 
-    def drive(self, code: int, at: int, slots: int, *_: object) -> int:
-        """Run one instruction, and give the next."""
-        if at not in self._assembly.steps:
-            return self._drive(code, at, slots, 0, True)
-        for buffer in self._assembly.buffers[at]:  # If two overlap, both are blank after this.
+    def _drive(self, at: int) -> int:
+        return self.assembly.runtime.drive(self.assembly.address, at, self.address, 0, True)
+
+    def advance(self, at: int, single: bool) -> int:
+        if at not in self.assembly.buffers:
+            return self._drive(at)
+        for buffer in self.assembly.buffers[at]:  # If two overlap, both are blank after this.
             self._memory(buffer)
-        memories = [self._memory(buffer) for buffer in self._assembly.buffers[at]]
+        memories = [self._memory(buffer) for buffer in self.assembly.buffers[at]]
         poisons = [(memory, kind) for memory in memories for kind in _POISON]
         first, second = self._try(at, memories, ()), self._try(at, memories, set(poisons))
         if not first.agrees(second):
             for count, (memory, kind) in enumerate(poisons, 1):
                 if not first.agrees(self._try(at, memories, poisons[:count])):
-                    raise _fault(self._assembly.steps[at], _STRAY_READS[kind], memory)
+                    raise _fault(self.assembly.steps[at], _STRAY_READS[kind], memory)
         for memory, found in first.results.items():
             if memory.buffer.kind not in _READ_ONLY:
                 memory.elements[:] = found
                 memory.blank = first.untouched(memory) & second.untouched(memory)
             elif np.any(found != memory.elements):
-                raise _fault(self._assembly.steps[at], "writes to the read-only", memory)
+                raise _fault(self.assembly.steps[at], "writes to the read-only", memory)
         return first.following
 
-    def before_host_call(self, call: HostCall) -> None:
-        self.require_written((buffer for buffer, _ in call.inputs), call.op.type)
+    def call_host(self, call: HostCall) -> None:
+        self._require_written((buffer for buffer, _ in call.inputs), call.op.type)
         for buffer, _ in call.outputs:
             self._memory(buffer).blank[:] = False
+        super().call_host(call)
 
-    def require_written(self, buffers: Iterable[Buffer], reader: str) -> None:
+    def _require_written(self, buffers: Iterable[Buffer], reader: str) -> None:
         for memory in map(self._memory, buffers):
             if memory.blank.any():
                 where = f"element {np.argmax(memory.blank)} of {_described(memory)}"
                 raise RunError(f"{reader} reads {where}, which nothing has written{_ADVICE}")
 
-    def _memory(self, buffer: Buffer) -> _Memory:
+    def _memory(self, buffer: Buffer) -> _Watched:
         """A temporary loses its values when another takes its place in the arena."""
-        workspace, kind = self._workspace, np.dtype(f"u{buffer.dtype.itemsize}")
-        sizes = with_derived(self._assembly.program.derived, workspace.sizes)
-        count = max(dims.evaluate(buffer.size, sizes), 0)
-        if buffer.kind is Kind.SCRATCH or not count or buffer not in self._assembly.slots:
-            return _Memory(buffer, 0, np.empty(count, kind), np.ones(count, bool))
-        address = int(workspace.slots[self._assembly.slots[buffer]])
+        kind = np.dtype(f"u{buffer.dtype.itemsize}")
+        count = max(dims.evaluate(buffer.size, self.sizes), 0)
+        if buffer.kind is Kind.SCRATCH or not count or buffer not in self.assembly.slots:
+            return _Watched(buffer, 0, np.empty(count, kind), np.ones(count, bool))
+        address = int(self.slots[self.assembly.slots[buffer]])
         known = self._held.get(buffer)
         if known and (known.address, len(known.elements)) == (address, count):
             return known
         raw = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
-        program = self._assembly.program
-        folded = program.setup is not None and buffer in program.kept
-        blank = np.full(count, buffer.kind in _BLANK_AT_FIRST and not folded)
-        memory = _Memory(buffer, address, np.frombuffer(memoryview(raw), kind), blank)
+        program = self.assembly.program
+        from_setup = program.setup is not None and buffer in program.kept
+        blank = np.full(count, buffer.kind in _BLANK_AT_FIRST and not from_setup)
+        memory = _Watched(buffer, address, np.frombuffer(memoryview(raw), kind), blank)
         if buffer.kind is Kind.TEMPORARY:
             self._held = {b: x for b, x in self._held.items() if not x.overlaps(memory)}
         self._held[buffer] = memory
         return memory
 
     def _try(
-        self, at: int, memories: list[_Memory], switched: Collection[tuple[_Memory, str]]
+        self, at: int, memories: list[_Watched], switched: Collection[tuple[_Watched, str]]
     ) -> _Trial:
-        trial, slots = _Trial(0, {}, switched), self._workspace.slots
+        trial, slots = _Trial(0, {}, switched), self.slots
         kept, bands = slots.copy(), {}
         try:
             for x in memories:
@@ -144,28 +150,28 @@ class Guard:
                 bands[x], copy = (raw[:band], raw[-band:]), raw[band:-band].view(x.elements.dtype)
                 raw[:], raw[band:-band] = trial.poison(x, "band"), trial.poison(x, "blank")
                 start = slots[SCRATCH] if x.buffer.kind is Kind.SCRATCH else 0
-                slots[self._assembly.slots[x.buffer]] = raw.ctypes.data + band - start
+                slots[self.assembly.slots[x.buffer]] = raw.ctypes.data + band - start
                 if x.buffer.kind is not Kind.SCRATCH:
                     np.copyto(copy, x.elements, where=~x.blank)
                     trial.results[x] = copy
-            following = self._drive(self._assembly.address, at, self._workspace.address, 0, True)
+            following = self._drive(at)
         finally:
             slots[:] = kept
         for x, pair in bands.items():
             for side, band in zip(("before the start of", "past the end of"), pair, strict=True):
                 if np.any(band != trial.poison(x, "band")):
-                    raise _fault(self._assembly.steps[at], f"writes {side}", x)
+                    raise _fault(self.assembly.steps[at], f"writes {side}", x)
         return _Trial(following, trial.results, switched)
 
 
 _ADVICE = "; that is a fault of the compiler, which Executor(compile=False) avoids"
 
 
-def _described(memory: _Memory) -> str:
+def _described(memory: _Watched) -> str:
     buffer = memory.buffer
     return f"{buffer.kind.value} buffer {buffer.name} {buffer.dtype}[{len(memory.elements)}]"
 
 
-def _fault(kernel: Step, deed: str, memory: _Memory) -> RunError:
+def _fault(kernel: Entry, deed: str, memory: _Watched) -> RunError:
     made_for = format_origins(getattr(kernel, "origins", ()))
     return RunError(f"the kernel for {made_for} {deed} {_described(memory)}{_ADVICE}")

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import llvmlite
 import llvmlite.binding as llvm
 
+from ....compiler.target import Target
 from ....framework.errors import DeviceError
 from ...cache import DiskCache, cache_folder
-from ..host import Machine
 
 _PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
 # Small code reaches its constants by 32-bit offsets. JITLink maps an object in one piece, and calls
@@ -36,11 +36,11 @@ class Library:
 
 
 @functools.cache
-def target_machine(machine: Machine) -> llvm.TargetMachine:
+def target_machine(target: Target) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(machine.triple)
-    return target.create_target_machine(machine.cpu, machine.features, 2, *_CODE_MODEL)
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.processor, target.features, 2, *_CODE_MODEL)
 
 
 @functools.lru_cache(maxsize=1)
@@ -59,37 +59,37 @@ def _passes() -> llvm.ModulePassManager:
     return passes
 
 
-def optimized(text: str, target: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
+def optimized(text: str, machine: llvm.TargetMachine, context: llvm.ContextRef) -> llvm.ModuleRef:
     """The generators vectorise, unroll and hoist by themselves, so two cheap passes are enough."""
     module = llvm.parse_assembly(text, context)
-    module.triple, module.data_layout = target.triple, str(target.target_data)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
-    _passes().run(module, llvm.create_pass_builder(target, llvm.create_pipeline_tuning_options()))
+    _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
 
 
-def object_code(text: str, machine: Machine) -> bytes:
-    target = target_machine(machine)
-    with llvm.create_context() as context, optimized(text, target, context) as module:
-        return target.emit_object(module)
+def object_code(text: str, target: Target) -> bytes:
+    machine = target_machine(target)
+    with llvm.create_context() as context, optimized(text, machine, context) as module:
+        return machine.emit_object(module)
 
 
-def assembly(text: str, machine: Machine) -> str:
-    target = target_machine(machine)
-    with llvm.create_context() as context, optimized(text, target, context) as module:
-        return target.emit_assembly(module)
+def assembly(text: str, target: Target) -> str:
+    machine = target_machine(target)
+    with llvm.create_context() as context, optimized(text, machine, context) as module:
+        return machine.emit_assembly(module)
 
 
-def cache_key(text: str, machine: Machine) -> str:
+def cache_key(text: str, target: Target) -> str:
     tools = (llvmlite.__version__, llvm.llvm_version_info, _PIPELINE, _CODE_MODEL, _USE_JIT_LINK)
-    return hashlib.sha256(repr((text, machine, tools)).encode()).hexdigest()
+    return hashlib.sha256(repr((text, target, tools)).encode()).hexdigest()
 
 
 @functools.lru_cache(maxsize=512)
-def load(text: str, machine: Machine, exports: tuple[str, ...] = ("kernel",)) -> Library:
-    cache, key = _disk_cache(cache_folder()), cache_key(text, machine)
+def load(text: str, target: Target, exports: tuple[str, ...] = ("kernel",)) -> Library:
+    cache, key = _disk_cache(cache_folder()), cache_key(text, target)
     if (code := cache.get(key)) is None:
-        code = object_code(text, machine)
+        code = object_code(text, target)
         cache.put(key, code)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in exports:

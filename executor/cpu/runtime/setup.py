@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 from ....compiler.ir.loops import Buffer
 from ....framework.runtime.scope import Scope
@@ -12,16 +12,16 @@ from ....framework.types import dims
 from ....framework.types.dtypes import UINT8
 from ....framework.variable import State
 from ...arena import aligned
-from ..codegen.assembler import Assembly
 from .workspace import Workspace, allocate, lay_out
 
 
-class Folded:
+class SetupResults:
     """The results of a plan's setup, for one scope. All threads that run the plan share them."""
 
     def __init__(
-        self, setup: Assembly, sources: Mapping[State, Buffer], scope: Scope, threads: int
+        self, workspace: Workspace, sources: Mapping[State, Buffer], scope: Scope, threads: int
     ) -> None:
+        setup = workspace.assembly
         sizes = {b: dims.evaluate(b.size, {}) * b.dtype.itemsize for b in setup.program.kept}
         # In one piece they get huge pages, through which weights stream much faster.
         *starts, total = itertools.accumulate(map(aligned, sizes.values()), initial=0)
@@ -30,7 +30,7 @@ class Folded:
             buffer: memory[start : start + size].view(buffer.dtype)
             for (buffer, size), start in zip(sizes.items(), starts, strict=True)
         }
-        self._workspace = Workspace(setup, threads)
+        self._workspace = workspace
         self._workspace.use(lay_out(setup, {}, threads))
         states = {buffer: scope.storage(state) for state, buffer in sources.items()}
         for buffer, array in (self.arrays | states).items():
@@ -39,9 +39,9 @@ class Folded:
         self._lock = threading.Lock()
         self.version: int | None = None  # of the scope, when they were last known to be right
 
-    def refresh(self, scope: Scope, drive: Callable[[Workspace], object]) -> None:
+    def refresh(self, scope: Scope) -> None:
         with self._lock:
             version = scope.version
             if self.version is None or scope.changed_since(self.version, self._names):
-                drive(self._workspace)
+                self._workspace.run()
             self.version = version

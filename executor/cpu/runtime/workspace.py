@@ -1,23 +1,25 @@
-"""The memory of one run of an assembled plan, and the slots that tell kernels where it is."""
+"""Runs a schedule on the CPU: its memory, and the slots that tell kernels where that is."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Set
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
-from ....compiler.ir.loops import Buffer, Kind
+from ....compiler.ir.loops import Buffer, HostCall
 from ....framework.errors import ShapeError
 from ....framework.runtime.allocation import aligned_empty as allocate
 from ....framework.runtime.allocation import require_memory
 from ....framework.types import dims
-from ....framework.types.dims import Dim, Shape, Size
+from ....framework.types.dims import Shape
 from ....framework.types.dtypes import INT64, UINT8, Array
-from ...arena import aligned, place_buffers, resized_by, with_derived
+from ...arena import place_buffers
+from ...distributed.ranks import ranks
+from ...execution import FAILURE, Execution, LateChecks
+from ...schedule import value_of
 from ..codegen.assembler import Assembly
-from ..codegen.contraction import Tiling
-from .driver import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE
+from .driver import FAILED, FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, pool_for
 
 
 @dataclass(frozen=True)
@@ -28,55 +30,27 @@ class Layout:
     numbers: dict[int, int]  # by slot
     offsets: dict[Buffer, int]  # in the arena
     arena_bytes: int
-    scratch_bytes: int
 
 
-def lay_out(
-    assembly: Assembly, sizes: Mapping[str, int], threads: int, arena: bool = True
-) -> Layout:
+def lay_out(assembly: Assembly, sizes: Mapping[str, int], threads: int) -> Layout:
     """Work out what `sizes` decide, leaving out what depends on a dim that the run will bind."""
-    known = with_derived(assembly.program.derived, sizes)
-    values: dict[Size, Size] = {}
-
-    def value(size: Size) -> Size:
-        if size not in values:
-            values[size] = dims.substitute(size, known)
-        return values[size]
-
-    numbers: dict[Hashable, Size] = dict(assembly.routines.items())
-    for key in assembly.slots:
-        if isinstance(key, (int, Dim)):
-            numbers[key] = value(key)
-        elif isinstance(key, tuple) and key not in numbers and key[0].symbols <= known.keys():
-            tiling: Tiling = key[0]
-            numbers |= {(tiling, name): n for name, n in tiling.numbers(known, threads).items()}
-    scratch_bytes = 0
-    for buffers in assembly.buffers.values():
-        used: Size = 0
-        for buffer in (b for b in buffers if b.kind is Kind.SCRATCH):
-            numbers[buffer] = used
-            size = value(buffer.size)
-            used += aligned(size * buffer.dtype.itemsize) if isinstance(size, int) else size
-        scratch_bytes = max(scratch_bytes, used if isinstance(used, int) else 0)
-    held = {b: value(b.size) for b in assembly.lifetimes if b in assembly.slots and arena}
-    offsets, total = place_buffers(
-        assembly.lifetimes, {b: n * b.dtype.itemsize for b, n in held.items() if isinstance(n, int)}
-    )
-    slots = {
-        assembly.slots[k]: n
-        for k, n in numbers.items()
-        if isinstance(n, int) and k in assembly.slots
-    }
-    return Layout(known, slots, offsets, total, scratch_bytes)
+    known, slots = assembly.with_derived(sizes), assembly.slots
+    numbers = assembly.numbers(assembly.formulas, known, threads)
+    numbers.update((slots[strip], address) for strip, address in assembly.routines.items())
+    counts = ((b, value_of(b.size, known)) for b in assembly.lifetimes if b in slots)
+    placed = {buffer: n * buffer.dtype.itemsize for buffer, n in counts if n is not None}
+    return Layout(known, numbers, *place_buffers(assembly.lifetimes, placed))
 
 
-class Workspace:
-    def __init__(self, assembly: Assembly, threads: int) -> None:
+class Workspace(Execution):
+    """It serves one run at a time, and keeps its memory for the next."""
+
+    def __init__(self, assembly: Assembly, threads: int, checks: LateChecks) -> None:
+        super().__init__(assembly, checks)
         self.assembly, self._threads = assembly, threads
         self.slots = np.zeros(FIRST_FREE_SLOT + len(assembly.slots), INT64)
         self.address: int = self.slots.ctypes.data
         self.layout: Layout | None = None
-        self.sizes: dict[str, int] = {}  # with those that the run has bound so far
         self._arrays: dict[Hashable, Array] = {}
         self._arena = self._scratch = np.empty(0, UINT8)
         for key in assembly.slots:
@@ -103,35 +77,40 @@ class Workspace:
         start = self._arena.ctypes.data
         for buffer, offset in layout.offsets.items():
             self.slots[self.assembly.slots[buffer]] = start + offset
-        self._fill(layout)
-        self.layout, self.sizes = layout, dict(layout.sizes)
+        self._fill(layout.numbers)
+        self.layout, self.sizes, self.bound = layout, dict(layout.sizes), []
+        self.arena_bytes = layout.arena_bytes
 
-    def _fill(self, layout: Layout) -> None:
-        if len(self._scratch) < layout.scratch_bytes * self._threads:
-            self._scratch = allocate((layout.scratch_bytes * self._threads,), UINT8)
-            self.slots[SCRATCH] = self._scratch.ctypes.data
-            self.slots[SCRATCH_STRIDE] = layout.scratch_bytes
-        if (largest := max(map(abs, layout.numbers.values()), default=0)) >= 2**63:
+    def _fill(self, numbers: Mapping[int, int]) -> None:
+        if (largest := max(map(abs, numbers.values()))) >= 2**63:
             raise ShapeError(f"this run has a size of {largest:,}, and the limit is 2**63")
-        self.slots[list(layout.numbers)] = list(layout.numbers.values())
+        if len(self._scratch) < (needed := numbers[SCRATCH_STRIDE] * self._threads):
+            self._scratch = allocate((needed,), UINT8)
+            self.slots[SCRATCH] = self._scratch.ctypes.data
+        self.slots[list(numbers)] = list(numbers.values())
+        self.slots[SCRATCH_STRIDE] = len(self._scratch) // self._threads
 
-    def forget_bound_dims(self) -> None:
-        assert self.layout is not None
-        self.sizes = dict(self.layout.sizes)
+    def advance(self, at: int, single: bool) -> int:
+        runtime = self.assembly.runtime
+        pool = pool_for(runtime, self._threads)
+        # If another Python thread has the workers, this one works alone, with the same result.
+        shared = pool.lock.acquire(False)
+        try:
+            at = runtime.drive(
+                self.assembly.address, at, self.address, shared and pool.address, single
+            )
+        finally:
+            if shared:
+                pool.lock.release()
+        if at == FAILURE:
+            self.slots[FAILED] = 0
+        return at
 
-    def bind(self, name: str, size: int, stale: Set[str]) -> None:
-        """Give a dim its size during a run. Buffers that depend on it get memory of their own."""
-        if self.sizes.get(name) == size:
-            return
-        assert self.layout is not None
-        self.sizes = {n: value for n, value in self.sizes.items() if n not in stale} | {name: size}
-        layout = lay_out(self.assembly, self.sizes, self._threads, arena=False)
-        self._fill(layout)
-        program = self.assembly.program
-        buffers = (*self.assembly.lifetimes, *program.outputs)
-        counts = resized_by(name, buffers, program.derived, layout.sizes)
+    def resize(self, name: str, counts: Mapping[Buffer, int]) -> None:
+        assembly = self.assembly
+        self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self._threads))
         needed = sum(count * buffer.dtype.itemsize for buffer, count in counts.items())
-        require_memory(needed, f"this run, in which {name} is {size},")
+        require_memory(needed, f"this run, in which {name} is {self.sizes[name]},")
         for buffer, count in counts.items():
             self.attach(buffer, allocate((count,), buffer.dtype))
 
@@ -141,3 +120,17 @@ class Workspace:
         if buffer in self.layout.offsets:
             return np.ndarray(sizes, buffer.dtype, self._arena.data, self.layout.offsets[buffer])
         return self._arrays[buffer].reshape(sizes) if all(sizes) else np.empty(sizes, buffer.dtype)
+
+    def read(self, buffer: Buffer, shape: Shape) -> Array:
+        array = self.view(buffer, shape).view()
+        array.flags.writeable = False
+        return array
+
+    def write(self, buffer: Buffer, shape: Shape, array: Array) -> None:
+        self.view(buffer, shape)[...] = array
+
+    def start_collective(self, call: HostCall, x: Array, out: Array) -> None:
+        (ranks().start if call.overlaps else ranks().exchange)(call.op, x, out)
+
+    def finish_collectives(self) -> None:
+        ranks().wait()

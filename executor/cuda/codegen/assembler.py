@@ -16,51 +16,50 @@ from ....compiler.ir.loops import (
     RowKernel,
     Sort,
     Step,
-    all_steps,
 )
 from ....compiler.target import Target
 from ....framework.types import dims
 from ....framework.types.dims import Size
 from ....framework.types.dtypes import INT64
-from ...arena import lifetimes
+from ...schedule import Schedule
 from ..runtime.calls import Clear, Extent, Gemm, Launch, Matrices, Task
 from .emitter import LARGEST_NARROW, Source
 from .rows import row_source, with_fitting_scratch
-from .sorting import sort_passes
-
-TARGET = Target(
-    panel_width=lambda dtype, columns: 1, is_gpu=True, multiplies_halves=True, place="cuda"
-)
+from .sorting import FIRST_RUN, sort_passes
 
 Evaluate = Callable[[Size], int]
 
 
-def _fitted(steps: Sequence[Step]) -> tuple[Step, ...]:
+def _fitted(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
     def fit(step: Step) -> Step:
         if isinstance(step, Control):
-            return replace(step, first=_fitted(step.first), second=_fitted(step.second))
-        return with_fitting_scratch(step) if isinstance(step, RowKernel) else step
+            first, second = (_fitted(side, target) for side in (step.first, step.second))
+            return replace(step, first=first, second=second)
+        return with_fitting_scratch(step, target) if isinstance(step, RowKernel) else step
 
     return tuple(map(fit, steps))
 
 
-class Assembly:
-    def __init__(self, program: LoopProgram) -> None:
-        self.program, self.steps = program, _fitted(program.steps)
-        steps = list(all_steps(self.steps))
+class Assembly(Schedule):
+    def __init__(self, program: LoopProgram, target: Target, tf32: bool = False) -> None:
+        super().__init__(replace(program, steps=_fitted(program.steps, target)))
+        steps, self._tf32 = self.steps, tf32
         self.sources = {step: row_source(step) for step in steps if isinstance(step, RowKernel)}
-        self.lifetimes = lifetimes(self.steps)
         self._spares: dict[Sort, Buffer] = {}
         for sort in (step for step in steps if isinstance(step, Sort)):
             spare = self._spares[sort] = Buffer("spare", INT64, sort.order.size)
             self.lifetimes[spare] = self.lifetimes[sort.order][0], self.lifetimes[sort.keys][1]
         self.written = frozenset().union(*(source.written for source in self.sources.values()))
-        used = dict.fromkeys(buffer for step in self.steps for buffer in step.buffers())
+        used = dict.fromkeys(buffer for step in self.program.steps for buffer in step.buffers())
         self.literals = [buffer for buffer in used if buffer.kind is Kind.LITERAL]
 
-    def tasks(
-        self, kernel: Kernel, value: Evaluate, addresses: Mapping[Buffer, int], tf32: bool
-    ) -> list[Task]:
+    def all_sources(self, kernel: RowKernel | Sort) -> list[Source]:
+        """The code that it may run, whatever the sizes."""
+        if isinstance(kernel, RowKernel):
+            return [self.sources[kernel]]
+        return sort_passes(kernel, self._spares[kernel], 1, 2 * FIRST_RUN)
+
+    def tasks(self, kernel: Kernel, value: Evaluate, addresses: Mapping[Buffer, int]) -> list[Task]:
         """What runs a kernel: nothing, if it has no elements."""
 
         def extent(buffer: Buffer) -> Extent:
@@ -68,7 +67,7 @@ class Assembly:
             return start, start + value(buffer.size) * buffer.dtype.itemsize
 
         if isinstance(kernel, Contraction):
-            call = _product(kernel, value, addresses, tf32)
+            call = _product(kernel, value, addresses, self._tf32)
             reads = [extent(kernel.a.source), extent(kernel.b)]
             return [Task(call, reads, [extent(kernel.epilogue[0].buffer)])] if call else []
         if isinstance(kernel, Sort):

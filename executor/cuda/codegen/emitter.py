@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ....compiler.ir import expr
-from ....compiler.ir.expr import Apply, Checked, Expr, Fold, Guard, Number, Position, Read
+from ....compiler.ir.expr import Apply, Checked, Expr, Guard, Number, Position, Read, Reduction
 from ....compiler.ir.index import Atom, Index, Loaded, Quotient, Var
 from ....compiler.ir.loops import Buffer, Kind
 from ....framework.lowering import Combiner
@@ -53,7 +53,9 @@ class Emitter:
     def __init__(self) -> None:
         self.local: dict[Buffer, str] = {}  # scratch, which the kernel declares by itself
         self.written: set[Buffer] = set()
-        self.shares_folds = False  # whether a warp works on one element, and spreads its folds
+        self.shares_reductions = (
+            False  # whether a warp works on one element, and spreads its reductions
+        )
         self._lines: list[str] = []
         self._depth = 1
         self._arguments: dict[Buffer | Dim, str] = {}
@@ -192,8 +194,8 @@ class Emitter:
                 found = scalars.apply(x.function, x.operands[-1].dtype, operands)
             case Guard():
                 return self._guard(x)
-            case Fold():
-                return self._fold(x)
+            case Reduction():
+                return self._reduction(x)
             case _:
                 assert isinstance(x, Checked)
                 valid, zero = self.value(x.valid), scalars.literal(0, x.dtype)
@@ -208,14 +210,14 @@ class Emitter:
             self.line(f"{result} = {self.value(x.value)};")
         return result
 
-    def _fold(self, x: Fold) -> str:
-        shared, self.shares_folds = self.shares_folds, False
+    def _reduction(self, x: Reduction) -> str:
+        shared, self.shares_reductions = self.shares_reductions, False
         total = self.start(x.combiner, x.dtype)
         first, step = (f"threadIdx.x % {WARP}", str(WARP)) if shared else ("0", "1")
         with self.loop(first, self.size(x.var.extent), step) as at:
             self.know({x.var: at})
             self.line(f"{total} = op_{x.combiner}({total}, {self.value(x.value)});")
-        self.shares_folds = shared
+        self.shares_reductions = shared
         return self.across(WARP, x.combiner, x.dtype, total) if shared else total
 
     def start(self, combiner: Combiner, dtype: DType) -> str:

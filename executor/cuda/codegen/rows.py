@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....compiler.ir import expr
-from ....compiler.ir.expr import Expr, Fold, Rewriter, walk
+from ....compiler.ir.expr import Expr, Reduction, Rewriter, walk
 from ....compiler.ir.index import Index, Loaded, count_of, typical
 from ....compiler.ir.loops import CHUNK, Buffer, Kind, RowKernel, Sweep
+from ....compiler.target import Target
 from ....framework.types import dims
 from ....framework.types.dims import Size, ceil_divide
 from .emitter import WARP, Emitter, Source
@@ -18,8 +19,7 @@ from .sweeps import PACK, Division, Span, SweepWriter, Team, packs, reduces
 THREADS = 256  # of a block
 MOST_BLOCKS = 1 << 16  # Beyond these, each block takes several turns.
 ENOUGH_THREADS = 1 << 17  # to fill a large GPU
-FEW_ELEMENTS = 1 << 13  # With no more than these, each can have a warp for its folds.
-SHARED_BYTES = 36 << 10  # of a block's 48 KiB; reductions need the rest
+FEW_ELEMENTS = 1 << 13  # With no more than these, each can have a warp for its reductions.
 LOCAL_BYTES = 256  # the scratch of a thread that has a row to itself
 
 
@@ -44,15 +44,15 @@ def _by_elements(e: Emitter, sweep: Sweep) -> Source:
     """Nothing ties the elements of a row together, so the whole grid is one team."""
     count = count_of(Division.of(sweep).spread)
     nodes = walk(root for store in sweep.stores for root in store.roots)
-    long_folds = any(isinstance(x, Fold) and typical(x.var.extent) >= WARP for x in nodes)
-    e.shares_folds = long_folds and not sweep.ordered and typical(count) <= FEW_ELEMENTS
-    per_block = THREADS // WARP if e.shares_folds else THREADS
+    long_reductions = any(isinstance(x, Reduction) and typical(x.var.extent) >= WARP for x in nodes)
+    e.shares_reductions = long_reductions and not sweep.ordered and typical(count) <= FEW_ELEMENTS
+    per_block = THREADS // WARP if e.shares_reductions else THREADS
     rank = e.let("I", f"blockIdx.x * {per_block} + threadIdx.x / {THREADS // per_block}")
     team = Team(rank, f"(I)gridDim.x * {per_block}", 1)
-    packed, owners = not long_folds and packs(sweep, THREADS), _owners(sweep, count)
+    packed, owners = not long_reductions and packs(sweep, THREADS), _owners(sweep, count)
     SweepWriter(e, sweep, team, packed, owners=owners).write()
     blocks = _blocks(count * (owners[1] if owners else 1), per_block * (PACK if packed else 1))
-    return e.finish(blocks, THREADS, communicates=e.shares_folds)
+    return e.finish(blocks, THREADS, communicates=e.shares_reductions)
 
 
 def _owners(sweep: Sweep, count: Size) -> tuple[Expr, int] | None:
@@ -93,10 +93,11 @@ def _scratch(kernel: RowKernel) -> list[Buffer]:
     return [buffer for buffer in dict.fromkeys(kernel.buffers()) if buffer.kind is Kind.SCRATCH]
 
 
-def with_fitting_scratch(kernel: RowKernel) -> RowKernel:
+def with_fitting_scratch(kernel: RowKernel, target: Target) -> RowKernel:
     """Give rows of scratch that may not fit on the chip their place in the arena back."""
     team = _team_size(kernel)
-    room = LOCAL_BYTES if team == 1 else SHARED_BYTES * team // max(team, THREADS // 2)
+    shared = target.shared_memory * 3 // 4  # Reductions need the rest.
+    room = LOCAL_BYTES if team == 1 else shared * team // max(team, THREADS // 2)
     spilled: dict[Buffer, Buffer] = {}
     for buffer in _scratch(kernel):
         size = buffer.size * buffer.dtype.itemsize

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ....compiler.ir.expr import Expr, Fold, Guard, Read
+from ....compiler.ir.expr import Expr, Guard, Read, Reduction
 from ....compiler.ir.index import Index, Var, count_of, typical
 from ....compiler.ir.loops import Buffer, Store, Sweep
 from ....framework.lowering import Combiner
@@ -91,7 +91,7 @@ def _certain_reads(roots: Sequence[Expr]) -> list[Read]:
     while stack:
         if (x := stack.pop()) not in seen:
             seen[x] = None
-            stack += () if isinstance(x, (Guard, Fold)) else x.children
+            stack += () if isinstance(x, (Guard, Reduction)) else x.children
     return [x for x in seen if isinstance(x, Read)]
 
 
@@ -206,7 +206,7 @@ class SweepWriter:
             if store not in self._totals and store not in targets:
                 targets[store] = e.element(store.buffer, store.index, writes=True)
         with ExitStack() as stack:
-            if e.shares_folds:  # The whole warp has read before one thread of it writes.
+            if e.shares_reductions:  # The whole warp has read before one thread of it writes.
                 e.line("__syncwarp();")
                 stack.enter_context(e.block(f"if (threadIdx.x % {WARP} == 0)"))
             for store, value in zip(stores, values, strict=True):

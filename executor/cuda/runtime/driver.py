@@ -83,12 +83,22 @@ def load_library(name: str) -> str:
 
 
 def compile_cubin(text: str, architecture: str) -> bytes:
-    """This alone needs no GPU. CuPy's own compile functions would flush subnormals to zero."""
+    return _compile(text, architecture, ptx=False)
+
+
+def compile_ptx(text: str, architecture: str) -> str:
+    import_cupy()
+    load_library("nvrtc")
+    return _compile(text, architecture, ptx=True).decode()
+
+
+def _compile(text: str, architecture: str, ptx: bool) -> bytes:
+    """This needs no GPU. CuPy's own compile functions would flush subnormals to zero."""
     nvrtc = import_cupy().cuda.nvrtc
     program = nvrtc.createProgram(text, "kernels.cu", (), ())
     try:
         nvrtc.compileProgram(program, (f"--gpu-architecture={architecture}", *NVRTC_OPTIONS))
-        return nvrtc.getCUBIN(program)
+        return nvrtc.getPTX(program) if ptx else nvrtc.getCUBIN(program)
     except nvrtc.NVRTCError as error:
         log = nvrtc.getProgramLog(program)
         raise DeviceError(f"NVRTC cannot compile for {architecture}: {error}\n{log}") from error

@@ -1,66 +1,171 @@
-"""Cuts a plan's steps into stretches that need no word from the host, each one CUDA graph."""
+"""Runs a schedule on a GPU. Each stretch of steps that needs no word from the host is a CUDA graph.
+
+A graph holds its sizes and addresses as constants. So it is captured when a run first reaches it,
+and launched again by every later run that has the same ones.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from ....compiler.ir.loops import Buffer, Control, HostCall, Step
-from ..codegen.assembler import Assembly, evaluator
+import numpy as np
+
+from ....compiler.ir.loops import Buffer, HostCall, Kernel
+from ....framework.types import dims
+from ....framework.types.dims import Shape
+from ....framework.types.dtypes import Array
+from ...cache import Recent
+from ...execution import FAILURE, Execution, LateChecks
+from ...schedule import Edge, Jump, JumpUnless
+from ..codegen.assembler import Assembly, Evaluate, evaluator
+from ..codegen.emitter import FAILED
+from ..reference import DeviceRun, has_gpu_kernel, start_collective
 from .calls import Launch, Task, overlapped
-from .driver import Driver
+from .driver import DeviceArray
+from .storage import allocate
+from .workspace import Layout, Workspace
 
 MOST_UNROLLED = 4096  # calls of a loop whose trips all go into the graph around it
 
 
-class Replay:
-    """The graphs for one set of sizes and addresses. Each is captured when it is first reached."""
+@dataclass(eq=False)
+class Graphs:
+    """The graphs for one set of sizes and addresses."""
+
+    addresses: dict[Buffer, int]  # of the buffers that were placed when this set came about
+    # By where a stretch starts, and whether it is a single step: its graph, and where it stops.
+    stretches: dict[tuple[int, bool], tuple[Any, int]] = field(default_factory=dict)
+
+
+class DeviceExecution(Execution):
+    """One run. `own` has the buffers that are lent, fetched in place, or sized by the run."""
 
     def __init__(
         self,
-        assembly: Assembly,
-        driver: Driver,
-        sizes: Mapping[str, int],
-        addresses: Mapping[Buffer, int],
-        ends: tuple[Task, Task],
-        tf32: bool,
+        workspace: Workspace,
+        checks: LateChecks,
+        layout: Layout,
+        own: dict[Buffer, DeviceArray],
+        states: Mapping[Buffer, int],
+        known: Recent[Graphs],
     ) -> None:
-        self.addresses, self.value = addresses, evaluator(sizes)
-        self._assembly, self._driver, self._ends, self._tf32 = assembly, driver, ends, tf32
-        self._stretches: dict[tuple[tuple[Step, ...], int], tuple[Any, int]] = {}
+        super().__init__(workspace.assembly, checks)
+        self.layout, self.sizes, self.own = layout, dict(layout.sizes), own
+        self.arena_bytes = layout.total - layout.received
+        self._workspace, self._driver, self._known = workspace, workspace.driver, known
+        self._assembly: Assembly = workspace.assembly
+        placed = {buffer: self._driver.address(array) for buffer, array in own.items()}
+        key: Hashable = (layout, workspace.bases, *states.values(), *placed.items())
+        first = known.get(key, lambda: Graphs({**workspace.addresses(layout), **placed, **states}))
+        self._graphs = [first]  # and one more for each late dim that is bound
+        self._late_addresses: dict[Buffer, int] = {}
+        self._addresses = ChainMap(self._late_addresses, first.addresses)
+        self._trips_left: dict[int, int] = {}  # of the counted loops that the host is driving
 
-    def launch(self, steps: tuple[Step, ...], start: int) -> int:
-        """Launch the steps from `start` up to the first that needs the host, and say which."""
-        if (found := self._stretches.get((steps, start))) is None:
-            found = self._stretches[steps, start] = self._capture(steps, start)
-        graph, stop = found
-        if graph is not None:
-            self._driver.launch(graph)
-        return stop
+    def advance(self, at: int, single: bool) -> int:
+        steps, stretches = self.schedule.steps, self._graphs[-1].stretches
+        if isinstance(test := steps[at], JumpUnless):
+            stop = at + 1 if self.read(test.condition, ()) else test.to
+        else:
+            if (found := stretches.get((at, single))) is None:
+                found = stretches[at, single] = self._capture(at, single)
+            graph, stop = found
+            if graph is not None:
+                self._driver.launch(graph)
+            if single:
+                self._driver.synchronize()
+            if stop == at:  # It is a counted loop that does not fit into one graph.
+                stop = self._next_trip(at)
+        # Kernels go on after a failure, but the host must not act on what they then give.
+        needs_host = stop < len(steps) and isinstance(steps[stop], (HostCall, JumpUnless))
+        failed = needs_host and FAILED in self._assembly.written and self.read(FAILED, ())
+        return FAILURE if failed else stop
 
-    def _capture(self, steps: tuple[Step, ...], start: int) -> tuple[Any, int]:
-        outermost = steps is self._assembly.steps
-        tasks, stop = [self._ends[0]] * (outermost and start == 0), start
-        while stop < len(steps) and (found := self._tasks([steps[stop]])) is not None:
-            tasks += found
-            stop += 1
-        tasks += [self._ends[1]] * (outermost and stop == len(steps))
+    def _next_trip(self, start: int) -> int:
+        loop = self.schedule.counted[start]
+        if (left := self._trips_left.pop(start, None)) is None:
+            left = dims.evaluate(loop.trips, self.sizes)
+        if left <= 0:
+            return loop.end
+        self._trips_left[start] = left - 1
+        return loop.body
+
+    def _capture(self, start: int, single: bool) -> tuple[Any, int]:
+        steps = self.schedule.steps
+        if single and start in self.schedule.counted:
+            return None, start
+        if single and isinstance(jump := steps[start], Jump):
+            return None, jump.to
+        tasks, stop = self._tasks(start, start + 1 if single else len(steps), evaluator(self.sizes))
         self._driver.load(task.call.text for task in tasks if isinstance(task.call, Launch))
         return self._driver.capture(overlapped(tasks)) if tasks else None, stop
 
-    def _tasks(self, steps: Sequence[Step]) -> list[Task] | None:
-        """None if they need the host."""
+    def _tasks(self, at: int, end: int, value: Evaluate) -> tuple[list[Task], int]:
+        """The tasks of the steps from `at` to `end`, or to one that needs the host, and where."""
         tasks: list[Task] = []
-        for step in steps:
-            if isinstance(step, HostCall):
-                return None
-            if not isinstance(step, Control):
-                tasks += self._assembly.tasks(step, self.value, self.addresses, self._tf32)
-            elif step.trips is None:
-                return None
-            elif trips := self.value(step.trips):  # Its test is all that `first` computes.
-                body = self._tasks(step.second)
-                if body is None or len(body) * trips > MOST_UNROLLED:
-                    return None
+        workspace = self._workspace
+        while at < end:
+            if loop := self.schedule.counted.get(at):
+                last, trips = loop.end - 1, value(loop.trips)
+                body, stop = self._tasks(loop.body, last, value) if trips > 0 else ([], last)
+                if stop != last or len(body) * trips > MOST_UNROLLED:
+                    break
                 tasks += body * trips
-        return tasks
+                at = loop.end
+                continue
+            match step := self.schedule.steps[at]:
+                case Jump():
+                    at = step.to
+                    continue
+                case Edge.BEGIN:
+                    tasks.append(workspace.send(self.layout))
+                case Edge.END:
+                    tasks.append(workspace.receive(self.layout))
+                case _ if isinstance(step, Kernel):
+                    tasks += self._assembly.tasks(step, value, self._addresses)
+                case _:
+                    break
+            at += 1
+        return tasks, at
+
+    # Memory
+
+    def resize(self, name: str, counts: Mapping[Buffer, int]) -> None:
+        arrays = {b: allocate(self._driver, (count,), b.dtype) for b, count in counts.items()}
+        placed = {buffer: self._driver.address(array) for buffer, array in arrays.items()}
+        self.own.update(arrays)
+        self._late_addresses.update(placed)
+        del self._graphs[len(self.bound) :]
+        key = (self._graphs[-1], name, self.sizes[name], *placed.values())
+        self._graphs.append(self._known.get(key, lambda: Graphs(placed)))
+
+    def view(self, buffer: Buffer, shape: Shape) -> DeviceArray:
+        sizes = dims.evaluate_shape(shape, self.sizes)
+        return self._driver.view(self._addresses[buffer], sizes, buffer.dtype)
+
+    def read(self, buffer: Buffer, shape: Shape) -> Array:
+        array = np.empty(dims.evaluate_shape(shape, self.sizes), buffer.dtype)
+        if array.size:
+            self._driver.download(array, self._addresses[buffer])
+        return array
+
+    def write(self, buffer: Buffer, shape: Shape, array: Array) -> None:
+        self._driver.upload(self._addresses[buffer], np.asarray(array, order="C"))
+
+    def apply(self, call: HostCall, key: int) -> None:
+        """A kernel that the user wrote for the GPU gets its arrays where they are."""
+        if not has_gpu_kernel(call.op):
+            return super().apply(call, key)
+        inputs, outputs = ([self.view(*x) for x in side] for side in (call.inputs, call.outputs))
+        results = DeviceRun.on(self._driver, key, dict(self.sizes)).apply(call.op, inputs)
+        for output, result in zip(outputs, results, strict=True):
+            output[...] = result
+
+    def start_collective(self, call: HostCall, x: DeviceArray, out: DeviceArray) -> None:
+        start_collective(self._driver, call.op, x, out)
+
+    def finish_collectives(self) -> None:
+        self._driver.finish_collectives()

@@ -10,7 +10,7 @@ import numpy as np
 from ....compiler.ir.loops import Buffer
 from ....framework.types import dims
 from ....framework.types.dtypes import UINT8, Array
-from ...arena import place_buffers, with_derived
+from ...arena import place_buffers
 from ..codegen.assembler import Assembly
 from ..codegen.emitter import FAILED
 from .calls import Task, copy_task
@@ -37,7 +37,7 @@ class Layout:
 def lay_out(assembly: Assembly, sizes: Mapping[str, int], staged: Collection[Buffer]) -> Layout:
     """`staged` are the inputs and outputs that pass through the host."""
     program, offsets = assembly.program, {}
-    known = with_derived(program.derived, sizes)
+    known = assembly.with_derived(sizes)
 
     def bytes_of(buffers: Iterable[Buffer]) -> dict[Buffer, int]:
         counts = {buffer: dims.substitute(buffer.size, known) for buffer in buffers}
@@ -63,7 +63,7 @@ class Workspace:
     """It grows to fit the largest layout."""
 
     def __init__(self, assembly: Assembly, driver: Driver) -> None:
-        self._driver = driver
+        self.assembly, self.driver = assembly, driver
         self._literals = {
             b: to_device(driver, b.array) for b in assembly.literals if b.array is not None
         }
@@ -72,7 +72,7 @@ class Workspace:
         self.bases = (0, 0, 0)  # the addresses of the block, the outbox and the inbox
 
     def use(self, layout: Layout) -> None:
-        driver, returned = self._driver, layout.received - layout.offsets[FAILED]
+        driver, returned = self.driver, layout.received - layout.offsets[FAILED]
         fits = len(self._outbox) >= layout.sent and len(self._inbox) >= returned
         if fits and self._capacity >= layout.total:
             return
@@ -87,7 +87,7 @@ class Workspace:
 
     def addresses(self, layout: Layout) -> dict[Buffer, int]:
         found = {buffer: self.bases[0] + offset for buffer, offset in layout.offsets.items()}
-        return found | {b: self._driver.address(array) for b, array in self._literals.items()}
+        return found | {b: self.driver.address(array) for b, array in self._literals.items()}
 
     def outgoing(self, layout: Layout, buffer: Buffer, shape: tuple[int, ...]) -> Array:
         """Where the host puts what `send` takes to a buffer."""

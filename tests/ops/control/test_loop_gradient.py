@@ -8,7 +8,7 @@ import opgraph as og
 from opgraph.compiler.passes.loop_merging import merge_loops
 from opgraph.compiler.passes.selection import decompose
 from opgraph.compiler.pipeline import optimize
-from opgraph.executor.cpu.host import host_machine, target_of
+from opgraph.executor.cpu.host import host_target
 from opgraph.framework.rewrite import prune
 from opgraph.framework.runtime.interpreter import Run
 from opgraph.ops.control.loops import Scan
@@ -83,7 +83,7 @@ FUNCTIONS = {
         lambda c, x: ((og.sin(c[1]), c[2] * x, c[2] @ w), None), (h, h * 0, xs[0]), xs
     )[0][0],
 }
-TARGET = target_of(host_machine())
+TARGET = host_target()
 SAMPLES = [normal(3, 2, 3), normal(2, 3), normal(3, 3) / 2]
 
 

@@ -88,3 +88,16 @@ def test_a_step_in_test_mode_writes_no_state(opgraph):
     said = opgraph("show model.opg --stage graph --test --fetch scores").stdout
     assert "assign" not in said
     assert "rand" not in said
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ("--stage ptx", "the device cpu has no stage ptx; use --device cuda"),
+        ("--stage llvm --device cuda", "use --device cpu"),
+        ("--stage loops --device tpu", "must be cpu, cuda or cuda:N"),
+        ("--device cuda", "chooses the device for --stage"),
+    ],
+)
+def test_a_stage_needs_its_device(opgraph, options, words):
+    assert words in opgraph(f"show model.opg {options}").stderr

@@ -8,7 +8,7 @@ import pytest
 
 import opgraph as og
 from opgraph.compiler.ir.loops import Contraction
-from opgraph.executor.cpu.plan import NativePlan
+from opgraph.executor.cpu.runtime.workspace import Workspace
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(5, 40)).astype("float32")
@@ -34,13 +34,14 @@ def model():
 @pytest.fixture
 def setups(monkeypatch):
     """Gets an entry whenever a plan's setup runs."""
-    drive, found = NativePlan._drive, []
+    run, found = Workspace.run, []
 
-    def counting(plan, workspace, *observer):
-        found.extend([plan] * (workspace.assembly is not plan.assembly))
-        return drive(plan, workspace, *observer)
+    def counting(workspace, *observer):
+        loops = workspace.assembly.program
+        found.extend([loops] * bool(loops.kept and not loops.setup))
+        return run(workspace, *observer)
 
-    monkeypatch.setattr(NativePlan, "_drive", counting)
+    monkeypatch.setattr(Workspace, "run", counting)
     return found
 
 
@@ -52,17 +53,18 @@ def test_only_the_product_is_left_for_each_run(model, setups):
     for _ in range(3):
         assert predict(model) == expected(model.scope["w"])
     og.Executor().run(model, {"x": X[:2]}, ["y"])
-    (plan,) = setups
+    (plan,) = model.plans.values()
+    assert setups == [plan.loops.setup]
     assert [type(step) for step in plan.loops.steps] == [Contraction]
 
 
-def test_setting_a_weight_folds_it_again(model):
+def test_setting_a_weight_runs_the_setup_again(model):
     predict(model)
     model.scope["w"] = w = weights()
     assert predict(model) == expected(w)
 
 
-def test_another_programs_update_folds_it_again(model, exe):
+def test_another_programs_update_runs_the_setup_again(model, exe):
     evaluation = model.clone(for_test=True)
     with og.program_guard(model):
         og.assign(model.var("w"), model.var("w") * 0.5)
@@ -91,7 +93,7 @@ def test_no_second_scope_shares_the_arrays(model):
     assert model.scope["w"].any()
 
 
-def test_loading_state_folds_it_again(model, tmp_path):
+def test_loading_state_runs_the_setup_again(model, tmp_path):
     og.save(model, tmp_path / "first.opg")
     first, model.scope["w"] = model.scope["w"], weights()
     predict(model)
@@ -99,7 +101,7 @@ def test_loading_state_folds_it_again(model, tmp_path):
     assert predict(model) == expected(first)
 
 
-def test_training_a_head_does_not_fold_the_frozen_weights_again(model, setups):
+def test_training_a_head_does_not_repeat_the_setup_of_frozen_weights(model, setups):
     model.var("w").trainable = False
     with og.program_guard(model):
         og.optimizer.SGD(0.1).minimize(og.mean(og.nn.Linear(200, 1)(model.var("y"))))
@@ -129,7 +131,7 @@ def test_threads_share_one_copy(model, setups):
     assert found == [expected(w)] * 4 and len(setups) == 2
 
 
-def test_what_depends_on_a_dim_or_a_draw_is_not_folded():
+def test_what_depends_on_a_dim_or_a_draw_is_not_in_the_setup():
     program, exe = og.Program(), og.Executor()
     with og.program_guard(program):
         x, w = og.data("x", ["n", 40]), og.create_parameter([40, 200], initializer=1.0)
@@ -139,10 +141,11 @@ def test_what_depends_on_a_dim_or_a_draw_is_not_folded():
     assert not np.array_equal(runs[0][1][0], runs[1][1][0])
 
 
-def test_a_long_reduction_of_a_weight_is_folded(setups):
+def test_a_long_reduction_of_a_weight_is_in_the_setup(setups):
     program = og.Program()
     with og.program_guard(program):
         w = og.create_parameter([300, 400], initializer=0.5)
         y = og.data("x", ["n"]) * og.sum(w)
     assert og.Executor().run(program, {"x": [1.0, 2.0]}, [y])[0].tolist() == [60_000, 120_000]
-    assert len(setups[0].loops.steps) == 1
+    (plan,) = program.plans.values()
+    assert setups == [plan.loops.setup] and len(plan.loops.steps) == 1

@@ -1,4 +1,4 @@
-"""The arena's planner against its definition."""
+"""Where buffers lie in the arena, against the definition."""
 
 import itertools
 import random
