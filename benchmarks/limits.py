@@ -70,6 +70,25 @@ def chain() -> None:
         print(f"{large / small:.1f} times (at most {MOST_GROWTH}: {met})")
 
 
+def building(link: Callable[[og.Variable], og.Variable], count: int, path: str) -> None:
+    """A chain of `count` links is built, differentiated, saved and loaded."""
+    times = [time.process_time()]
+    with og.program_guard(og.Program()) as program:
+        h = x = og.data("x", ["batch", 16])
+        for _ in range(count):
+            h = link(h)
+    times.append(time.process_time())
+    og.gradients(h, [x, *program.parameters()])
+    times.append(time.process_time())
+    og.save(program, path)
+    times.append(time.process_time())
+    og.load(path)
+    times.append(time.process_time())
+    parts = zip(("build", "differentiate", "save", "load"), np.diff(times), strict=True)
+    print(f"{count:,} links, by way of {path}: {times[-1] - times[0]:.1f} s", end=" ")
+    print(f"({', '.join(f'{name} {seconds:.1f}' for name, seconds in parts)})")
+
+
 def deep_mlp(x: og.Variable, layers: int) -> og.Variable:
     for _ in range(layers):
         x = og.tanh(og.nn.Linear(16, 16)(x))
@@ -194,6 +213,10 @@ def programs() -> None:
 MODELS = (deep_mlp, elementwise_chain, fan_out, unrolled_rnn)
 MEASUREMENTS: dict[str, Callable[[], None]] = {
     "chain": chain,
+    "build_tanh": partial(building, og.tanh, 30_000, "tanh.opg"),
+    "build_tanh_pb": partial(building, og.tanh, 30_000, "tanh.pb"),
+    "build_composites": partial(building, lambda h: og.gelu(og.softmax(h)), 1000, "composites.opg"),
+    "build_layers": partial(building, lambda h: deep_mlp(h, 1), 1000, "layers.opg"),
     **{model.__name__: partial(compiling, model) for model in MODELS},
     **{f.__name__: f for f in (large_tensor, large_checkpoint, steps, programs)},
 }

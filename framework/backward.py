@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from .block import Block, GradientRequest
 from .context import (
@@ -218,8 +217,7 @@ def backpropagate(
     return [totals.get(x) for x in inputs]
 
 
-@dataclass(frozen=True)
-class _Derivation:
+class _Derivation(NamedTuple):
     """What a rule built of the `given` variables, while it took the op ids in `ids`."""
 
     given: Sequence[Variable]

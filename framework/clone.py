@@ -159,7 +159,10 @@ def rewrite_and_derive(
         request, moved = requests[op], _moved(requests[op], values)
         with building_with(location=op.location, name_scope=""):
             names = ["gradient" if replayed else x.name for x in request.results]
-            results = derive(moved.targets, moved.seeds, moved.inputs, set(moved.stopped), names)
+            # A rule that takes a composite apart brings out the stops that were inside it.
+            stops = {x for x in current_block().vars.values() if x.stop_gradient}
+            stops = stops.difference(values.values()).union(moved.stopped)
+            results = derive(moved.targets, moved.seeds, moved.inputs, stops, names)
         values.update(zip(request.results, results, strict=True))  # pyright: ignore[reportArgumentType, reportCallIssue]
         after_deriving(request.results)
 
@@ -217,7 +220,7 @@ def _in_test_mode(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variab
             raise ProgramError(
                 f"the test form of {op.type} gives {new.type} for {old}", op.location
             )
-        is_own = new.op in new_ops and not any(new is output for output in outputs)
+        is_own = new.op in new_ops and not (new.stop_gradient or any(new is x for x in outputs))
         outputs.append(new if is_own else op_function_named("identity")(new))  # It needs its name.
     return outputs
 

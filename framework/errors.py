@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -102,9 +101,16 @@ class NoGradientWarning(UserWarning):
     """A trainable parameter that the loss does not depend on."""
 
 
+def like(name: object, known: Iterable[str]) -> list[str]:
+    """Up to three of the `known` names that resemble `name`, the closest first."""
+    import difflib  # Only an error needs it.
+
+    return difflib.get_close_matches(str(name), list(known), 3)
+
+
 def suggest(name: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name."""
-    close = difflib.get_close_matches(str(name), list(known), 3)
+    close = like(name, known)
     return f"; did you mean {' or '.join(map(repr, close))}?" if close else ""
 
 

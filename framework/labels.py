@@ -7,8 +7,7 @@ axes can be split across ranks. The outputs lack `k`, so the positions along it 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from .lowering import Combiner
 
@@ -18,8 +17,7 @@ if TYPE_CHECKING:
 Labels: TypeAlias = Sequence[Hashable]  # None marks an axis that the op needs whole
 
 
-@dataclass(frozen=True)
-class AxisLabels:
+class AxisLabels(NamedTuple):
     inputs: Sequence[Labels]
     output: Labels  # of each output
     combiner: Combiner | None = None  # of the positions along a label that the output lacks

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import ParamSpec, TypeVar
 
-from .block import Block
-from .context import building, building_with, current_block, user_location
+from .context import building, building_with, user_location
 from .errors import Error
 from .hints.calls import call
 from .registry import register_function
@@ -26,16 +25,10 @@ def variables_in(values: Iterable[object]) -> Iterator[Variable]:
             yield from variables_in(value)
 
 
-def block_of(values: Iterable[object]) -> Block:
-    """Outside any `program_guard`, ops go into the program of the first variable in `values`."""
-    first = None if building.block else next(variables_in(values), None)
-    return current_block() if first is None else first.program.global_block()
-
-
 def program_of(values: Iterable[object]) -> AbstractContextManager[None]:
-    """Build there. With no variable among `values`, a later one may still choose its program."""
-    is_open = not building.block and next(variables_in(values), None) is not None
-    return building_with(block=block_of(values)) if is_open else nullcontext()
+    """Outside any `program_guard`, build into the program of the first variable in `values`."""
+    first = None if building.block else next(variables_in(values), None)
+    return nullcontext() if first is None else building_with(block=first.program.global_block())
 
 
 def builds_ops(function: Callable[P, R]) -> Callable[P, R]:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, datac
 import numpy as np
 
 from .block import Block
-from .context import Role, building, building_with, user_location
+from .context import Role, building, building_with, current_block, user_location
 from .errors import (
     ArgumentError,
     Error,
@@ -24,7 +24,7 @@ from .hints.public import shows
 from .io.text import format_op
 from .labels import AxisLabels, broadcast_labels
 from .liveness import all_ops, free_symbols
-from .op_functions import block_of
+from .op_functions import program_of
 from .registry import op_function_named, registered_ops
 from .runtime.kernels import REFERENCE, Kernel
 from .types import dims
@@ -81,6 +81,7 @@ class OperatorWithKernel:
     linear_inputs: tuple[tuple[int, ...], ...] = ()
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
     attribute_names: ClassVar[tuple[str, ...]] = ()
+    binds: Any = None  # the named dim that running it gives a size, as a property of those that do
     alike = False  # a collective in a graph that is known to be the same on every rank
 
     # What it gets when it is added to a block.
@@ -147,14 +148,6 @@ class OperatorWithKernel:
         """How its axes correspond, or None if it needs all of every input."""
         return broadcast_labels(self) if self.is_elementwise else None
 
-    if TYPE_CHECKING:
-
-        @property
-        def binds(self) -> str | None:
-            """The named dim that running this op gives a size."""
-    else:
-        binds = None  # Every sweep over a graph reads it, so here it is no property.
-
     @property
     def is_unique(self) -> bool:
         """Whether it differs from an equal op with another id, on this rank or on some other."""
@@ -187,7 +180,7 @@ class OperatorWithKernel:
 
     def __call__(self, *inputs: Any) -> Any:
         if (block := building.block) is None:
-            with building_with(block=block_of(inputs)):
+            with program_of(inputs), building_with(block=current_block()):
                 return OperatorWithKernel.__call__(self, *inputs)
         op = self.with_attributes()
         op.id, op.location = block.ids.take(), user_location()

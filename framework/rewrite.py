@@ -17,6 +17,7 @@ its results get the old names. An op that is kept also keeps its id, and so its 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from .block import Block, OpIds
@@ -71,7 +72,8 @@ def empty_like(
     source: Block, inputs: Sequence[Variable] | None = None, ids: OpIds | None = None
 ) -> tuple[Block, Values]:
     """A block without ops that takes the inputs of `source`, or `inputs`, and their values."""
-    block = Block(current_block().program if ids else source.program, ids or OpIds())
+    # New ops take no id that a kept one has, and so do not repeat its draws.
+    block = Block(current_block().program if ids else source.program, ids or replace(source.ids))
     block.counters = dict(source.counters)  # New names take none that a later op brings along.
     taken = source.inputs if inputs is None else inputs
     return block, {x: block.add_input(x.name, x.type) for x in taken}
@@ -107,20 +109,21 @@ def rewrite_ops(
             start, results = len(block.ops), rule(op, inputs) if rule else None
             if results is None:
                 results = copy_op(op.with_blocks(nested) if nested else op, inputs, not replayed)
-            elif not replayed:
-                _pass_on_names(op, results, set(block.ops[start:]))
+            elif len(block.ops) > start:
+                _pass_on(op, results, set(block.ops[start:]), not replayed)
             for old, new in zip(op.outputs, results, strict=True):
                 values.setdefault(old, new)  # pyright: ignore[reportArgumentType]
 
 
-def _pass_on_names(
-    op: OperatorWithKernel, results: Sequence[object], new_ops: set[OperatorWithKernel]
+def _pass_on(
+    op: OperatorWithKernel, results: Sequence[object], new_ops: set[OperatorWithKernel], named: bool
 ) -> None:
+    """Give what a rule has built the names of the op's outputs, and their stops of gradients."""
     pairs = {new: old for old, new in zip(op.outputs[::-1], results[::-1], strict=True)}
     for new, old in pairs.items():
         if isinstance(new, Variable) and new.op in new_ops:
             new.stop_gradient = old.stop_gradient
-            if new.name != old.name:
+            if named and new.name != old.name:
                 new.block.relabel(new, old.name)
 
 

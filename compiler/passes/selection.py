@@ -3,7 +3,8 @@
 An op's candidates are tried in this order, and it gets the first that applies:
 
 1. a kernel that the user has registered for it;
-2. a claim of the target: a tuned kernel or a library call;
+2. a claim of the target: a tuned kernel or a library call. It yields to a user's kernel for any
+   part of the op's decomposition;
 3. its decomposition, whose parts are then selected for in turn;
 4. generated code, for a primitive, or else its reference kernel, which runs in Python.
 """
@@ -13,19 +14,22 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...framework.block import Block
 from ...framework.composite import CompositeOp
 from ...framework.context import current_block
+from ...framework.liveness import all_ops
 from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import Rule, copy_op, replay, rewrite
-from ...framework.runtime.kernels import UserKernel, user_kernels
+from ...framework.runtime.kernels import UserKernel, user_kernel, user_kernels
 from ...framework.types.shapes import TensorType
 from ...framework.variable import Variable
-from ..ir.builder import StageBuilder
-from ..ir.stages import Stage
 from ..target import Claim, Target
+
+if TYPE_CHECKING:  # `import opgraph` needs this module, and should not load the loop IR.
+    from ..ir.builder import StageBuilder
+    from ..ir.stages import Stage
 
 DECOMPOSED, GENERATED = "its decomposition", "generated code"
 
@@ -133,13 +137,19 @@ def _first_candidate(
     refusals = []
     for candidate in (*user_kernels(op), *(x for x in target.claims if type(op) is x.op)):
         if isinstance(candidate, Claim):
-            reason = candidate.refusal(op, fixed())
+            reason = _hidden_kernel(op, target.place) or candidate.refusal(op, fixed())
         else:
             reason = candidate.refusal(op, target.place)
         if reason is None:
             return candidate, refusals
         refusals.append((candidate.name, reason))
     return None, refusals
+
+
+def _hidden_kernel(op: OperatorWithKernel, place: str) -> str | None:
+    """A claim on a composite would pass over the user's kernel for one of its parts."""
+    parts = (x for x in all_ops([op]) if user_kernel(x, place))
+    return next((f"you have a kernel for its part {x.type}" for x in parts), None)
 
 
 def _last_resort(op: OperatorWithKernel) -> str:

@@ -11,6 +11,7 @@ from ...framework.liveness import all_ops
 from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import rebuild_op, rewrite
 from ...framework.runtime.interpreter import Run
+from ...framework.runtime.kernels import user_kernels
 from ...framework.types.dims import is_at_most, product
 from ...framework.variable import Variable
 from ...ops.linalg.contraction import Contract
@@ -23,28 +24,34 @@ LARGEST_FOLDED = 1 << 16  # in elements. Past it, a constant costs more to keep 
 
 def fold_constants(source: Block) -> Block:
     """Replace an op by its results, if it computes on a constant array and nothing that varies."""
-    if not any(isinstance(op, Constant) for op in all_ops(source.ops)):
+    if not any(_can_fold(op, op.inputs) for op in all_ops(source.ops)):
         return source
     return rewrite(source, _folded, fold_constants)
 
 
+def _can_fold(op: OperatorWithKernel, inputs: Sequence[Variable]) -> bool:
+    return (
+        any(isinstance(x.op, Constant) for x in inputs)
+        and all(isinstance(x.op, (Constant, Full)) and not x.op.symbols for x in inputs)
+        and not (op.random or op.symbols or op.blocks())
+        and bool(op.outputs)
+        and hasattr(op, "lower")
+        # Folding runs on the host, where a user's kernel may apply that does not on the target.
+        and not (isinstance(op, Selected) or any(map(user_kernels, [op, *_producers(inputs)])))
+        and all(is_at_most(product(x.shape), LARGEST_FOLDED) for x in op.outputs)
+    )
+
+
+def _producers(inputs: Sequence[Variable]) -> list[OperatorWithKernel]:
+    return [x.op for x in inputs if x.op]
+
+
 def _folded(op: OperatorWithKernel, inputs: Sequence[Variable]) -> list[Variable] | None:
-    producers = [x.op for x in inputs if isinstance(x.op, (Constant, Full)) and not x.op.symbols]
-    if (
-        len(producers) != len(inputs)
-        or not any(isinstance(producer, Constant) for producer in producers)
-        or op.random
-        or op.symbols
-        or not op.outputs
-        or any(op.blocks())
-        or isinstance(op, Selected)
-        or not hasattr(op, "lower")
-        or not all(is_at_most(product(x.shape), LARGEST_FOLDED) for x in op.outputs)
-    ):
+    if not _can_fold(op, inputs):
         return None
     run = Run()
     try:
-        results = run.apply(op, [run.apply(producer, [])[0] for producer in producers])
+        results = run.apply(op, [run.apply(producer, [])[0] for producer in _producers(inputs)])
     except Error:
         return None  # It fails when the program runs, and only if it is reached.
     return [Constant(value=result)() for result in results]
@@ -52,7 +59,8 @@ def _folded(op: OperatorWithKernel, inputs: Sequence[Variable]) -> list[Variable
 
 def transpose_products(source: Block) -> Block:
     """A product that is only used transposed is computed that way round."""
-    if not any(isinstance(op, Transpose) for op in all_ops(source.ops)):
+    transposed = (op.inputs[0].op for op in all_ops(source.ops) if isinstance(op, Transpose))
+    if not any(isinstance(op, Contract) for op in transposed):
         return source
     uses = Counter([*source.outputs, *(x for op in source.ops for x in op.inputs)])
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import warnings
 import weakref
 import zlib
@@ -14,10 +13,8 @@ from typing import Any
 import numpy as np
 
 from ...compiler.passes.equal_dims import equal_dims, with_sizes
-from ...compiler.passes.selection import decompose
 from ...compiler.spmd.placement import WHOLE, Batch, Placement, Rows
 from ...compiler.spmd.shares import share_name, share_type, shareable, with_shares
-from ...compiler.spmd.spreading import Spreader
 from ...framework.block import Block
 from ...framework.context import building_with
 from ...framework.errors import ArgumentError, FeedError, ProgramError, suggest
@@ -102,6 +99,10 @@ class ParallelProgram(Program):
     is_part = True
 
     def __init__(self, source: Program, batch: Size, shards: bool) -> None:
+        # Most programs never need these, so `import opgraph` does not load them.
+        from ...compiler.passes.selection import decompose
+        from ...compiler.spmd.spreading import Spreader
+
         super().__init__(source.seed, source.default_dtype)
         self.source, self.batch, self.shards, self.scope = source, batch, shards, source.scope
         self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
@@ -281,5 +282,7 @@ def _digest(block: Block, *options: object) -> str:
             yield from (part for item in value for part in parts(item))
         else:
             yield value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
+
+    import hashlib  # It is slow to import.
 
     return hashlib.sha256(b"".join(parts((block, *options)))).hexdigest()[:8]

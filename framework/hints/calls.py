@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
 from abc import ABCMeta
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
-from ..errors import CallError, Error
+from ..errors import CallError, Error, like
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -146,7 +145,7 @@ def _remedy(keyword: str, known: Collection[str], traits: Collection[str]) -> st
     trait, remedy = _REMEDIES.get(keyword, (None, ""))
     if not meant and trait in (_ANY, *known, *traits):
         return f"; {remedy}"
-    meant = meant or _first_of(difflib.get_close_matches(keyword, known, 1), known)
+    meant = meant or _first_of(like(keyword, known), known)
     return f"; did you mean {meant!r}?" if meant else ""
 
 

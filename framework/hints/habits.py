@@ -6,7 +6,6 @@ Each table maps some names to one remedy, in which `{name}` stands for the name.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from types import ModuleType
 from typing import NoReturn, TypeVar
 
@@ -131,11 +130,11 @@ def _by_name(remedies: Remedies) -> dict[str, str]:
     }
 
 
-@dataclass(frozen=True)
 class _Missing:
     """Explains a read. A `__getattr__` would do, but slows every other attribute of its class."""
 
-    message: str
+    def __init__(self, message: str) -> None:
+        self.message = message
 
     def __get__(self, *_: object) -> NoReturn:
         raise NoAttributeError(self.message)

@@ -8,8 +8,8 @@ import inspect
 import sys
 import types
 import typing
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 
@@ -19,14 +19,12 @@ from ..operator import OperatorWithKernel
 from ..types import dims, dtypes, shapes
 from .text import format_attribute
 
-Test: TypeAlias = Callable[[object], bool]
-
 
 def check_attributes(op: OperatorWithKernel) -> None:
     """Refuse an attribute whose value is not of its declared type."""
-    for name in op.attribute_names:
-        written, matches = _annotation(type(op), name)
-        if not matches(value := getattr(op, name)):
+    for name, value in op.attributes.items():
+        written, annotation = _annotation(type(op), name)
+        if not _matches(value, annotation):
             shown = "a block" if isinstance(value, block.Block) else format_attribute(value)[:80]
             raise ArgumentError(
                 f"the attribute {name} of {op.type} is declared as {written}, but is {shown}"
@@ -51,50 +49,40 @@ class _Names(dict[str, Any]):
 
 
 @functools.cache
-def _annotation(cls: type, name: str) -> tuple[str, Test]:
-    """An attribute's annotation as it is written, and as a test of values."""
+def _annotation(cls: type, name: str) -> tuple[str, Any]:
+    """An attribute's annotation as it is written, and as a type."""
     owner = next(base for base in cls.__mro__ if name in inspect.get_annotations(base))
     written = inspect.get_annotations(owner)[name]
     try:
         annotation = _Names(owner).resolve(written)
     except (NameError, TypeError, AttributeError):  # It uses names that only type checkers see.
         annotation = Any
-    return written.__name__ if isinstance(written, type) else str(written), _test(annotation)
+    return written.__name__ if isinstance(written, type) else str(written), annotation
 
 
-def _test(annotation: Any) -> Test:
+def _matches(value: object, annotation: Any) -> bool:
     while hasattr(annotation, "__value__"):  # made by a `type` statement, as NumPy's NDArray may be
         annotation = annotation.__value__
     origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
     if origin in (typing.Union, types.UnionType):
-        return functools.reduce(_either, map(_test, arguments))
+        return any(_matches(value, option) for option in arguments)
     if origin is Literal:
-        return lambda value: not isinstance(value, np.ndarray) and value in arguments
+        return not isinstance(value, np.ndarray) and value in arguments
     if origin in (tuple, list, Sequence):
-        return _tuple_test(arguments, origin is not tuple or ... in arguments)
+        if not isinstance(value, tuple):
+            return False
+        if origin is not tuple or ... in arguments:
+            arguments = arguments[:1] * len(value)
+        return not arguments or (
+            len(value) == len(arguments) and all(map(_matches, value, arguments))
+        )
     if origin is bool:
-        return lambda value: isinstance(value, int) and value in (0, 1)
+        return isinstance(value, int) and value in (0, 1)
     if origin is int:
-        return lambda value: isinstance(value, int) and not isinstance(value, bool)
+        return isinstance(value, int) and not isinstance(value, bool)
     if origin is float:
-        return lambda value: isinstance(value, (int, float))
+        return isinstance(value, (int, float))
     if origin is None:
-        return lambda value: value is None
+        return value is None
     checkable = isinstance(origin, type) and not getattr(origin, "_is_protocol", False)
-    return lambda value: origin is Any or not checkable or isinstance(value, origin)
-
-
-def _either(first: Test, second: Test) -> Test:
-    return lambda value: first(value) or second(value)
-
-
-def _tuple_test(arguments: Sequence[Any], any_length: bool) -> Test:
-    # A `type` statement may refer to itself, so the items' tests are made only when needed.
-    item = functools.cache(lambda position: _test(arguments[position] if arguments else Any))
-    if any_length or not arguments:
-        return lambda value: isinstance(value, tuple) and all(map(item(0), value))
-    return lambda value: (
-        isinstance(value, tuple)
-        and len(value) == len(arguments)
-        and all(item(position)(x) for position, x in enumerate(value))
-    )
+    return origin is Any or not checkable or isinstance(value, origin)

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from ..errors import ArgumentError
 from ..hints.calls import checked
@@ -20,8 +19,7 @@ Kernel: TypeAlias = Callable[..., Any]  # (op, xp, *arrays) -> an array, or a tu
 REFERENCE = "reference"
 
 
-@dataclass(frozen=True)
-class UserKernel:
+class UserKernel(NamedTuple):
     """None stands for every kind of place, every dtype, or no further test."""
 
     function: Kernel

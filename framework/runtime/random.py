@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-
 _MASK = (1 << 64) - 1
 
 # SplitMix64's increment, and the shifts and multipliers of its finalizer.
@@ -25,6 +23,8 @@ def run_key(seed: int, counter: int) -> int:
 
 
 def initializer_key(seed: int, name: str) -> int:
+    import hashlib  # It is slow to import.
+
     digest = hashlib.sha256(name.encode()).digest()
     return mix(1, seed, int.from_bytes(digest[:8], "little"))
 

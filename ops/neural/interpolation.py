@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from fractions import Fraction
 
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims
@@ -103,6 +102,8 @@ class Interpolate(CompositeOp):
 def _scaled(length: Size, scale: float) -> Size:
     if isinstance(length, int):
         return math.floor(length * scale)
+    from fractions import Fraction  # It is slow to import.
+
     ratio = Fraction(scale).limit_denominator(10**6)
     return length * ratio.numerator // ratio.denominator
 

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import opgraph as og
+from opgraph.compiler.passes.simplify import fold_constants
 from opgraph.compiler.target import Claim
 from opgraph.executor.debug.listing import listing
 from opgraph.framework import registry
 from opgraph.framework.registry import op_class
+from opgraph.framework.rewrite import prune
 from opgraph.framework.runtime import kernels
 
 X = np.arange(6, dtype="float32").reshape(2, 3)
@@ -91,6 +93,20 @@ def test_a_fused_kernel_is_added_with_no_edit_to_the_compiler(fed, agree, progra
     agree(narrow, wide, *og.gradients(narrow[:, 0], narrow.op.inputs))
     assert "maximum" not in listing(program, [narrow], "loops")
     assert "maximum" in listing(program, [wide], "loops")
+
+
+def test_a_claim_yields_to_a_users_kernel_for_a_part(program, exe):
+    define_a_fused_softmax()
+    og.register_kernel("exp")(lambda op, xp, x: xp.ones_like(x))
+    y = og.softmax(og.data("x", [3, 2]))
+    np.testing.assert_equal(exe.run(program, {"x": X.T}, [y])[0], 0.5)
+    assert "you have a kernel for its part exp" in listing(program, [y], "kernels")
+
+
+def test_a_kernel_for_another_place_is_not_used_to_fold(program):
+    og.register_kernel("exp", og.CPUPlace())(lambda op, xp, x: x)
+    y = og.exp(og.constant(X))
+    assert fold_constants(prune(program.global_block(), [], [y])).ops[-1].type == "exp"
 
 
 def test_show_says_what_each_op_got_and_why(program):

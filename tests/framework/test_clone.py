@@ -129,3 +129,22 @@ def test_variables_that_only_share_a_name_are_apart(exe, for_test):
     shared.named("kept")
     assert tripled.name == "y"
     assert exe.run(clone, {x: 1}, ["y", "kept", shared]) == [3, 1, 1]
+
+
+@pytest.mark.parametrize("is_result", [False, True])
+def test_a_stop_inside_a_composite_holds_in_test_mode(program, evaluate, is_result):
+    @og.register
+    class HalfStopped(og.CompositeOp):
+        type = "half_stopped"
+
+        def decompose(self, x):
+            stopped = og.dropout(x) * x
+            stopped.stop_gradient = True
+            return stopped if is_result else stopped * x
+
+    x = og.data("x", [])
+    (first,) = og.gradients(HalfStopped()(x) * x, x)
+    (second,) = og.gradients(first * x, x)
+    for clone in (test := program.clone(for_test=True), test.clone(for_test=True)):
+        found = evaluate(clone.var(first), clone.var(second), x=3.0)
+        assert found == ([9, 9] if is_result else [2 * 9 * 3, 4 * 9 * 3])
