@@ -21,6 +21,7 @@ from .table import CELLS_AT_ONCE, EXACT_BELOW, Row, Table
 
 SAMPLED_ROWS = 40  # decide the layout; ten times as many decide the decimal mark
 _END = "\udfff"  # no decoded text has it, so it marks the end
+_QUOTED_NUMBER = re.compile(r'"-?[\d.]+"')
 _TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
 
 
@@ -38,7 +39,7 @@ def read_table(path: Path, text: str, header: bool | None = None) -> Table:
     while len(sample) > 1 and _is_title(sample[0], sample[1], width):
         line, cells = sample.pop(0)
         note(f"{path}, row {line}: took {' '.join(_filled(cells))[:40]!r} for a title")
-    names = _header(path, sample[:SAMPLED_ROWS], delimiter, header)
+    names = _header(path, lines, sample[:SAMPLED_ROWS], delimiter, header)
     sample = sample[1:] if names else sample
     if not sample:
         raise FileError(f"cannot read {path}: it has a header, but no rows of numbers")
@@ -109,7 +110,9 @@ def _is_title(row: Row, following: Row, width: int) -> bool:
     return any(map(is_name, next_cells)) and (apart or _length(cells) < width)
 
 
-def _header(path: Path, sample: Sequence[Row], delimiter: str, told: bool | None) -> list[str]:
+def _header(
+    path: Path, lines: Sequence[str], sample: Sequence[Row], delimiter: str, told: bool | None
+) -> list[str]:
     """The names in the first row, or none if it is data."""
     (line, cells), below = sample[0], [cells for _, cells in sample[1:]]
     names = [tidy(cell) for cell in cells[: _length(cells)]]
@@ -120,7 +123,10 @@ def _header(path: Path, sample: Sequence[Row], delimiter: str, told: bool | None
     if told is not None:
         return names if told else []
     reader = Numbers(chain(*below), delimiter)
-    if (is_header := FirstRow(names, below, reader).is_header()) is None:
+    is_header = FirstRow(names, below, reader).is_header()
+    # R and pandas can quote all names, even those that are numbers, and no values.
+    first, *others = (_QUOTED_NUMBER.search(lines[number - 1]) for number, _ in sample)
+    if is_header is None or (not is_header and first and others and not any(others)):
         raise FileError(f"{path}, row {line}: {_quoted(names)} may be a header or data; {REMEDY}")
     if not is_header:
         return []
