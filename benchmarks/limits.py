@@ -137,6 +137,39 @@ def compiling(model: Callable[[og.Variable, int], og.Variable], ops: int = TRAIN
     print(f"in {seconds:.1f} s (under {MOST_SECONDS}: {verdict(seconds < MOST_SECONDS)})")
 
 
+def selection_seconds(count: int) -> tuple[float, float]:
+    """Of the first run, which compiles, and of a later one. Each selection binds a dim."""
+    with og.program_guard(og.Program()) as program:
+        x = og.data("x", ["n"])
+        fetches = [og.sum(og.masked_select(x, x > (at + 0.5) / count)) for at in range(count)]
+    exe, seconds = og.Executor(threads=1), []
+    for values in np.random.default_rng(count).random((4, 64), np.float32):
+        began = time.process_time()
+        found = exe.run(program, {"x": values}, fetches)
+        seconds.append(time.process_time() - began)
+        expected = [values[values > (at + 0.5) / count].sum() for at in range(count)]
+        np.testing.assert_allclose(found, expected, 1e-5)
+    return seconds[0], min(seconds[1:])
+
+
+def bound_dims() -> None:
+    """Many dims that one run binds, and one that a loop binds on each trip."""
+    selection_seconds(2)  # It compiles the kernels that all selections share.
+    names = ("compile and run", "run again")
+    for name, small, large in zip(names, *map(selection_seconds, (36, 360)), strict=True):
+        print(f"{name}: {small:.3f} s for 36 bound dims, {large:.3f} s for 360,", end=" ")
+        met = verdict(large / small <= MOST_GROWTH)
+        print(f"{large / small:.1f} times (at most {MOST_GROWTH}: {met})")
+    rows = np.random.default_rng(0).random((5000, 16), np.float32)
+    xs = og.data("xs", ["trips", 16])
+    total, _ = og.scan(lambda c, x: (c + og.sum(og.masked_select(x, x > 0.5)), None), 0.0, xs)
+    run = partial(og.Executor(threads=1).run, og.default_main_program(), {"xs": rows}, [total])
+    np.testing.assert_allclose(run()[0], rows[rows > 0.5].sum(), 1e-4)
+    began = time.process_time()
+    run()
+    print(f"a trip that binds a dim: {(time.process_time() - began) / len(rows) * 1e3:.3f} ms")
+
+
 def large_tensor() -> None:
     """Each result depends on elements beyond the 2**31st."""
     values, at = np.ones(LARGE, np.uint8), np.array([0, 2**31 - 1, 2**31, LARGE - 1])
@@ -218,7 +251,7 @@ MEASUREMENTS: dict[str, Callable[[], None]] = {
     "build_composites": partial(building, lambda h: og.gelu(og.softmax(h)), 1000, "composites.opg"),
     "build_layers": partial(building, lambda h: deep_mlp(h, 1), 1000, "layers.opg"),
     **{model.__name__: partial(compiling, model) for model in MODELS},
-    **{f.__name__: f for f in (large_tensor, large_checkpoint, steps, programs)},
+    **{f.__name__: f for f in (bound_dims, large_tensor, large_checkpoint, steps, programs)},
 }
 
 if __name__ == "__main__":

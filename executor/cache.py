@@ -1,4 +1,7 @@
-"""Keeps compiled kernels on disk. Whatever goes wrong with it, a kernel is compiled again."""
+"""Caches: one of compiled kernels on disk, and a bounded one in memory.
+
+Whatever goes wrong with the first, a kernel is just compiled again.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ from typing import Generic, TypeVar
 MOST_BYTES = 256 << 20
 _TRIM_EVERY = 500  # writes
 _BLOCK = 4096
+
+T = TypeVar("T")
 
 
 class DiskCache:
@@ -70,9 +75,6 @@ def _checksum(key: str, code: bytes) -> bytes:
     return hashlib.sha256(key.encode() + code).digest()
 
 
-T = TypeVar("T")
-
-
 def cache_folder() -> Path:
     if chosen := os.environ.get("OPGRAPH_CACHE_DIR"):
         return Path(chosen)
@@ -80,7 +82,7 @@ def cache_folder() -> Path:
 
 
 class Recent(Generic[T]):
-    """Keeps the values that were asked for last, in memory."""
+    """Keeps the values that were asked for last, in memory. Threads may share one."""
 
     def __init__(self, most: int) -> None:
         self._most, self._values = most, OrderedDict[Hashable, T]()

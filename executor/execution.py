@@ -48,7 +48,7 @@ class Execution(ABC):
                 self.call_host(step)
                 following = at + 1
             else:
-                following = self.advance(at, single=observer is not None)
+                following = self.advance(at, observer is not None)
             if observer and isinstance(step, Kernel | HostCall):
                 observer(self, at, began, time.perf_counter())
             at = following

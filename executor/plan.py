@@ -1,4 +1,8 @@
-"""Plans: what one program needs for one list of fetches. This one runs the reference kernels."""
+"""Plans. A plan is all that can be worked out once for a program and a list of fetches.
+
+The base class finds the ops, inputs and state that are needed, and checks feeds. It runs those ops
+one by one on their reference kernels, which is what `Executor(compile=False)` does.
+"""
 
 from __future__ import annotations
 

@@ -69,7 +69,11 @@ class Schedule:
             if isinstance(step, Control):
                 self._add_control(step)
             else:
-                self.steps.append(step)
+                self.steps.append(self.prepared(step))
+
+    def prepared(self, step: Kernel | HostCall) -> Kernel | HostCall:
+        """A back end's last chance to change a step, before its buffers get their lifetimes."""
+        return step
 
     def _add_control(self, step: Control) -> None:
         steps, start = self.steps, len(self.steps)

@@ -1,4 +1,13 @@
-"""Lowers a graph of primitives to stages. This is the `Builder` that their `lower` is handed."""
+"""Lowers a graph of primitives to stages, by calling each op's `lower` method.
+
+That method is handed the `StageBuilder` below, and describes its result through it: `compute` for
+a formula of the indices, `reduce` for a sum or a maximum, `contract` for a matrix product, and so
+on. `framework/lowering.py` documents these calls for those who write ops.
+
+The builder records each result in a region: the top level, or the body of a loop or a branch. A
+value that is the same on every trip of a loop is recorded outside that loop, so it is computed
+once.
+"""
 
 from __future__ import annotations
 

@@ -1,7 +1,11 @@
-"""Scalar expressions. They are hash-consed, so equal ones are one object and are computed once.
+"""Scalar expressions: what is computed for one element, such as `exp(x[i, j] - top[i])`.
 
-float16 and bfloat16 are storage types: only numbers, reads, guards, checks, `where`, and casts to
-and from float32 have them.
+They are immutable and hash-consed: building an expression that exists already gives that same
+object. So common subexpressions are found by identity, and a kernel computes each of them once.
+Build them with the functions of this module, which also fold constants where that changes no bit.
+
+No arithmetic is done in float16 or bfloat16. Such a value can be read, selected and stored, and for
+anything else it is cast to float32 and back.
 """
 
 from __future__ import annotations

@@ -1,6 +1,12 @@
-"""Index algebra: sums of loop variables with size coefficients, which know their own bounds.
+"""The arithmetic of indices: which element an iteration of some loops reads or writes.
 
-Knowing bounds is what removes the divisions and remainders that reshapes bring in.
+An `Index` is an offset plus a sum of terms, such as `512 * i + j`. Each term is an *atom* times a
+size. An atom is a loop variable, a quotient or remainder of another index, or an integer that is
+loaded from an array, as in a gather.
+
+Every index knows its least and its greatest value, and uses them to simplify. Flattening an array
+of shape `[n, 512]` and reshaping it back asks for row `(512 * i + j) // 512`. Since `j` is below
+512, that is just `i`. So reshapes usually cost no division at run time.
 """
 
 from __future__ import annotations

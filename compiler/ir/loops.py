@@ -1,4 +1,18 @@
-"""The loop IR: buffers, and the kernels and other steps that a back end runs on them."""
+"""The loop IR: what the compiler hands to a back end. It is a list of steps over flat buffers.
+
+Three kinds of step are kernels, for which a back end generates code or calls a library:
+
+- A `RowKernel` does elementwise work and reductions. Its outer loop goes over *rows*, which are
+  independent of each other, so that threads can take them in *chunks* of several. For each row it
+  runs one or more *sweeps*, which are inner loops around stores. A softmax is one such kernel: a
+  sweep finds the row's maximum, a second sums the exponentials, and a third divides.
+- A `Contraction` is a matrix product or a convolution. Its *epilogue* is elementwise work, such as
+  a bias and an activation, that is done on each piece of the result while that is still in cache.
+- A `Sort` orders each row of keys.
+
+A `HostCall` runs an op in Python, and a `Control` is a branch or a loop around more steps. Sizes
+may contain named dims, so one program serves every batch size.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +26,7 @@ from ...framework.lowering import Combiner
 from ...framework.operator import OperatorWithKernel
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Array, DType
-from .expr import Checked, Expr, Read, Rewriter, loaded_values, reads_of, walk
+from .expr import Checked, Expr, Read, Rewriter, loaded_values, read, reads_of, walk
 from .index import Index, Var
 
 Origins: TypeAlias = tuple[OperatorWithKernel, ...]
@@ -88,12 +102,29 @@ class Sweep:
     def rewritten(self, rewrite: Rewriter) -> Sweep:
         return replace(self, stores=tuple(store.rewritten(rewrite) for store in self.stores))
 
+    def moved(self, places: Mapping[Buffer, tuple[Buffer, Index]]) -> Sweep:
+        """The sweep with some buffers replaced, each by another and a shift of its indices."""
+
+        def move(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
+            new, shift = places.get(buffer, (buffer, None))
+            return new, index if shift is None else index + shift
+
+        def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+            buffer, index = move(buffer, at[0])
+            return read(buffer, [index])
+
+        stores = []
+        for store in self.rewritten(Rewriter({}, on_read if places else None)).stores:
+            buffer, index = move(store.buffer, store.index)
+            stores.append(replace(store, buffer=buffer, index=index))
+        return replace(self, stores=tuple(stores))
+
 
 def _buffers_of(sweeps: Iterable[Sweep]) -> Iterator[Buffer]:
     for sweep in sweeps:
         for store in sweep.stores:
             yield store.buffer
-            yield from (read.source for read in store.reads)
+            yield from (x.source for x in store.reads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +174,7 @@ class Contraction:
 
     def buffers(self) -> Iterator[Buffer]:
         yield self.b
-        yield from (read.source for read in reads_of([self.a, *loaded_values([self.b_start])]))
+        yield from (x.source for x in reads_of([self.a, *loaded_values([self.b_start])]))
         yield from _buffers_of([Sweep((), self.epilogue)])
 
 

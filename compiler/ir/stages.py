@@ -1,4 +1,12 @@
-"""Stages: a graph's values as functions of their indices, before any has been given memory."""
+"""Stages: a graph's values as formulas of their indices, before any has been given a buffer.
+
+A `Stage` stands for one array. The *items* of a `Region` say how the stages get their values: a
+`Definition` by a formula, a `Product` by a matrix product, a `Sorting` by a sort, a `KernelCall` by
+a call into Python, and a `Choice` by a branch or a loop, which has regions of its own.
+
+A transpose, a slice or a broadcast needs no item. Its stage is a *view*: reading an element of it
+gives a read of its source at other indices.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The loop IR as text."""
+"""Prints the loop IR for people, and names the user's ops that a kernel came from."""
 
 from __future__ import annotations
 

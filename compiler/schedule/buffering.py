@@ -1,4 +1,13 @@
-"""Turns stages into nests over buffers: inlines, picks each buffer's layout, and orders commits."""
+"""Gives each stored stage a buffer, and turns its definition into loops that fill that buffer.
+
+The stages that `inlining` chose are substituted into their readers here. A new buffer gets the
+order of axes of the largest array that its formula reads, so that both are walked from front to
+back. The result is a list of *nodes*, which `fusion` takes: mostly nests, and also products, sorts,
+host calls, branches and loops.
+
+A *commit* overwrites state, or a value that a loop carries to its next trip. Commits are put last,
+since everything else must still see the old values.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,15 @@
-"""Orders nests by their dependencies, and greedily groups them into kernels."""
+"""Loop fusion: puts the nodes in an order in which they can run, and merges nests into kernels.
+
+It is greedy list scheduling. A node is *ready* when all that it depends on has been placed. The
+scheduler starts a kernel with a ready node, and offers that kernel every ready nest that shares an
+array with it. `groups` decides whether the nest can join. Each one that does may make more nests
+ready, and when none is left to offer, the next kernel is started.
+
+Beside reads and writes, three rules order the nodes. State is written only after every step that
+can fail, so a failed run changes nothing. Nothing moves across the binding of a dim, since any
+later node may need its size. And collectives keep the program's order, which is the same on every
+rank.
+"""
 
 from __future__ import annotations
 
@@ -203,7 +214,7 @@ class Scheduler:
                     table[buffer].append(at)
 
     def _keys(self, at: int) -> list[Buffer | None]:
-        """What a nest has in common with those it is worth fusing with. None: being one number."""
+        """The buffers by which it finds nests to fuse with. Those of one element share None."""
         node, (reads, writes) = self._nodes[at], self._effects[at]
         if not isinstance(node, Nest):
             return list(writes)

@@ -1,4 +1,14 @@
-"""Groups of nests that become one kernel: what may join them, and the kernel that they give."""
+"""The rules for which nests may be fused into one kernel, and the making of that kernel.
+
+A `RowGroup` fuses two nests when both can be cut into the same rows, and row i of the second reads
+only row i of the first. A softmax's maximum, sum and division qualify, so they become one kernel,
+which finishes each row while that is in cache. An array that no other kernel uses is then dropped,
+or shrinks to a *scratch* buffer that holds one row.
+
+An `EpilogueGroup` fuses elementwise nests into the product whose result they read.
+
+When a group refuses a nest it gives the reason, which `opgraph show --stage kernels` prints.
+"""
 
 from __future__ import annotations
 
@@ -54,7 +64,7 @@ def _forwarded(store: Store, earlier: Sequence[Store]) -> Store:
 
 
 class RowGroup:
-    """Nests that can be cut into the same rows, each row needing only its own from the others."""
+    """Nests that are cut into the same rows. Row i of one reads only row i of those before it."""
 
     def __init__(self, first: Nest, target: Target) -> None:
         self.members, self._target = [first], target
@@ -220,30 +230,15 @@ def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -
     for sweep in reversed(sweeps):  # What only dead stores read is dead too.
         for store in filter(is_live, reversed(sweep.stores)):
             loaded.update(read.source for read in store.reads)
-    scratch: dict[Buffer, Buffer] = {}
+    scratch: dict[Buffer, tuple[Buffer, Index]] = {}
     for buffer in loaded:
         share = exact_quotient(buffer.size, row.extent)
         fits = share is not None and typical(share) * buffer.dtype.itemsize <= LONGEST_SCRATCH
         if share is not None and fits and row.extent != 1 and is_private(buffer):
-            scratch[buffer] = Buffer(buffer.name, buffer.dtype, share, Kind.SCRATCH)
-
-    def moved(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
-        if buffer not in scratch:
-            return buffer, index
-        return scratch[buffer], index - row.index * scratch[buffer].size
-
-    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
-        buffer, index = moved(buffer, at[0])
-        return expr.read(buffer, [index])
-
-    rewrite, result = Rewriter({}, on_read if scratch else None), []
-    for sweep in sweeps:
-        stores = []
-        for store in filter(is_live, sweep.rewritten(rewrite).stores):
-            buffer, index = moved(store.buffer, store.index)
-            stores.append(replace(store, buffer=buffer, index=index))
-        result += [replace(sweep, stores=tuple(stores))] if stores else []
-    return result
+            one_row = Buffer(buffer.name, buffer.dtype, share, Kind.SCRATCH)
+            scratch[buffer] = one_row, row.index * -share
+    live = (replace(sweep, stores=tuple(filter(is_live, sweep.stores))) for sweep in sweeps)
+    return [sweep.moved(scratch) for sweep in live if sweep.stores]
 
 
 class EpilogueGroup:

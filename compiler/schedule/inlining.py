@@ -1,4 +1,14 @@
-"""Decides which stages get memory. All others are inlined, which is what fuses elementwise ops."""
+"""Decides which stages are stored in a buffer, and which are inlined.
+
+To inline a stage is to put its formula in place of each read of it. That is how elementwise ops are
+fused: if `t = x * 2` is inlined into `y = exp(t)`, then `y[i] = exp(x[i] * 2)` and `t` never
+exists.
+
+Inlining saves a store and a load, but repeats the formula wherever it is read. So a stage is
+inlined if its elements are then still computed about once each, or if it is so cheap that computing
+it again costs no more than loading it. The results of reductions and products are always stored,
+and so are the operands of products. Stages that nothing reads are dropped here too.
+"""
 
 from __future__ import annotations
 
@@ -91,9 +101,10 @@ def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], near
 
 
 def _cheap_stages(items: Iterable[Item]) -> dict[Stage, bool]:
-    """The stages worth computing more than once, each with whether it reads no memory.
+    """The stages that are worth computing more than once, each with whether it reads no array.
 
-    That takes little arithmetic on at most one large input, counting what only that stage reads.
+    Such a stage does little arithmetic, on at most one large input. The work of the stages that
+    only it reads counts as its own, since they will be inlined along with it.
     """
     reads = {item: _reads(item) for item in items if not isinstance(item, (KernelCall, Choice))}
     readers = Counter(source for found in reads.values() for source in {r.source for r in found})

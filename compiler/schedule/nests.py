@@ -1,4 +1,15 @@
-"""Nests: one store in its own loops. They are what the fusion pass orders and groups."""
+"""Nests, and the ways to rearrange one. A nest is a set of nested loops around a single store:
+
+    for i < batch, j < 512:
+        y[512 * i + j] = exp(x[512 * i + j])
+
+It is the unit that `fusion` works with. To be shared among threads, or fused with another, a nest
+is cut into *rows*: its outer loops become one loop over rows, and the rest run inside each row.
+
+The functions here split, merge and reorder a nest's loops, and choose the loops of a reduction. A
+reduction across rows becomes two nests: in the first each chunk of rows makes a partial result, and
+the second combines those. Chunks depend on sizes alone, so the number of threads changes no bit.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Turns a product of two stored operands into a contraction kernel, and nests that prepare it."""
+"""Turns a matrix product or a convolution into a `Contraction`, and the copies that it needs.
+
+Each loop of the product is put in one of four groups, by which operands it indexes: both and the
+result (batch), only `a` (row), only `b` (column), or both but not the result (inner). Each group
+becomes one loop, so that every product looks like a batch of `a @ b`.
+
+Our own kernel reads `a` where it lies, and wants `b` as *panels*: strips of a few columns, which it
+loads as vectors. A library such as cuBLAS wants two strided matrices. An operand that is not in the
+right form is copied first. Where the result is too small to share among threads, a long inner sum
+is cut into *parts*, which are added up afterwards.
+"""
 
 from __future__ import annotations
 

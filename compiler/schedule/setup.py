@@ -1,6 +1,9 @@
-"""Finds the work that depends only on state which a program never updates, to do it only once.
+"""Finds a program's *setup*: the work that depends only on state which the program never updates.
 
-That is what folds a batch norm's statistics, and packs weights for their products.
+In inference, that is packing the weights for their products, or making a scale and a shift of a
+batch norm's statistics. The executor keeps the results, and runs the setup again only when the
+scope has changed that state. (Constant folding is another thing: it works on constants in the
+graph, at compile time.)
 """
 
 from __future__ import annotations

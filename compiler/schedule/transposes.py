@@ -1,6 +1,9 @@
-"""Keeps vector loads contiguous where a nest reads a buffer across its grain.
+"""Keeps vector loads contiguous where a nest reads an array in another order than it is stored in.
 
-Such a read becomes a copy of its own, which a back end runs tile by tile.
+In `y[i, j] = x[j, i] + z[i, j]`, neighbouring iterations of the inner loop read elements of `x`
+that are a whole row apart, which we call reading across its *grain*. So `x` is first transposed by
+a nest of its own, which a back end runs on small square tiles in registers. The sum then reads that
+copy.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""The plan that runs as native code on the CPU."""
+"""The plan that runs as native code on the CPU.
+
+A small program runs in microseconds, so Python must do next to nothing for each run. The first run
+with some shapes of feeds checks them in full and prepares a *session*. Later runs with the same
+shapes only hand over their arrays, and make one call into native code.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,7 @@ from ...framework.runtime.scope import Scope
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Array, DType
 from ...framework.variable import Variable
+from ..cache import Recent
 from ..compiled import CompiledPlan, compiling
 from .codegen.assembler import STEP, Assembly
 from .runtime.guard import GuardedWorkspace, is_guarded
@@ -69,7 +75,7 @@ class NativePlan(CompiledPlan):
             self._setup = self.loops.setup and Assembly(self.loops.setup, target, False)
         self._threads, self._workspace = threads, GuardedWorkspace if is_guarded() else Workspace
         self._draws = self.loops.key in self.assembly.slots
-        self._layouts: dict[tuple[tuple[str, int], ...], Layout] = {}
+        self._layouts = Recent[Layout](MOST_LAYOUTS)
         self._setups: weakref.WeakKeyDictionary[Scope, SetupResults] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
 
@@ -116,7 +122,9 @@ class NativePlan(CompiledPlan):
         workspace, session.scope = session.workspace, None
         arrays, sizes = self.check(feed)
         other_bytes = scope.bytes_to_initialize(self.states)
-        if (layout := self._layout(sizes)) is not workspace.layout or other_bytes:
+        key = tuple(sizes.items())
+        layout = self._layouts.get(key, lambda: lay_out(self.assembly, sizes, self._threads))
+        if layout is not workspace.layout or other_bytes:
             workspace.use(layout, other_bytes + self._result_bytes(sizes, scope))
         for state in self.states:
             workspace.attach(self._buffers[state], scope.storage(state))
@@ -155,14 +163,6 @@ class NativePlan(CompiledPlan):
             workspace = self._workspace(setup, self._threads, {})
             self._setups.setdefault(scope, SetupResults(workspace, sources, scope, self._threads))
         return self._setups[scope]
-
-    def _layout(self, sizes: Mapping[str, int]) -> Layout:
-        key = tuple(sizes.items())
-        if (layout := self._layouts.get(key)) is None:
-            if len(self._layouts) >= MOST_LAYOUTS:
-                self._layouts = {}
-            layout = self._layouts[key] = lay_out(self.assembly, sizes, self._threads)
-        return layout
 
     def _take_fetch(self, session: _Session, at: int) -> Array:
         buffer, x = self.loops.outputs[at], self.fetches[at]

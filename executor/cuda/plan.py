@@ -1,4 +1,4 @@
-"""The plan that runs as CUDA graphs on a GPU."""
+"""The plan that runs on a GPU: it takes the feeds there, runs, and brings the fetches back."""
 
 from __future__ import annotations
 

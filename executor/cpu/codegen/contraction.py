@@ -1,4 +1,10 @@
-"""Emits contractions: matrix products and convolutions, as blocks of strips with an epilogue."""
+"""Emits a contraction: a matrix product or a convolution, `a @ b`, with its epilogue.
+
+The result is cut into rectangular chunks, which threads take. Within a chunk, the inner sum goes in
+blocks, so that the part of `b` in use stays in cache. For each block, a routine from `strips`
+multiplies a *strip* of a few rows of `a` by it. The epilogue runs on a strip once its sums are
+whole.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Runs a schedule on the CPU: its memory, and the slots that tell kernels where that is."""
+"""Runs a schedule on the CPU, and holds the memory for that.
+
+No kernel has an address or a named dim's size in its code. It reads those from *slots*, a table of
+integers that the workspace fills. So a new batch size needs a new `Layout`, but no new code.
+"""
 
 from __future__ import annotations
 

@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+import functools
+from collections.abc import Callable, Mapping
 
 from ....compiler.ir.index import Index, Var
 from ....compiler.ir.loops import (
     Buffer,
     Contraction,
-    Control,
+    HostCall,
     Kernel,
     Kind,
     LoopProgram,
     RowKernel,
     Sort,
-    Step,
 )
 from ....compiler.target import Target
 from ....framework.types import dims
@@ -30,20 +29,11 @@ from .sorting import FIRST_RUN, sort_passes
 Evaluate = Callable[[Size], int]
 
 
-def _fitted(steps: Sequence[Step], target: Target) -> tuple[Step, ...]:
-    def fit(step: Step) -> Step:
-        if isinstance(step, Control):
-            first, second = (_fitted(side, target) for side in (step.first, step.second))
-            return replace(step, first=first, second=second)
-        return with_fitting_scratch(step, target) if isinstance(step, RowKernel) else step
-
-    return tuple(map(fit, steps))
-
-
 class Assembly(Schedule):
     def __init__(self, program: LoopProgram, target: Target, tf32: bool = False) -> None:
-        super().__init__(replace(program, steps=_fitted(program.steps, target)))
-        steps, self._tf32 = self.steps, tf32
+        self._target, self._tf32 = target, tf32
+        super().__init__(program)
+        steps = self.steps
         self.sources = {step: row_source(step) for step in steps if isinstance(step, RowKernel)}
         self._spares: dict[Sort, Buffer] = {}
         for sort in (step for step in steps if isinstance(step, Sort)):
@@ -52,6 +42,9 @@ class Assembly(Schedule):
         self.written = frozenset().union(*(source.written for source in self.sources.values()))
         used = dict.fromkeys(buffer for step in self.program.steps for buffer in step.buffers())
         self.literals = [buffer for buffer in used if buffer.kind is Kind.LITERAL]
+
+    def prepared(self, step: Kernel | HostCall) -> Kernel | HostCall:
+        return with_fitting_scratch(step, self._target) if isinstance(step, RowKernel) else step
 
     def all_sources(self, kernel: RowKernel | Sort) -> list[Source]:
         """The code that it may run, whatever the sizes."""
@@ -127,11 +120,4 @@ def _product(
 
 def evaluator(sizes: Mapping[str, int]) -> Evaluate:
     """Evaluates sizes, each once."""
-    known: dict[Size, int] = {}
-
-    def value(size: Size) -> int:
-        if size not in known:
-            known[size] = dims.evaluate(size, sizes)
-        return known[size]
-
-    return value
+    return functools.cache(functools.partial(dims.evaluate, values=sizes))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....compiler.ir import expr
-from ....compiler.ir.expr import Expr, Reduction, Rewriter, walk
+from ....compiler.ir.expr import Expr, Reduction, walk
 from ....compiler.ir.index import Index, Loaded, count_of, typical
 from ....compiler.ir.loops import CHUNK, Buffer, Kind, RowKernel, Sweep
 from ....compiler.target import Target
@@ -98,32 +97,15 @@ def with_fitting_scratch(kernel: RowKernel, target: Target) -> RowKernel:
     team = _team_size(kernel)
     shared = target.shared_memory * 3 // 4  # Reductions need the rest.
     room = LOCAL_BYTES if team == 1 else shared * team // max(team, THREADS // 2)
-    spilled: dict[Buffer, Buffer] = {}
+    spilled: dict[Buffer, tuple[Buffer, Index]] = {}
     for buffer in _scratch(kernel):
         size = buffer.size * buffer.dtype.itemsize
         if isinstance(size, int) and size <= room:
             room -= size
         else:
-            spilled[buffer] = Buffer(buffer.name, buffer.dtype, buffer.size * kernel.row.extent)
-    if not spilled:
-        return kernel
-
-    def moved(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
-        if buffer not in spilled:
-            return buffer, index
-        return spilled[buffer], index + kernel.row.index * buffer.size
-
-    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
-        buffer, index = moved(buffer, at[0])
-        return expr.read(buffer, [index])
-
-    def in_arena(sweep: Sweep) -> Sweep:
-        stores = sweep.rewritten(Rewriter({}, on_read)).stores
-        places = [moved(store.buffer, store.index) for store in stores]
-        pairs = zip(stores, places, strict=True)
-        return replace(sweep, stores=tuple(replace(s, buffer=b, index=i) for s, (b, i) in pairs))
-
-    return replace(kernel, sweeps=tuple(map(in_arena, kernel.sweeps)))
+            all_rows = Buffer(buffer.name, buffer.dtype, buffer.size * kernel.row.extent)
+            spilled[buffer] = all_rows, kernel.row.index * buffer.size
+    return replace(kernel, sweeps=tuple(sweep.moved(spilled) for sweep in kernel.sweeps))
 
 
 def _by_rows(e: Emitter, kernel: RowKernel) -> Source:
