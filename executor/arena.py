@@ -12,8 +12,8 @@ from ..framework.runtime.allocation import ALIGNMENT
 Lifetimes = Mapping[Buffer, tuple[int, int]]  # the first and the last step that need each
 
 
-def aligned(size: int) -> int:
-    return -(-size // ALIGNMENT) * ALIGNMENT
+def aligned(size: int, alignment: int = ALIGNMENT) -> int:
+    return -(-size // alignment) * alignment
 
 
 def place_buffers(lives: Lifetimes, sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:

@@ -19,7 +19,7 @@ from ..framework.runtime.place import CPUPlace
 from ..framework.types.dims import Shape
 from ..framework.types.dtypes import Array
 from .distributed.ranks import ranks
-from .schedule import Schedule, value_of
+from .schedule import Schedule, bytes_of, value_of
 
 HOST = CPUPlace()
 FAILURE = -1  # in place of a position, once a check in a kernel has failed
@@ -93,9 +93,7 @@ class Execution(ABC):
         for derived in schedule.late_derived[name]:
             if (count := value_of(schedule.program.derived[derived], sizes)) is not None:
                 sizes[derived] = count
-        counts = ((b, value_of(b.size, sizes)) for b in schedule.late_buffers[name])
-        # A count is negative only in a branch that is not taken, or a run that will be refused.
-        self.resize(name, {buffer: max(n, 0) for buffer, n in counts if n is not None})
+        self.resize(name, bytes_of(schedule.late_buffers[name], sizes))
 
     def _unbind(self, kept: int) -> None:
         while len(self.bound) > kept:
@@ -113,8 +111,8 @@ class Execution(ABC):
         """
 
     @abstractmethod
-    def resize(self, name: str, counts: Mapping[Buffer, int]) -> None:
-        """Give new memory to the buffers whose sizes have just followed from the dim `name`."""
+    def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
+        """Give new memory, of so many bytes, to the buffers that the dim `name` has sized."""
 
     @abstractmethod
     def view(self, buffer: Buffer, shape: Shape) -> Any:

@@ -133,6 +133,13 @@ def value_of(size: Size, sizes: Mapping[str, int]) -> int | None:
     return _evaluated(size, *[(name, sizes[name]) for name in size.symbols])
 
 
+def bytes_of(buffers: Iterable[Buffer], sizes: Mapping[str, int]) -> dict[Buffer, int]:
+    """How large each is, leaving out those that need a dim which `sizes` lacks."""
+    counts = ((buffer, value_of(buffer.size, sizes)) for buffer in buffers)
+    # A count is negative only in a branch that is not taken, or in a run that will be refused.
+    return {buffer: max(n, 0) * buffer.dtype.itemsize for buffer, n in counts if n is not None}
+
+
 @lru_cache(maxsize=4096)  # A loop that binds a dim tends to meet the same few sizes again.
 def _evaluated(size: Dim, *sizes: tuple[str, int]) -> int:
     return dims.evaluate(size, dict(sizes))

@@ -24,6 +24,7 @@ from ...framework.types.dtypes import INT64, Array, DType
 from ...framework.variable import Variable
 from ..cache import Recent
 from ..compiled import CompiledPlan, compiling
+from ..schedule import bytes_of
 from .codegen.assembler import STEP, Assembly
 from .runtime.guard import GuardedWorkspace, is_guarded
 from .runtime.setup import SetupResults
@@ -125,14 +126,15 @@ class NativePlan(CompiledPlan):
         key = tuple(sizes.items())
         layout = self._layouts.get(key, lambda: lay_out(self.assembly, sizes, self._threads))
         if layout is not workspace.layout or other_bytes:
-            workspace.use(layout, other_bytes + self._result_bytes(sizes, scope))
+            results = (*self.loops.outputs, *(() if scope in self._setups else self.loops.kept))
+            workspace.use(layout, other_bytes + sum(bytes_of(results, sizes).values()))
         for state in self.states:
             workspace.attach(self._buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
-        if self._setup and session.setup is not (results := self._setup_for(self._setup, scope)):
-            for buffer, array in results.arrays.items():
+        if self._setup and session.setup is not (setup := self._setup_for(self._setup, scope)):
+            for buffer, array in setup.arrays.items():
                 workspace.attach(buffer, array)
-            session.setup = results
+            session.setup = setup
 
         def port(key: Any, buffer: Buffer | None, x: Variable) -> _Port:
             shape, place = dims.evaluate_shape(x.shape, sizes), None
@@ -149,12 +151,6 @@ class NativePlan(CompiledPlan):
         ]
         _take_feeds(session, dict(zip(feed, arrays.values(), strict=True)))
         session.scope = scope
-
-    def _result_bytes(self, sizes: Mapping[str, int], scope: Scope) -> int:
-        """What the fetches will take, and the setup's results if the scope has none yet."""
-        kept = self.loops.kept if scope not in self._setups else ()
-        counts = ((dims.substitute(b.size, sizes), b) for b in (*self.loops.outputs, *kept))
-        return sum(n * buffer.dtype.itemsize for n, buffer in counts if isinstance(n, int))
 
     def _setup_for(self, setup: Assembly, scope: Scope) -> SetupResults:
         if scope not in self._setups:

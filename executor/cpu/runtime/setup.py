@@ -8,10 +8,10 @@ from collections.abc import Mapping
 
 from ....compiler.ir.loops import Buffer
 from ....framework.runtime.scope import Scope
-from ....framework.types import dims
 from ....framework.types.dtypes import UINT8
 from ....framework.variable import State
 from ...arena import aligned
+from ...schedule import bytes_of
 from .workspace import Workspace, allocate, lay_out
 
 
@@ -22,7 +22,7 @@ class SetupResults:
         self, workspace: Workspace, sources: Mapping[State, Buffer], scope: Scope, threads: int
     ) -> None:
         setup = workspace.assembly
-        sizes = {b: dims.evaluate(b.size, {}) * b.dtype.itemsize for b in setup.program.kept}
+        sizes = bytes_of(setup.program.kept, {})
         # In one piece they get huge pages, through which weights stream much faster.
         *starts, total = itertools.accumulate(map(aligned, sizes.values()), initial=0)
         memory = allocate((total,), UINT8)

@@ -21,7 +21,7 @@ from ....framework.types.dtypes import INT64, UINT8, Array
 from ...arena import place_buffers
 from ...distributed.ranks import ranks
 from ...execution import FAILURE, Execution, LateChecks
-from ...schedule import value_of
+from ...schedule import bytes_of
 from ..codegen.assembler import Assembly
 from .driver import FAILED, FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, pool_for
 
@@ -41,8 +41,7 @@ def lay_out(assembly: Assembly, sizes: Mapping[str, int], threads: int) -> Layou
     known, slots = assembly.with_derived(sizes), assembly.slots
     numbers = assembly.numbers(assembly.formulas, known, threads)
     numbers.update((slots[strip], address) for strip, address in assembly.routines.items())
-    counts = ((b, value_of(b.size, known)) for b in assembly.lifetimes if b in slots)
-    placed = {buffer: n * buffer.dtype.itemsize for buffer, n in counts if n is not None}
+    placed = bytes_of(filter(slots.__contains__, assembly.lifetimes), known)
     return Layout(known, numbers, *place_buffers(assembly.lifetimes, placed))
 
 
@@ -110,13 +109,12 @@ class Workspace(Execution):
             self.slots[FAILED] = 0
         return at
 
-    def resize(self, name: str, counts: Mapping[Buffer, int]) -> None:
+    def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
         assembly = self.assembly
         self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self._threads))
-        needed = sum(count * buffer.dtype.itemsize for buffer, count in counts.items())
-        require_memory(needed, f"this run, in which {name} is {self.sizes[name]},")
-        for buffer, count in counts.items():
-            self.attach(buffer, allocate((count,), buffer.dtype))
+        require_memory(sum(needs.values()), f"this run, in which {name} is {self.sizes[name]},")
+        for buffer, size in needs.items():
+            self.attach(buffer, allocate((size // buffer.dtype.itemsize,), buffer.dtype))
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:
         assert self.layout is not None

@@ -133,7 +133,8 @@ class DeviceExecution(Execution):
 
     # Memory
 
-    def resize(self, name: str, counts: Mapping[Buffer, int]) -> None:
+    def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
+        counts = {buffer: size // buffer.dtype.itemsize for buffer, size in needs.items()}
         arrays = {b: allocate(self._driver, (count,), b.dtype) for b, count in counts.items()}
         placed = {buffer: self._driver.address(array) for buffer, array in arrays.items()}
         self.own.update(arrays)

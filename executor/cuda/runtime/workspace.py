@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ....compiler.ir.loops import Buffer
-from ....framework.types import dims
 from ....framework.types.dtypes import UINT8, Array
-from ...arena import place_buffers
+from ...arena import aligned, place_buffers
+from ...schedule import bytes_of
 from ..codegen.assembler import Assembly
 from ..codegen.emitter import FAILED
 from .calls import Task, copy_task
@@ -39,22 +39,17 @@ def lay_out(assembly: Assembly, sizes: Mapping[str, int], staged: Collection[Buf
     program, offsets = assembly.program, {}
     known = assembly.with_derived(sizes)
 
-    def bytes_of(buffers: Iterable[Buffer]) -> dict[Buffer, int]:
-        counts = {buffer: dims.substitute(buffer.size, known) for buffer in buffers}
-        return {
-            buffer: -(-max(count, 1) * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT
-            for buffer, count in counts.items()
-            if isinstance(count, int)
-        }
+    def room_for(buffers: Iterable[Buffer]) -> dict[Buffer, int]:
+        return {b: aligned(max(size, 1), ALIGNMENT) for b, size in bytes_of(buffers, known).items()}
 
     def append(buffers: Iterable[Buffer], end: int) -> int:
-        for buffer, size in bytes_of(buffers).items():
+        for buffer, size in room_for(buffers).items():
             offsets[buffer], end = end, end + size
         return end
 
     sent = append([*(b for b in program.inputs if b in staged), program.key, FAILED], 0)
     received = append([b for b in program.outputs if b in staged], sent)
-    placed, arena = place_buffers(assembly.lifetimes, bytes_of(assembly.lifetimes))
+    placed, arena = place_buffers(assembly.lifetimes, room_for(assembly.lifetimes))
     offsets.update((buffer, received + offset) for buffer, offset in placed.items())
     return Layout(known, offsets, sent, received, received + arena)
 
