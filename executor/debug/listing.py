@@ -49,9 +49,8 @@ def listing(program: Program, fetches: Sequence[Variable], stage: str, place: st
     loops = loop_program(plan, graph, target, units := {})
     if stage == "kernels":
         kernels = _format_kernels(loops, boundaries(loops, units, target))
-        return "\n\n".join(
-            filter(None, [_format_decisions(decisions), kernels, _format_target(target)])
-        )
+        parts = _format_decisions(decisions), kernels, _format_target(target)
+        return "\n\n".join(filter(None, parts))
     if stage == "loops":
         return format_program(loops)
     return (_cpu_code if place == "cpu" else _cuda_code)(loops, target, stage)
@@ -130,11 +129,7 @@ def _cuda_code(loops: LoopProgram, target: Target, stage: str) -> str:
         for source in assembly.all_sources(step):
             users[source.text(wide=False)].append(_ops(step))
     text, names = module_text(list(users))
-    legend = [
-        (name, ops) for name, found in zip(names, users.values(), strict=True) for ops in found
-    ]
-    legend += [
-        (target.product_library, _ops(x)) for x in assembly.steps if isinstance(x, Contraction)
-    ]
-    head = "".join(f"// {name}: {ops}\n" for name, ops in legend)
+    products = [_ops(step) for step in _steps(loops) if isinstance(step, Contraction)]
+    named = [*zip(names, users.values(), strict=True), (target.product_library, products)]
+    head = "".join(f"// {name}: {ops}\n" for name, found in named for ops in found)
     return head + (text if stage == "cuda" else compile_ptx(text, target.processor))
