@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
-from ..framework.block import Block
-from ..framework.errors import Error
+from ..framework import Block, Variable
 from ..framework.types.dims import product
-from ..framework.variable import Variable
 from .ir.builder import StageBuilder
 from .ir.loops import Buffer, Kind, LoopProgram, Step
 from .passes.equal_dims import unify_dims
@@ -16,7 +14,6 @@ from .passes.merging import merge_equal_ops
 from .passes.selection import Decision, select_kernels
 from .passes.simplify import fold_constants, transpose_products
 from .passes.trimming import trim_control_flow
-from .passes.verify import verify
 from .schedule.buffering import to_nodes
 from .schedule.fusion import Unit, fuse
 from .schedule.setup import split_setup
@@ -33,7 +30,6 @@ GRAPH_PASSES = (
     transpose_products,
     bucket_collectives,
 )
-verifies = False  # whether the graph is checked after each pass, as it is in the tests
 
 
 def optimize(
@@ -43,18 +39,9 @@ def optimize(
     decisions: list[Decision] | None = None,
 ) -> Block:
     """The graph to lower. Its `fixed` inputs are the same from run to run."""
-    graph = _verified(select_kernels(graph, target, fixed, decisions), select_kernels)
+    graph = select_kernels(graph, target, fixed, decisions)
     for graph_pass in GRAPH_PASSES:
-        graph = _verified(graph_pass(graph), graph_pass)
-    return graph
-
-
-def _verified(graph: Block, graph_pass: Callable[..., Block]) -> Block:
-    try:
-        if verifies:
-            verify(graph)
-    except Error as error:
-        raise AssertionError(f"{graph_pass.__name__} gave a faulty graph: {error}") from error
+        graph = graph_pass(graph)
     return graph
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from ..framework.operator import OperatorWithKernel
+from ..framework import OperatorWithKernel
 from ..framework.types.dims import Size, ceil_divide
 from ..framework.types.dtypes import DType
 

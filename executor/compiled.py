@@ -15,16 +15,13 @@ from ..compiler.passes.selection import Decision, Selected
 from ..compiler.pipeline import optimize, to_loops
 from ..compiler.schedule.fusion import Unit
 from ..compiler.target import Claim, Target
-from ..framework.block import Block
+from ..framework import Block, OperatorWithKernel, Program, Variable
 from ..framework.errors import RunError
 from ..framework.liveness import all_ops, needed_ops
-from ..framework.operator import OperatorWithKernel
-from ..framework.program import Program
 from ..framework.rewrite import prune
 from ..framework.runtime.scope import Scope
 from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array
-from ..framework.variable import Variable
 from .distributed.ranks import Unexplained
 from .execution import Observer
 from .plan import Plan

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ..compiler.ir.loops import Buffer, HostCall, Kernel, Wait
-from ..framework.operator import OperatorWithKernel
+from ..framework import OperatorWithKernel
 from ..framework.runtime.interpreter import Run, check_requirements
 from ..framework.runtime.place import CPUPlace
 from ..framework.types.dims import Shape

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..framework import Program, Variable
 from ..framework.errors import ArgumentError
 from ..framework.hints.calls import checks_calls
 from ..framework.hints.public import shows
-from ..framework.program import Program, require_program
+from ..framework.program import require_program
 from ..framework.runtime.kernels import registrations
 from ..framework.runtime.place import CPUPlace, CUDAPlace, Place
 from ..framework.runtime.scope import Scope
 from ..framework.types.dtypes import Array
 from ..framework.types.shapes import as_int
-from ..framework.variable import Variable
 from .distributed.joint import JointPlan
 from .distributed.parallel import ParallelProgram
 from .feeds import as_feed, as_fetch_list, fed_names

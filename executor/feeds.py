@@ -5,15 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from ..framework import Data, Program, State, Variable
 from ..framework.errors import ArgumentError, FeedError, MissingFeedError, suggest
 from ..framework.liveness import needed_ops
-from ..framework.program import Program
 from ..framework.runtime.allocation import require_memory
 from ..framework.runtime.scope import given_array
 from ..framework.types import dims
 from ..framework.types.dims import Dim, format_shape
 from ..framework.types.dtypes import Array, cast_without_loss
-from ..framework.variable import Data, State, Variable
 
 
 def as_feed(feed: object) -> dict[Any, Any]:

@@ -12,17 +12,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from ..framework import Data, Program, State, Variable
 from ..framework.errors import FeedError, RunError
 from ..framework.liveness import free_symbols, needed_ops
 from ..framework.operator import communicates
-from ..framework.program import Program
 from ..framework.runtime.allocation import require_memory
 from ..framework.runtime.interpreter import Run, check_requirements
 from ..framework.runtime.random import run_key
 from ..framework.runtime.scope import Scope
 from ..framework.types.dims import evaluate, symbol, symbols_of
 from ..framework.types.dtypes import Array
-from ..framework.variable import Data, State, Variable
 from .distributed.ranks import RunOnRanks, ranks
 from .feeds import bind_dims, checked_feeds, fed_names, require_feeds
 

@@ -13,8 +13,9 @@ from onnx.backend import base
 
 from ..executor.executor import Executor
 from ..executor.feeds import checked_feeds
+from ..framework import Program
 from ..framework.errors import ArgumentError, DeviceError, Error, FeedError, ShapeError
-from ..framework.program import Program, program_guard
+from ..framework.program import program_guard
 from ..framework.runtime.place import CPUPlace, CUDAPlace
 from ..framework.types.dtypes import Array
 from .onnx.importer.inputs import declare_input, inputs_with_defaults

@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 
 from .. import ops
+from ..framework import Variable
 from ..framework.errors import ArgumentError, ShapeError
 from ..framework.hints.calls import Checked
 from ..framework.types.dims import Shape, format_shape
 from ..framework.types.dtypes import FLOAT64, DType
-from ..framework.variable import Variable
 from .arguments import number, one_of
 
 __all__ = [

@@ -7,7 +7,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection
 from itertools import chain
 
-from ..framework.program import Program
+from ..framework import Program
 
 
 def snake_case(class_name: str) -> str:

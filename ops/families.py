@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ..framework import OperatorWithKernel
 from ..framework.errors import ShapeError
 from ..framework.labels import AxisLabels, labels_beside
-from ..framework.operator import OperatorWithKernel
 from ..framework.types.dims import Shape
 
 

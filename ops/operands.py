@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 import numpy.typing as npt
 
+from ..framework import Variable
 from ..framework.context import dtype_or_default
 from ..framework.errors import DTypeError
 from ..framework.types.dims import Dim
 from ..framework.types.dtypes import INT64, DType, is_float, is_integer, kind_of, result_dtype
-from ..framework.variable import Variable
 from .tensor.creation import as_array, cast, constant, dtype_of_number, full
 
 Operand: TypeAlias = "Variable | Dim | npt.ArrayLike"

@@ -4,12 +4,12 @@ import os
 import tempfile
 
 import pytest
+from verifying import verify_every_pass
 
 import opgraph as og
-from opgraph.compiler import pipeline
 from opgraph.framework.types.dtypes import as_dtype
 
-pipeline.verifies = True
+verify_every_pass()
 
 
 def pytest_configure(config):

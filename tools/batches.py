@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ..executor.executor import Executor
+from ..framework import Program, Variable
 from ..framework.errors import ArgumentError, FeedError
 from ..framework.liveness import dependents
-from ..framework.program import Program
 from ..framework.types.dims import Dim, symbols_of
 from ..framework.types.dtypes import Array, is_float
-from ..framework.variable import Variable
 from .terminal import note
 
 

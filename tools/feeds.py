@@ -10,11 +10,10 @@ from pathlib import Path
 
 import click
 
+from ..framework import Program, Variable
 from ..framework.errors import FeedError, suggest
-from ..framework.program import Program
 from ..framework.types.dims import Shape
 from ..framework.types.dtypes import Array
-from ..framework.variable import Variable
 from .data.arrays import READABLE, Contents, read_arrays
 from .data.table import Table, listed, matching
 from .options import Command

@@ -9,14 +9,14 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
+from ..framework import Parameter, Program, Variable
 from ..framework.backward import gradients
 from ..framework.context import Role
 from ..framework.errors import ArgumentError, Error, NotFoundError, suggest
 from ..framework.io.files import holds_state, is_onnx, load
-from ..framework.program import Program, program_guard
+from ..framework.program import program_guard
 from ..framework.registry import registered_ops
 from ..framework.types.dtypes import is_float
-from ..framework.variable import Parameter, Variable
 from ..interop.onnx.importer import from_onnx
 from .data.table import listed
 from .terminal import note

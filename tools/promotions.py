@@ -8,14 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from ..framework.block import Block
-from ..framework.composite import CompositeOp
+from ..framework import Block, CompositeOp, Variable
+from ..framework import OperatorWithKernel as Op
 from ..framework.context import Role
 from ..framework.errors import Error
-from ..framework.operator import OperatorWithKernel as Op
 from ..framework.operator import is_ours
 from ..framework.types.dtypes import FLOAT32, FLOAT64, Array, is_float
-from ..framework.variable import Variable
 from ..interop.onnx.importer.known_values import KnownValues
 from ..ops.control.blocks import ControlFlowOp
 from ..ops.tensor.creation import Cast, Full

@@ -19,9 +19,8 @@ from typing import Any
 
 import numpy as np
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel
 from ...framework.lowering import Combiner, Indices
-from ...framework.operator import OperatorWithKernel
 from ...framework.runtime import random
 from ...framework.types.dims import Dim, Shape, Size, product, symbol
 from ...framework.types.dtypes import (

@@ -22,8 +22,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeAlias
 
+from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
-from ...framework.operator import OperatorWithKernel
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Array, DType
 from .expr import Checked, Expr, Read, Rewriter, loaded_values, read, reads_of, walk

@@ -14,8 +14,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
-from ...framework.operator import OperatorWithKernel
 from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import DType
 from .expr import Expr, Read, Rewriter, loaded_values, read, reads_of

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...framework.block import Block
-from ...framework.operator import OperatorWithKernel
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.rewrite import copy_op, rewrite
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
 
 
 def unify_dims(source: Block) -> Block:

@@ -9,12 +9,10 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import building_with
 from ...framework.liveness import needed_ops
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import Values, close, empty_like, rebuild_op, replay, rewrite
-from ...framework.variable import Variable
 from ...ops.control.blocks import ControlFlowOp
 from ...ops.control.loops import Scan
 from .merging import ValueNumbers

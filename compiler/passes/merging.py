@@ -10,11 +10,8 @@ from collections.abc import Hashable, Sequence
 
 import numpy as np
 
-from ...framework.block import Block
-from ...framework.composite import CompositeOp
-from ...framework.operator import OperatorWithKernel
+from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.rewrite import copy_op, rewrite
-from ...framework.variable import Variable
 
 LARGEST_COMPARED = 1 << 16  # in elements. Larger constants are equal only if they are one array.
 

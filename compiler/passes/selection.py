@@ -16,15 +16,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...framework.block import Block
-from ...framework.composite import CompositeOp
+from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.context import current_block
 from ...framework.liveness import all_ops
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import Rule, copy_op, replay, rewrite
 from ...framework.runtime.kernels import UserKernel, user_kernel, user_kernels
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
 from ..target import Claim, Target
 
 if TYPE_CHECKING:  # `import opgraph` needs this module, and should not load the loop IR.

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.errors import Error
 from ...framework.liveness import all_ops
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import rebuild_op, rewrite
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.kernels import user_kernels
 from ...framework.types.dims import is_at_most, product
-from ...framework.variable import Variable
 from ...ops.linalg.contraction import Contract
 from ...ops.tensor.creation import Constant, Full
 from ...ops.tensor.views import Transpose

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence, Set
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.liveness import needed_ops
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import empty_like, rebuild_op, rewrite_ops
-from ...framework.variable import Variable
 from ...ops.control.blocks import ControlFlowOp, read_in, remove_inputs
 from ...ops.control.branches import Cond
 from ...ops.control.loops import Scan, WhileLoop

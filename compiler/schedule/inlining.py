@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ...framework.operator import OperatorWithKernel
+from ...framework import OperatorWithKernel
 from ..ir.expr import Checked, Guard, Read, Rewriter, cost_of, reads_of, walk
 from ..ir.index import Index, count_of, is_tangled, typical
 from ..ir.stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage

@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import building_with
-from ...framework.operator import OperatorWithKernel, communicates
+from ...framework.operator import communicates
 from ...framework.rewrite import close, empty_like, rewrite_ops
 from ...framework.types.dims import evaluate, product
 from ...framework.types.dtypes import DType
-from ...framework.variable import Variable
 from ...ops.reduce.collectives import AllGather, AllReduce
 from ...ops.tensor.joining import concat, split_axis
 from ...ops.tensor.views import reshape

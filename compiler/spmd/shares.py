@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from ... import ops
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import building_with
 from ...framework.liveness import needed_ops
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import Values, close, copy_op, empty_like, rebuild_op, rewrite_ops
 from ...framework.runtime.job import current_job
 from ...framework.types.dims import evaluate, product
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Variable
 from ...ops.tensor.views import pad_axis, slice_axis
 from .spreading import gathered
 

@@ -12,14 +12,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ... import ops
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import Role, building_with, current_block
-from ...framework.operator import OperatorWithKernel
 from ...framework.rewrite import close, rewrite_ops
 from ...framework.runtime.job import current_job
 from ...framework.types.dims import Size, product, symbols_of
 from ...framework.types.shapes import TensorType, replaced
-from ...framework.variable import Variable
 from ...ops.control.blocks import ControlFlowOp
 from ...ops.control.branches import Cond
 from ...ops.control.loops import LoopOp, Scan, WhileLoop

@@ -16,13 +16,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Program, Variable
 from ...framework.clone import copy_objectives, empty_clone, join_family, rewrite_and_derive
 from ...framework.context import Role, building_with, current_block
 from ...framework.errors import ArgumentError, DTypeError, ProgramError
 from ...framework.hints.calls import checked
-from ...framework.operator import OperatorWithKernel
-from ...framework.program import Program, require_program
+from ...framework.program import require_program
 from ...framework.rewrite import Values, empty_like, rebuild_op
 from ...framework.types.dtypes import (
     FLOAT16,
@@ -34,7 +33,6 @@ from ...framework.types.dtypes import (
     is_half,
 )
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
 from ...ops.control.blocks import ControlFlowOp
 from ...ops.math.scaling import ScaleGradient
 from ...ops.tensor.creation import cast, identity

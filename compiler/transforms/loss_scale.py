@@ -7,14 +7,13 @@ import functools
 import operator
 
 from ... import ops
-from ...framework.block import Block
+from ...framework import Block, Variable
 from ...framework.clone import stays_in_test
 from ...framework.context import Role, building_with, current_block
 from ...framework.declare import create_global_var
 from ...framework.liveness import needed_ops
 from ...framework.rewrite import copy_op
 from ...framework.types.dtypes import FLOAT32, INT64, DType, is_float
-from ...framework.variable import Variable
 from ...ops.tensor.indexed import Gather, Scatter
 
 SCALE, INTERVAL, GOOD_STEPS = "amp.loss_scale", "amp.growth_interval", "amp.good_steps"

@@ -10,12 +10,11 @@ import numpy as np
 
 from ...compiler.ir.loops import Buffer
 from ...compiler.target import Target
-from ...framework.program import Program
+from ...framework import Program, Variable
 from ...framework.runtime.random import signed
 from ...framework.runtime.scope import Scope
 from ...framework.types import dims
 from ...framework.types.dtypes import Array, DType
-from ...framework.variable import Variable
 from ..cache import Recent
 from ..compiled import CompiledPlan, compiling
 from .codegen.assembler import Assembly

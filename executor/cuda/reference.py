@@ -6,15 +6,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...framework.operator import OperatorWithKernel, is_ours
-from ...framework.program import Program
+from ...framework import OperatorWithKernel, Program, Variable
+from ...framework.operator import is_ours
 from ...framework.runtime.interpreter import Run, check_requirements
 from ...framework.runtime.kernels import user_kernel
 from ...framework.runtime.place import CUDAPlace
 from ...framework.runtime.scope import Scope
 from ...framework.types.dims import evaluate_shape
 from ...framework.types.dtypes import Array
-from ...framework.variable import Variable
 from ..distributed.ranks import ranks
 from ..plan import Plan
 from .runtime.driver import DeviceArray, Driver

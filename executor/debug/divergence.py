@@ -10,15 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ...framework import OperatorWithKernel, Program, State, Variable
 from ...framework.errors import ArgumentError
 from ...framework.hints.calls import checked
 from ...framework.io.text import format_op, printable
-from ...framework.operator import OperatorWithKernel
-from ...framework.program import Program
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.scope import Scope
 from ...framework.types.dtypes import Array, is_float
-from ...framework.variable import State, Variable
 from ..distributed.ranks import RunOnRanks
 from ..executor import Executor
 from ..feeds import as_feed, as_fetch_list, fed_state

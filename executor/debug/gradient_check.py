@@ -9,19 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from ...framework import OperatorWithKernel, Program, Variable
 from ...framework.backward import gradients
 from ...framework.declare import data
 from ...framework.errors import ArgumentError, DTypeError, GradientError
 from ...framework.hints.calls import checked
 from ...framework.liveness import needed_ops
 from ...framework.op_functions import variables_in
-from ...framework.operator import OperatorWithKernel
-from ...framework.program import Program, program_guard
+from ...framework.program import program_guard
 from ...framework.registry import op_function_named
 from ...framework.runtime.random import run_key
 from ...framework.types.dtypes import FLOAT64, Array, is_float
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
 from ..distributed.ranks import RunOnRanks
 
 _ELEMENTS = 32  # of one input that are moved one by one; a random direction covers the others

@@ -19,10 +19,9 @@ from ...compiler.ir.text import format_origins, format_program, kind_of
 from ...compiler.passes.selection import DECOMPOSED, GENERATED, Decision
 from ...compiler.schedule.boundaries import Boundary, boundaries
 from ...compiler.target import Target
+from ...framework import Program, Variable
 from ...framework.errors import ArgumentError
 from ...framework.io.text import printable
-from ...framework.program import Program
-from ...framework.variable import Variable
 from ..compiled import loop_program, optimized_graph
 from ..cpu.codegen.assembler import emit_kernel
 from ..cpu.codegen.strips import Strip

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from ...framework import OperatorWithKernel, Program, Variable
 from ...framework.context import Role
 from ...framework.errors import ArgumentError, RunError
 from ...framework.hints.calls import checked
-from ...framework.operator import OperatorWithKernel
-from ...framework.program import Program, require_original
+from ...framework.program import require_original
 from ...framework.runtime.scope import Scope
 from ...framework.types.dtypes import Array
-from ...framework.variable import Variable
 from ..distributed.ranks import RunOnRanks
 from ..feeds import as_feed, as_fetch_list, fed_state
 from ..plan import Plan

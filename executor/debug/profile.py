@@ -12,10 +12,9 @@ from ...compiler.ir.expr import Apply, Reduction, walk
 from ...compiler.ir.index import count_of
 from ...compiler.ir.loops import Contraction, HostCall, Kernel, Kind, RowKernel, Store
 from ...compiler.ir.text import format_origins, kind_of
-from ...framework.program import Program
+from ...framework import Program, Variable
 from ...framework.types import dims
 from ...framework.types.dims import Size
-from ...framework.variable import Variable
 from ..compiled import CompiledPlan
 from ..execution import Execution
 from ..executor import Executor

@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from ...framework import OperatorWithKernel
 from ...framework.liveness import needed_ops
-from ...framework.operator import OperatorWithKernel
 from ...framework.runtime.scope import Scope
 from ...framework.types.dtypes import Array
 from ..plan import Plan

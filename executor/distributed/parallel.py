@@ -15,19 +15,18 @@ import numpy as np
 from ...compiler.passes.equal_dims import equal_dims, with_sizes
 from ...compiler.spmd.placement import WHOLE, Batch, Placement, Rows
 from ...compiler.spmd.shares import share_name, share_type, shareable, with_shares
-from ...framework.block import Block
+from ...framework import Block, Data, Program, State, Variable
 from ...framework.context import building_with
 from ...framework.errors import ArgumentError, FeedError, ProgramError, suggest
 from ...framework.hints.calls import checked
 from ...framework.io.files import optimizer_state
 from ...framework.operator import communicates
-from ...framework.program import Program, require_original
+from ...framework.program import require_original
 from ...framework.rewrite import prune
 from ...framework.runtime.scope import Scope
 from ...framework.types.dims import Dim, Size, format_shape, substitute, symbol, symbols_of
 from ...framework.types.dtypes import UINT8
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Data, State, Variable
 from ..feeds import checked_feeds, is_on_gpu
 from .ranks import ranks
 from .state import collect, hand_out, set_on_any_rank

@@ -20,8 +20,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...framework import OperatorWithKernel
 from ...framework.errors import DeviceError, Error, ProgramError, RunError, ShapeError
-from ...framework.operator import OperatorWithKernel
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.job import Job, current_job
 from ...framework.types.dims import format_shape

@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ...compiler.spmd.shares import element_count, share_name, share_type
+from ...framework import State
 from ...framework.runtime.scope import Scope
 from ...framework.types.dims import evaluate, evaluate_shape
 from ...framework.types.dtypes import INT32
-from ...framework.variable import State
 from ...ops.reduce.collectives import AllGather, AllReduce
 from .ranks import ranks
 

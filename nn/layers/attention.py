@@ -7,11 +7,11 @@ import math
 import operator
 
 from ... import ops
+from ...framework import Parameter, Variable
 from ...framework.declare import create_parameter
 from ...framework.errors import DTypeError, ShapeError
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import BOOL, DType, DTypeLike, is_float
-from ...framework.variable import Parameter, Variable
 from ...ops.operands import Operand, as_variable
 from ...ops.tensor.creation import iota
 from ..arguments import count, number, require_multiple

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import ClassVar, TypeAlias
 
 from ... import ops
+from ...framework import Variable
 from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import DTypeLike
-from ...framework.variable import Variable
 from ..arguments import count, counts, one_of, require_multiple
 from .linear import FirstValue, weight_and_bias
 from .module import Module

@@ -8,12 +8,12 @@ import numpy as np
 import numpy.typing as npt
 
 from ... import ops
+from ...framework import Variable
 from ...framework.declare import Initializer, create_parameter
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, format_shape
 from ...framework.types.dtypes import DType, DTypeLike
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
 from ...ops.tensor.creation import iota
 from ..arguments import count, one_of
 from ..initializer import Constant, Normal

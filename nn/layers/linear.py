@@ -9,9 +9,9 @@ from typing import TypeAlias
 import numpy.typing as npt
 
 from ... import ops
+from ...framework import Parameter, Variable
 from ...framework.declare import Initializer, create_parameter
 from ...framework.types.dtypes import DTypeLike
-from ...framework.variable import Parameter, Variable
 from ..arguments import count
 from ..initializer import Uniform
 from .module import Module

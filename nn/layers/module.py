@@ -9,13 +9,13 @@ from typing import Any, Self
 import numpy as np
 import numpy.typing as npt
 
+from ...framework import Parameter, State, Variable
 from ...framework.context import building, building_with, user_location
 from ...framework.errors import ArgumentError, CallError, Error, NotFoundError, ProgramError
 from ...framework.hints import habits
 from ...framework.hints.calls import OUR_MODULES, Checked, call
 from ...framework.op_functions import program_of, variables_in
 from ...framework.types.dtypes import Array
-from ...framework.variable import Parameter, State, Variable
 from ..naming import is_taken, numbered, snake_case
 
 _GENERATED = re.compile(r"(.*\.)?(parameter|state)_\d+")

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from ... import ops
+from ...framework import Parameter, Variable
 from ...framework.context import Role, building_with
 from ...framework.declare import create_global_var, create_parameter
 from ...framework.errors import ShapeError
 from ...framework.types.dtypes import DTypeLike
-from ...framework.variable import Parameter, Variable
 from ...ops.tensor.state import chain_assign
 from ..arguments import count, number, require_multiple
 from .module import Module

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from ... import ops
+from ...framework import Variable
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, format_shape
 from ...framework.types.dtypes import DType, DTypeLike
-from ...framework.variable import Variable
 from ...ops.operands import as_variable
 from ..arguments import count, number, one_of
 from .linear import scaled_parameter

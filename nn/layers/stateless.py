@@ -10,8 +10,8 @@ from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, ClassVar, dataclass_transform
 
 from ... import ops
+from ...framework import Variable
 from ...framework.registry import op_function_named
-from ...framework.variable import Variable
 from ...ops.operands import Operand
 from ..arguments import count, counts, number, one_of
 from .convolution import Sizes

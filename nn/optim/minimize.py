@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 
 from ... import ops
 from ...compiler.transforms.loss_scale import skip_overflows
+from ...framework import Parameter, Variable
 from ...framework.backward import append_backward
 from ...framework.block import Objective
 from ...framework.context import Role, building, building_with, current_block, warn_at_user_line
@@ -19,7 +20,6 @@ from ...framework.hints.public import shows
 from ...framework.op_functions import builds_ops
 from ...framework.types.dims import product
 from ...framework.types.dtypes import FLOAT64, DType, computing_dtype
-from ...framework.variable import Parameter, Variable
 from ..arguments import count, number
 from ..naming import unused_prefix
 from .sparse import SparseGradient, as_sparse, tables_in

@@ -6,9 +6,9 @@ import math
 from typing import Unpack
 
 from ... import ops
+from ...framework import Variable
 from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import FLOAT64
-from ...framework.variable import Variable
 from ..arguments import number
 from .minimize import CommonOptions, LearningRate, Optimizer, Scalar, WeightDecay
 from .schedules import (

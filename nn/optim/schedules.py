@@ -8,11 +8,11 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ... import ops
+from ...framework import Variable
 from ...framework.errors import ArgumentError
 from ...framework.hints import habits
 from ...framework.hints.calls import Checked
 from ...framework.types.dtypes import FLOAT64
-from ...framework.variable import Variable
 from ..arguments import count, number
 
 

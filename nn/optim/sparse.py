@@ -8,12 +8,10 @@ from functools import cached_property
 from typing import TypeAlias
 
 from ... import ops
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import Role
-from ...framework.operator import OperatorWithKernel
 from ...framework.types.dims import product
 from ...framework.types.dtypes import INT64
-from ...framework.variable import Variable
 from ...ops.math.arithmetic import Add
 from ...ops.tensor.creation import Full, Identity, iota
 from ...ops.tensor.indexed import Gather, Scatter

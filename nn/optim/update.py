@@ -5,9 +5,9 @@ from __future__ import annotations
 from functools import cached_property
 
 from ... import ops
+from ...framework import Parameter, Variable
 from ...framework.declare import create_global_var
 from ...framework.types.dtypes import INT64, computing_dtype, is_half
-from ...framework.variable import Parameter, Variable
 from ...ops.tensor.indexed import Scatter
 
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from ...executor.feeds import checked_feeds, is_on_gpu
 from ...executor.plan import Plan
+from ...framework import Program, Variable
 from ...framework.errors import ArgumentError, Error, FeedError
-from ...framework.program import Program
 from ...framework.runtime.job import current_job
 from ...framework.runtime.random import mix
 from ...framework.runtime.scope import given_array
 from ...framework.types.dtypes import Array, cast_without_loss
-from ...framework.variable import Variable
 from ..arguments import count
 
 DEFAULT_BATCH_SIZE = 32

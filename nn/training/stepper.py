@@ -19,18 +19,17 @@ from ... import ops
 from ...executor.distributed.parallel import row_axes
 from ...executor.distributed.ranks import ranks
 from ...executor.executor import Executor
-from ...framework.block import Block, Objective
+from ...framework import Block, OperatorWithKernel, Parameter, Program, Variable
+from ...framework.block import Objective
 from ...framework.context import name_scope
 from ...framework.declare import data
 from ...framework.errors import GradientError, Location, ProgramError, RunError
 from ...framework.liveness import dependents, needed_ops
-from ...framework.operator import OperatorWithKernel
-from ...framework.program import Program, program_guard
+from ...framework.program import program_guard
 from ...framework.rewrite import rebuild_op, rewrite_ops
 from ...framework.runtime.job import current_job
 from ...framework.types.dtypes import Array, cast_without_loss
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Parameter, Variable
 from ...ops.tensor.checks import Check
 from .batches import share_of
 

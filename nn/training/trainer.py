@@ -13,15 +13,15 @@ from ...executor.distributed.ranks import ranks
 from ...executor.executor import Executor
 from ...executor.feeds import as_feed
 from ...executor.plan import Plan
+from ...framework import Program, Variable
 from ...framework.errors import ArgumentError, Error, FeedError, FileError
 from ...framework.hints import habits
 from ...framework.hints.calls import Checked
 from ...framework.hints.public import shows
 from ...framework.io.files import PathLike, as_path, load_state
-from ...framework.program import Program, require_program
+from ...framework.program import require_program
 from ...framework.runtime.random import signed
 from ...framework.types.shapes import as_int
-from ...framework.variable import Variable
 from ..arguments import count
 from .batches import Batches, check_feeds, rows_in, share_of
 from .callbacks import Callback, Checkpoint

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...framework.block import Block, trace
+from ...framework import Block, OperatorWithKernel, Variable
+from ...framework.block import trace
 from ...framework.context import building_with
 from ...framework.errors import ArgumentError, CallError, DTypeError, ProgramError, ShapeError
 from ...framework.hints.calls import was_refused
@@ -16,7 +17,6 @@ from ...framework.runtime.interpreter import Run
 from ...framework.types.dims import Dim, symbols_of
 from ...framework.types.dtypes import BOOL, cast_without_loss, is_float
 from ...framework.types.shapes import TensorType
-from ..base import OperatorWithKernel, Variable
 from ..families import require_same_shape
 from ..math.weak import is_number
 from ..operands import as_variable

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+from ...framework import Block, OperatorWithKernel, Variable, op_function, register
 from ...framework.backward import differentiate_block
-from ...framework.block import Block
 from ...framework.context import building_with
 from ...framework.errors import ProgramError
 from ...framework.liveness import needed_ops
@@ -15,7 +15,6 @@ from ...framework.lowering import Builder, Value
 from ...framework.runtime.interpreter import Run
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import Requirement, TensorType
-from ..base import OperatorWithKernel, Variable, op_function, register
 from ..math.weak import is_number
 from ..operands import common_dtype
 from ..tensor.creation import as_array

@@ -12,13 +12,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.backward import backpropagate
-from ...framework.block import Block, trace
+from ...framework.block import trace
 from ...framework.context import current_block
 from ...framework.rewrite import replay, replay_ops
 from ...framework.types.dtypes import is_float
 from ...framework.types.shapes import TensorType
-from ..base import CompositeOp, OperatorWithKernel, Variable
 from ..tensor.creation import StopGradient, stop_gradient, zeros
 from ..tensor.views import in_shape
 from .blocks import read_in, remove_inputs

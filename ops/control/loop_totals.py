@@ -10,9 +10,9 @@ from __future__ import annotations
 import string
 from collections.abc import Mapping, Sequence
 
+from ...framework import OperatorWithKernel, Variable
 from ...framework.rewrite import copy_op
 from ...framework.types.dims import Size, is_at_most
-from ..base import OperatorWithKernel, Variable
 from ..linalg.contraction import Contract, contract
 from ..math.elementwise import where
 from ..reduce.reduction import Sum, sum

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ...framework.block import Block
+from ...framework import Block, Variable, op_function, register
 from ...framework.context import building_with, default_main_program, dtype_or_default
 from ...framework.errors import ArgumentError, ProgramError, ShapeError
 from ...framework.lowering import Builder, Index, Value
@@ -14,7 +14,6 @@ from ...framework.types import dims
 from ...framework.types.dims import Size, evaluate_shape, symbols_of
 from ...framework.types.dtypes import FLOAT64, INT64, Array, result_dtype
 from ...framework.types.shapes import SizeLike, TensorType, as_int, as_size
-from ..base import Variable, op_function, register
 from ..math.weak import is_number, weakly_typed
 from ..operands import as_variable
 from ..tensor.checks import bind_dim

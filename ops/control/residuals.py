@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 
-from ...framework.block import Block
+from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.types import dims
 from ...framework.types.dtypes import is_float
-from ..base import CompositeOp, OperatorWithKernel, Variable
 from .blocks import ControlFlowOp
 
 _TYPICAL_SIZE = 64  # stands for a named dim when the sizes of values are compared

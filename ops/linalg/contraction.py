@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 import string
 
+from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Value
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import Array, ArrayModule, computing_dtype, is_half
 from ...framework.types.shapes import TensorType
-from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..operands import Operand, promoted, require_dtype
 from ..tensor.creation import cast
 from ..tensor.views import reshape, stretched

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import string
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
-from ..base import CompositeOp, Variable, op_function, register
 from ..neural.options import float_inputs, given, require_shape
 from ..operands import Operand, require_dtype
 from .contraction import contract

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import combinations
 from typing import Any, NamedTuple
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Size
-from ..base import CompositeOp, Variable, op_function, register
 from ..operands import promoted, require_dtype
 from ..reduce.reduction import sum
 from ..tensor.views import reshape, transpose

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types import dims
 from ...framework.types.shapes import as_axes, as_int
-from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, promoted
 from ..reduce.reduction import sum

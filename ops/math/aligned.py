@@ -5,9 +5,9 @@ from __future__ import annotations
 import operator
 from typing import Any, ClassVar
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types.shapes import as_int
-from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, promoted
 from ..tensor.views import in_shape
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ...framework import Gradients, Variable, register
 from ...framework.errors import ArgumentError, DTypeError
 from ...framework.types.dtypes import FLOAT32, Number, is_float, is_half
-from ..base import Gradients, Variable, register
 from ..operands import Operand, as_variable, common_dtype, promoted
 from ..tensor.creation import cast
 from .elementwise import BinaryOp, UnaryOp, where

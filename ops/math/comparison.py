@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ...framework import Variable, register
 from ...framework.types.dtypes import BOOL, INT64, is_integer
 from ...framework.types.shapes import TensorType
-from ..base import Variable, register
 from ..operands import Operand, promoted
 from ..tensor.creation import cast
 from .elementwise import BinaryOp

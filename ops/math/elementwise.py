@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from ...framework import Gradients, OperatorWithKernel, Variable, register
 from ...framework.lowering import Builder, Indices, Scalar, Value
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import TensorType
-from ..base import Gradients, OperatorWithKernel, Variable, register
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.views import stretched
 from .weak import math_function

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ...framework import Gradients, Variable, register
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule
-from ..base import Gradients, Variable, register
 from ..operands import Operand, as_float
 from .elementwise import UnaryOp
 from .weak import math_function

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.types.dtypes import BOOL
-from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, as_variable, promoted
 from ..tensor.creation import cast
 from .elementwise import BinaryOp, UnaryOp

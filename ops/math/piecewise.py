@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Gradients, Variable, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dtypes import BOOL, float_limits, is_float
-from ..base import CompositeOp, Gradients, Variable, register
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.creation import cast, full, zeros_like
 from .arithmetic import maximum, minimum

@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...framework import CompositeOp, Gradients, Variable, register
 from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, is_float
-from ..base import CompositeOp, Gradients, Variable, register
 from ..operands import Operand, as_float, common_dtype, promoted, require_dtype
 from ..tensor.creation import cast, ones_like, zeros_like
 from .arithmetic import maximum

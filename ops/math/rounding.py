@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ...framework import CompositeOp, Gradients, Variable, register
 from ...framework.types.dtypes import Array, ArrayModule, is_float, is_integer
 from ...framework.types.shapes import as_int
-from ..base import CompositeOp, Gradients, Variable, register
 from ..operands import Operand, as_variable, promoted, require_dtype
 from ..tensor.checks import check
 from ..tensor.creation import identity, zeros_like

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from ...framework import Gradients, Variable, register
 from ...framework.errors import ShapeError
 from ...framework.lowering import Builder, Value
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import TensorType
-from ..base import Gradients, Variable, register
 from ..families import ViewOp
 from ..operands import require_dtype
 

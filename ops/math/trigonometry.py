@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base import Gradients, Variable, register
+from ...framework import Gradients, Variable, register
 from ..operands import Operand, as_float, promoted
 from .elementwise import BinaryOp, UnaryOp, where
 from .powers import rsqrt

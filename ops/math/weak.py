@@ -13,12 +13,11 @@ from typing import Any, ParamSpec
 
 import numpy as np
 
+from ...framework import Variable, op_function
 from ...framework.context import building_with, dtype_or_default, without_op_ids
 from ...framework.hints.calls import checked
-from ...framework.op_functions import op_function
 from ...framework.types.dims import Dim
 from ...framework.types.dtypes import FLOAT64, is_float
-from ...framework.variable import Variable
 from ..tensor.creation import Cast
 
 P = ParamSpec("P")

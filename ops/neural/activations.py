@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.types.shapes import as_axis
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.arithmetic import maximum, minimum
 from ..math.elementwise import where
 from ..math.exponential import erf, exp, expm1, log1p

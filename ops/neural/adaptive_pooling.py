@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import INT64
 from ...framework.types.shapes import SizeLike, as_size
-from ..base import CompositeOp, Variable, op_function, register
 from ..math.arithmetic import minimum
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype

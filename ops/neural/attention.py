@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import BOOL, INT32, DType, computing_dtype, is_float
-from ..base import CompositeOp, Variable, op_function, register
 from ..linalg.contraction import batched_contract
 from ..math.elementwise import where
 from ..math.exponential import sqrt

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.backward import differentiate_block
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Size, product
 from ...framework.types.dtypes import INT32, INT64, is_float
 from ...framework.types.shapes import as_int, replaced
-from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype
 from ..reduce.reduction import sum

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, Size
 from ...framework.types.shapes import as_int
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..linalg.contraction import contract
 from ..operands import Operand, require_dtype
 from ..reduce.reduction import sum

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ..base import CompositeOp, Variable, op_function, register
+from ...framework import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.creation import full, identity

@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.lowering import Combiner, neutral
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Number, extreme
 from ...framework.types.shapes import as_int
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype

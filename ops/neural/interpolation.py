@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import FLOAT32, INT64, DType
 from ...framework.types.shapes import ShapeLike, as_size, replaced
-from ..base import CompositeOp, Variable, op_function, register
 from ..math.arithmetic import maximum, minimum
 from ..math.comparison import equal
 from ..math.elementwise import where

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
+from ...framework import Variable, op_function, register
 from ...framework.errors import ArgumentError
 from ...framework.types.dims import Size, product
-from ..base import Variable, op_function, register
 from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..math.exponential import exp, log, log1p

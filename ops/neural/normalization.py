@@ -11,14 +11,13 @@ from typing import ClassVar
 
 import numpy as np
 
+from ...framework import CompositeOp, Gradients, State, Variable, op_function, register
 from ...framework.context import Role, building_with
 from ...framework.errors import ArgumentError, ProgramError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size, format_shape, product
 from ...framework.types.dtypes import computing_dtype
 from ...framework.types.shapes import ShapeLike, as_shape
-from ...framework.variable import State
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
 from ..math.exponential import sqrt
 from ..operands import Operand, require_dtype

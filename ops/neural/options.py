@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...framework import OperatorWithKernel, Variable
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, format_shape
 from ...framework.types.dtypes import is_float
 from ...framework.types.shapes import as_int
-from ..base import OperatorWithKernel, Variable
 from ..families import require_same_shape
 from ..operands import Operand
 from ..tensor.creation import as_array, constant

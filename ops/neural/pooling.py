@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError
 from ...framework.types.dims import Shape, product
 from ...framework.types.dtypes import INT32, INT64, extreme
 from ...framework.types.shapes import as_int
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
 from ..reduce import reduction

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.types.dtypes import DTypeLike
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.elementwise import where
 from ..math.exponential import exp, log
 from ..operands import Operand, as_variable, require_dtype

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...framework import OperatorWithKernel, Variable
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Number
-from ..base import OperatorWithKernel, Variable
 from ..tensor.views import along, pad_axis, reshape, slice_axis
 from ..tensor.windows import fold, unfold
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from ...framework import Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ArgumentError, DTypeError, ShapeError
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.job import current_job
@@ -16,7 +17,6 @@ from ...framework.types import dims
 from ...framework.types.dims import Size, evaluate_shape
 from ...framework.types.dtypes import INT32, Array, computing_dtype, is_integer
 from ...framework.types.shapes import TensorType, as_axis, as_int, as_size
-from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.axes import movedim

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from ...framework import Gradients, Variable, op_function, register
 from ...framework.lowering import Builder, Combiner, Value
 from ...framework.types.dims import product
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axis
-from ..base import Gradients, Variable, op_function, register
 from ..control.loops import scan
 from ..families import AxisOp
 from ..operands import Operand, require_dtype

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from typing import ClassVar, NamedTuple
 
+from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Value
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, is_float
 from ...framework.types.shapes import SizeLike, TensorType, as_axis, as_size
-from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_variable
 from ..tensor.axes import axis_of, flatten, swapaxes

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ArgumentError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Combiner, Indices, Scalar, Value, neutral
 from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axes
-from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.creation import cast
 from ..tensor.views import expand, reshape

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import BOOL, DTypeLike
 from ...framework.types.shapes import Axes
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.arithmetic import maximum
 from ..math.elementwise import where
 from ..math.exponential import exp, log, sqrt

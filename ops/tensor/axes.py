@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims, shapes
 from ...framework.types.dims import Size, product
 from ...framework.types.shapes import Axes, ShapeLike, SizeLike, as_axes, as_axis
-from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, as_variable
 from .views import reshape, resolved_shape, slice_axis, transpose
 

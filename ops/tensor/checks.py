@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...framework import Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.context import current_block
 from ...framework.errors import RunError, ShapeError
 from ...framework.lowering import Builder, Value
@@ -12,7 +13,6 @@ from ...framework.types import dims
 from ...framework.types.dims import Dim, Shape, Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, is_integer
 from ...framework.types.shapes import TensorType, as_size
-from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import broadcast_read
 from ..operands import require_dtype
 from .creation import cast

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
+from ...framework import Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, DTypeError, ProgramError
 from ...framework.lowering import Builder, Value
@@ -16,7 +17,6 @@ from ...framework.types import dtypes
 from ...framework.types.dims import Dim, Shape, Size
 from ...framework.types.dtypes import Array, ArrayModule, DType, DTypeLike, Number, as_dtype
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
-from ..base import Gradients, OperatorWithKernel, Variable, op_function, register
 from ..families import ViewOp
 
 

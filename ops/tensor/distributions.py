@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 from ...framework.types.shapes import ShapeLike, SizeLike, as_shape, as_size
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..math.exponential import log, sqrt
 from ..math.trigonometry import cos
 from ..operands import Operand, as_float, as_variable, promoted, require_dtype

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal, get_args
 
+from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ArgumentError, DTypeError, RunError, ShapeError
 from ...framework.labels import AxisLabels, Labels
 from ...framework.lowering import Builder, Combiner, Indices, Value, neutral
@@ -11,7 +12,6 @@ from ...framework.types import dims
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, Number, is_float
 from ...framework.types.shapes import TensorType, as_axis, replaced
-from ..base import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype
 from .creation import cast, full, iota, zeros, zeros_like

@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size, product
 from ...framework.types.dtypes import BOOL, INT64
 from ...framework.types.shapes import as_int
-from ..base import CompositeOp, Variable, op_function, register
 from ..math.arithmetic import Add, maximum, minimum
 from ..math.elementwise import where
 from ..math.rounding import FloorDivide, Remainder

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.lowering import Builder, Value
 from ...framework.types import dims, shapes
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import ShapeLike, TensorType, as_axis, replaced
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..families import AxisOp, ViewOp, require_same_shape
 from ..operands import Operand, as_variable, promoted, require_dtype
 from .creation import zeros

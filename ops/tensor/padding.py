@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
 from ...framework.types.dtypes import Number
 from ...framework.types.shapes import ShapeLike, SizeLike, as_axis, as_shape, as_size, replaced
-from ..base import CompositeOp, Variable, op_function, register
 from ..operands import Operand, as_variable
 from .axes import axis_tuple, flatten, unsqueeze
 from .creation import as_number

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar
 
+from ...framework import OperatorWithKernel, Variable, op_function, register
 from ...framework.context import dtype_or_default
 from ...framework.errors import DTypeError
 from ...framework.lowering import Builder, Index, Indices, Scalar, Value
@@ -14,7 +15,6 @@ from ...framework.types import dtypes
 from ...framework.types.dims import Shape, evaluate_shape
 from ...framework.types.dtypes import FLOAT32, INT32, Array, DType, DTypeLike
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
-from ..base import OperatorWithKernel, Variable, op_function, register
 from .views import flat_index
 
 # The shifts and multipliers of a 32-bit mixer that Wellons' hash prospector found. It runs twice,

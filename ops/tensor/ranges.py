@@ -6,13 +6,13 @@ import math
 
 import numpy as np
 
+from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import FLOAT64, INT64, DType, DTypeLike
 from ...framework.types.shapes import SizeLike, as_size
-from ..base import CompositeOp, Variable, op_function, register
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable
 from ..reduce.reduction import max

@@ -6,13 +6,20 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from ...framework import (
+    CompositeOp,
+    OperatorWithKernel,
+    Parameter,
+    State,
+    Variable,
+    op_function,
+    register,
+)
 from ...framework.context import Role, building_with, current_block
 from ...framework.errors import DTypeError, ProgramError
 from ...framework.runtime.interpreter import Run
 from ...framework.types.dtypes import Array, cast_without_loss, is_float
 from ...framework.types.shapes import TensorType
-from ...framework.variable import Parameter, State
-from ..base import CompositeOp, OperatorWithKernel, Variable, op_function, register
 from ..families import require_same_shape
 from ..operands import Operand
 from .creation import cast, constant, identity

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.context import without_op_ids
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.labels import AxisLabels, broadcast_labels
@@ -13,7 +14,6 @@ from ...framework.types import dims
 from ...framework.types.dims import Dim, Shape, Size, format_shape, product
 from ...framework.types.dtypes import Array, ArrayModule, Number
 from ...framework.types.shapes import ShapeLike, TensorType, as_axes, as_axis, as_shape, replaced
-from ..base import CompositeOp, Gradients, Variable, op_function, register
 from ..families import AxisOp, ViewOp
 from ..operands import Operand, as_variable
 

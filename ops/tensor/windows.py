@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+from ...framework import Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.lowering import Builder, Indices, Scalar, Value
 from ...framework.types.dims import Size, ceil_divide
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import SizeLike, TensorType, as_axis, as_int, as_size, replaced
-from ..base import Gradients, Variable, op_function, register
 from ..families import AxisOp, ViewOp
 from ..operands import Operand, as_variable, require_dtype
 

@@ -1,10 +1,12 @@
 """Each graph pass against the graph that it should give, and by value."""
 
+import copy
+
 import numpy as np
 import pytest
+from verifying import verified
 
 import opgraph as og
-from opgraph.compiler.passes.verify import verify
 from opgraph.executor.compiled import optimized_graph
 from opgraph.executor.cpu.host import host_target
 from opgraph.executor.plan import Plan
@@ -87,5 +89,5 @@ def test_dims_that_were_made_one_are_still_checked(program, fed, feed):
 def test_the_verifier_refuses_ops_out_of_order(fed, optimized):
     graph = optimized(og.exp(og.tanh(fed(3))))
     graph.ops.reverse()
-    with pytest.raises(og.ProgramError, match="runs before its inputs"):
-        verify(graph)
+    with pytest.raises(AssertionError, match=r"copy gave a faulty graph.* runs before its inputs"):
+        verified(copy.copy)(graph)

@@ -9,9 +9,9 @@ from unittest import mock
 
 import numpy as np
 from op_table.harness import op_types
+from verifying import verify_every_pass
 
 import opgraph as og
-from opgraph.executor.compiled import optimized_graph
 from opgraph.executor.cpu import host
 from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cuda.target import cuda_target
@@ -38,6 +38,7 @@ VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse4": (16, 16), "neon": 
 
 def check(sketch, gpu=None):
     """Raises at a fault, and else gives the tally. With an executor for a `gpu`, checks that."""
+    verify_every_pass()
     made = Generator(sketch)
     tally = Counter({"programs" if gpu else f"programs for {sketch.machine}": 1})
     with _settings(sketch), np.errstate(all="ignore"):
@@ -55,7 +56,7 @@ def check(sketch, gpu=None):
                 tally["runs with the same bits, saved and on other threads"] += 1
             check_values(step, found, tally)
             if not (number or gpu or isinstance(found, og.Error)):
-                _verify_passes(step.plan, tally)
+                tally.update(f"op {name}" for name in op_types(step.plan.ops))
                 check_gradients(step, made.derivatives * made.is_smooth, tally)
     plans = [plan for plan in made.program.plans.values() if hasattr(plan, "loops")]
     tally["programs with a setup"] = int(any(plan.loops.setup for plan in plans))
@@ -136,12 +137,6 @@ def _saved_copy(program):
     with tempfile.TemporaryDirectory() as folder:
         og.save(program, f"{folder}/program.opg")
         return og.load(f"{folder}/program.opg")
-
-
-def _verify_passes(plan, tally):
-    tally.update(f"op {name}" for name in op_types(plan.ops))
-    with mock.patch("opgraph.compiler.pipeline.verifies", True):
-        optimized_graph(plan, host_target())
 
 
 def _assert_same_bits(found, again):

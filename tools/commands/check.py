@@ -9,14 +9,11 @@ from pathlib import Path
 
 import click
 
-from ...framework.block import Block
+from ...framework import Block, OperatorWithKernel, Program, Variable
 from ...framework.context import Role
 from ...framework.io.text import printable
-from ...framework.operator import OperatorWithKernel
-from ...framework.program import Program
 from ...framework.types.dims import Shape, Size, format_shape, substitute, symbols_of
 from ...framework.types.dtypes import is_float
-from ...framework.variable import Variable
 from ...ops.math.elementwise import ElementwiseOp
 from ...ops.tensor.creation import StopGradient
 from ..model import load_model, outputs_of

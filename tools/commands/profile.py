@@ -12,8 +12,8 @@ import click
 import numpy as np
 
 from ...executor.executor import Executor
+from ...framework import Program
 from ...framework.io.atomic import check_writable, replacing
-from ...framework.program import Program
 from ...framework.runtime.place import place_named
 from ...framework.types import dims
 from ...framework.types.dtypes import Array, is_float

@@ -9,10 +9,10 @@ import click
 import numpy as np
 
 from ...executor.executor import Executor
+from ...framework import Program
 from ...framework.errors import ArgumentError
 from ...framework.io.text import printable
 from ...framework.liveness import dependents
-from ...framework.program import Program
 from ...framework.runtime.place import place_named
 from ...framework.types.dims import symbols_of
 from ...framework.types.dtypes import Array

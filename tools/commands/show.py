@@ -9,13 +9,12 @@ from pathlib import Path
 
 import click
 
+from ...framework import Parameter, Program, State, Variable
 from ...framework.context import Role
 from ...framework.io.files import holds_state
 from ...framework.io.text import format_block
-from ...framework.program import Program
 from ...framework.runtime.place import place_named
 from ...framework.types.dims import evaluate_shape
-from ...framework.variable import Parameter, State, Variable
 from ..model import load_model, outputs_of, step_of
 from ..options import device_option, json_option, model_parameters, step_options
 from ..terminal import counted, say, say_json, say_table

@@ -17,12 +17,12 @@ import click
 
 from ...executor.distributed.ranks import ranks
 from ...executor.executor import Executor
+from ...framework import Parameter, Program
 from ...framework.context import building_with
 from ...framework.errors import ArgumentError, Error, FileError, Location
 from ...framework.io.files import holds_state, load
-from ...framework.program import Program, program_guard
+from ...framework.program import program_guard
 from ...framework.runtime.place import place_named
-from ...framework.variable import Parameter
 from ...nn.optim import optimizers as optimizer
 from ...nn.training.callbacks import Callback, Checkpoint
 from ...nn.training.monitor import GradientMonitor

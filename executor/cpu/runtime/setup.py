@@ -7,9 +7,9 @@ import threading
 from collections.abc import Mapping
 
 from ....compiler.ir.loops import Buffer
+from ....framework import State
 from ....framework.runtime.scope import Scope
 from ....framework.types.dtypes import UINT8
-from ....framework.variable import State
 from ...arena import aligned
 from ...schedule import bytes_of
 from .workspace import Workspace, allocate, lay_out

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ....framework import State
 from ....framework.errors import DeviceError, FeedError
 from ....framework.runtime.scope import Replica, Scope
 from ....framework.types.dtypes import Array, DType
-from ....framework.variable import State
 from .driver import DeviceArray, Driver
 
 DLPACK_CUDA = 2  # the device type of memory on an NVIDIA GPU

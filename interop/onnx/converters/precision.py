@@ -9,8 +9,8 @@ from typing import Any, cast
 from onnx import helper
 
 from .... import ops
+from ....framework import Variable
 from ....framework.types.dtypes import FLOAT64, DType, computing_dtype, is_float, is_half, promote
-from ....framework.variable import Variable
 from ..importer.node import C, Node, Value, converter
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ....executor.feeds import as_fetch_list
+from ....framework import Program, Variable
 from ....framework.errors import ArgumentError, FileError
 from ....framework.hints.calls import checked
 from ....framework.io.atomic import check_writable
 from ....framework.io.files import GRAPH_SUFFIXES, PathLike, as_path
-from ....framework.program import Program, require_original
-from ....framework.variable import Variable
+from ....framework.program import require_original
 from .. import require_onnx
 
 if TYPE_CHECKING:

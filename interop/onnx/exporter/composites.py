@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from .... import ops
-from ....framework.operator import OperatorWithKernel as Op
+from ....framework import OperatorWithKernel as Op
+from ....framework import Variable
 from ....framework.types import dims
 from ....framework.types.dtypes import BOOL, FLOAT32, INT64, is_float
 from ....framework.types.shapes import replaced
-from ....framework.variable import Variable
 from ....ops import cast, reshape
 from ....ops.neural import activations, convolution, normalization, pooling
 from ....ops.neural.interpolation import Interpolate

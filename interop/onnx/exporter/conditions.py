@@ -12,11 +12,11 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
+from ....framework import Variable
 from ....framework.types import dims
 from ....framework.types.dims import Call, Dim, Shape, Size
 from ....framework.types.dtypes import INT64
 from ....framework.types.shapes import Requirement
-from ....framework.variable import Variable
 from .graph import Graph, Value
 
 _USUAL_SIZE = 64  # of a named dim, when tensors are compared

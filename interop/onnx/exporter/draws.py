@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from functools import reduce
 
+from ....framework import Variable
 from ....framework.runtime.random import INCREMENT, ROUNDS, signed
 from ....framework.types.dims import product
 from ....framework.types.dtypes import INT32, INT64, computing_dtype
 from ....framework.types.shapes import TensorType
-from ....framework.variable import Variable
 from ....ops import add, cast, full, reshape
 from ....ops.tensor.creation import iota
 from ....ops.tensor.random import WORD_ROUNDS, Rand

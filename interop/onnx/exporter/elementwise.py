@@ -8,9 +8,9 @@ from collections.abc import Callable
 import numpy as np
 
 from .... import ops
-from ....framework.operator import OperatorWithKernel as Op
+from ....framework import OperatorWithKernel as Op
+from ....framework import Variable
 from ....framework.types.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float, is_half, is_integer
-from ....framework.variable import Variable
 from ....ops import cast, exp, log, log1p, sqrt, where
 from ....ops.tensor.creation import Cast
 from ..names import BINARY, COMPARISONS, UNARY

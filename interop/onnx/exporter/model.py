@@ -7,16 +7,13 @@ from collections.abc import Mapping, Sequence
 from ....compiler.passes.loop_merging import merge_loops
 from ....compiler.passes.merging import merge_equal_ops
 from ....compiler.passes.trimming import trim
-from ....framework.block import Block
+from ....framework import Block, OperatorWithKernel, Program, Variable
 from ....framework.context import building_with
 from ....framework.errors import ProgramError
 from ....framework.liveness import needed_ops
-from ....framework.operator import OperatorWithKernel
-from ....framework.program import Program
 from ....framework.rewrite import prune
 from ....framework.types.dims import Dim
 from ....framework.types.dtypes import Array
-from ....framework.variable import Variable
 from ....ops.control.blocks import ControlFlowOp
 from ....ops.tensor.creation import identity
 from . import conditions

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from .... import ops
+from ....framework import OperatorWithKernel as Op
+from ....framework import Variable
 from ....framework.errors import ProgramError
-from ....framework.operator import OperatorWithKernel as Op
 from ....framework.runtime.job import current_job
 from ....framework.types import dims
 from ....framework.types.dims import Dim, Shape
 from ....framework.types.dtypes import INT64, converted, is_float, is_half
 from ....framework.types.shapes import replaced
-from ....framework.variable import Variable
 from ....ops import cast, expand, full, reshape
 from ....ops.tensor.creation import Constant, Full, Iota, iota
 from ....ops.tensor.indexed import Gather, Scatter

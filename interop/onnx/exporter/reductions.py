@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .... import ops
+from ....framework import Variable
 from ....framework.types import dims
 from ....framework.types.dims import Size, product
 from ....framework.types.dtypes import BOOL, FLOAT32, FLOAT64, INT64, is_float
 from ....framework.types.shapes import TensorType, replaced
-from ....framework.variable import Variable
 from ....ops import cast, reshape, transpose
 from ....ops.linalg.contraction import Contract, contract
 from ....ops.reduce.cumulative import CumulativeOp

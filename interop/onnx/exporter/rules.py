@@ -10,12 +10,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar
 
+from ....framework import OperatorWithKernel, Variable
 from ....framework.context import current_block
-from ....framework.operator import OperatorWithKernel
 from ....framework.types.dims import Shape
 from ....framework.types.dtypes import FLOAT32, INT32, DType, computing_dtype, is_float
 from ....framework.types.shapes import TensorType
-from ....framework.variable import Variable
 from ....ops import cast
 from ....ops.tensor.creation import Full
 

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from ....framework.block import Block, OpIds, trace
-from ....framework.composite import CompositeOp
+from ....framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ....framework.block import OpIds, trace
 from ....framework.liveness import needed_ops
-from ....framework.operator import OperatorWithKernel
 from ....framework.rewrite import rewrite_ops
 from ....framework.types import dims
 from ....framework.types.dtypes import FLOAT64, INT64
 from ....framework.types.shapes import TensorType
-from ....framework.variable import Variable
 from ....ops import cast, zeros
 from ....ops.control.blocks import PREDICATE
 from ....ops.control.branches import Cond

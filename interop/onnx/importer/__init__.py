@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from ....framework import Program
 from ....framework.hints.calls import checked
 from ....framework.io.files import PathLike, as_path
-from ....framework.program import Program
 from .. import require_onnx
 
 

@@ -11,11 +11,11 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from onnx.defs import OpSchema
 
 from .... import ops
+from ....framework import Variable
 from ....framework.context import building_with, current_block
 from ....framework.errors import ArgumentError, Error, FileError, Location, ShapeError
 from ....framework.liveness import needed_ops
 from ....framework.types.dtypes import Array
-from ....framework.variable import Variable
 from ....ops.control.trees import leaves, tree_like
 from ....ops.tensor.checks import Check, check
 from .. import converters as converters

@@ -6,11 +6,11 @@ import re
 
 import onnx
 
+from ....framework import Variable
 from ....framework.declare import data
 from ....framework.errors import DTypeError, Error, FileError
 from ....framework.types.dtypes import Array
 from ....framework.types.limits import MOST_AXES
-from ....framework.variable import Variable
 from .reading import dtype_of
 
 # What exporters write for a size that they do not know. Such dims need not be equal.

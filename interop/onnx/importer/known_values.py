@@ -15,14 +15,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from ....framework.block import Block
-from ....framework.composite import CompositeOp
-from ....framework.operator import OperatorWithKernel, is_ours
+from ....framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ....framework.operator import is_ours
 from ....framework.runtime.interpreter import Run
 from ....framework.types import dims
 from ....framework.types.dims import Dim, Size
 from ....framework.types.dtypes import BOOL, Array, DType, is_float, widened
-from ....framework.variable import Variable
 from ....ops.control.blocks import ControlFlowOp
 
 Known: TypeAlias = "Array | None"

@@ -12,14 +12,13 @@ from typing import NamedTuple
 import onnx
 
 from .... import ops
-from ....framework.block import Block
+from ....framework import Block, Parameter, Program, State, Variable
 from ....framework.context import building_with, current_block
 from ....framework.declare import create_global_var, create_parameter
 from ....framework.errors import DTypeError, Error, FileError, Location
-from ....framework.program import Program, program_guard
+from ....framework.program import program_guard
 from ....framework.types.dims import Size
 from ....framework.types.dtypes import Array
-from ....framework.variable import Parameter, State, Variable
 from ....ops.tensor.checks import check
 from . import schemas
 from .forks import Attempt, best_of

@@ -11,12 +11,12 @@ import onnx
 from onnx import AttributeProto, helper
 
 from .... import ops
+from ....framework import Variable
 from ....framework.errors import ArgumentError, DTypeError, Error
 from ....framework.types import dims
 from ....framework.types.dims import Dim, Shape, Size
 from ....framework.types.dtypes import INT64, Array, DType, is_integer, widened
 from ....framework.types.limits import MOST_AXES
-from ....framework.variable import Variable
 from ....ops.tensor.checks import bind_dim
 from .known_values import unwieldy
 from .reading import dtype_of

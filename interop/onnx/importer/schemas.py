@@ -11,9 +11,9 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from onnx.defs import OpSchema
 
+from ....framework import Variable
 from ....framework.errors import ArgumentError, DTypeError, FileError
 from ....framework.types.dims import Dim
-from ....framework.variable import Variable
 from .contributed import SCHEMAS
 from .node import Value, attributes_of, find_converter, qualified
 

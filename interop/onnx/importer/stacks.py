@@ -11,12 +11,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple, TypeAlias
 
 from .... import ops
+from ....framework import Variable
 from ....framework.errors import ArgumentError, DTypeError, ShapeError
 from ....framework.types import dims
 from ....framework.types.dims import Size
 from ....framework.types.dtypes import INT64
 from ....framework.types.shapes import as_axis
-from ....framework.variable import Variable
 from ....ops.control.trees import leaves, tree_like
 from ....ops.tensor.checks import bind_dim, check
 from ....ops.tensor.creation import iota

@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..... import ops
-from .....framework.block import Block
+from .....framework import Block, Variable
 from .....framework.context import building_with
 from .....framework.rewrite import replay_ops
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType
-from .....framework.variable import Variable
 from .....ops.control.blocks import bound_in, trace_tree
 from .....ops.control.trees import leaves, tree_like
 from ...importer.stacks import Passed, in_common_form

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, FileError
 from .....framework.types.dims import Size
-from .....framework.variable import Variable
 from .....ops.control.blocks import as_predicate
 from .....ops.control.trees import tree_like
 from ...importer.node import Node, converter, root_of, run_time_size

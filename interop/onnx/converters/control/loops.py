@@ -9,12 +9,12 @@ import numpy as np
 from onnx import GraphProto
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.context import current_block
 from .....framework.errors import ArgumentError, DTypeError, ShapeError
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType, as_shape
-from .....framework.variable import Variable
 from .....ops.control.blocks import as_predicate
 from .....ops.control.trees import leaves, tree_like
 from ...importer.known_values import KnownValues

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError
 from .....framework.types import dims
 from .....framework.types.shapes import TensorType
-from .....framework.variable import Variable
 from .....ops.control.loops import Scan
 from .....ops.tensor.creation import iota
 from ...importer.node import Node, converter

@@ -17,13 +17,13 @@ from typing import TypeAlias
 
 from ..... import ops
 from .....compiler.passes.trimming import trim
-from .....framework.block import Block, trace
+from .....framework import Block, Variable
+from .....framework.block import trace
 from .....framework.errors import ArgumentError
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import TensorType
-from .....framework.variable import Variable
 from .....ops.control.blocks import drop_unused, share_captures
 from .....ops.control.branches import outer_requirements
 from .....ops.control.loops import Scan, WhileLoop

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.types.dtypes import BOOL, computing_dtype
-from .....framework.variable import Variable
 from ...importer.node import Node, converter
 from ..precision import rounding_once, widest
 

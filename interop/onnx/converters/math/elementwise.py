@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.types.dtypes import FLOAT64, Array, DType, computing_dtype, is_float
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from ...importer.node import Node, converter
 from ...importer.stacks import Passed
 from ...names import BINARY, COMPARISONS, UNARY

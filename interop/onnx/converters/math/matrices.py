@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types.dtypes import FLOAT64, is_float
-from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from .....ops.tensor.ranges import positions
 from ...importer.node import Node, converter

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import DTypeError
 from .....framework.types.dims import product
 from .....framework.types.dtypes import (
@@ -17,7 +18,6 @@ from .....framework.types.dtypes import (
     is_integer,
 )
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from .....ops.tensor.views import along
 from ...importer.node import Node, converter

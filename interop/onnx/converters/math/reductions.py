@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.types import dims
 from .....framework.types.dtypes import FLOAT64, INT64, is_float
 from .....framework.types.shapes import as_axes, as_axis
-from .....framework.variable import Variable
 from .....ops.reduce.reduction import Max, Min
 from .....ops.tensor.checks import check
 from .....ops.tensor.views import pad_axis, slice_axis

@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import FLOAT64
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from ...importer.node import Node, converter
 from ..precision import rounding_once

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.types.dims import product
 from .....framework.types.dtypes import FLOAT16, computing_dtype
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from .....ops.neural.softmax import peak_along
 from .....ops.operands import require_dtype
 from .....ops.reduce.reduction import Max, Sum

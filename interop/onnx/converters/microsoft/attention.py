@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types.dims import Shape, Size
 from .....framework.types.dtypes import FLOAT64, computing_dtype, float_limits
-from .....framework.variable import Variable
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from ...importer.contributed import contributed

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
-from .....framework.variable import Variable
 from ...importer.contributed import contributed
 from ...importer.node import Node
 from ..math.matrices import gemm, matmul, plus

@@ -6,11 +6,11 @@ import math
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
-from .....framework.variable import Variable
 from .....ops.neural.softmax import Softmax
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import computing_dtype
-from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from ...importer.contributed import contributed
 from ...importer.node import Node

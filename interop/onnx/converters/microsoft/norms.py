@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types.dtypes import INT32
-from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from ...importer.contributed import contributed
 from ...importer.node import Node

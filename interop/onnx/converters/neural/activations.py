@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.types.dtypes import FLOAT64, INT64, is_float
-from .....framework.variable import Variable
 from .....ops.neural.spatial import per_channel
 from ...importer.contributed import contributed
 from ...importer.node import Node, converter

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError
 from .....framework.types.dtypes import FLOAT32
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from .....ops.neural.normalization import BatchNorm
 from .....ops.neural.spatial import per_channel
 from ...importer.contributed import contributed

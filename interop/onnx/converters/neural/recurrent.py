@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types.dims import Size, format_shape
-from .....framework.variable import Variable
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from ...importer.node import Node, converter

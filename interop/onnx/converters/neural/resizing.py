@@ -11,6 +11,7 @@ from fractions import Fraction
 import numpy as np
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Size
@@ -25,7 +26,6 @@ from .....framework.types.dtypes import (
     promote,
 )
 from .....framework.types.shapes import as_axes
-from .....framework.variable import Variable
 from .....ops.neural.interpolation import cubic_weight
 from .....ops.operands import require_dtype
 from .....ops.tensor.creation import iota

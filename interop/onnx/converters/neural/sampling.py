@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import FLOAT64, INT64, is_float
-from .....framework.variable import Variable
 from .....ops.neural.interpolation import cubic_weight
 from .....ops.neural.spatial import Window, per_channel
 from .....ops.tensor.checks import check

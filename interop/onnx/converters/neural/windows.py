@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Shape, Size, product
 from .....framework.types.dtypes import INT64, Number, extreme
-from .....framework.variable import Variable
 from .....ops.neural.convolution import Conv, ConvTranspose
 from .....ops.neural.pooling import NOWHERE, AvgPool, MaxPool, first_maximum, places_in
 from .....ops.neural.spatial import Window, per_channel, to_windows

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types.dims import product
 from .....framework.types.dtypes import INT64, computing_dtype, is_float
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from .....ops.neural.spatial import Window, from_windows
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota

@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types.dtypes import INT64
-from .....framework.variable import Variable
 from .....ops.tensor.creation import iota
 from .....ops.tensor.indexing import Nonzero
 from .....ops.tensor.ranges import positions

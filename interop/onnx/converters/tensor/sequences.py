@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import as_axis
-from .....framework.variable import Variable
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from .....ops.tensor.joining import split_axis

@@ -5,12 +5,12 @@ from __future__ import annotations
 import numpy as np
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, DTypeError, ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Shape, format_shape, product
 from .....framework.types.dtypes import FLOAT32, FLOAT64, INT64, is_float, widened
 from .....framework.types.shapes import as_axes
-from .....framework.variable import Variable
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
 from .....ops.tensor.views import Expand

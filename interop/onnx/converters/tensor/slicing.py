@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ..... import ops
+from .....framework import Variable
 from .....framework.errors import ArgumentError, ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Shape, Size, format_shape
 from .....framework.types.dtypes import INT64
 from .....framework.types.shapes import as_axes, as_axis
-from .....framework.variable import Variable
 from .....ops.tensor.axes import wrapped
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
