@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,6 +15,7 @@ from ..compiler.pipeline import optimize, to_loops
 from ..compiler.schedule.fusion import Unit
 from ..compiler.target import Claim, Target
 from ..framework import Block, OperatorWithKernel, Program, Variable
+from ..framework.context import without_collector
 from ..framework.errors import RunError
 from ..framework.liveness import all_ops, needed_ops
 from ..framework.rewrite import prune
@@ -36,15 +36,9 @@ os.register_at_fork(  # Else a child could inherit the lock from a thread that i
 
 @contextmanager
 def compiling() -> Iterator[None]:
-    """One plan at a time. The collector rests: it would search the growing IR over and over."""
-    with _compile_lock:
-        collecting = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if collecting:
-                gc.enable()
+    """One plan at a time."""
+    with _compile_lock, without_collector():
+        yield
 
 
 def optimized_graph(plan: Plan, target: Target, decisions: list[Decision] | None = None) -> Block:

@@ -17,7 +17,7 @@ from .context import (
 from .errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
 from .op_functions import builds_ops
 from .registry import op_function_named
-from .rewrite import copy_op, replay
+from .rewrite import replay
 from .types.dims import product
 from .types.dtypes import is_float
 from .variable import Parameter, Variable
@@ -229,17 +229,26 @@ class _Derivation(NamedTuple):
         known = {*self.given, *(x for op in self.ops for x in op.outputs)}
         used = [*(x for op in self.ops for x in op.inputs), *self.results]
         is_closed = all(x is None or x in known for x in used)
-        is_exact = any(x.exact is not None for x in known)
-        return is_closed and not is_exact and all(op.follows_from_types for op in self.ops)
+        is_marked = any(x.exact is not None or x.stop_gradient for x in known)
+        is_plain = all(op.follows_from_types and len(op.outputs) == 1 for op in self.ops)
+        return is_closed and is_plain and not is_marked
 
     def repeat(self, given: Sequence[Variable]) -> list[Variable | None]:
         """The same ops, with the names and ids that building them now would give."""
-        values, ids = dict(zip(self.given, given, strict=True)), current_block().ids
-        shift, ids.count = ids.count - self.ids.start, ids.count + len(self.ids)
-        place = {"location": building.location, "name_scope": building.name_scope}
+        values, block = dict(zip(self.given, given, strict=True)), current_block()
+        shift, location, scope = (
+            block.ids.count - self.ids.start,
+            building.location,
+            building.name_scope,
+        )
+        block.ids.count += len(self.ids)
         for op in self.ops:
-            outputs = copy_op(op, [values[x] for x in op.inputs], id=op.id + shift, **place)
-            values.update(zip(op.outputs, outputs, strict=True))
+            inputs, (old,) = tuple(map(values.__getitem__, op.inputs)), op.outputs
+            op = op.with_attributes(
+                id=op.id + shift, inputs=inputs, location=location, name_scope=scope
+            )
+            block.append(op, (old.type,))
+            values[old] = op.outputs[0]
         return [None if x is None else values[x] for x in self.results]
 
 
@@ -259,7 +268,7 @@ class _Rules:
         """What `op.backward` gives."""
         block = current_block()
         given = [*op.inputs, *op.outputs, *[g for g in cotangents if g is not None]]
-        types = [id(x.type) for x in given if x.exact is None]
+        types = [id(x.type) for x in given if x.exact is None and x.block is block]
         are_distinct = len(types) == len(set(given)) == len(given)
         is_bare = op.is_elementwise and not op.attribute_names and op.location is not None
         if not (are_distinct and is_bare) or block.ids.parent is not None:  # Those ids are hashed.

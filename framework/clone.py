@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from .backward import derive
 from .block import Block, GradientRequest, Objective
 from .composite import CompositeOp
-from .context import Role, building_with, current_block
+from .context import Role, building_with, current_block, without_collector
 from .errors import ProgramError
 from .liveness import all_ops, dependents, needed_ops
 from .operator import OperatorWithKernel
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from .program import Program
 
 
+@without_collector()
 def clone_program(program: Program, for_test: bool) -> Program:
     clone, values = empty_clone(program)
     source, target = program.global_block(), clone.global_block()

@@ -90,7 +90,6 @@ class _Reader:
         self.blocks: dict[int, Block] = {}
         self.unfinished: set[int] = set()
         self.ops: dict[Hashable, OperatorWithKernel] = {}
-        self.types: dict[bytes, TensorType] = {}
 
     def block(self, index: int) -> Block:
         if index in self.unfinished:
@@ -106,11 +105,11 @@ class _Reader:
             raise FileError(f"there is no block {index}")
         desc = self.desc.blocks[index]
         self.unfinished.add(index)
-        saved = _by_name(desc)
+        saved, types = _by_name(desc), {}
         self.declare_sources(block, desc, saved)
         for position, op in enumerate(desc.ops):
             try:
-                self.compare_outputs(self.add_op(block, op), saved)
+                self.compare_outputs(self.add_op(block, op), saved, types)
             except Exception:
                 where = f" of block {index}" if index else ""
                 with _reading(f"op {position} ({op.type}){where}"):
@@ -168,10 +167,10 @@ class _Reader:
         desc.id = 0
         desc.ClearField("inputs")
         desc.ClearField("outputs")
-        inputs = [block.vars[name] for name in names if name in block.vars]
-        key = desc.SerializeToString(), len(names), *[id(x.type) for x in inputs]
+        inputs = tuple(map(block.vars.get, names))
+        key = desc.SerializeToString(), *[None if x is None else id(x.type) for x in inputs]
         if (op := self.ops.get(key)) and len(op.outputs) == len(outputs):
-            op = op.with_attributes(id=op_id, inputs=tuple(inputs))
+            op = op.with_attributes(id=op_id, inputs=inputs)
             try:
                 block.append(op, [x.type for x in op.outputs], outputs)
             except Error as error:
@@ -201,16 +200,19 @@ class _Reader:
         op.name_scope, op.location = desc.name_scope, _location(desc)
         return op
 
-    def compare_outputs(self, op: OperatorWithKernel, saved: dict[str, pb.VarDesc]) -> None:
+    def compare_outputs(
+        self, op: OperatorWithKernel, saved: dict[str, pb.VarDesc], types: dict[int, TensorType]
+    ) -> None:
+        """`types` remembers what each of the `saved` messages declares."""
         for x in op.outputs:
             if (var := saved.get(x.name)) is None:
                 raise FileError(f"its output {x.name!r} is not declared")
-            var.ClearField("name")  # What is left is the same for most variables.
-            if (declared := self.types.get(key := var.SerializeToString())) is None:
-                declared = self.types[key] = self.tensor_type(var)
+            if (declared := types.get(id(var))) is None:
+                declared = types[id(var)] = self.tensor_type(var)
             if declared is not x.type and declared != x.type:
                 raise FileError(f"it gives {x}, which is declared as {declared}", op.location)
-            x.stop_gradient = var.stop_gradient
+            if var.stop_gradient:
+                x.stop_gradient = True
 
     def tensor_type(self, var: pb.VarDesc) -> TensorType:
         shape, dtype = tuple(map(self.size, var.shape)), as_dtype(var.dtype)
@@ -258,10 +260,14 @@ class _Reader:
 
 
 def _by_name(desc: pb.BlockDesc) -> dict[str, pb.VarDesc]:
+    """Values that differ only in their names, as most do, share one message."""
     saved: dict[str, pb.VarDesc] = {}
-    for var in desc.vars[:]:
-        if saved.setdefault(var.name, var) is not var:
-            raise FileError(f"the variable {var.name!r} is declared twice")
+    alike: dict[bytes, pb.VarDesc] = {}
+    for var in desc.vars:
+        if (name := var.name) in saved:
+            raise FileError(f"the variable {name!r} is declared twice")
+        var.name = ""
+        saved[name] = alike.setdefault(var.SerializeToString(), var) if var.kind == _VALUE else var
     return saved
 
 
