@@ -10,15 +10,7 @@ import numpy as np
 
 from .block import Block
 from .context import Role, building, building_with, current_block, user_location
-from .errors import (
-    ArgumentError,
-    Error,
-    GradientError,
-    Location,
-    NotFoundError,
-    ProgramError,
-    RunError,
-)
+from .errors import ArgumentError, Error, GradientError, Location, NotFoundError, ProgramError
 from .hints.calls import OUR_MODULES
 from .hints.public import shows
 from .io.text import format_op
@@ -26,7 +18,7 @@ from .labels import AxisLabels, broadcast_labels
 from .liveness import all_ops, free_symbols
 from .op_functions import program_of
 from .registry import op_function_named, registered_ops
-from .runtime.kernels import REFERENCE, Kernel
+from .runtime.kernels import REFERENCE, Kernel, run_guarded
 from .types import dims
 from .types.dims import Dim, Shape, Size
 from .types.dtypes import FLOAT32, converted, is_half, widened
@@ -353,30 +345,10 @@ class OperatorWithKernel:
             result = kernel(op, run.xp, *self.arguments(arrays))
             results = list(result) if self.gives_tuple else [result]
         else:
-            results = list(op._run_guarded(kernel, run, arrays))
+            results = list(run_guarded(op, kernel, run, arrays))
         for position, x in enumerate(self.outputs[: len(results)]):
             if is_half(x.dtype):  # Kernels compute in float32.
                 results[position] = converted(run.xp.asarray(results[position]), x.dtype)
-        return results
-
-    def _run_guarded(self, kernel: Kernel, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
-        """Run a user's kernel, which can neither change its inputs nor fail without a name.
-
-        It gets copies, since read-only views would not do: `numpy.add.at` writes through them.
-        """
-        copies = [array.copy() for array in arrays]
-        try:
-            result = kernel(self, run.xp, *self.arguments(copies))
-        except (Error, MemoryError):
-            raise
-        except Exception as error:
-            cause = f"{type(error).__name__}: {error}"
-            raise RunError(f"the kernel of {self.type} raised {cause}") from error
-        results = result if self.gives_tuple else (result,)
-        kinds = (run.xp.ndarray, np.generic, bool, int, float)
-        if not isinstance(results, (tuple, list)) or not all(isinstance(x, kinds) for x in results):
-            wanted = f"a tuple of {len(self.outputs)} arrays" if self.gives_tuple else "an array"
-            raise RunError(f"the kernel must return {wanted}, not {type(result).__name__}")
         return results
 
     # Differentiating

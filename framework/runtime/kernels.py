@@ -1,18 +1,21 @@
-"""Kernels that users register for ops, and which of them an op gets."""
+"""Kernels that users register for ops, which of them an op gets, and how it is called."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from ..errors import ArgumentError
+import numpy as np
+
+from ..errors import ArgumentError, Error, RunError
 from ..hints.calls import checked
 from ..registry import op_class
-from ..types.dtypes import DType, DTypeLike, as_dtype
+from ..types.dtypes import Array, DType, DTypeLike, as_dtype
 from .place import Place
 
 if TYPE_CHECKING:
     from ..operator import OperatorWithKernel
+    from .interpreter import Run
 
 Kernel: TypeAlias = Callable[..., Any]  # (op, xp, *arrays) -> an array, or a tuple of them
 
@@ -86,3 +89,26 @@ def user_kernels(op: OperatorWithKernel) -> list[UserKernel]:
 def user_kernel(op: OperatorWithKernel, place: str) -> UserKernel | None:
     """The first that applies."""
     return next((x for x in user_kernels(op) if x.refusal(op, place) is None), None)
+
+
+def run_guarded(
+    op: OperatorWithKernel, kernel: Kernel, run: Run, arrays: Sequence[Array]
+) -> Sequence[Array]:
+    """Run a user's kernel, which can neither change its inputs nor fail without a name.
+
+    It gets copies, since read-only views would not do: `numpy.add.at` writes through them.
+    """
+    copies = [array.copy() for array in arrays]
+    try:
+        result = kernel(op, run.xp, *op.arguments(copies))
+    except (Error, MemoryError):
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}"
+        raise RunError(f"the kernel of {op.type} raised {cause}") from error
+    results = result if op.gives_tuple else (result,)
+    kinds = (run.xp.ndarray, np.generic, bool, int, float)
+    if not isinstance(results, (tuple, list)) or not all(isinstance(x, kinds) for x in results):
+        wanted = f"a tuple of {len(op.outputs)} arrays" if op.gives_tuple else "an array"
+        raise RunError(f"the kernel must return {wanted}, not {type(result).__name__}")
+    return results
