@@ -97,9 +97,10 @@ class Execution(ABC):
 
     def _unbind(self, kept: int) -> None:
         while len(self.bound) > kept:
-            name = self.bound.pop()
+            name = self.bound[-1]
             for stale in (name, *self.schedule.late_derived[name]):
                 self.sizes.pop(stale, None)
+            self.bound.pop()  # Only now, so that the next run ends what an interrupt has cut off.
 
     # What each back end does in its own way
 

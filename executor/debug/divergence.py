@@ -55,7 +55,6 @@ class Divergence:
 
 
 @checked
-@checked
 def compare_executors(
     first: Executor,
     second: Executor,

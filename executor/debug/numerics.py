@@ -54,7 +54,6 @@ class _Watched(RunOnRanks):
 
 
 @checked
-@checked
 def check_numerics(
     program: Program,
     feed: Mapping[Any, Any] | None = None,

@@ -70,7 +70,7 @@ def profile(
     for run in range(runs + 1):
         events.clear()
         calls.clear()
-        plan.run(feed, program.scope)
+        plan.run(plan.with_defaults(feed), program.scope)
         for number, began, ended in events:
             seconds[number][run] += ended - began
     kernels = []

@@ -1,12 +1,15 @@
 """What a process that serves or trains for a long time relies on. benchmarks/limits.py has more."""
 
+import contextlib
 import ctypes
 import gc
+import itertools
 import sys
 import threading
 import tracemalloc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -146,3 +149,32 @@ def test_python_gets_a_turn_after_each_long_trip_of_a_loop(
     )
     exe.run(program, {}, [h])
     assert fewest <= len(turns) <= most
+
+
+@pytest.mark.parametrize("index", [1, 99], ids=["sound", "failing"])
+def test_an_interrupt_at_any_line_does_not_spoil_the_next_run(program, index):
+    x, at = og.data("x", [4]), og.data("at", [], "int64")
+    y = x[at] + og.sum(og.masked_select(x, x > 0) * og.masked_select(x, x < 0))
+    exe, tracer, lines = og.Executor(), sys.gettrace(), 0
+
+    def run(values, index=0):
+        return exe.run(program, {"x": np.float32(values), "at": np.array(index)}, [y])
+
+    def interrupt(frame, event, _):
+        nonlocal lines
+        if event == "line" and (lines := lines - 1) == 0:
+            raise KeyboardInterrupt
+        return interrupt if Path(frame.f_code.co_filename).stem in walking else None
+
+    walking = ("plan", "execution", "workspace")
+    for delay in itertools.count(1):
+        assert run([1, -2, 3, -4]) == [-13]
+        lines = delay
+        sys.settrace(interrupt)
+        with contextlib.suppress(KeyboardInterrupt, og.RunError):
+            run([1, -2, 3, -4], index)
+        sys.settrace(tracer)
+        assert run([1, -2, 0, 0]) == [-1]
+        if lines > 0:  # The run was over before the interrupt came.
+            break
+    assert delay > 50

@@ -9,6 +9,7 @@ from lookups import LOOKUPS
 
 import opgraph as og
 from opgraph.executor.cpu.runtime import jit
+from opgraph.executor.debug.profile import profile
 
 
 @pytest.mark.parametrize("lookup", LOOKUPS.values(), ids=LOOKUPS)
@@ -121,3 +122,9 @@ def test_a_size_that_a_bound_dim_makes_negative_is_refused_by_its_op(program, ex
     y = og.pad(og.masked_select(x, x > 0), [-50, -50])
     with pytest.raises(og.ShapeError, match="pad"):
         exe.run(program, {"x": [1, -1, 1]}, [y])
+
+
+def test_a_profile_takes_the_defaults_of_inputs(program):
+    y = og.data("x", [2]) * og.data("scale", [], default=np.float32(2))
+    (kernel,) = profile(program, {"x": np.ones(2, "float32")}, [y], 1).kernels
+    assert kernel.operations == 2

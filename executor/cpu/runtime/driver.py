@@ -3,6 +3,9 @@
 Each thread is dealt a range of a kernel's chunks, and takes them from the front, so it meets the
 same rows from kernel to kernel. When it runs out it takes from the back of the others' ranges. The
 caller works too, so a worker that sleeps or has lost its core holds nobody up.
+
+The driver itself takes and frees the workers, and clears the flag of a failure. In Python, an
+interrupt could come in between, and leave them so for all later runs.
 """
 
 from __future__ import annotations
@@ -11,7 +14,6 @@ import ctypes
 import enum
 import functools
 import os
-import threading
 
 from ....compiler.target import Target
 from ....framework.errors import DeviceError
@@ -37,8 +39,8 @@ class Opcode(enum.IntEnum):
 
 # The words of a pool. What different threads write lies on cache lines of its own.
 _LINE = 16
-_THREADS, _NEXT_NUMBER, _MUTEX, _CONDITION, _SLEEPERS, _JOB, _DONE, _RANGES = range(
-    0, 8 * _LINE, _LINE
+_THREADS, _NEXT_NUMBER, _MUTEX, _CONDITION, _SLEEPERS, _BUSY, _JOB, _DONE, _RANGES = range(
+    0, 9 * _LINE, _LINE
 )
 _YIELD_EVERY = 256  # spins; another process may want the core
 _SPINS = 8192  # before a worker sleeps: a few hundred microseconds
@@ -119,8 +121,12 @@ def _worker(target: Target) -> Function:
 
 
 def _share_out(target: Target) -> Function:
-    f = Function("share_out", ["ptr", "ptr", "ptr", "ptr", "i64"])
+    """Gives the number of chunks left to the caller: all, if another run has the workers."""
+    f = Function("share_out", ["ptr", "ptr", "ptr", "ptr", "i64"], "i64")
     pool, *job, chunks = f.parameters
+    busy = _at(f, pool, _BUSY)
+    with f.when(f.compare("ne", f.emit("i64", 1, f"atomicrmw xchg {busy}, i64 1 acquire"), 0)):
+        f.give(chunks)
     for at, value in enumerate(job):
         f.store(value, _at(f, pool, _JOB + at), 8)
     threads, done, mutex = f.word(pool, _THREADS), _at(f, pool, _DONE), _at(f, pool, _MUTEX)
@@ -138,11 +144,11 @@ def _share_out(target: Target) -> Function:
         f.call("pthread_cond_broadcast", "i32", _at(f, pool, _CONDITION))
         f.call("pthread_mutex_unlock", "i32", mutex)
     f.call("drain", "void", pool, 0)
-    finished = f.new_label()
     with f.loop(0, 2**62) as spins:
-        f.jump(finished, f.compare("eq", _read(f, done), goal))
+        with f.when(f.compare("eq", _read(f, done), goal)):
+            f.do(f"store atomic i64 0, {busy} release, align 8")
+            f.give(0)
         _relax(f, target, spins)
-    f.place(finished)
     return f
 
 
@@ -160,13 +166,13 @@ def _driver() -> Function:
             f.give(here)
         with f.when(f.compare("eq", opcode, Opcode.LAUNCH.value)):
             kernel, arguments = f.word(instruction, 1, "ptr"), f.word(instruction, 3, "ptr")
-            chunks, null = f.word(slots, second), Value("ptr", 1, "null")
-            shared = f.binary("and", f.compare("sgt", chunks, 1), f.compare("ne", pool, null))
-            with f.when(shared):
-                f.call("share_out", "void", pool, kernel, slots, arguments, chunks)
-            with f.loop(0, f.select(shared, constant(0), chunks)) as chunk:
+            left = f.cell(chunks := f.word(slots, second))
+            with f.when(f.compare("sgt", chunks, 1)):
+                left.set(f.call("share_out", "i64", pool, kernel, slots, arguments, chunks))
+            with f.loop(0, left.get()) as chunk:
                 f.call(kernel, "void", slots, arguments, chunk, f.word(slots, SCRATCH, "ptr"))
             with f.when(f.compare("ne", f.word(slots, FAILED), 0)):
+                f.store(constant(0), _at(f, slots, FAILED), 8)
                 f.give(FAILURE)
             spent.set(f.add(spent.get(), f.binary("and", chunks, -2)))  # A lone one is brief.
         with f.when(f.compare("eq", opcode, Opcode.JUMP.value)):
@@ -204,27 +210,22 @@ class Runtime:
         self.worker = library.address("worker")
 
 
-class Pool:
-    """Native threads, which never hold the GIL. One run uses them at a time."""
-
-    def __init__(self, runtime: Runtime, threads: int) -> None:
-        self.lock = threading.Lock()
-        words = aligned_empty((_RANGES + threads * _LINE,), INT64)
-        words[:] = 0
-        words[_THREADS], words[_NEXT_NUMBER] = threads, 1
-        _keep_forever(words)
-        self.address: int = words.ctypes.data
-        libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
-        libc.pthread_mutex_init(pointer(self.address + 8 * _MUTEX), None)
-        libc.pthread_cond_init(pointer(self.address + 8 * _CONDITION), None)
-        worker, pool = pointer(runtime.worker), pointer(self.address)
-        for _ in range(threads - 1):
-            if code := libc.pthread_create(ctypes.byref(pointer()), None, worker, pool):
-                raise DeviceError(
-                    f"cannot start {threads} threads: {os.strerror(code)}; ask for fewer"
-                )
+@functools.cache
+def pool_for(runtime: Runtime, threads: int) -> int:
+    """The address of a pool of native threads, which never hold the GIL."""
+    words = aligned_empty((_RANGES + threads * _LINE,), INT64)
+    words[:] = 0
+    words[_THREADS], words[_NEXT_NUMBER] = threads, 1
+    _keep_forever(words)
+    libc, pointer, address = ctypes.CDLL(None), ctypes.c_void_p, words.ctypes.data
+    libc.pthread_mutex_init(pointer(address + 8 * _MUTEX), None)
+    libc.pthread_cond_init(pointer(address + 8 * _CONDITION), None)
+    worker, pool = pointer(runtime.worker), pointer(address)
+    for _ in range(threads - 1):
+        if code := libc.pthread_create(ctypes.byref(pointer()), None, worker, pool):
+            raise DeviceError(f"cannot start {threads} threads: {os.strerror(code)}; ask for fewer")
+    return address
 
 
 runtime_for = functools.cache(Runtime)
-pool_for = functools.cache(Pool)
 os.register_at_fork(after_in_child=pool_for.cache_clear)  # A child has none of the threads.

@@ -20,10 +20,10 @@ from ....framework.types.dims import Shape
 from ....framework.types.dtypes import INT64, UINT8, Array
 from ...arena import place_buffers
 from ...distributed.ranks import ranks
-from ...execution import FAILURE, Execution, LateChecks
+from ...execution import Execution, LateChecks
 from ...schedule import bytes_of
 from ..codegen.assembler import Assembly
-from .driver import FAILED, FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, pool_for
+from .driver import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, pool_for
 
 
 @dataclass(frozen=True)
@@ -94,20 +94,8 @@ class Workspace(Execution):
         self.slots[SCRATCH_STRIDE] = len(self._scratch) // self._threads
 
     def advance(self, at: int, single: bool) -> int:
-        runtime = self.assembly.runtime
-        pool = pool_for(runtime, self._threads)
-        # If another Python thread has the workers, this one works alone, with the same result.
-        shared = pool.lock.acquire(False)
-        try:
-            at = runtime.drive(
-                self.assembly.address, at, self.address, shared and pool.address, single
-            )
-        finally:
-            if shared:
-                pool.lock.release()
-        if at == FAILURE:
-            self.slots[FAILED] = 0
-        return at
+        assembly, pool = self.assembly, pool_for(self.assembly.runtime, self._threads)
+        return assembly.runtime.drive(assembly.address, at, self.address, pool, single)
 
     def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
         assembly = self.assembly
