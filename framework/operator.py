@@ -66,6 +66,7 @@ class OperatorWithKernel:
     communicates: ClassVar[bool] = False  # is a collective, which all ranks run in one order
     needs_numpy: ClassVar[bool] = False  # CuPy would give its kernel another meaning
     is_view: ClassVar[bool] = False  # gives its first input's elements, at other indices
+    repeats_elements: ClassVar[bool] = False  # is a view that may give one element many times
     is_elementwise: ClassVar[bool] = False  # each result needs one element of each input
     is_cheap: ClassVar[bool] = False  # costs less to compute again than to store, as a view does
     # Groups of positions in `inputs`. It is linear in each group while its other inputs stay fixed,

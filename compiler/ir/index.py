@@ -169,6 +169,9 @@ class Index:
             if isinstance(atom, (Quotient, Remainder)):
                 yield from atom.dividend.atoms()
 
+    def divisions(self) -> list[Quotient | Remainder]:
+        return [atom for atom in self.atoms() if isinstance(atom, (Quotient, Remainder))]
+
     def __add__(self, other: Index | Size) -> Index:
         return combine([(self, 1), (as_index(other), 1)])
 

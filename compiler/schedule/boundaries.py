@@ -10,21 +10,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..ir.loops import (
-    Buffer,
-    Contraction,
-    Control,
-    HostCall,
-    Kind,
-    LoopProgram,
-    Sort,
-    Step,
-    all_steps,
-)
+from ..ir.loops import Buffer, Contraction, Control, HostCall, LoopProgram, Sort, Step, all_steps
 from ..target import Target
 from .buffering import Node
-from .fusion import AFTER_CHECKS, MOST_CANDIDATES, Unit, effects
-from .nests import Nest
+from .fusion import AFTER_CHECKS, MOST_CANDIDATES, Unit, effects, updates_state
 
 
 @dataclass(frozen=True)
@@ -88,8 +77,7 @@ def _by_order(
     """Why `node` of the reader did not join the writer, and the step that it waited for, if any."""
     region = writer.region
     while node not in writer.refused:
-        updates = isinstance(node, Nest) and node.store.buffer.kind is Kind.STATE
-        if updates and region.last_check > writer.turn:
+        if updates_state(node) and region.last_check > writer.turn:
             return AFTER_CHECKS, None
         late = [x for x in region.needs[node] if region.unit_of[x].turn > writer.turn]
         if not late and len(writer.refused) >= MOST_CANDIDATES:

@@ -25,7 +25,7 @@ from ..ir.index import Index, combine, flatten
 from ..ir.loops import Buffer, Contraction, HostCall, Sort, Store
 from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from ..target import Target
-from .inlining import choose_inlining
+from .inlining import choose_inlining, reads_in
 from .nests import Nest, in_stripes, memory_order, reduction_nests, without_divisions
 from .products import lower_product
 from .transposes import with_the_grain
@@ -52,12 +52,9 @@ def to_nodes(top: Region, target: Target) -> list[Node]:
 def _patch_in_place(top: Region) -> None:
     """Where state is assigned a scatter into itself, write only the scattered elements."""
     definitions = [(region, item) for region, item in top.walk() if isinstance(item, Definition)]
-    readers = Counter(read.source for _, item in definitions for read in item.reads())
-    for _, item in top.walk():
-        if isinstance(item, Product):
-            readers.update(read.source for read in reads_of([item.x, item.y]))
-        elif isinstance(item, KernelCall):
-            readers.update(item.inputs)
+    items = [item for _, item in top.walk()]
+    readers = Counter(read.source for item in items for read in reads_in(item))
+    readers.update(x for item in items if isinstance(item, KernelCall) for x in item.inputs)
     patches = {item.stage: (region, item) for region, item in definitions if item.stage.overwrites}
     for region, commit in definitions:
         if not commit.commits or not isinstance(commit.value, Read):
@@ -148,12 +145,12 @@ class _Buffering:
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))
         assert isinstance(x, Read) and isinstance(y, Read)
-        lowered = lower_product(item, x, y, self._target)
+        copies, nodes = lower_product(item, x, y, self._target)
         depths = {stage.buffer: depth for stage, depth in item.depths.items()}
-        for nest in lowered.before:  # Weights are packed once, outside the loops that use them.
+        for nest in copies:  # Weights are packed once, outside the loops that use them.
             depth = max(region.floor, *(depths[read.source] for read in nest.store.reads))
             self._open[min(depth, len(self._open) - 1)].append(without_divisions(nest))
-        self._open[-1] += [lowered.kernel, *lowered.after]
+        self._open[-1] += nodes
 
 
 def _buffer(stage: Stage) -> Buffer:
@@ -167,10 +164,7 @@ def _address(stage: Stage, indices: Sequence[Index]) -> Index:
 
 def _axis_order(item: Definition, loops: Sequence[object]) -> list[int]:
     """The order of the stage's axes in which `loops` write it from front to back."""
-    place = {
-        axis: [loops.index(var) for var in index.variables]
-        for axis, index in enumerate(item.target)
-    }
+    place = {axis: [*map(loops.index, x.variables)] for axis, x in enumerate(item.target)}
     moving = iter(sorted((axis for axis in place if place[axis]), key=place.__getitem__))
     return [next(moving) if place[axis] else axis for axis in place]
 

@@ -14,10 +14,12 @@ rank.
 from __future__ import annotations
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from graphlib import TopologicalSorter
 from typing import TypeAlias
 
 from ...framework.context import Role
@@ -61,8 +63,7 @@ def fuse(
     if any(map(_communicates, nodes)):
         nodes = [*nodes, HostCall(Wait(last=True), (), (), None)]
     units = Scheduler(nodes, target).run()
-    users = Counter(buffer for unit in _all_units(units) for buffer in _own_buffers(unit))
-    users.update(kept)
+    users = Counter([*_uses(units), *kept])
     derived: dict[str, Size] = {}
 
     def is_private(buffer: Buffer) -> bool:
@@ -94,17 +95,13 @@ def _stores_nothing(step: Step) -> bool:
     return isinstance(step, RowKernel) and not step.sweeps
 
 
-def _all_units(units: Sequence[Unit]) -> Iterator[Unit]:
+def _uses(units: Sequence[Unit]) -> Iterator[Buffer]:
+    """Each buffer, once for every unit that uses it."""
     for unit in units:
-        yield unit
-        for region in unit.regions:
-            yield from _all_units(region)
-
-
-def _own_buffers(unit: Unit) -> set[Buffer]:
-    if isinstance(unit.nodes[0], ControlNode):
-        return {unit.nodes[0].condition}
-    return {buffer for node in unit.nodes for side in effects(node) for buffer in side}
+        if isinstance(first := unit.nodes[0], ControlNode):
+            yield from (first.condition, *(x for region in unit.regions for x in _uses(region)))
+        else:
+            yield from {buffer for node in unit.nodes for side in effects(node) for buffer in side}
 
 
 def effects(node: Node) -> Effects:
@@ -126,9 +123,12 @@ def effects(node: Node) -> Effects:
 
 def _can_stop(node: Node) -> bool:
     """Whether a run may end at this node: by an error, or by an interrupt."""
-    return (
-        node.store.can_fail if isinstance(node, Nest) else isinstance(node, (HostCall, ControlNode))
-    )
+    checks = isinstance(node, Nest) and node.store.can_fail
+    return checks or isinstance(node, (HostCall, ControlNode))
+
+
+def updates_state(node: Node) -> bool:
+    return isinstance(node, Nest) and node.store.buffer.kind is Kind.STATE
 
 
 def _communicates(node: Node) -> bool:
@@ -141,30 +141,28 @@ def _is_last_wait(node: Node) -> bool:
     return isinstance(node, HostCall) and isinstance(node.op, Wait) and node.op.last
 
 
+def _must_wait(node: Node, started: Sequence[HostCall]) -> bool:
+    if _is_last_wait(node) or (isinstance(node, HostCall) and node.op.binds):
+        return True
+    reads, writes = effects(node)
+    return any(call.outputs[0][0] in reads or call.inputs[0][0] in writes for call in started)
+
+
 def _overlapped(nodes: Sequence[Node]) -> list[Node]:
     """The nodes, with each collective left to travel until something needs its buffers."""
     result: list[Node] = []
     started: list[HostCall] = []
-    read, written = set[Buffer](), set[Buffer]()
-    for node in [*nodes, None]:
-        if started and (
-            node is None
-            or _is_last_wait(node)
-            or (isinstance(node, HostCall) and node.op.binds)
-            or not written.isdisjoint(effects(node)[0])
-            or not read.isdisjoint(effects(node)[1])
-        ):
-            if result[-1] is started[-1]:  # Nothing would run beside it.
+    for node, following in itertools.zip_longest(nodes, nodes[1:]):
+        if isinstance(node, HostCall) and node.op.communicates and node.outputs:
+            started.append(node := replace(node, overlaps=True))
+        result.append(node)
+        if started and (following is None or _must_wait(following, started)):
+            if node is started[-1]:  # Nothing would run beside it.
                 result[-1] = replace(started[-1], overlaps=False)
             inputs = tuple(held for call in started for held in call.inputs)
             outputs = tuple(held for call in started for held in call.outputs)
             result.append(HostCall(Wait(), inputs, outputs, None))
-            started, read, written = [], set(), set()
-        if isinstance(node, HostCall) and node.op.communicates and node.outputs:
-            started.append(node := replace(node, overlaps=True))
-            read.add(node.inputs[0][0])
-            written.add(node.outputs[0][0])
-        result += [] if node is None else [node]
+            started = []
     return result
 
 
@@ -172,141 +170,113 @@ class Scheduler:
     """Takes the ready node that comes first in the program, then all that can join its kernel."""
 
     def __init__(self, nodes: Sequence[Node], target: Target) -> None:
-        nodes = _overlapped(nodes)
-        self._nodes, self._target = nodes, target
-        self._votes = bool(nodes) and _is_last_wait(nodes[-1])
-        self._effects = [effects(node) for node in nodes]
-        # One more node than there are: the point after which nothing can fail.
-        self._safe = len(nodes)
-        self._waits = [0] * (len(nodes) + 1)
-        self._followers: list[list[int]] = [[] for _ in self._waits]
-        self._link()
+        self._nodes, self._target = _overlapped(nodes), target
+        self._positions = {node: at for at, node in enumerate(self._nodes)}
+        self._effects = {node: effects(node) for node in self._nodes}
         self._heap: list[tuple[int, int]] = []
-        self._ready_readers: dict[Buffer | None, dict[int, None]] = defaultdict(dict)
-        self._done = [False] * len(nodes)
-        self._units: list[Unit] = []
+        self._ready_readers: dict[Buffer | None, dict[Nest, None]] = defaultdict(dict)
+        self.unit_of: dict[Node, Unit] = {}  # for the nodes that have been placed
+        self.needs = dict(self._dependencies())  # leaving out the checks before an update
+        # None is one more node: the point after which nothing can fail.
+        self._order = TopologicalSorter[Node | None](dict.fromkeys([*self._nodes, None], ()))
+        for node, earlier in self.needs.items():
+            self._order.add(node, *earlier, *[None] * updates_state(node))
+            self._order.add(None, *[node] * _can_stop(node))
 
-    def _link(self) -> None:
+    def _dependencies(self) -> Iterator[tuple[Node, list[Node]]]:
+        """Each node, with those that it must follow."""
         writers: dict[Buffer, list[int]] = defaultdict(list)
         readers: dict[Buffer, list[int]] = defaultdict(list)
-        barrier, collective = 0, []
-        for at, (node, (reads, writes)) in enumerate(zip(self._nodes, self._effects, strict=True)):
+        binding, collective = [], []  # the last of each so far
+        for at, (node, (reads, writes)) in enumerate(self._effects.items()):
             earlier = {n for buffer in reads for n in writers[buffer]}
-            earlier.update(n for buffer in writes for n in readers[buffer])
+            earlier.update((n for buffer in writes for n in readers[buffer]), binding)
             if isinstance(node, HostCall) and node.op.binds:  # Any later node may need the new dim.
-                earlier.update(range(barrier, at))
-                barrier = at
-            elif isinstance(first := self._nodes[barrier], HostCall) and first.op.binds:
-                earlier.add(barrier)
-            if isinstance(node, Nest) and node.store.buffer.kind is Kind.STATE:
-                earlier.add(self._safe)
+                earlier.update(range(max(binding, default=0), at))
+                binding = [at]
             if _communicates(node):  # Every rank has them in the program's order.
                 earlier.update(collective)
                 collective = [at]
             if _is_last_wait(node):
                 earlier.update(n for n in range(at) if _can_stop(self._nodes[n]))
-            edges = [(n, at) for n in sorted(earlier)] + [(at, self._safe)] * _can_stop(node)
-            for before, after in edges:
-                self._followers[before].append(after)
-                self._waits[after] += 1
+            yield node, [self._nodes[n] for n in sorted(earlier)]
             for table, buffers in ((readers, reads), (writers, writes)):
                 for buffer in set(buffers):
                     table[buffer].append(at)
 
-    def _keys(self, at: int) -> list[Buffer | None]:
+    def _keys(self, node: Node) -> list[Buffer | None]:
         """The buffers by which it finds nests to fuse with. Those of one element share None."""
-        node, (reads, writes) = self._nodes[at], self._effects[at]
+        reads, writes = self._effects[node]
         if not isinstance(node, Nest):
             return list(writes)
         large = [buffer for buffer in reads if 4 * typical(buffer.size) > typical(node.count)]
         return [*large, *writes, *[None] * (node.count == 1)]
 
-    def _release(self, at: int) -> None:
-        if at == self._safe:
-            self._finish(at)
-            return
-        node = self._nodes[at]
+    def _note_ready(self) -> None:
+        for node in self._order.get_ready():
+            if node is None:
+                self._order.done(node)
+                self._note_ready()
+                continue
+            heapq.heappush(self._heap, (self._priority(node), self._positions[node]))
+            if isinstance(node, Nest):
+                for key in (*self._effects[node][0], *self._keys(node)):
+                    self._ready_readers[key][node] = None
+
+    def _priority(self, node: Node) -> int:
         # Small nests may be all that keeps a large one from joining a kernel, and updates free
         # their gradients while those are in cache.
         urgent = isinstance(node, Nest) and (
             typical(node.count) <= SMALL // 64 or any(op.role is Role.UPDATE for op in node.origins)
         )
         # Updates wait for the ranks' last meeting, and that for every check.
-        holds_up = _is_last_wait(node) or (self._votes and urgent and _can_stop(node))
-        heapq.heappush(self._heap, (-1 if holds_up else not urgent, at))
+        checks_first = urgent and _can_stop(node) and _is_last_wait(self._nodes[-1])
+        return -1 if checks_first or _is_last_wait(node) else not urgent
+
+    def _place(self, node: Node, unit: Unit) -> None:
+        unit.nodes.append(node)
+        self.unit_of[node] = unit
         if isinstance(node, Nest):
-            for key in (*self._effects[at][0], *self._keys(at)):
-                self._ready_readers[key][at] = None
-
-    def _finish(self, at: int) -> None:
-        for follower in self._followers[at]:
-            self._waits[follower] -= 1
-            if not self._waits[follower]:
-                self._release(follower)
-
-    def _take(self, at: int) -> None:
-        self._done[at] = True
-        for key in (*self._effects[at][0], *self._keys(at)):
-            self._ready_readers[key].pop(at, None)
-        self._finish(at)
+            for key in (*self._effects[node][0], *self._keys(node)):
+                self._ready_readers[key].pop(node, None)
+        self._order.done(node)
+        self._note_ready()
 
     def run(self) -> list[Unit]:
-        for at in [at for at, waits in enumerate(self._waits) if not waits]:
-            self._release(at)
+        units: list[Unit] = []
+        self._order.prepare()
+        self._note_ready()
         while self._heap:
-            _, at = heapq.heappop(self._heap)
-            if self._done[at]:
+            if (node := self._nodes[heapq.heappop(self._heap)[1]]) in self.unit_of:
                 continue
-            node = self._nodes[at]
-            self._take(at)
-            self._units.append(unit := Unit([node], self, len(self._units)))
+            units.append(unit := Unit([], self, len(units)))
+            self._place(node, unit)
             if isinstance(node, Nest):
-                self._grow(unit, RowGroup(node, self._target), at)
+                self._grow(unit, RowGroup(node, self._target))
             elif isinstance(node, Contraction) and not self._target.product_library:
-                self._grow(unit, EpilogueGroup(node), at)
+                self._grow(unit, EpilogueGroup(node))
             elif isinstance(node, ControlNode):
                 unit.regions = tuple(Scheduler(x, self._target).run() for x in node.regions)
-        assert all(self._done)
-        return self._units
+        return units
 
-    def _grow(self, unit: Unit, group: RowGroup | EpilogueGroup, first: int) -> None:
+    def _grow(self, unit: Unit, group: RowGroup | EpilogueGroup) -> None:
         """Offer the group each ready nest that shares data with one of its members."""
-        unit.group, members, nodes = group, [first], self._nodes
+        unit.group = group
         while len(unit.refused) < MOST_CANDIDATES:
-            keys = (key for member in members for key in self._keys(member))
-            found = (
-                next((n for n in self._ready_readers[key] if nodes[n] not in unit.refused), None)
-                for key in keys
-            )
-            if (at := min((n for n in found if n is not None), default=None)) is None:
+            queues = (self._ready_readers[key] for x in unit.nodes for key in self._keys(x))
+            heads = (next((x for x in queue if x not in unit.refused), None) for queue in queues)
+            if not (
+                nest := min(filter(None, heads), key=self._positions.__getitem__, default=None)
+            ):
                 break
-            nest = nodes[at]
-            assert isinstance(nest, Nest)
             # A failure is noticed only when its kernel has ended, so that kernel writes no state.
-            unsafe = nest.store.buffer.kind is Kind.STATE and any(map(_can_stop, unit.nodes))
+            unsafe = updates_state(nest) and any(map(_can_stop, unit.nodes))
             if reason := AFTER_CHECKS if unsafe else group.add(nest):
                 unit.refused[nest] = reason
             else:
-                members.append(at)
-                unit.nodes.append(nest)
-                self._take(at)
-
-    # For explaining the result
-
-    @cached_property
-    def unit_of(self) -> dict[Node, Unit]:
-        return {node: unit for unit in self._units for node in unit.nodes}
-
-    @cached_property
-    def needs(self) -> dict[Node, list[Node]]:
-        """The nodes that each one must follow, leaving out the checks before an update."""
-        found: dict[Node, list[Node]] = defaultdict(list)
-        for node, followers in zip(self._nodes, self._followers, strict=False):
-            for at in (at for at in followers if at != self._safe):
-                found[self._nodes[at]].append(node)
-        return found
+                self._place(nest, unit)
 
     @cached_property
     def last_check(self) -> int:
         """The turn of the last unit at which a run may fail."""
-        return max((x.turn for x in self._units if any(map(_can_stop, x.nodes))), default=-1)
+        return max((x.turn for node, x in self.unit_of.items() if _can_stop(node)), default=-1)

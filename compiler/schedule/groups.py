@@ -18,11 +18,10 @@ from dataclasses import replace
 from ...framework.types import dims
 from ...framework.types.dims import Size, ceil_divide, exact_quotient
 from ..ir import expr
-from ..ir.expr import Expr, Rewriter
 from ..ir.index import Index, Var, count_of, few, flatten, typical, unflatten
 from ..ir.loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
 from ..target import Target
-from .nests import Nest, merged_loops, sums_too_many
+from .nests import Nest, merged_loops, sums_too_many, with_reads_replaced
 
 MOST_MEMBERS = 24
 TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.
@@ -34,6 +33,7 @@ FULL = f"that kernel is full, with {MOST_MEMBERS} loops"
 ALONE = "one of them is a copy that rearranges an array, and runs best by itself"
 FEW_ROWS = "their loops have too few rows in common to keep the threads busy"
 CROSSES_ROWS = "a row of it needs other rows than its own, which other threads may be computing"
+LONG_SUMS = "one of them sums over its rows in parts, and shared rows would make those too long"
 OTHER_ORDER = "it does not go through the product element by element, in the product's own order"
 
 IsPrivate = Callable[[Buffer], bool]
@@ -47,20 +47,14 @@ def _conflicts(earlier: Nest, later: Nest) -> Iterable[tuple[Buffer, Index, Inde
                 yield buffer, writer.store.index, index
 
 
-def _origins(nests: Iterable[Nest], first: Origins = ()) -> Origins:
-    return tuple(dict.fromkeys([*first, *(op for nest in nests for op in nest.origins)]))
+def _origins(nests: Iterable[Nest]) -> Origins:
+    return tuple(dict.fromkeys(op for nest in nests for op in nest.origins))
 
 
 def _forwarded(store: Store, earlier: Sequence[Store]) -> Store:
     """Take what `earlier` stores write straight from their values, not from memory."""
-    known = {(s.buffer, s.index): s.value for s in earlier if s.combiner is None}
-
-    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
-        return known.get((buffer, at[0])) or expr.read(buffer, at)
-
-    if not any((read.source, read.at[0]) in known for read in store.reads):
-        return store
-    return store.rewritten(Rewriter({}, on_read))
+    known = {expr.read(s.buffer, [s.index]): s.value for s in earlier if s.combiner is None}
+    return with_reads_replaced(store, known)
 
 
 class RowGroup:
@@ -69,7 +63,9 @@ class RowGroup:
     def __init__(self, first: Nest, target: Target) -> None:
         self.members, self._target = [first], target
         self._row = Var(self._rows_of(first))
-        self._cuts = [_cut(first, self._row)]
+        cut = first.for_row(self._row)
+        assert cut is not None
+        self._cuts = [cut]
 
     def _rows_of(self, nest: Nest) -> Size:
         return count_of(nest.variables[: nest.row_loops]) if self._target.shares_rows else nest.rows
@@ -105,10 +101,8 @@ class RowGroup:
         found = [*self._cuts, nest.for_row(row)] if same else [m.for_row(row) for m in members]
         if len(cuts := [cut for cut in found if cut]) < len(members):
             return FEW_ROWS
-        if not all(_sums_briefly(cut, row) for cut in cuts):
-            return (
-                "one of them sums over its rows in parts, and shared rows would make those too long"
-            )
+        if any(x.chunks and (rows == 1 or sums_too_many(_terms_per_row(x))) for x in cuts):
+            return LONG_SUMS
         if not all(
             _in_row(written, buffer, row) and _in_row(read, buffer, row)
             for at in range(len(cuts) - 1 if same else 1, len(cuts))
@@ -143,21 +137,10 @@ class RowGroup:
         return RowKernel(row, rows, chunks, prologue, tuple(sweeps), _origins(self.members))
 
 
-def _cut(nest: Nest, row: Var) -> Nest:
-    cut = nest.for_row(row)
-    assert cut is not None
-    return cut
-
-
 def _terms_per_row(cut: Nest) -> Size:
     """How many terms one row adds, one by one, to each of its chunk's partial results."""
     has_columns = len(cut.parallel) < len(cut.variables)
     return count_of(cut.parallel) if cut.chunks and has_columns else 1
-
-
-def _sums_briefly(cut: Nest, row: Var) -> bool:
-    short = row.extent != 1 and not sums_too_many(_terms_per_row(cut))
-    return short or not cut.chunks
 
 
 def _in_row(index: Index, buffer: Buffer, row: Var) -> bool:
@@ -231,10 +214,9 @@ def _without_private(sweeps: Sequence[Sweep], row: Var, is_private: IsPrivate) -
         for store in filter(is_live, reversed(sweep.stores)):
             loaded.update(read.source for read in store.reads)
     scratch: dict[Buffer, tuple[Buffer, Index]] = {}
-    for buffer in loaded:
+    for buffer in filter(is_private, loaded if row.extent != 1 else ()):
         share = exact_quotient(buffer.size, row.extent)
-        fits = share is not None and typical(share) * buffer.dtype.itemsize <= LONGEST_SCRATCH
-        if share is not None and fits and row.extent != 1 and is_private(buffer):
+        if share is not None and typical(share) * buffer.dtype.itemsize <= LONGEST_SCRATCH:
             one_row = Buffer(buffer.name, buffer.dtype, share, Kind.SCRATCH)
             scratch[buffer] = one_row, row.index * -share
     live = (replace(sweep, stores=tuple(filter(is_live, sweep.stores))) for sweep in sweeps)
@@ -245,14 +227,12 @@ class EpilogueGroup:
     """A contraction, and elementwise nests that run on each tile of its result, in cache."""
 
     def __init__(self, head: Contraction) -> None:
-        self._head = head
-        self.members: list[Nest] = []
-        self._cuts = [Nest((), head.epilogue[0], ())]
+        self._head, self._cuts = head, [Nest((), head.epilogue[0], head.origins)]
 
     def add(self, nest: Nest) -> str | None:
         """Take the nest in and give None, or else say why not."""
         head, flat = self._head, self._cuts[0].store.index
-        if len(self.members) >= MOST_MEMBERS:
+        if len(self._cuts) > MOST_MEMBERS:
             return FULL
         if nest.alone:
             return ALONE
@@ -266,16 +246,14 @@ class EpilogueGroup:
             return "it checks its values, which a product's kernel cannot do"
         dense = {cut.store.buffer for cut in self._cuts if cut.store.index == flat}
         index = next((index for buffer, index in nest.accesses if buffer in dense), None)
-        if index is None:
-            return OTHER_ORDER
-        order = sorted(nest.variables, key=lambda var: -typical(index.terms.get(var, 0)))
+        steps = {} if index is None else index.terms
+        order = sorted(nest.variables, key=lambda var: -typical(steps.get(var, 0)))
         if flatten(order) != index:
             return OTHER_ORDER
         cut = nest.rewritten((), unflatten(flat, order))
         strides = [index.stride(head.column) for index in cut.store.indices]
         if strides[0] != 1 or None in strides or not all(_can_share(m, cut) for m in self._cuts):
             return OTHER_ORDER
-        self.members.append(nest)
         self._cuts.append(cut)
         return None
 
@@ -284,5 +262,4 @@ class EpilogueGroup:
         for cut in self._cuts:
             stores.append(_forwarded(cut.store, stores))
         kept = tuple(store for store in stores if not is_private(store.buffer))
-        origins = _origins(self.members, self._head.origins)
-        return replace(self._head, epilogue=kept, origins=origins)
+        return replace(self._head, epilogue=kept, origins=_origins(self._cuts))

@@ -55,7 +55,7 @@ def choose_inlining(top: Region) -> Inlining:
             may_be_unread = isinstance(item, (Product, Sorting))
             if not may_be_unread or item.stage in stored or sites[item.stage]:
                 result.live.add(item)
-                stored.update(read.source for read in _reads(item))
+                stored.update(read.source for read in reads_in(item))
                 stored.update([item.keys] if isinstance(item, Sorting) else [])
             continue
         stage, uses = item.stage, sites[item.stage]
@@ -81,7 +81,7 @@ def choose_inlining(top: Region) -> Inlining:
     return result
 
 
-def _reads(item: Item) -> list[Read]:
+def reads_in(item: Item) -> list[Read]:
     if isinstance(item, Definition):
         return item.reads()
     return reads_of([item.x, item.y]) if isinstance(item, Product) else []
@@ -106,7 +106,7 @@ def _cheap_stages(items: Iterable[Item]) -> dict[Stage, bool]:
     Such a stage does little arithmetic, on at most one large input. The work of the stages that
     only it reads counts as its own, since they will be inlined along with it.
     """
-    reads = {item: _reads(item) for item in items if not isinstance(item, (KernelCall, Choice))}
+    reads = {item: reads_in(item) for item in items if not isinstance(item, (KernelCall, Choice))}
     readers = Counter(source for found in reads.values() for source in {r.source for r in found})
     summaries: dict[Stage, tuple[int, frozenset[Stage]]] = {}
     cheap: dict[Stage, bool] = {}

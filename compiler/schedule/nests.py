@@ -14,7 +14,7 @@ the second combines those. Chunks depend on sizes alone, so the number of thread
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -24,18 +24,7 @@ from ...framework.types.dims import Size, exact_quotient
 from ...framework.types.dtypes import FLOAT32, FLOAT64
 from ..ir import expr
 from ..ir.expr import Expr, Read, Rewriter, cost_of
-from ..ir.index import (
-    Index,
-    Loaded,
-    Quotient,
-    Remainder,
-    Var,
-    count_of,
-    few,
-    flatten,
-    typical,
-    unflatten,
-)
+from ..ir.index import Index, Loaded, Quotient, Var, count_of, few, flatten, typical, unflatten
 from ..ir.loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 
 SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
@@ -144,16 +133,22 @@ def without_divisions(nest: Nest) -> Nest:
     """Split each loop whose variable is divided by something that divides its extent."""
     if nest.tiled:
         return nest
-    for atom in (atom for index in nest.store.indices for atom in index.atoms()):
-        if isinstance(atom, (Quotient, Remainder)):
-            for var, scale in atom.dividend.terms.items():
-                if isinstance(var, Var) and var in nest.variables:
-                    inner = exact_quotient(atom.divisor, scale)
-                    if not inner or not dims.is_at_most(0, inner):
-                        continue
-                    if (outer := exact_quotient(var.extent, inner)) and 1 not in (inner, outer):
-                        return without_divisions(nest.split(var, inner, outer))
+    for atom in (atom for index in nest.store.indices for atom in index.divisions()):
+        for var, scale in atom.dividend.terms.items():
+            if isinstance(var, Var) and var in nest.variables:
+                inner = exact_quotient(atom.divisor, scale)
+                outer = inner and dims.is_at_most(0, inner) and exact_quotient(var.extent, inner)
+                if inner and outer and 1 not in (inner, outer):
+                    return without_divisions(nest.split(var, inner, outer))
     return nest
+
+
+def with_reads_replaced(store: Store, values: Mapping[Read, Expr]) -> Store:
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        return values.get(found := expr.read(buffer, at), found)
+
+    unchanged = values.keys().isdisjoint(store.reads)
+    return store if unchanged else store.rewritten(Rewriter({}, on_read))
 
 
 def in_stripes(nest: Nest, cache_line: int) -> Nest:
@@ -173,22 +168,16 @@ def merged_loops(sweep: Sweep) -> Sweep:
     """Make one loop of each two neighbours that step through all memory as one."""
     for at in reversed(range(len(sweep.variables) - 1)):
         outer, inner = sweep.variables[at : at + 2]
-        indices = (index for store in sweep.stores for index in store.indices)
+        indices = [index for store in sweep.stores for index in store.indices]
+        indices += [atom.dividend for index in indices for atom in index.divisions()]
+        steps = ((x.terms.get(outer, 0), x.terms.get(inner, 0)) for x in indices)
         free = sweep.ordered.isdisjoint((outer, inner)) and not sweep.tiled
-        if free and all(_step_as_one(index, outer, inner) for index in indices):
+        if free and all(long == short * inner.extent for long, short in steps):
             both = Var(outer.extent * inner.extent)
             rewrite = Rewriter({outer: Index({}), inner: both.index})
             variables = (*sweep.variables[:at], both, *sweep.variables[at + 2 :])
             sweep = replace(sweep.rewritten(rewrite), variables=variables)
     return sweep
-
-
-def _step_as_one(index: Index, outer: Var, inner: Var) -> bool:
-    dividends = (a.dividend for a in index.atoms() if isinstance(a, (Quotient, Remainder)))
-    return all(
-        part.terms.get(outer, 0) == part.terms.get(inner, 0) * inner.extent
-        for part in (index, *dividends)
-    )
 
 
 def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:

@@ -16,11 +16,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ...framework.types import dims
-from ...framework.types.dims import Size, ceil_divide, exact_quotient
+from ...framework.types.dims import Size, ceil_divide, exact_quotient, is_at_most
 from ..ir import expr
 from ..ir.expr import Read, Rewriter
 from ..ir.index import ZERO, Index, Var, count_of, flatten, typical, unflatten, variables_of
-from ..ir.loops import Buffer, Contraction, Kind, Origins, Store
+from ..ir.loops import Buffer, Contraction, Kind, Store
 from ..ir.stages import Product
 from ..target import Target
 from .nests import SHORTEST_LAST_AXIS, Nest, memory_order, reduced_over
@@ -31,23 +31,11 @@ ENOUGH_TILES = 16
 LEAST_PER_PART = 1024
 
 
-@dataclass(frozen=True)
-class Lowered:
-    before: list[Nest]  # copies of the operands
-    kernel: Contraction
-    after: list[Nest]
-
-
-@dataclass(frozen=True)
 class _Loops:
     """Several of a product's variables, which its kernel runs as the one loop `flat`."""
 
-    variables: list[Var]
-    flat: Var
-
-    @staticmethod
-    def of(variables: list[Var]) -> _Loops:
-        return _Loops(variables, Var(count_of(variables)))
+    def __init__(self, variables: list[Var]) -> None:
+        self.variables, self.flat = variables, Var(count_of(variables))
 
 
 @dataclass(frozen=True)
@@ -60,58 +48,121 @@ class _Panels:
     inner_stride: Size
 
 
-def lower_product(product: Product, x: Read, y: Read, target: Target) -> Lowered:
-    """`x` and `y` are the product's operands as reads of buffers. Lays out the product's stage."""
-    stage, origins = product.stage, (product.origin,) if product.origin else ()
-    outer = variables_of(stage.axes)
-    a, b = _orient(outer, x, y)
-    columns = _Loops.of(_column_order([v for v in outer if v in b.variables - a.variables], b))
-    batches = _Loops.of([v for v in outer if v in b.variables & a.variables])
-    rows = _Loops.of(memory_order([v for v in outer if v not in b.variables], [a]))
-    inner = _Loops.of(memory_order(product.inner, [a]))
-    groups = (batches, rows, columns, inner)
-    as_flat = Rewriter(
-        {v: i for g in groups for v, i in unflatten(g.flat.index, g.variables).items()}
-    )
-
-    before: list[Nest] = []
-    width = target.panel_width(stage.dtype, columns.flat.extent)
+def lower_product(
+    product: Product, x: Read, y: Read, target: Target
+) -> tuple[list[Nest], list[Contraction | Nest]]:
+    """The copies of the operands `x` and `y`, and what computes the product. Lays out its stage."""
+    stage, (a, b) = product.stage, _orient(variables_of(product.stage.axes), x, y)
+    form = _MatrixForm(product, a, b)
+    batch, row, column, inner = (group.flat for group in form.groups)
+    width = target.panel_width(stage.dtype, column.extent)
     if target.product_library:
-        a, b = (
-            _as_matrices(x, batches, own, inner, as_flat, origins, before)
-            for x, own in ((a, rows), (b, columns))
-        )
-        panels = _columns(b.source, as_flat.index(b.at[0]), columns.flat, inner.flat)
+        a = form.as_matrices(a, form.rows)
+        panels = form.where_it_lies(form.as_matrices(b, form.columns))
     else:
-        if not _is_separable(a.at[0], [group.variables for group in groups]):
-            a = _copied(a, [*batches.variables, *rows.variables, *inner.variables], origins, before)
-        panels = _in_place(b.source, as_flat.index(b.at[0]), columns.flat, inner.flat, width)
-        if panels is None:
-            panels = _packed(b, batches, columns, inner, width, origins, before)
+        a, panels = form.separable(a), form.in_place(b, width) or form.packed(b, width)
 
-    whole = Buffer(stage.name, stage.dtype, stage.size)
-    loops = [var for group in groups for var in group.variables]
+    whole = result = Buffer(stage.name, stage.dtype, stage.size)
+    loops = [var for group in form.groups for var in group.variables]
     places = [[loops.index(var) for var in axis.variables] for axis in stage.axes]
     stage.lay_out(whole, sorted(range(len(places)), key=places.__getitem__))
-    part = Var(1 if target.product_library else _parts(*(group.flat for group in groups)))
-    result, after = (whole, []) if part.extent == 1 else _in_parts(whole, part, origins)
+    part, after = Var(1 if target.product_library else _parts(batch, row, column, inner)), []
+    if part.extent != 1:
+        result = Buffer(f"{whole.name}.partial", whole.dtype, part.extent * whole.size)
+        element = Var(whole.size)
+        added = reduced_over("add", [part], expr.read(result, [flatten([part, element])]))
+        after = [Nest((element,), Store(whole, element.index, added), form.origins)]
     total = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
-    moving = [var for var in (part, batches.flat, rows.flat, columns.flat) if var.extent != 1]
+    moving = [var for var in (part, batch, row, column) if var.extent != 1]
     kernel = Contraction(
-        part,
-        *(group.flat for group in groups),
-        inner_per_part=ceil_divide(inner.flat.extent, part.extent),
-        a=expr.read(a.source, [as_flat.index(a.at[0])]),
+        *(part, batch, row, column, inner),
+        inner_per_part=ceil_divide(inner.extent, part.extent),
+        a=expr.read(a.source, [form.index(a)]),
         b=panels.buffer,
         b_start=panels.start,
         panel_width=width,
         panel_stride=panels.panel_stride,
         inner_stride=panels.inner_stride,
         total=total,
-        epilogue=(Store(result, flatten(moving), expr.read(total, [columns.flat.index])),),
-        origins=origins,
+        epilogue=(Store(result, flatten(moving), expr.read(total, [column.index])),),
+        origins=form.origins,
     )
-    return Lowered(before, kernel, after)
+    return form.copies, [kernel, *after]
+
+
+class _MatrixForm:
+    """A product's loops in their four groups, and the copies that fit its operands to those."""
+
+    def __init__(self, product: Product, a: Read, b: Read) -> None:
+        outer, only_b = variables_of(product.stage.axes), b.variables - a.variables
+        self.columns = _Loops(_column_order([v for v in outer if v in only_b], b))
+        self.batches = _Loops([v for v in outer if v in b.variables & a.variables])
+        self.rows = _Loops(memory_order([v for v in outer if v not in b.variables], [a]))
+        self.inner = _Loops(memory_order(product.inner, [a]))
+        self.groups = self.batches, self.rows, self.columns, self.inner
+        self.origins = (product.origin,) if product.origin else ()
+        self.copies: list[Nest] = []
+        bindings = (unflatten(group.flat.index, group.variables) for group in self.groups)
+        self._as_flat = Rewriter({var: at for found in bindings for var, at in found.items()})
+
+    def index(self, x: Read) -> Index:
+        return self._as_flat.index(x.at[0])
+
+    def _copied(self, x: Read, slow: _Loops, fast: _Loops) -> Read:
+        variables = (*self.batches.variables, *slow.variables, *fast.variables)
+        copy = Buffer(f"{x.source.name}.copy", x.dtype, count_of(variables))
+        self.copies.append(Nest(variables, Store(copy, flatten(variables), x), self.origins))
+        return expr.read(copy, [flatten(variables)])
+
+    def separable(self, a: Read) -> Read:
+        """`a` if each term of its index depends on one group, and else such a copy."""
+        groups = [set(group.variables) for group in self.groups]
+        fits = all(any(atom.variables <= group for group in groups) for atom in a.at[0].terms)
+        return a if fits else self._copied(a, self.rows, self.inner)
+
+    def as_matrices(self, x: Read, own: _Loops) -> Read:
+        """`x` if it is evenly spaced matrices with contiguous rows or columns, or such a copy."""
+        terms, batch, inner = self.index(x).terms, self.batches.flat, self.inner
+        if terms.keys() <= {batch, own.flat, inner.flat} and is_at_most(0, terms.get(batch, 0)):
+            for fast, slow in ((inner.flat, own.flat), (own.flat, inner.flat)):
+                if terms.get(fast) == 1 and is_at_most(fast.extent, terms.get(slow, 0)):
+                    return x
+        by_columns = memory_order([*own.variables, *inner.variables], [x])[-1] in own.variables
+        return self._copied(x, inner, own) if by_columns else self._copied(x, own, inner)
+
+    def where_it_lies(self, b: Read) -> _Panels:
+        """With each column as a panel."""
+        index, column, inner = self.index(b), self.columns.flat, self.inner.flat
+        start = Rewriter({column: ZERO, inner: ZERO}).index(index)
+        return _Panels(b.source, start, index.terms.get(column, 0), index.terms.get(inner, 0))
+
+    def in_place(self, b: Read, width: int) -> _Panels | None:
+        index, column = self.index(b), self.columns.flat
+        stride = index.stride(self.inner.flat)
+        if stride is None or index.stride(column) != 1 or not exact_quotient(column.extent, width):
+            return None
+        near = abs(typical(stride)) * b.source.dtype.itemsize <= WIDEST_IN_PLACE
+        return replace(self.where_it_lies(b), panel_stride=width) if near else None
+
+    def packed(self, b: Read, width: int) -> _Panels:
+        """Copy b into panels of `width` columns, each contiguous, the last padded with zeros."""
+        batches, columns, inner = self.batches, self.columns, self.inner
+        panel, lane = Var(ceil_divide(columns.flat.extent, width)), Var(width)
+        panels = [panel] * (panel.extent != 1)
+        column = flatten([*panels, lane])
+        inside = [column * -1 + columns.flat.extent - 1]
+        value = Rewriter(unflatten(column, columns.variables))(b)
+        layout = [*batches.variables, *panels, *inner.variables, lane]
+        packed = Buffer(f"{b.source.name}.packed", b.dtype, count_of(layout))
+        store = Store(packed, flatten(layout), expr.guard(inside, value, expr.number(0, b.dtype)))
+        steps = memory_order(inner.variables, [b])
+        nest = Nest((*batches.variables, *panels, *steps, lane), store, self.origins, alone=True)
+        if b.at[0].stride(columns.variables[-1]) == 1:  # Then the source is read in its own order.
+            self.copies.append(replace(nest, variables=(*batches.variables, *steps, *panels, lane)))
+        else:
+            self.copies.append(tiled(nest, steps, [lane]) or nest)
+        stride = inner.flat.extent * width
+        return _Panels(packed, batches.flat.index * (panel.extent * stride), stride, width)
 
 
 def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:
@@ -136,93 +187,12 @@ def _column_order(variables: list[Var], b: Read) -> list[Var]:
     return [*(var for var in order if var is not longest), longest]
 
 
-def _is_separable(index: Index, groups: Sequence[Sequence[Var]]) -> bool:
-    return all(any(atom.variables <= set(group) for group in groups) for atom in index.terms)
-
-
-def _copied(x: Read, variables: list[Var], origins: Origins, nests: list[Nest]) -> Read:
-    copy = Buffer(f"{x.source.name}.copy", x.dtype, count_of(variables))
-    nests.append(Nest(tuple(variables), Store(copy, flatten(variables), x), origins))
-    return expr.read(copy, [flatten(variables)])
-
-
-def _as_matrices(
-    x: Read,
-    batches: _Loops,
-    own: _Loops,
-    inner: _Loops,
-    as_flat: Rewriter,
-    origins: Origins,
-    nests: list[Nest],
-) -> Read:
-    """`x` if it is evenly spaced matrices with contiguous rows or columns, and else such a copy."""
-    terms = as_flat.index(x.at[0]).terms
-    if terms.keys() <= {batches.flat, own.flat, inner.flat}:
-        for fast, slow in ((inner.flat, own.flat), (own.flat, inner.flat)):
-            apart = terms.get(fast) == 1 and dims.is_at_most(fast.extent, terms.get(slow, 0))
-            if apart and dims.is_at_most(0, terms.get(batches.flat, 0)):
-                return x
-    fastest = memory_order([*own.variables, *inner.variables], [x])[-1]
-    slow, fast = (inner, own) if fastest in own.variables else (own, inner)
-    return _copied(x, [*batches.variables, *slow.variables, *fast.variables], origins, nests)
-
-
-def _columns(source: Buffer, index: Index, column: Var, inner: Var) -> _Panels:
-    start = Rewriter({column: ZERO, inner: ZERO}).index(index)
-    return _Panels(source, start, index.terms[column], index.terms[inner])
-
-
-def _in_place(source: Buffer, index: Index, column: Var, inner: Var, width: int) -> _Panels | None:
-    stride = index.stride(inner)
-    if stride is None or index.stride(column) != 1 or not exact_quotient(column.extent, width):
-        return None
-    if abs(typical(stride)) * source.dtype.itemsize > WIDEST_IN_PLACE:
-        return None
-    return _Panels(source, Rewriter({column: ZERO, inner: ZERO}).index(index), width, stride)
-
-
-def _packed(
-    b: Read,
-    batches: _Loops,
-    columns: _Loops,
-    inner: _Loops,
-    width: int,
-    origins: Origins,
-    nests: list[Nest],
-) -> _Panels:
-    """Copy b into panels of `width` columns, each contiguous, the last one padded with zeros."""
-    panel, lane = Var(ceil_divide(columns.flat.extent, width)), Var(width)
-    panels = [panel] * (panel.extent != 1)
-    column = flatten([*panels, lane])
-    inside = [column * -1 + columns.flat.extent - 1]
-    value = Rewriter(unflatten(column, columns.variables))(b)
-    layout = [*batches.variables, *panels, *inner.variables, lane]
-    packed = Buffer(f"{b.source.name}.packed", b.dtype, count_of(layout))
-    store = Store(packed, flatten(layout), expr.guard(inside, value, expr.number(0, b.dtype)))
-    steps = memory_order(inner.variables, [b])
-    nest = Nest((*batches.variables, *panels, *steps, lane), store, origins, alone=True)
-    if b.at[0].stride(columns.variables[-1]) == 1:  # Then the source is read in its own order.
-        nests.append(replace(nest, variables=(*batches.variables, *steps, *panels, lane)))
-    else:
-        nests.append(tiled(nest, steps, [lane]) or nest)
-    stride = inner.flat.extent * width
-    return _Panels(packed, batches.flat.index * (panel.extent * stride), stride, width)
-
-
-def _in_parts(whole: Buffer, part: Var, origins: Origins) -> tuple[Buffer, list[Nest]]:
-    """A buffer for the result of each part, and the nest that adds them up."""
-    parts = Buffer(f"{whole.name}.partial", whole.dtype, part.extent * whole.size)
-    element = Var(whole.size)
-    total = reduced_over("add", [part], expr.read(parts, [flatten([part, element])]))
-    return parts, [Nest((element,), Store(whole, element.index, total), origins)]
-
-
 def _parts(batch: Var, row: Var, column: Var, inner: Var) -> Size:
     """Into how many parts to cut a long sum, when the result alone is too small to share out."""
     result = count_of([batch, row, column])
     if not isinstance(result, int) or typical(inner.extent) < 2 * LEAST_PER_PART:
         return 1
     wanted = ENOUGH_TILES // ceil_divide(result, 192 * 128)
-    if dims.is_at_most(wanted, 3):  # Then parts are not worth losing the epilogue.
+    if is_at_most(wanted, 3):  # Then parts are not worth losing the epilogue.
         return 1
     return dims.minimum(wanted, dims.maximum(inner.extent // LEAST_PER_PART, 1))

@@ -15,7 +15,6 @@ from dataclasses import replace
 from ...framework.types import dims
 from ...framework.types.dims import Size
 from ..ir.expr import Reduction, walk
-from ..ir.index import Index, Quotient, Remainder
 from ..ir.loops import Buffer, Contraction, Kind
 from .buffering import Node
 from .fusion import effects
@@ -33,9 +32,8 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
     chunk_counts: set[str | None] = set()  # dims of the compiler's own that are fixed numbers
 
     def is_fixed(buffer: Buffer) -> bool:
-        return buffer in prepared or (
-            buffer.kind in (Kind.STATE, Kind.LITERAL) and buffer not in writers
-        )
+        is_constant = buffer.kind in (Kind.STATE, Kind.LITERAL) and buffer not in writers
+        return is_constant or buffer in prepared
 
     def can_run_once(node: Node, target: Buffer) -> bool:
         if not isinstance(node, (Nest, Contraction)) or target.kind is not Kind.TEMPORARY:
@@ -47,10 +45,8 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
         return dims.symbols_of(_sizes(node)) <= {*chunk_counts, getattr(node, "chunks", None)}
 
     for node, (_, writes) in touched.items():
-        for buffer in writes:
-            if node is writers[buffer][-1] and all(
-                can_run_once(n, buffer) for n in writers[buffer]
-            ):
+        for buffer in (buffer for buffer in writes if node is writers[buffer][-1]):
+            if all(can_run_once(n, buffer) for n in writers[buffer]):
                 prepared.add(buffer)
                 chunk_counts.update(getattr(n, "chunks", None) for n in writers[buffer])
     once = {node for buffer in prepared for node in writers[buffer]}
@@ -74,13 +70,6 @@ def _sizes(node: Nest | Contraction) -> Iterator[Size]:
     yield store.buffer.size
     yield from (var.extent for var in variables)
     for index in (*store.indices, *indices):
-        yield from _index_sizes(index)
-
-
-def _index_sizes(index: Index) -> Iterator[Size]:
-    yield index.offset
-    for atom, scale in index.terms.items():
-        yield scale
-        if isinstance(atom, (Quotient, Remainder)):
-            yield atom.divisor
-            yield from _index_sizes(atom.dividend)
+        yield from (atom.divisor for atom in index.divisions())
+        for part in (index, *(atom.dividend for atom in index.divisions())):
+            yield from (part.offset, *part.terms.values())

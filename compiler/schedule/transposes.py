@@ -13,10 +13,10 @@ from dataclasses import replace
 
 from ...framework.types.dims import exact_quotient, is_at_most
 from ..ir import expr
-from ..ir.expr import Expr, Guard, Read, Rewriter, reads_of, walk
-from ..ir.index import Index, Var, count_of, flatten, typical, unflatten
+from ..ir.expr import Expr, Guard, Read, reads_of, walk
+from ..ir.index import Var, count_of, flatten, typical, unflatten
 from ..ir.loops import TILE, Buffer, Store
-from .nests import Nest
+from .nests import Nest, with_reads_replaced
 
 FEWEST_ELEMENTS = 1024
 STRIPE = 16  # One row of a transposing copy takes whole cache lines of this many elements.
@@ -45,7 +45,7 @@ def with_the_grain(nest: Nest, copies: dict[Hashable, Buffer]) -> list[Nest]:
     guards = (x for x in walk(nest.store.roots) if isinstance(x, Guard))
     guarded = set(reads_of(guard.value for guard in guards))
     before: list[Nest] = []
-    moved: dict[Expr, Expr] = {}
+    moved: dict[Read, Expr] = {}
     for read in (read for read in nest.store.reads if read not in guarded):
         (index,), loops = read.at, [var for var in nest.variables if var in read.variables]
         if len(loops) != len(index.terms) or any(var not in index.terms for var in loops):
@@ -56,13 +56,7 @@ def with_the_grain(nest: Nest, copies: dict[Hashable, Buffer]) -> list[Nest]:
             copies[key] = copy.store.buffer
         if key in copies:
             moved[read] = expr.read(copies[key], [flatten(loops)])
-
-    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
-        return moved.get(found := expr.read(buffer, at), found)
-
-    if moved:
-        nest = replace(nest, store=nest.store.rewritten(Rewriter({}, on_read)))
-    return [*before, nest]
+    return [*before, replace(nest, store=with_reads_replaced(nest.store, moved))]
 
 
 def _transposing_copy(read: Read, loops: list[Var], reader: Nest) -> Nest | None:

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import heapq
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from graphlib import TopologicalSorter
 from typing import NamedTuple
 
 from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import building_with
 from ...framework.operator import communicates
 from ...framework.rewrite import close, empty_like, rewrite_ops
-from ...framework.types.dims import evaluate, product
+from ...framework.types.dims import product
 from ...framework.types.dtypes import DType
-from ...ops.reduce.collectives import AllGather, AllReduce
+from ...ops.reduce.collectives import AllGather
 from ...ops.tensor.joining import concat, split_axis
 from ...ops.tensor.views import reshape
+from .shares import element_count
 
 BUCKET_BYTES = 4 << 20
 
@@ -29,10 +31,6 @@ class _Kind(NamedTuple):
     urgent: bool  # More is to be reduced after it, as after a batch norm's statistics.
 
 
-def _count(x: Variable) -> int:
-    return evaluate(product(x.shape), {})
-
-
 def _kinds(ops: Sequence[OperatorWithKernel]) -> dict[OperatorWithKernel, _Kind]:
     """The collectives that may be moved and joined."""
     kinds, awaited = {}, set[Variable]()
@@ -40,10 +38,10 @@ def _kinds(ops: Sequence[OperatorWithKernel]) -> dict[OperatorWithKernel, _Kind]
         urgent = not awaited.isdisjoint(op.outputs)
         if urgent or (communicates(op) and not isinstance(op, AllGather)):
             awaited.update(op.inputs)
-        if isinstance(op, (AllReduce, AllGather)) and op.alike and not op.symbols:
+        if op.alike and not op.symbols:
             (x,), (out,) = op.inputs, op.outputs
             if isinstance(size := product(x.shape), int) and size:
-                kinds[op] = _Kind(op.type, x.dtype, _count(out) // size, urgent)
+                kinds[op] = _Kind(op.type, x.dtype, element_count(out) // size, urgent)
     return kinds
 
 
@@ -55,47 +53,40 @@ def _in_buckets(
     A bucket leaves as soon as it is full, and what reads it waits until nothing else can run.
     """
     makers: dict[Variable | str | None, int] = {}
-    followers, waits = [[] for _ in ops], [0] * len(ops)
+    order = TopologicalSorter[int]()
     for at, op in enumerate(ops):
-        for before in {makers[key] for key in (*op.inputs, *op.symbols) if key in makers}:
-            followers[before].append(at)
-            waits[at] += 1
+        order.add(at, *{makers[key] for key in (*op.inputs, *op.symbols) if key in makers})
         makers.update(dict.fromkeys((*op.outputs, op.binds), at))
-    ready = sorted((op not in kinds, at) for at, op in enumerate(ops) if not waits[at])
+    ready: list[tuple[bool, int]] = []
     filling: dict[_Kind, list[int]] = defaultdict(list)
-    room: dict[_Kind, int] = {}
-    sent: dict[bool, list[int]] = {True: [], False: []}
-
-    def finish(at: int) -> None:
-        for follower in followers[at]:
-            waits[follower] -= 1
-            if not waits[follower]:
-                heapq.heappush(ready, (ops[follower] not in kinds, follower))
+    filled = Counter[_Kind]()  # in bytes
+    sent: dict[bool, list[int]] = defaultdict(list)  # by whether they are urgent
 
     def send(kind: _Kind) -> list[OperatorWithKernel]:
-        del room[kind]
+        del filled[kind]
         sent[kind.urgent] += filling[kind]
         return [ops[at] for at in filling.pop(kind)]
 
-    while ready or filling or any(sent.values()):
+    order.prepare()
+    while order.is_active():
+        for at in order.get_ready():
+            heapq.heappush(ready, (ops[at] not in kinds, at))
         if not ready:
-            urgent = bool(sent[True]) or any(kind.urgent for kind in filling)
+            urgent = True in sent or any(kind.urgent for kind in filling)
             yield from [send(kind) for kind in list(filling) if kind.urgent == urgent]
-            while sent[urgent]:
-                finish(sent[urgent].pop())
+            order.done(*sent.pop(urgent))
         elif kind := kinds.get(ops[at := heapq.heappop(ready)[1]]):
             filling[kind].append(at)
-            size = _count(ops[at].outputs[0]) * kind.dtype.itemsize
-            room[kind] = room.get(kind, BUCKET_BYTES) - size
-            yield from [send(kind)] if room[kind] <= 0 else []
+            filled[kind] += element_count(ops[at].outputs[0]) * kind.dtype.itemsize
+            yield from [send(kind)] if filled[kind] >= BUCKET_BYTES else []
         else:
             yield [ops[at]]
-            finish(at)
+            order.done(at)
 
 
 def _joined(ops: Sequence[OperatorWithKernel], xs: list[Variable], copies: int) -> list[Variable]:
     """The results of several collectives, from one."""
-    first, counts = ops[0], [_count(x) for x in xs]
+    first, counts = ops[0], [element_count(x) for x in xs]
     with building_with(role=first.role, location=first.location):
         flat = concat([reshape(x, [count]) for x, count in zip(xs, counts, strict=True)])
         if isinstance(first, AllGather):

@@ -7,9 +7,10 @@ is pruned. A collective is added only where an op needs a placement that is not 
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeAlias
 
 from ... import ops
 from ...framework import Block, OperatorWithKernel, Variable
@@ -18,17 +19,17 @@ from ...framework.rewrite import close, rewrite_ops
 from ...framework.runtime.job import current_job
 from ...framework.types.dims import Size, product, symbols_of
 from ...framework.types.shapes import TensorType, replaced
-from ...ops.control.blocks import ControlFlowOp
 from ...ops.control.branches import Cond
 from ...ops.control.loops import LoopOp, Scan, WhileLoop
 from ...ops.reduce.collectives import AllGather, AllReduce, summable
 from ...ops.reduce.reduction import ReduceOp
 from ...ops.tensor.creation import Full
 from ...ops.tensor.indexed import IndexedOp
-from ...ops.tensor.views import Expand, Reshape, slice_axis
-from ...ops.tensor.windows import Unfold
+from ...ops.tensor.views import Reshape, slice_axis
 from ..ir.index import typical
 from .placement import PARTIAL, WHOLE, Batch, Placement, Rows
+
+Placed: TypeAlias = dict[Placement, Variable]  # one value, in each placement that is at hand
 
 
 @dataclass(eq=False)
@@ -36,8 +37,8 @@ class Value:
     """What a variable of the source becomes."""
 
     source: Variable
-    free: dict[Placement, Variable] = field(default_factory=dict)  # with no more communication
-    converted: dict[Placement, Variable] = field(default_factory=dict)
+    free: Placed = field(default_factory=dict)  # with no more communication
+    converted: Placed = field(default_factory=dict)
 
     @property
     def rows(self) -> Rows | None:
@@ -59,7 +60,7 @@ class Spreader:
     def __init__(self, batch: Batch) -> None:
         self._batch = batch
 
-    def value(self, source: Variable, free: dict[Placement, Variable]) -> Value:
+    def value(self, source: Variable, free: Placed) -> Value:
         value = Value(source, free)
         if WHOLE in free and not value.rows and (rows := self._batch.rows_of(source.shape)):
             free[rows] = self.placed(value, rows)
@@ -110,80 +111,67 @@ class Spreader:
     def _copy(
         self,
         op: OperatorWithKernel,
-        inputs: Sequence[Variable],
-        placements: Sequence[Placement],
+        values: Sequence[Value],
+        needs: Iterable[Placement],
+        gives: Iterable[Placement],
         **changes: Any,
-    ) -> Sequence[Variable]:
+    ) -> list[Placed]:
         """It keeps its id, and its conditions on sizes, which speak of the whole batch."""
-        block, new = current_block(), op.with_attributes(**changes)
-        types = [
-            TensorType(self._batch.own_shape(x.shape, placement), x.dtype)
-            for x, placement in zip(op.outputs, placements, strict=True)
-        ]
-        new.inputs = tuple(inputs)
+        block, batch, results = (
+            current_block(),
+            self._batch,
+            [*zip(op.outputs, gives, strict=False)],
+        )
+        types = [TensorType(batch.own_shape(x.shape, where), x.dtype) for x, where in results]
+        if "shape" in op.attribute_names and isinstance(results[0][1], Rows):
+            changes["shape"] = types[0].shape
+        new = op.with_attributes(inputs=tuple(map(self.placed, values, needs)), **changes)
         if op.part_of and op.part_of.requirements != op.requirements:
             new.requirements = tuple(dict.fromkeys([*op.part_of.requirements, *op.requirements]))
         new.symbols = op.symbols | symbols_of(size for x in types for size in x.shape)
-        if isinstance(op, ControlFlowOp):
-            new.symbols |= symbols_of([self._batch.own, self._batch.start])
+        if op.blocks():
+            new.symbols |= symbols_of([batch.own, batch.start])
         block.append(new, types, [block.free_name(x.name) for x in op.outputs])
-        return new.outputs
+        return [{where: x} for (_, where), x in zip(results, new.outputs, strict=True)]
 
-    def _as(
-        self,
-        op: OperatorWithKernel,
-        values: Sequence[Value],
-        needs: Sequence[Placement],
-        gives: Placement,
-        **changes: Any,
-    ) -> list[dict[Placement, Variable]]:
-        inputs = [self.placed(value, need) for value, need in zip(values, needs, strict=True)]
-        return [{gives: x} for x in self._copy(op, inputs, [gives] * len(op.outputs), **changes)]
-
-    def _op(self, op: OperatorWithKernel, values: list[Value]) -> list[dict[Placement, Variable]]:
+    def _op(self, op: OperatorWithKernel, values: list[Value]) -> list[Placed]:
         if isinstance(op, Cond):
             return self._cond(op, values)
         if isinstance(op, LoopOp):
             return self._loop(op, values)
         is_whole = all(WHOLE in value.free for value in values)
         if _keeps_partial_sums(op) and all(PARTIAL in value.free for value in values):
-            results = self._as(op, values, [PARTIAL] * len(values), PARTIAL)
+            results = self._copy(op, values, repeat(PARTIAL), [PARTIAL])
         else:
             results = self._by_rows(op, values, is_whole)
         # After a product the whole form is dropped, lest every rank go on with all the work.
         if results and (op.is_product or not is_whole):
             return results
-        whole = self._as(op, values, [WHOLE] * len(values), WHOLE)
+        whole = self._copy(op, values, repeat(WHOLE), repeat(WHOLE))
         if isinstance(op, Full) and op.value == 0:
             whole[0][PARTIAL] = whole[0][WHOLE]
         return [a | b for a, b in zip(results, whole, strict=True)] if results else whole
 
-    def _by_rows(
-        self, op: OperatorWithKernel, values: list[Value], is_whole: bool
-    ) -> list[dict[Placement, Variable]]:
+    def _by_rows(self, op: OperatorWithKernel, values: list[Value], is_whole: bool) -> list[Placed]:
         """The results, if the op can follow the rows of one of its inputs."""
         if isinstance(op, Reshape):
             rows, shape = values[0].rows, op.outputs[0].shape
             after = rows and self._batch.reshaped(rows, op.inputs[0].shape, shape)
-            if not rows or not after:
-                return []
-            return self._as(op, values, [rows], after, shape=self._batch.own_shape(shape, after))
+            return self._copy(op, values, [rows], [after]) if rows and after else []
         if isinstance(op, IndexedOp) and op.role is Role.UPDATE:
             return []  # Each rank updates all rows of a table that the batch has looked up.
         for lead in sorted(values, key=lambda value: WHOLE in value.free):
             if lead.rows and (found := _follow(op, values, lead, lead.rows)):
                 needs, rows = found
                 if rows:
-                    shape = self._batch.own_shape(op.outputs[0].shape, rows)
-                    changes = {"shape": shape} if "shape" in op.attributes else {}
-                    return self._as(op, values, needs, rows, **changes)
+                    return self._copy(op, values, needs, repeat(rows))
                 if op.is_product or not is_whole:
                     return self._combined(op, values, needs)
         return []
 
     def _combined(
         self, op: OperatorWithKernel, values: list[Value], needs: list[Placement]
-    ) -> list[dict[Placement, Variable]]:
+    ) -> list[Placed]:
         """The results of an op that makes one of all rows."""
         labels = op.axis_labels()
         assert labels is not None
@@ -191,17 +179,16 @@ class Spreader:
             group = next(x for x in op.linear_inputs if any(needs[at] is not WHOLE for at in x))
             bases = [at for at in group if needs[at] is WHOLE]  # what the terms are added onto
             if bases:  # An embedding's gradient travels as rows if they are fewer than the table's.
-                table, rows = (
-                    typical(product(op.inputs[at].shape)) for at in (bases[0], group[-1])
-                )
-                if rows < table or any(PARTIAL not in values[at].free for at in bases):
+                sizes = [typical(product(x.shape)) for x in op.inputs]
+                fewer = sizes[group[-1]] < sizes[bases[0]]
+                if fewer or any(PARTIAL not in values[at].free for at in bases):
                     return []
             needs = [PARTIAL if at in bases else need for at, need in enumerate(needs)]
-            return self._as(op, values, needs, PARTIAL)
+            return self._copy(op, values, needs, [PARTIAL])
         if not isinstance(op, ReduceOp):
             return []
         changes = {"allow_empty": True} if "allow_empty" in op.attributes else {}
-        own = self._as(op, values, needs, WHOLE, **changes)[0][WHOLE]
+        own = self._copy(op, values, needs, [WHOLE], **changes)[0][WHOLE]
         each = gathered(ops.unsqueeze(own, 0), current_job().size)
         return [{WHOLE: type(op)(axes=(0,))(each)}]
 
@@ -222,28 +209,16 @@ class Spreader:
         with building_with(block=block):
             return close(block, map(self.placed, results, wanted))
 
-    def _control(
-        self,
-        op: OperatorWithKernel,
-        values: list[Value],
-        needs: Sequence[Placement],
-        gives: Sequence[Placement],
-        **blocks: Block,
-    ) -> list[dict[Placement, Variable]]:
-        inputs = [self.placed(value, need) for value, need in zip(values, needs, strict=True)]
-        outputs = self._copy(op, inputs, gives, **blocks)
-        return [{placement: x} for placement, x in zip(gives, outputs, strict=True)]
-
-    def _cond(self, op: Cond, values: list[Value]) -> list[dict[Placement, Variable]]:
+    def _cond(self, op: Cond, values: list[Value]) -> list[Placed]:
         needs = [value.rows or WHOLE for value in values]
         (first, ones), (second, others) = (
             self._block(branch, needs[1:]) for branch in (op.if_true, op.if_false)
         )
         gives = [_common(*pair) for pair in zip(ones, others, strict=True)]
         if_true, if_false = self._close(first, ones, gives), self._close(second, others, gives)
-        return self._control(op, values, needs, gives, if_true=if_true, if_false=if_false)
+        return self._copy(op, values, needs, gives, if_true=if_true, if_false=if_false)
 
-    def _loop(self, op: LoopOp, values: list[Value]) -> list[dict[Placement, Variable]]:
+    def _loop(self, op: LoopOp, values: list[Value]) -> list[Placed]:
         count, needs = op.carries, [value.rows or WHOLE for value in values]
         sequences = range(count, count + op.sequences) if isinstance(op, Scan) else ()
         for at, value in enumerate(values):
@@ -263,7 +238,7 @@ class Spreader:
         if isinstance(op, WhileLoop):
             blocks["condition"] = self._close(*self._block(op.condition, needs), [WHOLE])
             ys = [WHOLE]
-        return self._control(op, values, needs, [*carried, *(_shifted(y, 1) for y in ys)], **blocks)
+        return self._copy(op, values, needs, [*carried, *(_shifted(y, 1) for y in ys)], **blocks)
 
 
 def _keeps_partial_sums(op: OperatorWithKernel) -> bool:
@@ -275,7 +250,7 @@ def _keeps_partial_sums(op: OperatorWithKernel) -> bool:
         return False
     x, out = op.inputs[0], op.outputs[0]
     rounds = out.dtype != x.dtype and out.dtype.itemsize <= x.dtype.itemsize
-    return not rounds and not isinstance(op, (Expand, Unfold))
+    return not rounds and not op.repeats_elements
 
 
 def _follow(

@@ -47,11 +47,9 @@ def _shared_state(name: str, dtype: DType, default: float, given: float | None) 
 
 def skip_overflows(block: Block) -> None:
     """If the program scales its loss, make all its updates so far depend on finite gradients."""
-    if SCALE not in block.vars:
+    if SCALE not in block.vars or not (gradients := _applied_gradients(block)):
         return
     scale, interval, good = (block.vars[name] for name in (SCALE, INTERVAL, GOOD_STEPS))
-    if not (gradients := _applied_gradients(block)):
-        return
     writes = [op for state, op in block.writes.items() if not stays_in_test(state)]
     block.remove(writes)
     if FINITE in block.vars:  # of an earlier `minimize`

@@ -117,6 +117,7 @@ class Expand(ViewOp):
     """Broadcasts to a shape. Here alone, a named dim may turn out to be 1 or the wanted size."""
 
     type = "expand"
+    repeats_elements = True
     shape: Shape
 
     def axis_labels(self) -> AxisLabels:

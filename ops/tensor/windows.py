@@ -39,6 +39,7 @@ class Unfold(WindowOp, ViewOp):
     """Windows of `size` elements, `step` apart along an axis, laid out in a new last axis."""
 
     type = "unfold"
+    repeats_elements = True
     size: int
 
     def infer(self, x: Variable) -> TensorType:
