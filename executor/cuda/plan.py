@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -28,13 +28,15 @@ from .target import cuda_target
 MOST_KEPT = 128  # forms of feed, and sets of graphs
 UNFINISHED = -1  # in the host's copy of the failure flag, until the last graph overwrites it
 
+_Inputs: TypeAlias = dict[Any, Buffer | None]  # by the feed's key, or None if it is not needed
+
 
 @dataclass(frozen=True)
 class _Form:
     """What follows from the names, shapes, dtypes and whereabouts of feeds that were checked."""
 
     layout: Layout
-    inputs: dict[Any, Buffer | None]  # by the feed's key, with None for those that are not needed
+    inputs: _Inputs
     shapes: list[tuple[int, ...] | None]  # of the fetches, or None where the run decides it
 
 
@@ -71,7 +73,6 @@ class CUDAPlan(CompiledPlan):
         driver, workspace = self._driver, self._workspace
         with driver.active():
             form, own = self._take_feeds(feed)
-            layout = form.layout
             for buffer, shape in zip(self.loops.outputs, form.shapes, strict=True):
                 if shape is not None and not self._return_numpy:
                     own[buffer] = allocate(driver, shape, buffer.dtype)
@@ -80,11 +81,9 @@ class CUDAPlan(CompiledPlan):
                 buffer, replica = self._buffers[state], replica_of(driver, scope, state)
                 replica.ahead |= buffer in self.assembly.written
                 states[buffer] = replica.address
-            workspace.outgoing(layout, self.loops.key, ())[...] = signed(self.key(scope))
-            workspace.outgoing(layout, FAILED, ())[...] = 0
-            execution = DeviceExecution(
-                workspace, self._late_checks, layout, own, states, self._graphs
-            )
+            workspace.outgoing(self.loops.key, ())[...] = signed(self.key(scope))
+            workspace.outgoing(FAILED, ())[...] = 0
+            execution = DeviceExecution(workspace, self._late_checks, own, states, self._graphs)
             if not self._execute(execution, scope):
                 return self._after_failure(feed, scope)
             return [self._fetch(execution, at, shape) for at, shape in enumerate(form.shapes)]
@@ -92,13 +91,12 @@ class CUDAPlan(CompiledPlan):
     def _take_feeds(self, feed: Mapping[Any, Any]) -> tuple[_Form, dict[Buffer, DeviceArray]]:
         """Stage the feeds that are on the host, and give those that are not."""
         lent = borrowed_feeds(self._driver, feed)
-        form = self._forms.find(_form_key(feed, lent))
-        if form is None:
+        if (form := self._forms.find(_form_key(feed, lent))) is None:
             feed, lent, form = self._check_feeds(feed, lent)
         self._workspace.use(form.layout)
         for key, buffer in form.inputs.items():
             if buffer and key not in lent:
-                self._workspace.outgoing(form.layout, buffer, feed[key].shape)[...] = feed[key]
+                self._workspace.outgoing(buffer, feed[key].shape)[...] = feed[key]
         return form, {b: lent[key] for key, b in form.inputs.items() if b and key in lent}
 
     def _check_feeds(
@@ -106,34 +104,26 @@ class CUDAPlan(CompiledPlan):
     ) -> tuple[dict[Any, Any], dict[Any, DeviceArray], _Form]:
         """The feeds as declared. One on the device that needs a cast goes through the host."""
         usable = {key: x for key, x in lent.items() if x.dtype == self._declared_dtype(key)}
-        stand_ins = {
-            key: np.broadcast_to(np.zeros((), x.dtype), x.shape)
-            if key in usable
-            else to_host(self._driver, x)
-            for key, x in lent.items()
-        }
-        arrays, sizes = self.check({**feed, **stand_ins})
+        moved = {key: to_host(self._driver, x) for key, x in lent.items() if key not in usable}
+        stand_ins = {k: np.broadcast_to(np.zeros((), x.dtype), x.shape) for k, x in usable.items()}
+        arrays, sizes = self.check({**feed, **moved, **stand_ins})
         checked = dict(zip(feed, arrays.values(), strict=True))
         inputs = dict(zip(feed, map(self._buffers.get, arrays), strict=True))
-        key = _form_key(checked, usable)
-        form = self._forms.get(key, lambda: self._form(inputs, usable, sizes))
+        staged = {buffer for key, buffer in inputs.items() if buffer and key not in usable}
+        form = self._forms.get(
+            _form_key(checked, usable), lambda: self._form(inputs, staged, sizes)
+        )
         return checked, usable, form
 
     def _declared_dtype(self, key: Any) -> DType | None:
         x = self.program.global_block().vars.get(key.name if isinstance(key, Variable) else key)
         return None if x is None else x.dtype
 
-    def _form(
-        self,
-        inputs: dict[Any, Buffer | None],
-        lent: Mapping[Any, DeviceArray],
-        sizes: Mapping[str, int],
-    ) -> _Form:
+    def _form(self, inputs: _Inputs, staged: set[Buffer], sizes: Mapping[str, int]) -> _Form:
         shapes = [
             None if dims.symbols_of(x.shape) & self._late else dims.evaluate_shape(x.shape, sizes)
             for x in self.fetches
         ]
-        staged = {buffer for key, buffer in inputs.items() if buffer and key not in lent}
         if self._return_numpy:
             pairs = zip(self.loops.outputs, shapes, strict=True)
             staged.update(buffer for buffer, shape in pairs if shape is not None)
@@ -142,7 +132,7 @@ class CUDAPlan(CompiledPlan):
     def _fetch(self, execution: DeviceExecution, at: int, shape: tuple[int, ...] | None) -> Array:
         buffer = self.loops.outputs[at]
         if shape is not None and self._return_numpy:
-            return self._workspace.incoming(execution.layout, buffer, shape).copy()
+            return self._workspace.incoming(buffer, shape).copy()
         shape = dims.evaluate_shape(self.fetches[at].shape, execution.sizes)
         if all(shape):
             array = execution.own[buffer].reshape(shape)
@@ -152,7 +142,7 @@ class CUDAPlan(CompiledPlan):
 
     def _execute(self, execution: DeviceExecution, scope: Scope) -> bool:
         """Tell whether all went well. The last graph makes all updates, so none can be cut off."""
-        flag = self._workspace.incoming(execution.layout, FAILED, ())
+        flag = self._workspace.incoming(FAILED, ())
         flag[...] = UNFINISHED
         try:
             execution.run(self.observer)

@@ -15,6 +15,7 @@ import numpy as np
 from ...compiler.passes.equal_dims import equal_dims, with_sizes
 from ...compiler.spmd.placement import WHOLE, Batch, Placement, Rows
 from ...compiler.spmd.shares import share_name, share_type, shareable, with_shares
+from ...compiler.spmd.spreading import Spreader
 from ...framework import Block, Data, Program, State, Variable
 from ...framework.context import building_with
 from ...framework.errors import ArgumentError, FeedError, ProgramError, suggest
@@ -98,9 +99,7 @@ class ParallelProgram(Program):
     is_part = True
 
     def __init__(self, source: Program, batch: Size, shards: bool) -> None:
-        # Most programs never need these, so `import opgraph` does not load them.
-        from ...compiler.passes.selection import decompose
-        from ...compiler.spmd.spreading import Spreader
+        from ...compiler.passes.selection import decompose  # `import opgraph` does not load it.
 
         super().__init__(source.seed, source.default_dtype)
         self.source, self.batch, self.shards, self.scope = source, batch, shards, source.scope
@@ -135,12 +134,10 @@ class ParallelProgram(Program):
             self._block.declare(Data(self._block, SIZES, TensorType(sizes, UINT8)))
             self._spreader.spread(graph, values)
         self._values = {x.lineage: values[y] for x, y in zip(variables, graph.outputs, strict=True)}
-        kept = [x for value in self._values.values() for x in value.free.values()]
-        self._block.keep_only(kept)
+        own = self._block
+        own.keep_only([x for value in self._values.values() for x in value.free.values()])
         for value in self._values.values():
-            value.converted = {
-                k: x for k, x in value.converted.items() if x.name in self._block.vars
-            }
+            value.converted = {k: x for k, x in value.converted.items() if x.name in own.vars}
 
     def _declare(self, original: Variable, x: Variable, rows: Batch) -> dict[Placement, Variable]:
         own, placement = copy.copy(original), WHOLE
@@ -224,9 +221,7 @@ class ParallelProgram(Program):
         if count is None:
             return feed
         if isinstance(self.batch, int) and sum(counts) != self.batch:
-            raise FeedError(
-                f"the inputs take {self.batch} rows in all, but were fed {list(counts)}"
-            )
+            raise FeedError(f"the inputs take {self.batch} rows in all, but were fed {[*counts]}")
         start, totals = sum(counts[: self._ranks.rank]), [sum(counts)] * (1 + len(self._aliases))
         return {**feed, SIZES: np.empty((0, start, count, *totals), UINT8)}
 
@@ -282,6 +277,4 @@ def _digest(block: Block, *options: object) -> str:
         else:
             yield value.tobytes() if isinstance(value, np.ndarray) else ascii(value).encode()
 
-    import hashlib  # It is slow to import.
-
-    return hashlib.sha256(b"".join(parts((block, *options)))).hexdigest()[:8]
+    return f"{zlib.crc32(b''.join(parts((block, *options)))):08x}"

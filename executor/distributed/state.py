@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -16,16 +16,16 @@ from ...ops.reduce.collectives import AllGather, AllReduce
 from .ranks import ranks
 
 
-def _held_by_first(scope: Scope, states: Sequence[State]) -> list[bool]:
-    return ranks().from_first(np.array([x.name not in scope.released for x in states])).tolist()
+def _held_by_first(scope: Scope, states: Sequence[State], held: bool = True) -> Iterator[State]:
+    """Those that rank 0 has whole, or else the others."""
+    own = np.array([(x.name not in scope.released) == held for x in states])
+    return itertools.compress(states, ranks().from_first(own))
 
 
 def hand_out(scope: Scope, states: Sequence[State], shared: Collection[str]) -> None:
     """Give every rank rank 0's value of each state that it has whole, or a share of that."""
     job = ranks()
-    for state, held in zip(states, _held_by_first(scope, states), strict=True):
-        if not held:
-            continue
+    for state in _held_by_first(scope, states):
         shape = evaluate_shape(state.shape, {})
         value = job.from_first(np.empty(shape, state.dtype) if job.rank else scope.storage(state))
         scope.declare(state)
@@ -48,13 +48,11 @@ def set_on_any_rank(scope: Scope, states: Sequence[State]) -> list[State]:
 def collect(scope: Scope, states: Sequence[State]) -> None:
     """Make those that are in shares whole again on rank 0."""
     job = ranks()
-    for state, held in zip(states, _held_by_first(scope, states), strict=True):
-        if not held:
-            share = scope[share_name(state.name)]
-            flat = np.empty(share.size * job.size, share.dtype)
-            job.exchange(AllGather(length=flat.size), share, flat)
-            if not job.rank:
-                scope[state.name] = flat[: element_count(state)].reshape(
-                    evaluate_shape(state.shape, {})
-                )
-                scope.unshared.discard(state.name)
+    for state in _held_by_first(scope, states, held=False):
+        share = scope[share_name(state.name)]
+        flat = np.empty(share.size * job.size, share.dtype)
+        job.exchange(AllGather(length=flat.size), share, flat)
+        if not job.rank:
+            shape = evaluate_shape(state.shape, {})
+            scope[state.name] = flat[: element_count(state)].reshape(shape)
+            scope.unshared.discard(state.name)

@@ -10,7 +10,7 @@ from gpu.table import BATCHES, programs_of, texts_of
 from opgraph.compiler.ir.loops import Buffer, Sort
 from opgraph.executor.cuda.codegen.prelude import module_text
 from opgraph.executor.cuda.codegen.sorting import sort_passes
-from opgraph.executor.cuda.runtime.driver import compile_cubin
+from opgraph.executor.cuda.runtime.driver import compile_module
 from opgraph.framework.types.dtypes import INT64
 
 _compiled = set()
@@ -20,7 +20,7 @@ def compiles(texts):
     """Rows of the table share many kernels, so each is compiled once."""
     new = [text for text in dict.fromkeys(texts) if text not in _compiled]
     text, names = module_text(new)
-    cubin = compile_cubin(text, "sm_90")
+    cubin = compile_module(text, "sm_90")
     _compiled.update(new)
     return cubin.startswith(b"\x7fELF") and all(
         f".text.{name}\0".encode() in cubin for name in names

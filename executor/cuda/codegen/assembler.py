@@ -11,7 +11,6 @@ from ....compiler.ir.loops import (
     Contraction,
     HostCall,
     Kernel,
-    Kind,
     LoopProgram,
     RowKernel,
     Sort,
@@ -33,15 +32,14 @@ class Assembly(Schedule):
     def __init__(self, program: LoopProgram, target: Target, tf32: bool = False) -> None:
         self._target, self._tf32 = target, tf32
         super().__init__(program)
-        steps = self.steps
-        self.sources = {step: row_source(step) for step in steps if isinstance(step, RowKernel)}
+        self.sources = {
+            step: row_source(step) for step in self.steps if isinstance(step, RowKernel)
+        }
         self._spares: dict[Sort, Buffer] = {}
-        for sort in (step for step in steps if isinstance(step, Sort)):
+        for sort in (step for step in self.steps if isinstance(step, Sort)):
             spare = self._spares[sort] = Buffer("spare", INT64, sort.order.size)
             self.lifetimes[spare] = self.lifetimes[sort.order][0], self.lifetimes[sort.keys][1]
         self.written = frozenset().union(*(source.written for source in self.sources.values()))
-        used = dict.fromkeys(buffer for step in self.program.steps for buffer in step.buffers())
-        self.literals = [buffer for buffer in used if buffer.kind is Kind.LITERAL]
 
     def prepared(self, step: Kernel | HostCall) -> Kernel | HostCall:
         return with_fitting_scratch(step, self._target) if isinstance(step, RowKernel) else step
@@ -68,25 +66,18 @@ class Assembly(Schedule):
             sources = sort_passes(kernel, self._spares[kernel], *shape)
         else:
             sources = [self.sources[kernel]]
-        return [
-            Task(
-                _launch(source, value, addresses),
-                [extent(key) for key in source.arguments if isinstance(key, Buffer)],
-                [extent(buffer) for buffer in source.written],
-            )
-            for source in sources
-            if value(source.blocks) > 0
-        ]
+        tasks = []
+        for source in (source for source in sources if value(source.blocks) > 0):
+            given = [addresses[x] if isinstance(x, Buffer) else value(x) for x in source.arguments]
+            text = source.text(is_wide(source, value))
+            call = Launch(text, value(source.blocks), source.threads, tuple(given))
+            reads = [extent(x) for x in source.arguments if isinstance(x, Buffer)]
+            tasks.append(Task(call, reads, [*map(extent, source.written)]))
+        return tasks
 
 
 def is_wide(source: Source, value: Evaluate) -> bool:
     return any(abs(value(size)) >= LARGEST_NARROW for size in source.magnitudes)
-
-
-def _launch(source: Source, value: Evaluate, addresses: Mapping[Buffer, int]) -> Launch:
-    arguments = (addresses[x] if isinstance(x, Buffer) else value(x) for x in source.arguments)
-    text = source.text(is_wide(source, value))
-    return Launch(text, value(source.blocks), source.threads, tuple(arguments))
 
 
 def _product(

@@ -53,9 +53,7 @@ class Emitter:
     def __init__(self) -> None:
         self.local: dict[Buffer, str] = {}  # scratch, which the kernel declares by itself
         self.written: set[Buffer] = set()
-        self.shares_reductions = (
-            False  # whether a warp works on one element, and spreads its reductions
-        )
+        self.shares_reductions = False  # A warp works on one element, and spreads its reductions.
         self._lines: list[str] = []
         self._depth = 1
         self._arguments: dict[Buffer | Dim, str] = {}
@@ -188,7 +186,7 @@ class Emitter:
             case Apply(function="cast"):
                 found = scalars.cast(self.value(x.operands[0]), x.operands[0].dtype, x.dtype)
             case Apply(function="bitcast"):
-                found = scalars.bitcast(self.value(x.operands[0]), x.dtype)
+                found = f"{scalars.BITCASTS[type_of(x.dtype)]}({self.value(x.operands[0])})"
             case Apply():
                 operands = [self.value(operand) for operand in x.operands]
                 found = scalars.apply(x.function, x.operands[-1].dtype, operands)

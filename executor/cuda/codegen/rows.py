@@ -30,7 +30,7 @@ def row_source(kernel: RowKernel) -> Source:
     first, *others = kernel.sweeps
     if others or kernel.prologue or reduces(first) or _scratch(kernel):
         return _by_rows(e, kernel)
-    if kernel.row not in first.variables and kernel.row.extent != 1:
+    if not _is_flat(kernel) and kernel.row.extent != 1:
         first = replace(first, variables=(kernel.row, *first.variables))
     return _by_elements(e, first)
 

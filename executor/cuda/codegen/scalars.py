@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from ....framework.types.dtypes import DType, Number
@@ -19,6 +18,8 @@ _TYPES = {
     "float32": "float",
     "float64": "double",
 }
+_INFINITY = "__longlong_as_double(0x7ff0000000000000LL)"
+_NAN = "__longlong_as_double(0x7ff8000000000000LL)"
 _HALVES = ("float16", "bfloat16")
 _OPERATORS = {
     "equal": "==",
@@ -31,9 +32,9 @@ _OPERATORS = {
     "bitwise_or": "|",
     "bitwise_xor": "^",
 }
-_OWN = ("add", "subtract", "multiply", "divide", "negative", "maximum", "minimum")
+_ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "floor_divide", "remainder")
 _LIBRARY_NAMES = {"abs": "fabs", "round": "rint", "multiply_add": "fma"}
-_BITCASTS = {
+BITCASTS = {  # by the type that they give
     "i64": "__double_as_longlong",
     "double": "__longlong_as_double",
     "int": "__float_as_int",
@@ -54,12 +55,7 @@ def literal(value: Number, dtype: DType) -> str:
     name = type_of(dtype)
     if dtype.kind in "biu":
         return f"({name}){int(value) % 2**64}ULL" if value < 0 else f"({name}){int(value)}LL"
-    if math.isfinite(value):
-        number = float(value).hex()
-    else:
-        infinity = "__longlong_as_double(0x7ff0000000000000LL)"
-        nan = "__longlong_as_double(0x7ff8000000000000LL)"
-        number = nan if math.isnan(value) else infinity if value > 0 else f"-{infinity}"
+    number = float(value).hex().replace("inf", _INFINITY).replace("nan", _NAN)
     return f"to_{name}((float){number})" if name in _HALVES else f"({name}){number}"
 
 
@@ -74,10 +70,6 @@ def cast(x: str, source: DType, target: DType) -> str:
     return f"({name}){x}"
 
 
-def bitcast(x: str, target: DType) -> str:
-    return f"{_BITCASTS[type_of(target)]}({x})"
-
-
 def apply(name: str, dtype: DType, operands: Sequence[str]) -> str:
     """`dtype` is that of the last operand."""
     listed = ", ".join(operands)
@@ -85,9 +77,8 @@ def apply(name: str, dtype: DType, operands: Sequence[str]) -> str:
         return "{} ? {} : {}".format(*operands)
     if name in _OPERATORS:
         return f" {_OPERATORS[name]} ".join(operands)
-    if dtype.kind in "biu":
-        rounds = name in ("floor", "ceil", "round", "trunc")
-        return listed if rounds else f"op_{name}({listed})"
-    if name in (*_OWN, "floor_divide", "remainder"):
+    if dtype.kind in "biu" and name in ("floor", "ceil", "round", "trunc"):
+        return listed
+    if dtype.kind in "biu" or name in (*_ARITHMETIC, "maximum", "minimum"):
         return f"op_{name}({listed})"
     return f"{_LIBRARY_NAMES.get(name, name)}{'f' * (dtype.itemsize == 4)}({listed})"

@@ -144,12 +144,11 @@ class SweepWriter:
 
     def _spread(self) -> None:
         e, team, spread = self._e, self._team, self._division.spread
-        width, owners = PACK if self._packed else 1, self._owners[1] if self._owners else 1
-        start, stop = team.rank if width == 1 else f"{team.rank} * {width}", ""
-        if self._span:
-            start, stop = f"{self._span.start} + {start}", self._span.stop
-        stop = stop or e.size(count_of(spread) * owners)
-        with e.loop(start, stop, team.stride if width == 1 else f"{team.stride} * {width}") as at:
+        owners = self._owners[1] if self._owners else 1
+        span, scaled = self._span, f" * {PACK}" if self._packed else ""
+        start = f"{span.start} + {team.rank}" if span else team.rank
+        stop = span.stop if span else e.size(count_of(spread) * owners)
+        with e.loop(start + scaled, stop, team.stride + scaled) as at:
             positions = {}
             for var in reversed(spread):
                 if var is spread[0] and owners == 1:

@@ -82,18 +82,14 @@ def load_library(name: str) -> str:
         raise DeviceError(f"CUDAPlace needs NVIDIA's library {name}; {INSTALL}") from error
 
 
-def compile_cubin(text: str, architecture: str) -> bytes:
-    return _compile(text, architecture, ptx=False)
-
-
 def compile_ptx(text: str, architecture: str) -> str:
     import_cupy()
     load_library("nvrtc")
-    return _compile(text, architecture, ptx=True).decode()
+    return compile_module(text, architecture, ptx=True).decode()
 
 
-def _compile(text: str, architecture: str, ptx: bool) -> bytes:
-    """This needs no GPU. CuPy's own compile functions would flush subnormals to zero."""
+def compile_module(text: str, architecture: str, ptx: bool = False) -> bytes:
+    """A cubin or PTX. It needs no GPU. CuPy's own functions would flush subnormals to zero."""
     nvrtc = import_cupy().cuda.nvrtc
     program = nvrtc.createProgram(text, "kernels.cu", (), ())
     try:
@@ -221,7 +217,7 @@ class Driver:
             parts = (text, self._architecture, NVRTC_OPTIONS, self._cuda.nvrtc.getVersion())
             key = hashlib.sha256(repr(parts).encode()).hexdigest()
             if (cubin := self._cache.get(key)) is None:
-                self._cache.put(key, cubin := compile_cubin(text, self._architecture))
+                self._cache.put(key, cubin := compile_module(text, self._architecture))
             module = self._cuda.Module()
             module.load(cubin)
             self._kernels.update(zip(new, map(module.get_function, names), strict=True))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ....compiler.ir.loops import Buffer, HostCall, Kernel
+from ....compiler.ir.loops import Buffer, HostCall
 from ....framework.types import dims
 from ....framework.types.dims import Shape
 from ....framework.types.dtypes import Array
@@ -26,7 +26,7 @@ from ..reference import DeviceRun, has_gpu_kernel, start_collective
 from .calls import Launch, Task, overlapped
 from .driver import DeviceArray
 from .storage import allocate
-from .workspace import Layout, Workspace
+from .workspace import Workspace
 
 MOST_UNROLLED = 4096  # calls of a loop whose trips all go into the graph around it
 
@@ -47,22 +47,21 @@ class DeviceExecution(Execution):
         self,
         workspace: Workspace,
         checks: LateChecks,
-        layout: Layout,
         own: dict[Buffer, DeviceArray],
         states: Mapping[Buffer, int],
         known: Recent[Graphs],
     ) -> None:
         super().__init__(workspace.assembly, checks)
-        self.layout, self.sizes, self.own = layout, dict(layout.sizes), own
+        layout = workspace.layout
+        self.sizes, self.own = dict(layout.sizes), own
         self.arena_bytes = layout.total - layout.received
         self._workspace, self._driver, self._known = workspace, workspace.driver, known
         self._assembly: Assembly = workspace.assembly
         placed = {buffer: self._driver.address(array) for buffer, array in own.items()}
         key: Hashable = (layout, workspace.bases, *states.values(), *placed.items())
-        first = known.get(key, lambda: Graphs({**workspace.addresses(layout), **placed, **states}))
+        first = known.get(key, lambda: Graphs({**workspace.addresses(), **placed, **states}))
         self._graphs = [first]  # and one more for each late dim that is bound
-        self._late_addresses: dict[Buffer, int] = {}
-        self._addresses = ChainMap(self._late_addresses, first.addresses)
+        self._addresses = ChainMap({}, first.addresses)  # Late buffers go into the first map.
         self._trips_left: dict[int, int] = {}  # of the counted loops that the host is driving
 
     def advance(self, at: int, single: bool) -> int:
@@ -106,7 +105,6 @@ class DeviceExecution(Execution):
     def _tasks(self, at: int, end: int, value: Evaluate) -> tuple[list[Task], int]:
         """The tasks of the steps from `at` to `end`, or to one that needs the host, and where."""
         tasks: list[Task] = []
-        workspace = self._workspace
         while at < end:
             if loop := self.schedule.counted.get(at):
                 last, trips = loop.end - 1, value(loop.trips)
@@ -115,20 +113,16 @@ class DeviceExecution(Execution):
                     break
                 tasks += body * trips
                 at = loop.end
-                continue
-            match step := self.schedule.steps[at]:
-                case Jump():
-                    at = step.to
-                    continue
-                case Edge.BEGIN:
-                    tasks.append(workspace.send(self.layout))
-                case Edge.END:
-                    tasks.append(workspace.receive(self.layout))
-                case _ if isinstance(step, Kernel):
-                    tasks += self._assembly.tasks(step, value, self._addresses)
-                case _:
-                    break
-            at += 1
+            elif isinstance(step := self.schedule.steps[at], Jump):
+                at = step.to
+            elif isinstance(step, (HostCall, JumpUnless)):
+                break
+            elif isinstance(step, Edge):
+                tasks.append(self._workspace.transfer(step))
+                at += 1
+            else:
+                tasks += self._assembly.tasks(step, value, self._addresses)
+                at += 1
         return tasks, at
 
     # Memory
@@ -138,7 +132,7 @@ class DeviceExecution(Execution):
         arrays = {b: allocate(self._driver, (count,), b.dtype) for b, count in counts.items()}
         placed = {buffer: self._driver.address(array) for buffer, array in arrays.items()}
         self.own.update(arrays)
-        self._late_addresses.update(placed)
+        self._addresses.update(placed)
         del self._graphs[len(self.bound) :]
         key = (self._graphs[-1], name, self.sizes[name], *placed.values())
         self._graphs.append(self._known.get(key, lambda: Graphs(placed)))

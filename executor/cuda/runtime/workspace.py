@@ -10,7 +10,7 @@ import numpy as np
 from ....compiler.ir.loops import Buffer
 from ....framework.types.dtypes import UINT8, Array
 from ...arena import aligned, place_buffers
-from ...schedule import bytes_of
+from ...schedule import Edge, bytes_of
 from ..codegen.assembler import Assembly
 from ..codegen.emitter import FAILED
 from .calls import Task, copy_task
@@ -55,18 +55,20 @@ def lay_out(assembly: Assembly, sizes: Mapping[str, int], staged: Collection[Buf
 
 
 class Workspace:
-    """It grows to fit the largest layout."""
+    """It grows to fit the largest layout, and is arranged by the one that was last put to `use`."""
+
+    layout: Layout
 
     def __init__(self, assembly: Assembly, driver: Driver) -> None:
         self.assembly, self.driver = assembly, driver
-        self._literals = {
-            b: to_device(driver, b.array) for b in assembly.literals if b.array is not None
-        }
+        used = dict.fromkeys(buffer for step in assembly.program.steps for buffer in step.buffers())
+        self._literals = {b: to_device(driver, b.array) for b in used if b.array is not None}
         self._block, self._capacity = None, 0
         self._outbox = self._inbox = np.empty(0, UINT8)
         self.bases = (0, 0, 0)  # the addresses of the block, the outbox and the inbox
 
     def use(self, layout: Layout) -> None:
+        self.layout = layout
         driver, returned = self.driver, layout.received - layout.offsets[FAILED]
         fits = len(self._outbox) >= layout.sent and len(self._inbox) >= returned
         if fits and self._capacity >= layout.total:
@@ -80,21 +82,21 @@ class Workspace:
         )
         self.bases = driver.address(self._block), self._outbox.ctypes.data, self._inbox.ctypes.data
 
-    def addresses(self, layout: Layout) -> dict[Buffer, int]:
-        found = {buffer: self.bases[0] + offset for buffer, offset in layout.offsets.items()}
+    def addresses(self) -> dict[Buffer, int]:
+        found = {buffer: self.bases[0] + offset for buffer, offset in self.layout.offsets.items()}
         return found | {b: self.driver.address(array) for b, array in self._literals.items()}
 
-    def outgoing(self, layout: Layout, buffer: Buffer, shape: tuple[int, ...]) -> Array:
-        """Where the host puts what `send` takes to a buffer."""
-        return np.ndarray(shape, buffer.dtype, self._outbox, layout.offsets[buffer])
+    def outgoing(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        """Where the host puts what the first `transfer` takes to a buffer."""
+        return np.ndarray(shape, buffer.dtype, self._outbox, self.layout.offsets[buffer])
 
-    def incoming(self, layout: Layout, buffer: Buffer, shape: tuple[int, ...]) -> Array:
-        offset = layout.offsets[buffer] - layout.offsets[FAILED]
+    def incoming(self, buffer: Buffer, shape: tuple[int, ...]) -> Array:
+        offset = self.layout.offsets[buffer] - self.layout.offsets[FAILED]
         return np.ndarray(shape, buffer.dtype, self._inbox, offset)
 
-    def send(self, layout: Layout) -> Task:
-        return copy_task(self.bases[0], self.bases[1], layout.sent)
-
-    def receive(self, layout: Layout) -> Task:
-        start = layout.offsets[FAILED]
-        return copy_task(self.bases[2], self.bases[0] + start, layout.received - start)
+    def transfer(self, edge: Edge) -> Task:
+        """The copy with which a run begins, or that with which it ends."""
+        (block, outbox, inbox), flag = self.bases, self.layout.offsets[FAILED]
+        if edge is Edge.BEGIN:
+            return copy_task(block, outbox, self.layout.sent)
+        return copy_task(inbox, block + flag, self.layout.received - flag)
