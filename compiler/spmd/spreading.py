@@ -44,11 +44,6 @@ class Value:
     def rows(self) -> Rows | None:
         return next((x for x in self.free if isinstance(x, Rows)), None)
 
-    @property
-    def best(self) -> Placement:
-        """The placement that leaves each rank least to do."""
-        return self.rows or (WHOLE if WHOLE in self.free else PARTIAL)
-
 
 def gathered(x: Variable, length: Size) -> Variable:
     return AllGather(length=length).with_attributes(alike=True)(x)
@@ -233,7 +228,7 @@ class Spreader:
             if carried == needs[:count]:
                 break
             needs[:count] = carried
-        ys = [value.best for value in results[count:]]
+        ys = [y.rows or (WHOLE if WHOLE in y.free else PARTIAL) for y in results[count:]]
         blocks = {"step": self._close(step, results, [*carried, *ys])}
         if isinstance(op, WhileLoop):
             blocks["condition"] = self._close(*self._block(op.condition, needs), [WHOLE])
