@@ -8,6 +8,7 @@ from .executor.debug.divergence import compare_executors
 from .executor.debug.gradient_check import check_gradients
 from .executor.debug.numerics import check_numerics
 from .executor.executor import Executor
+from .executor.saving import save
 from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp
@@ -28,7 +29,7 @@ from .framework.errors import (
     ShapeError,
 )
 from .framework.hints import habits as _habits
-from .framework.io.files import load, load_state, save
+from .framework.io.files import load, load_state
 from .framework.operator import OperatorWithKernel
 from .framework.program import Program, program_guard
 from .framework.registry import register

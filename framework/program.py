@@ -24,7 +24,6 @@ from .hints import habits
 from .hints.calls import checked, checks_calls
 from .hints.public import shows
 from .io.dot import render, to_dot
-from .runtime.job import current_job
 from .runtime.scope import Scope
 from .types.dtypes import DType, DTypeLike, as_dtype, is_float
 from .types.shapes import as_int
@@ -139,10 +138,6 @@ class Program:
         if minimizing is not None:
             keep_one_objective(clone, clone.var(minimizing))
         return clone
-
-    def to_save(self, scope: Scope) -> Program | None:
-        """What `save` writes. None on a rank that leaves that to rank 0, which has the state."""
-        return None if scope.released and current_job().rank else self
 
     def serialize_to_string(self) -> bytes:
         """The graph, without its state, as a `ProgramDesc` message."""

@@ -180,10 +180,6 @@ class ParallelProgram(Program):
     def serialize_to_string(self) -> bytes:
         return self.source.serialize_to_string()
 
-    def to_save(self, scope: Scope) -> Program | None:
-        self.collect_state(scope)
-        return None if self._ranks.rank else self.source
-
     # State
 
     def hand_out_state(self, scope: Scope) -> None:

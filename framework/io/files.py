@@ -48,20 +48,11 @@ class Unmatched(NamedTuple):
     extra: list[str]
 
 
-@checked
-def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
-    """Write a program: with its state to `.opg`, or its graph alone to `.pb` or `.pbtxt`.
-
-    The state is that of `scope`, by default the program's own. A save that fails changes nothing.
-    """
+def write_program(program: Program, path: Path, scope: Scope) -> None:
     from .archive import write_archive
     from .serialize import to_bytes, to_text, within_limit
 
-    require_program(program, "save")
-    scope, path = _scope_of(program, scope), as_path(path)
-    if (saved := program.to_save(scope)) is None:
-        return
-    program, suffix = saved, path.suffix.lower()
+    suffix = path.suffix.lower()
     if suffix == ".opg":
         require_memory(scope.bytes_to_initialize(program.states()), "the program's state")
         state = {x.name: scope.storage(x) for x in program.states()}
@@ -116,7 +107,7 @@ def load_state(
     require_program(program, "load_state")
     if isinstance(path, Mapping):
         raise ArgumentError("load_state reads a file; set arrays with program.scope.update(arrays)")
-    scope, path = _scope_of(program, scope), as_path(path)
+    scope, path = scope_of(program, scope), as_path(path)
     if path.suffix.lower() in _PICKLES:
         raise FileError(f"cannot load state from {path}: {_NO_PICKLES}")
     if path.suffix.lower() in GRAPH_SUFFIXES:
@@ -258,7 +249,7 @@ def _listed(unmatched: Unmatched) -> str:
     return "".join(f"\n  {label}: {', '.join(names)}" for label, names in sides.items() if names)
 
 
-def _scope_of(program: Program, scope: Scope | None) -> Scope:
+def scope_of(program: Program, scope: Scope | None) -> Scope:
     if scope is not None and not isinstance(scope, Scope):
         raise ArgumentError(f"the scope must be a Scope, not {type(scope).__name__}")
     return program.scope if scope is None else scope

@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...executor.saving import save
 from ...framework.errors import ArgumentError, FileError, RunError
 from ...framework.hints.calls import Checked
 from ...framework.io.atomic import check_writable
-from ...framework.io.files import PathLike, as_path, save
+from ...framework.io.files import PathLike, as_path
 from ...framework.runtime.job import current_job
 from ...framework.types.dtypes import Array
 from ..arguments import count, number, one_of

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import click
 
+from ...executor.saving import save
 from ...framework import Program
 from ...framework.clone import keep_predictions
 from ...framework.context import Role
 from ...framework.errors import ArgumentError
-from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx, save
+from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx
 from ...interop.onnx.exporter import export
 from ..model import fetches_in, load_model, outputs_of
 from ..options import PATH, fetch_option, model_parameters
