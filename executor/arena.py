@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
-from collections import defaultdict
 from collections.abc import Mapping
 
 from ..compiler.ir.loops import Buffer
@@ -18,33 +16,19 @@ def aligned(size: int, alignment: int = ALIGNMENT) -> int:
 
 def place_buffers(lives: Lifetimes, sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
     """An offset for each buffer in `sizes`, and the arena's size. Each takes the tightest gap."""
-    born: dict[int, list[Buffer]] = defaultdict(list)
-    dying: dict[int, list[Buffer]] = defaultdict(list)
-    for buffer in sizes:
-        born[lives[buffer][0]].append(buffer)
-        dying[lives[buffer][1]].append(buffer)
-    gaps: list[tuple[int, int]] = [(0, 2**200)]  # as start and end, in order
-    spans: dict[Buffer, tuple[int, int]] = {}
-    for now in sorted(born.keys() | dying.keys()):
-        for buffer in sorted(born[now], key=lambda buffer: -sizes[buffer]):
-            size = aligned(max(sizes[buffer], 1))
-            rooms = ((end - start, at) for at, (start, end) in enumerate(gaps))
-            _, at = min(room for room in rooms if room[0] >= size)
-            start, end = gaps[at]
-            spans[buffer] = start, start + size
-            gaps[at : at + 1] = [(start + size, end)] if start + size < end else []
-        for buffer in dying[now]:
-            _free(gaps, *spans[buffer])
-    total = max((end for _, end in spans.values()), default=0)
-    return {buffer: start for buffer, (start, _) in spans.items()}, total
-
-
-def _free(gaps: list[tuple[int, int]], start: int, end: int) -> None:
-    first = last = bisect.bisect(gaps, (start, end))
-    if first and gaps[first - 1][1] == start:
-        first -= 1
-        start = gaps[first][0]
-    if gaps[last][0] == end:
-        end = gaps[last][1]
-        last += 1
-    gaps[first:last] = [(start, end)]
+    # At each step, buffers are placed from the largest down, and only then are others freed.
+    events = [(lives[buffer][ends], ends, buffer) for buffer in sizes for ends in (False, True)]
+    events.sort(key=lambda event: (event[0], event[1], -sizes[event[2]]))
+    gaps, offsets, total = {0: 2**200}, {}, 0  # Each gap's start gives its end.
+    for _, ends, buffer in events:
+        size = aligned(max(sizes[buffer], 1))
+        if ends:  # Its bytes join the gaps on either side.
+            start, end = offsets[buffer], offsets[buffer] + size
+            start = next((before for before, stop in gaps.items() if stop == start), start)
+            gaps[start] = gaps.pop(end, end)
+        else:
+            _, start = min((end - at, at) for at, end in gaps.items() if end - at >= size)
+            offsets[buffer], total = start, max(total, start + size)
+            if start + size < (end := gaps.pop(start)):
+                gaps[start + size] = end
+    return offsets, total

@@ -37,12 +37,9 @@ class DiskCache:
     def get(self, key: str) -> bytes | None:
         if not self._usable:
             return None
-        path = self._folder / f"{key}.kernel"
-        try:
-            content = path.read_bytes()
-        except OSError:
-            return None
+        path, content = self._folder / f"{key}.kernel", b""
         with contextlib.suppress(OSError):
+            content = path.read_bytes()
             os.utime(path)
         return content[32:] if content[:32] == _checksum(key, content[32:]) else None
 

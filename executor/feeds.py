@@ -36,11 +36,6 @@ def fed_names(feed: Mapping[Any, Any]) -> set[str]:
     return {key.name if isinstance(key, Variable) else key for key in feed}
 
 
-def fed_state(program: Program, feed: Mapping[Any, Any]) -> frozenset[str]:
-    """The names of the state for which the feed stands in."""
-    return frozenset(x.name for x in program.states() if x.feedable) & fed_names(feed)
-
-
 def is_on_gpu(value: object) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 

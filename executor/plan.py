@@ -23,7 +23,7 @@ from ..framework.runtime.scope import Scope
 from ..framework.types.dims import evaluate, symbol, symbols_of
 from ..framework.types.dtypes import Array
 from .distributed.ranks import RunOnRanks, ranks
-from .feeds import bind_dims, checked_feeds, fed_names, require_feeds
+from .feeds import as_fetch_list, bind_dims, checked_feeds, fed_names, require_feeds
 
 
 class Plan:
@@ -54,6 +54,12 @@ class Plan:
             for x in program.inputs()
             if x.default is not None and (x in read or self._symbols & symbols_of(x.shape))
         }
+
+    @classmethod
+    def for_run(cls, program: Program, feed: Mapping[Any, Any], fetch_list: object) -> Plan:
+        """The plan for these arguments of `Executor.run`."""
+        fed = frozenset(x.name for x in program.states() if x.feedable) & fed_names(feed)
+        return cls(program, [program.var(x) for x in as_fetch_list(fetch_list)], fed)
 
     def with_defaults(self, feed: Mapping[Any, Any]) -> dict[Any, Any]:
         given = fed_names(feed)

@@ -38,6 +38,9 @@ class JumpUnless:
     condition: Buffer
     to: int
 
+    def buffers(self) -> Iterable[Buffer]:
+        return [self.condition]
+
 
 @dataclass(frozen=True)
 class CountedLoop:
@@ -145,15 +148,10 @@ def _evaluated(size: Dim, *sizes: tuple[str, int]) -> int:
     return dims.evaluate(size, dict(sizes))
 
 
-def _buffers(step: Entry) -> Iterable[Buffer]:
-    if isinstance(step, JumpUnless):
-        return [step.condition]
-    return [] if isinstance(step, (Jump, Edge)) else step.buffers()
-
-
 def lifetimes(steps: Sequence[Entry]) -> dict[Buffer, tuple[int, int]]:
     """The first and the last position that need each temporary buffer."""
-    used = [[b for b in _buffers(step) if b.kind is Kind.TEMPORARY] for step in steps]
+    named = (() if isinstance(step, (Jump, Edge)) else step.buffers() for step in steps)
+    used = [[b for b in buffers if b.kind is Kind.TEMPORARY] for buffers in named]
     found: dict[Buffer, tuple[int, int]] = {}
     for at, buffers in enumerate(used):
         found.update((buffer, (found.get(buffer, (at, at))[0], at)) for buffer in buffers)

@@ -15,6 +15,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ import numpy as np
 from ...framework import Block, OperatorWithKernel
 from ...framework.lowering import Combiner, Indices
 from ...framework.runtime import random
-from ...framework.types.dims import Dim, Shape, Size, product, symbol
+from ...framework.types.dims import Shape, Size, product, symbol
 from ...framework.types.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -58,9 +59,6 @@ class StageBuilder:
         self.op: OperatorWithKernel | None = None
         self.key = Buffer("key", INT64, 1, Kind.KEY)
         self._key: Expr = self.source((), self.key)[()]
-        self._checks: list[dict[Expr, Stage]] = [{}]
-        self._bound: list[set[str]] = [set()]  # the dims that each open region has bound
-        self._wide_copies: list[dict[Stage, Stage]] = [{}]
 
     # Scalars
 
@@ -75,7 +73,7 @@ class StageBuilder:
         return expr.guard(map(as_index, sides), x, otherwise)
 
     def random_key(self, op_id: int) -> Expr:
-        return self.compute((), lambda _: _mix(self._key, number(random.signed(op_id), INT64)))[()]
+        return self._scalar(_mix(self._key, _bits(op_id)))[()]
 
     # Values
 
@@ -118,40 +116,38 @@ class StageBuilder:
             return stage
         return self._add(self._define(stage, value), stage, reads_of([value]))
 
+    def _scalar(self, value: Expr) -> Stage:
+        return self.compute((), lambda _: value)
+
     def _cast(self, x: Stage, dtype: DType) -> Stage:
         return x if x.dtype == dtype else self.compute(x.shape, lambda i: cast(x[i], dtype))
-
-    def _widened(self, x: Stage) -> Stage:
-        return self._cast(x, computing_dtype(x.dtype))
 
     def _from_wide_copy(self, x: Expr) -> Expr:
         """A read of halves as one of a stored float32 copy, which later products share."""
         if not isinstance(x, Read) or not is_half(x.dtype):
             return x
-        copy = next((known[x.source] for known in self._wide_copies if x.source in known), None)
-        if copy is None:
-            copy = self._wide_copies[-1][x.source] = self._stage(x.source.shape, FLOAT32)
-            copy.element = widened(x.source[copy.axes])
-            self._add(self._define(copy, copy.element), copy, [x])
-        return copy[x.at]
+        for region in self.regions:
+            if x.source in region.wide_copies:
+                return region.wide_copies[x.source][x.at]
+        copy = self.regions[-1].wide_copies[x.source] = self._stage(x.source.shape, FLOAT32)
+        copy.element = widened(x.source[copy.axes])
+        return self._add(self._define(copy, copy.element), copy, [x])[x.at]
 
     def literal(self, array: Array) -> Stage:
         if array.size == 1:
             return self.compute(array.shape, lambda _: number(array.item(), array.dtype))
         held = np.require(array, requirements=["C", "A"])
         buffer = Buffer("constant", array.dtype, array.size, Kind.LITERAL, held)
-        stage = self.source(array.shape, buffer)
-        stage.depth = 0
-        return stage
+        return replace(self.source(array.shape, buffer), depth=0)
 
     def checked(self, x: Stage, valid: Callable[[Indices], Expr]) -> Stage:
         value = expr.checked(valid(x.axes), x[x.axes])
         if not isinstance(value, expr.Checked):
             return x
-        for known in self._checks:  # A gather and its gradient check the same indices.
-            if value in known and known[value].shape == x.shape:
-                return known[value]
-        stage = self._checks[-1][value] = self._stage(x.shape, x.dtype, x.axes)
+        for region in self.regions:  # A gather and its gradient check the same indices.
+            if (known := region.checks.get(value)) and known.shape == x.shape:
+                return known
+        stage = self.regions[-1].checks[value] = self._stage(x.shape, x.dtype, x.axes)
         self.regions[-1].items.append(self._define(stage, value))
         return stage
 
@@ -162,26 +158,16 @@ class StageBuilder:
         extents: Shape,
         element: Callable[[Indices, Indices], Expr],
     ) -> Stage:
-        dtype = element(fresh_indices(shape), fresh_indices(extents)).dtype
-        wide = self._reduce(combiner, shape, extents, lambda i, k: widened(element(i, k)))
-        return self._cast(wide, dtype)
-
-    def _reduce(
-        self,
-        combiner: Combiner,
-        shape: Shape,
-        extents: Shape,
-        element: Callable[[Indices, Indices], Expr],
-    ) -> Stage:
-        count = product(extents)
+        axes, inner, count = fresh_indices(shape), fresh_indices(extents), product(extents)
+        if is_half((value := element(axes, inner)).dtype):
+            wide = self.reduce(combiner, shape, extents, lambda i, k: widened(element(i, k)))
+            return self._cast(wide, value.dtype)
         if isinstance(count, int) and 0 < count <= UNROLLED:
             turns = list(itertools.product(*(map(as_index, range(size)) for size in extents)))
             join = functools.partial(apply, combiner)
             return self.compute(
                 shape, lambda i: functools.reduce(join, [element(i, t) for t in turns])
             )
-        axes, inner = fresh_indices(shape), fresh_indices(extents)
-        value = element(axes, inner)
         if count == 0 or 0 in shape:
             return self.compute(shape, lambda _: expr.neutral(combiner, value.dtype))
         if combiner == "add" and isinstance(value, Number) and value.dtype == INT64:  # a count
@@ -229,7 +215,7 @@ class StageBuilder:
         dense = all(isinstance(side, Read) for side in (left, right)) and 0 not in shape + extents
         if not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
             # With a vector on one side no element is used twice, so tiles would gain nothing.
-            sums = self._reduce(
+            sums = self.reduce(
                 "add", shape, extents, lambda i, k: apply("multiply", *map(widened, factors(i, k)))
             )
             return self._cast(sums, x.dtype)
@@ -252,7 +238,7 @@ class StageBuilder:
         if 0 in updates.shape:
             return base
         if combiner and is_half(base.dtype):
-            start, terms = map(self._widened, (base, updates))
+            start, terms = (self._cast(x, computing_dtype(x.dtype)) for x in (base, updates))
             return self._cast(self.scatter(combiner, start, terms, ordered, target), base.dtype)
         stage, i = self.copy(base), fresh_indices(updates.shape)
         stage.overwrites = base
@@ -273,13 +259,14 @@ class StageBuilder:
 
     def bind(self, name: str, size: Stage) -> None:
         assert self.op is not None
-        if any(name in bound for bound in self._bound):  # Buffers already have that size.
+        if any(name in region.bound for region in self.regions):  # Buffers already have that size.
             self.checked(size, lambda _: apply("equal", size[()], self.position(symbol(name))))
             return
-        held, kept = size if size.buffer else self.copy(size), sum(map(len, self._bound))
-        self._bound[-1].add(name)
-        self.regions[-1].items.append(KernelCall(self.op, [held], [], None, kept))
-        self.regions[-1].floor = len(self.regions) - 1  # What follows may need the new dim.
+        held, region = size if size.buffer else self.copy(size), self.regions[-1]
+        kept = sum(len(outer.bound) for outer in self.regions)
+        region.bound.add(name)
+        region.items.append(KernelCall(self.op, [held], [], None, kept))
+        region.floor = len(self.regions) - 1  # What follows may need the new dim.
 
     def call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:
         if isinstance(op, AllReduce) and op.in_place:
@@ -288,7 +275,7 @@ class StageBuilder:
             self.regions[-1].items.append(KernelCall(op, [bucket], [bucket], None))
             return [bucket]
         held = [x if x.buffer else self.copy(x) for x in inputs]
-        key = self.copy(self.compute((), lambda _: self._key)) if op.random else None
+        key = self.copy(self._scalar(self._key)) if op.random else None
         outputs = [self._empty(x.shape, x.dtype) for x in op.outputs]
         self.regions[-1].items.append(KernelCall(op, held, outputs, key))
         return outputs
@@ -312,14 +299,8 @@ class StageBuilder:
     @contextmanager
     def _region(self, hoists: bool) -> Iterator[Region]:
         self.regions.append(Region(self.regions[-1].floor if hoists else len(self.regions)))
-        self._checks.append({})
-        self._bound.append(set())
-        self._wide_copies.append({})
         yield self.regions[-1]
         self.regions.pop()
-        self._checks.pop()
-        self._bound.pop()
-        self._wide_copies.pop()
 
     def branch(
         self, condition: Stage, arms: tuple[Callable[[], list[Stage]], Callable[[], list[Stage]]]
@@ -341,28 +322,24 @@ class StageBuilder:
         until: Size | Callable[[list[Stage]], Stage],
         reverse: bool = False,
     ) -> tuple[list[Stage], list[Stage], Stage]:
-        held = [self.copy(x) for x in (*carries, self.compute((), lambda _: number(0, INT64)))]
+        held = [self.copy(x) for x in (*carries, self._scalar(number(0, INT64)))]
         for stage in held:
             stage.depth += 1
         *carried, trips = held
-        known = until if isinstance(until, (int, Dim)) else None
+        known = None if callable(until) else until
         count = MOST_TRIPS if known is None else known
         trip = self.index(trips[()], count)
         position = trip * -1 + count - 1 if reverse else trip
         outer_key, self._key = self._key, _mix(self._key, self.position(position))
         with self._region(hoists=True) as test:
-            if isinstance(until, (int, Dim)):
-                goes_on = self.compute((), lambda _: apply("less", trips[()], self.position(count)))
-            else:
-                goes_on = until(carried)
-            flag = self.copy(goes_on)
+            in_range = apply("less", trips[()], self.position(count))
+            flag = self.copy(until(carried) if callable(until) else self._scalar(in_range))
         with self._region(hoists=True) as step:
             results, slices = body(position, carried)
             stacks = [self._stack(x, position, count) for x in slices]
             for x, target in zip(results, carried, strict=True):
                 self.copy(x, target, commits=True)
-            following = self.compute((), lambda _: apply("add", trips[()], number(1, INT64)))
-            self.copy(following, trips, commits=True)
+            self.copy(self._scalar(apply("add", trips[()], number(1, INT64))), trips, commits=True)
         self._key = outer_key
         self._close(Choice(flag, (test, step), repeats=True, trips=known), [*held, *stacks])
         return carried, stacks, trips
@@ -381,17 +358,17 @@ class StageBuilder:
         return results
 
 
+def _bits(value: int) -> Expr:
+    return number(random.signed(value), INT64)
+
+
 def _mix(key: Expr, value: Expr) -> Expr:
     """`framework.random.mix`, as an expression."""
-
-    def constant(bits: int) -> Expr:
-        return number(random.signed(bits), INT64)
-
-    step = apply("multiply", apply("add", value, constant(1)), constant(random.INCREMENT))
+    step = apply("multiply", apply("add", value, _bits(1)), _bits(random.INCREMENT))
     key = apply("add", key, step)
     for shift, multiplier in random.ROUNDS:
-        key = apply("bitwise_xor", key, apply("shift_right_logical", key, constant(shift)))
-        key = apply("multiply", key, constant(multiplier))
+        key = apply("bitwise_xor", key, apply("shift_right_logical", key, _bits(shift)))
+        key = apply("multiply", key, _bits(multiplier))
     return key
 
 

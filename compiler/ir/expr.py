@@ -13,7 +13,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -50,14 +50,14 @@ class Expr:
     """One element's worth of computation. Build them with the functions below."""
 
     dtype: DType
+    operands: tuple[Expr, ...] = field(init=False, repr=False)
+    indices: tuple[Index, ...] = field(init=False, repr=False)
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return ()
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return ()
+    def __post_init__(self) -> None:
+        """Sort its fields' parts by kind, so that code which only walks need know no subclass."""
+        parts = [x for own in vars(self).values() for x in (own if type(own) is tuple else [own])]
+        vars(self)["operands"] = tuple([x for x in parts if isinstance(x, Expr)])
+        vars(self)["indices"] = tuple([x for x in parts if isinstance(x, Index)])
 
     @cached_property
     def variables(self) -> frozenset[Var]:
@@ -85,10 +85,6 @@ class Position(Expr):
 
     index: Index
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.index,)
-
 
 @dataclass(frozen=True, eq=False)
 class Read(Expr):
@@ -97,19 +93,11 @@ class Read(Expr):
     source: Any
     at: tuple[Index, ...]
 
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return self.at
-
 
 @dataclass(frozen=True, eq=False)
 class Apply(Expr):
     function: str
     arguments: tuple[Expr, ...]
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.arguments
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,14 +108,6 @@ class Guard(Expr):
     value: Expr
     otherwise: Expr
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.value, self.otherwise
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return self.conditions
-
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Expr):
@@ -136,10 +116,6 @@ class Reduction(Expr):
     combiner: Combiner
     var: Var
     value: Expr
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value,)
 
     @cached_property
     def variables(self) -> frozenset[Var]:
@@ -152,10 +128,6 @@ class Checked(Expr):
 
     valid: Expr
     value: Expr
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.valid, self.value
 
 
 E = TypeVar("E", bound=Expr)

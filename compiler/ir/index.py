@@ -62,15 +62,17 @@ class Var:
 
 
 @dataclass(frozen=True)
-class Quotient:
-    """A division that rounds down."""
-
+class Division:
     dividend: Index
     divisor: Size
 
     @property
     def variables(self) -> frozenset[Var]:
         return self.dividend.variables
+
+
+class Quotient(Division):
+    """A division that rounds down."""
 
     @cached_property
     def bounds(self) -> tuple[Bound, Bound]:
@@ -83,15 +85,7 @@ class Quotient:
         return low, high
 
 
-@dataclass(frozen=True)
-class Remainder:
-    dividend: Index
-    divisor: Size
-
-    @property
-    def variables(self) -> frozenset[Var]:
-        return self.dividend.variables
-
+class Remainder(Division):
     @property
     def bounds(self) -> tuple[Bound, Bound]:
         return 0, self.divisor - 1
@@ -166,7 +160,7 @@ class Index:
         """All atoms, those inside divisions too."""
         for atom in self.terms:
             yield atom
-            if isinstance(atom, (Quotient, Remainder)):
+            if isinstance(atom, Division):
                 yield from atom.dividend.atoms()
 
     def divisions(self) -> list[Quotient | Remainder]:
@@ -269,7 +263,7 @@ def _rejoin(
 ) -> list[tuple[Index, Size]] | None:
     """Undo a split: `x % d + x // d * d` is `x`, and `x % d + x // d % e * d` is `x % (d * e)`."""
     for other, step in terms.items():
-        if isinstance(other, (Quotient, Remainder)) and step == scale * atom.divisor:
+        if isinstance(other, Division) and step == scale * atom.divisor:
             quotient = atom.dividend // atom.divisor
             if quotient == Index({other: 1}):
                 whole = atom.dividend
@@ -285,7 +279,7 @@ def _rejoin(
 def is_tangled(indices: Iterable[Index]) -> bool:
     """Whether to store a value rather than substitute these further, which can double them."""
     atoms = (atom for index in indices for atom in index.atoms())
-    return sum(isinstance(atom, (Quotient, Remainder)) for atom in atoms) > MOST_DIVISIONS
+    return sum(isinstance(atom, Division) for atom in atoms) > MOST_DIVISIONS
 
 
 def fresh_indices(shape: Iterable[Size]) -> tuple[Index, ...]:

@@ -105,26 +105,20 @@ class Sweep:
     def moved(self, places: Mapping[Buffer, tuple[Buffer, Index]]) -> Sweep:
         """The sweep with some buffers replaced, each by another and a shift of its indices."""
 
-        def move(buffer: Buffer, index: Index) -> tuple[Buffer, Index]:
+        def move(buffer: Buffer, at: Sequence[Index]) -> Read:
             new, shift = places.get(buffer, (buffer, None))
-            return new, index if shift is None else index + shift
+            return read(new, at if shift is None else [at[0] + shift])
 
-        def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
-            buffer, index = move(buffer, at[0])
-            return read(buffer, [index])
-
-        stores = []
-        for store in self.rewritten(Rewriter({}, on_read if places else None)).stores:
-            buffer, index = move(store.buffer, store.index)
-            stores.append(replace(store, buffer=buffer, index=index))
-        return replace(self, stores=tuple(stores))
+        stores = self.rewritten(Rewriter({}, move if places else None)).stores
+        targets = ((store, move(store.buffer, [store.index])) for store in stores)
+        moved = (replace(store, buffer=x.source, index=x.at[0]) for store, x in targets)
+        return replace(self, stores=tuple(moved))
 
 
-def _buffers_of(sweeps: Iterable[Sweep]) -> Iterator[Buffer]:
-    for sweep in sweeps:
-        for store in sweep.stores:
-            yield store.buffer
-            yield from (x.source for x in store.reads)
+def _buffers_of(stores: Iterable[Store]) -> Iterator[Buffer]:
+    for store in stores:
+        yield store.buffer
+        yield from (x.source for x in store.reads)
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,7 +137,7 @@ class RowKernel:
     origins: Origins
 
     def buffers(self) -> Iterator[Buffer]:
-        return _buffers_of((*self.prologue, *self.sweeps))
+        return _buffers_of(x for sweep in (*self.prologue, *self.sweeps) for x in sweep.stores)
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +169,7 @@ class Contraction:
     def buffers(self) -> Iterator[Buffer]:
         yield self.b
         yield from (x.source for x in reads_of([self.a, *loaded_values([self.b_start])]))
-        yield from _buffers_of([Sweep((), self.epilogue)])
+        yield from _buffers_of(self.epilogue)
 
 
 @dataclass(frozen=True, eq=False)
@@ -243,7 +237,7 @@ class Control:
 
 
 Kernel: TypeAlias = RowKernel | Contraction | Sort
-Step: TypeAlias = RowKernel | Contraction | Sort | HostCall | Control
+Step: TypeAlias = Kernel | HostCall | Control
 
 
 def all_steps(steps: Sequence[Step]) -> Iterator[Step]:

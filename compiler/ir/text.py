@@ -44,14 +44,14 @@ def kind_of(step: Kernel | HostCall, sizes: Mapping[str, int]) -> str:
 
 
 def format_program(program: LoopProgram) -> str:
-    if program.setup is None:
-        return format_steps(program.steps)
-    once = _indented(format_steps(program.setup.steps).splitlines())
-    return "\n".join(["once, until the state changes:", *once, format_steps(program.steps)])
+    lines = _lines(program.steps)
+    if program.setup:
+        lines = ["once, until the state changes:", *_indented(_lines(program.setup.steps)), *lines]
+    return "\n".join(lines)
 
 
-def format_steps(steps: Sequence[Step]) -> str:
-    return "\n".join(line for step in steps for line in _Printer().step(step))
+def _lines(steps: Sequence[Step]) -> Iterator[str]:
+    return (line for step in steps for line in _Printer().step(step))
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -136,9 +136,7 @@ class _Printer:
 
     def step(self, step: Step) -> Iterator[str]:
         if isinstance(step, Control):
-            first, second = (
-                list(_indented(format_steps(s).splitlines())) for s in (step.first, step.second)
-            )
+            first, second = _indented(_lines(step.first)), _indented(_lines(step.second))
             if step.repeats:
                 yield from ["loop:", *first, f"  stop unless {step.condition.name}", *second]
             else:

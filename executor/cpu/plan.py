@@ -54,7 +54,7 @@ class _Session:
     feeds: list[_Port] = field(default_factory=list)
     # None where the run decides the shape
     fetches: list[_Port | None] = field(default_factory=list)
-    lent: list[Buffer] = field(default_factory=list)  # the buffers that are the caller's arrays
+    lent: set[Buffer] = field(default_factory=set)  # the buffers that are the caller's arrays
     key: Array = field(default_factory=lambda: np.zeros(1, INT64))
 
 
@@ -156,7 +156,7 @@ class NativePlan(CompiledPlan):
             read = set(setup.program.inputs)
             sources = {x: self._buffers[x] for x in self.states if self._buffers[x] in read}
             workspace = self._workspace(setup, self._threads, {})
-            self._setups.setdefault(scope, SetupResults(workspace, sources, scope, self._threads))
+            self._setups.setdefault(scope, SetupResults(workspace, sources, scope))
         return self._setups[scope]
 
     def _take_fetch(self, session: _Session, at: int) -> Array:
@@ -180,6 +180,5 @@ def _take_feeds(session: _Session, feed: Mapping[Any, Any]) -> bool:
         elif port.buffer:
             usable = array.flags.c_contiguous and array.flags.aligned
             session.workspace.attach(port.buffer, array if usable else np.array(array, order="C"))
-            if port.buffer not in session.lent:
-                session.lent.append(port.buffer)
+            session.lent.add(port.buffer)
     return True

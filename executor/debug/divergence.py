@@ -19,7 +19,7 @@ from ...framework.runtime.scope import Scope
 from ...framework.types.dtypes import Array, is_float
 from ..distributed.ranks import RunOnRanks
 from ..executor import Executor
-from ..feeds import as_feed, as_fetch_list, fed_state
+from ..feeds import as_feed
 from ..plan import Plan
 
 _CAUSES = {
@@ -75,12 +75,8 @@ def compare_executors(
         raise ArgumentError("after the executors come the arguments of Executor.run")
     if not (rtol >= 0 and atol >= 0):
         raise ArgumentError(f"rtol and atol must be at least 0, not {rtol} and {atol}")
-    plan = Plan(
-        program,
-        [program.var(x) for x in as_fetch_list(fetch_list)],
-        fed_state(program, as_feed(feed)),
-    )
-    trial = _Trial(plan, as_feed(feed), program.scope if scope is None else scope, rtol, atol)
+    plan = Plan.for_run(program, feed := as_feed(feed), fetch_list)
+    trial = _Trial(plan, feed, program.scope if scope is None else scope, rtol, atol)
     results = [trial.run(executor, plan.fetches) for executor in (first, second)]
     if (final := trial.first_difference(*results)) is None:
         return None
@@ -89,7 +85,8 @@ def compare_executors(
     if found := trial.first_fault(*traces):
         return found
     # Fetching changes what is fused, and so the rounding: only a difference that it cures counts.
-    cured = [x for x in results[0] if x in traces[0] and not trial.differs(x, *traces)]
+    traced = (x for x in results[0] if x in traces[0])
+    cured = [x for x in traced if not trial.difference(x, traces[0][x], traces[1][x])]
     if found := trial.first_difference({x: results[0][x] for x in cured}, results[1]):
         return replace(found, cause="fusion")
     found = trial.first_difference(*traces) or final
@@ -122,11 +119,8 @@ class _Trial:
         return values | {x: scope[x] for x in program.global_block().writes if x in self.state}
 
     def first_difference(self, first: Values, second: Values) -> Divergence | None:
-        found = (self._difference(x, first[x], second[x]) for x in first if x in second)
+        found = (self.difference(x, first[x], second[x]) for x in first if x in second)
         return next(filter(None, found), None)
-
-    def differs(self, x: Variable, first: Values, second: Values) -> bool:
-        return self._difference(x, first[x], second[x]) is not None
 
     def first_fault(self, first: Values, second: Values) -> Divergence | None:
         """The first difference that the differences between the op's inputs do not explain."""
@@ -145,7 +139,7 @@ class _Trial:
         inputs = [known[x] for x in op.inputs]
         expected = run.apply(op, inputs)
         results = zip(op.outputs, expected, self._leeway(op, inputs, expected, run), strict=True)
-        return not any(self._difference(x, y, values[x], leeway) for x, y, leeway in results)
+        return not any(self.difference(x, y, values[x], leeway) for x, y, leeway in results)
 
     def _leeway(
         self, op: OperatorWithKernel, inputs: list[Array], expected: list[Array], run: Run
@@ -169,7 +163,7 @@ class _Trial:
                     moves[at] = max(moves[at], float(np.median(finite)))
         return moves
 
-    def _difference(
+    def difference(
         self, x: Variable, first: Array, second: Array, leeway: float = 0
     ) -> Divergence | None:
         if first.shape != second.shape:

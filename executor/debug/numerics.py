@@ -16,7 +16,7 @@ from ...framework.program import require_original
 from ...framework.runtime.scope import Scope
 from ...framework.types.dtypes import Array
 from ..distributed.ranks import RunOnRanks
-from ..feeds import as_feed, as_fetch_list, fed_state
+from ..feeds import as_feed
 from ..plan import Plan
 
 _FAULTS = {"a NaN": np.isnan, "an infinity": np.isinf}
@@ -52,6 +52,17 @@ class _Watched(RunOnRanks):
                     self.operands[x] = "".join(map(_range, op.inputs, arrays))
         return results
 
+    def error(self, origin: Variable, fault: str, result: str) -> NotFiniteError:
+        if op := origin.op:
+            made = f"first made by {op.type}{_PARTS[op.role]}{self.operands.get(origin, '')}"
+            op.blame(error := NotFiniteError(f"{fault} that reaches {result} is {made}"))
+        else:
+            error = NotFiniteError(
+                f"{origin} holds {fault} before the run, and it reaches {result}"
+            )
+        error.origin = origin
+        return error
+
 
 @checked
 def check_numerics(
@@ -69,12 +80,8 @@ def check_numerics(
         raise ArgumentError("check_numerics takes the arguments of Executor.run")
     require_original(program, "check_numerics")
     scope = program.scope if scope is None else scope
-    plan = Plan(
-        program,
-        [program.var(x) for x in as_fetch_list(fetch_list)],
-        fed_state(program, as_feed(feed)),
-    )
-    values, sizes = plan.check(as_feed(feed))
+    plan = Plan.for_run(program, feed := as_feed(feed), fetch_list)
+    values, sizes = plan.check(feed)
     values.update((state, scope.storage(state)) for state in plan.states)
     run = _Watched(plan.key(scope), sizes)
     for x, array in values.items():
@@ -87,10 +94,7 @@ def check_numerics(
     for fault in _FAULTS:
         for name, x in results:
             if (x, fault) in run.origins:
-                origin = run.origins[x, fault]
-                error = _blamed(origin, fault, name, run.operands.get(origin, ""))
-                error.origin = origin
-                raise error
+                raise run.error(run.origins[x, fault], fault, name)
 
 
 def _range(x: Variable, array: Array) -> str:
@@ -98,13 +102,3 @@ def _range(x: Variable, array: Array) -> str:
         return ""
     low, high = float(array.min()), float(array.max())
     return f"\n  {x.name} is {low:g}" + ("" if low == high else f" to {high:g}")
-
-
-def _blamed(origin: Variable, fault: str, result: str, operands: str) -> NotFiniteError:
-    if (op := origin.op) is None:
-        return NotFiniteError(f"{origin} holds {fault} before the run, and it reaches {result}")
-    error = NotFiniteError(
-        f"{fault} that reaches {result} is first made by {op.type}{_PARTS[op.role]}{operands}"
-    )
-    op.blame(error)
-    return error

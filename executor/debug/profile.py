@@ -8,9 +8,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...compiler.ir.expr import Apply, Reduction, walk
+from ...compiler.ir.expr import Apply, Read, Reduction, walk
 from ...compiler.ir.index import count_of
-from ...compiler.ir.loops import Contraction, HostCall, Kernel, Kind, RowKernel, Store
+from ...compiler.ir.loops import Buffer, Contraction, HostCall, Kernel, Kind, RowKernel, Store
 from ...compiler.ir.text import format_origins, kind_of
 from ...framework import Program, Variable
 from ...framework.types import dims
@@ -77,54 +77,36 @@ def profile(
     for number, found in calls.items():
         step, last_sizes = found[-1]
         words = kind_of(step, last_sizes), format_origins(step.origins)
-        totals = (
-            sum(dims.evaluate(count, sizes) for _, sizes in found)
-            for count in (_operations(step), _traffic(step))
-        )
+        totals = (sum(dims.evaluate(count, sizes) for _, sizes in found) for count in _work(step))
         median = statistics.median(seconds[number][1:])
         kernels.append(KernelProfile(number, *words, len(found), median, *totals))
     return Profile(kernels, events, arena_bytes)
 
 
-def _sweeps(step: Kernel | HostCall) -> list[tuple[Size, Sequence[Store]]]:
-    """Each group of stores, with how often it runs."""
-    if isinstance(step, Contraction):
-        return [(count_of([step.part, step.batch, step.row, step.column]), step.epilogue)]
+def _work(step: Kernel | HostCall) -> tuple[Size, Size]:
+    """Its operations and its bytes, for one call."""
+    operations: Size = 0
+    accesses: dict[Buffer, Size] = defaultdict(int)
+    groups: list[tuple[Size, Sequence[Store]]] = []  # of stores, each with how often it runs
     if isinstance(step, RowKernel):
-        return [(count_of({step.row, *s.variables}), s.stores) for s in step.sweeps]
-    return []
-
-
-def _weighted_nodes(step: Kernel | HostCall) -> list[tuple[Size, object]]:
-    """The stores and expressions of a kernel, each with how often it is evaluated."""
-    found: list[tuple[Size, object]] = []
-    for count, stores in _sweeps(step):
-        nodes = list(walk(root for store in stores for root in store.roots))
-        reduced = {x.var for x in nodes if isinstance(x, Reduction)}
-        found += [(count * count_of(reduced & x.variables), x) for x in nodes]
-        found += [(count, store) for store in stores]
-    return found
-
-
-def _operations(step: Kernel | HostCall) -> Size:
-    total: Size = 0
+        groups = [(count_of({step.row, *s.variables}), s.stores) for s in step.sweeps]
     if isinstance(step, Contraction):
-        total = 2 * count_of([step.batch, step.row, step.column, step.inner])
-    for count, x in _weighted_nodes(step):
-        computes = isinstance(x, (Apply, Reduction)) and x.dtype.kind == "f"
-        if computes or (isinstance(x, Store) and x.combiner):
-            total += count
-    return total
-
-
-def _traffic(step: Kernel | HostCall) -> Size:
-    accesses: dict[object, Size] = defaultdict(int)
-    for count, x in _weighted_nodes(step):
-        accesses[getattr(x, "source", None) or getattr(x, "buffer", None)] += count
-    if isinstance(step, Contraction):
+        groups = [(count_of([step.part, step.batch, step.row, step.column]), step.epilogue)]
+        operations = 2 * count_of([step.batch, step.row, step.column, step.inner])
         accesses[step.a.source] += count_of([step.batch, step.row, step.inner])
         accesses[step.b] += count_of([step.batch, step.column, step.inner])
-    return sum(
+    for count, stores in groups:
+        for store in stores:
+            operations += count if store.combiner else 0
+            accesses[store.buffer] += count
+        nodes = list(walk(root for store in stores for root in store.roots))
+        reduced = {x.var for x in nodes if isinstance(x, Reduction)}
+        for x in nodes:
+            if isinstance(x, Read):
+                accesses[x.source] += count * count_of(reduced & x.variables)
+            elif isinstance(x, (Apply, Reduction)) and x.dtype.kind == "f":
+                operations += count * count_of(reduced & x.variables)
+    return operations, sum(
         dims.minimum(buffer.size, accesses.get(buffer, buffer.size)) * buffer.dtype.itemsize
         for buffer in set(step.buffers())
         if buffer.kind is not Kind.SCRATCH

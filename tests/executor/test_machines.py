@@ -75,7 +75,7 @@ def test_every_tail_of_a_product(program, machine, dtype):
 def test_a_product_whose_left_side_is_read_across_its_rows(program, machine):
     a = og.transpose(og.data("a", [400, "m"], "float32"), [1, 0])
     plan = NativePlan(program, [a @ og.data("b", [400, 200], "float32") + 1], machine, 2)
-    assert any(strip.copies for strip in plan.assembly.routines)
+    assert any(isinstance(key, Strip) and key.copies for key in plan.assembly.slots)
     assert_exact_products(
         plan, [(m, 400, 200) for m in (1, 5, 6, 21, 200)], "float32", a_axes=(1, 0)
     )

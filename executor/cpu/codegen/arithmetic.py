@@ -131,6 +131,8 @@ def _power(f: Function, dtype: DType, x: Value, y: Value) -> Value:
 
 
 def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
+    if source == target:
+        return x
     element = element_of(target)
     if target.kind == "b":
         return f.compare("une" if x.is_float else "ne", x, 0)

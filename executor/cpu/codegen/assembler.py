@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from ....framework.types.dtypes import INT64
 from ...schedule import Edge, Jump, JumpUnless, Schedule, value_of
 from ..runtime import jit
 from ..runtime.driver import FIRST_FREE_SLOT, SCRATCH_STRIDE, Opcode, runtime_for
-from .contraction import Tiling, emit_contraction
+from .contraction import ContractionEmitter, Tiling
 from .emitter import Emitter
 from .llvm import module_text
 from .sorting import emit_sort
@@ -42,16 +43,8 @@ class Source:
     chunks: Hashable
 
 
-@dataclass(frozen=True)
-class Formula:
-    """What a slot holds, given the sizes of a run. A tiling fills several slots."""
-
-    slot: int
-    value: Size | Tiling
-
-    @property
-    def symbols(self) -> frozenset[str]:
-        return frozenset() if isinstance(self.value, int) else self.value.symbols
+# A slot, and what it holds once a run's sizes are known. A tiling fills several slots.
+Formula: TypeAlias = "tuple[int, Size | Tiling]"
 
 
 def emit_kernel(kernel: Kernel, target: Target) -> Source:
@@ -60,7 +53,7 @@ def emit_kernel(kernel: Kernel, target: Target) -> Source:
         emit_row_kernel(e, kernel)
         chunks = kernel.chunks
     elif isinstance(kernel, Contraction):
-        chunks = (emit_contraction(e, kernel), "chunks")
+        chunks = (ContractionEmitter(e, kernel).emit(), "chunks")
     else:
         chunks = emit_sort(e, kernel)
     return Source(module_text(e.f), tuple(e.arguments), chunks)
@@ -73,13 +66,14 @@ class Assembly(Schedule):
         super().__init__(program)
         self.runtime, self._target = runtime_for(target), target
         self.slots: dict[Hashable, int] = {}
-        self.routines: dict[Strip, int] = {}  # with their addresses
         self.buffers: dict[int, list[Buffer]] = {}  # of each kernel, by its position
         self.formulas: list[Formula] = []  # for the slots that follow from sizes
         self._libraries: list[jit.Library] = []
         self._arguments: list[int] = []
         code = [self._instruction(at, counts_step) for at in range(len(self.steps))]
-        self.late_formulas = self.by_late_dim((x, x.symbols) for x in self.formulas)
+        self.late_formulas = self.by_late_dim(
+            ((slot, x), x.symbols) for slot, x in self.formulas if not isinstance(x, int)
+        )
         self._argument_table = np.array(self._arguments, INT64)
         self._code = np.array([*code, (Opcode.STOP, 0, 0, 0)], INT64)
         self._code[self._code[:, 0] == Opcode.LAUNCH, 3] += self._argument_table.ctypes.data
@@ -89,14 +83,14 @@ class Assembly(Schedule):
         if key not in self.slots:
             self.slots[key] = FIRST_FREE_SLOT + len(self.slots)
             if isinstance(key, (int, Dim)):
-                self.formulas.append(Formula(self.slots[key], key))
+                self.formulas.append((self.slots[key], key))
+            elif isinstance(key, Strip):
+                self.formulas.append((self.slots[key], self._load(key.text(self._target))))
         return self.slots[key]
 
     def _instruction(self, at: int, counts_step: bool) -> tuple[Opcode, int, int, int]:
         match step := self.steps[at]:
-            case Edge.END if (
-                counts_step
-            ):  # Natively, so that no interrupt can part it from updates.
+            case Edge.END if counts_step:  # Natively, so no interrupt can part it from updates.
                 return Opcode.COUNT, self.slot(STEP), 0, 0
             case Edge():
                 return Opcode.JUMP, at + 1, 0, 0
@@ -116,20 +110,17 @@ class Assembly(Schedule):
         return self._libraries[-1].address("kernel")
 
     def _launch(self, at: int, source: Source) -> tuple[Opcode, int, int, int]:
-        for key in source.arguments:
-            if isinstance(key, Strip) and key not in self.routines:
-                self.routines[key] = self._load(key.text(self._target))
         first = len(self._arguments)
         self._arguments += map(self.slot, source.arguments)
         self.buffers[at] = [key for key in source.arguments if isinstance(key, Buffer)]
         used: Size = 0
         for buffer in (b for b in self.buffers[at] if b.kind is Kind.SCRATCH):
-            self.formulas.append(Formula(self.slots[buffer], used))
+            self.formulas.append((self.slots[buffer], used))
             used += ceil_divide(buffer.size * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
         if used != 0:
-            self.formulas.append(Formula(SCRATCH_STRIDE, used))
+            self.formulas.append((SCRATCH_STRIDE, used))
         if isinstance(source.chunks, tuple):
-            self.formulas.append(Formula(self.slot(source.chunks), source.chunks[0]))
+            self.formulas.append((self.slot(source.chunks), source.chunks[0]))
         return Opcode.LAUNCH, self._load(source.text), self.slot(source.chunks), 8 * first
 
     def numbers(
@@ -137,12 +128,11 @@ class Assembly(Schedule):
     ) -> dict[int, int]:
         """The value of each slot, leaving out those that wait for a dim which `sizes` lacks."""
         found = {SCRATCH_STRIDE: 0}
-        for x in formulas:
-            if not isinstance(x.value, Tiling):
-                if (number := value_of(x.value, sizes)) is not None:
-                    # All kernels share the scratch, so it must fit the one that needs the most.
-                    found[x.slot] = max(number, found.get(x.slot, number))
-            elif x.symbols <= sizes.keys():
-                for name, number in x.value.numbers(sizes, threads).items():
-                    found[self.slots[x.value, name]] = number
+        for slot, x in formulas:
+            if isinstance(x, Tiling):
+                named = x.numbers(sizes, threads) if x.symbols <= sizes.keys() else {}
+                found.update((self.slots[x, name], number) for name, number in named.items())
+            elif (number := value_of(x, sizes)) is not None:
+                # All kernels share the scratch, so it must fit the one that needs the most.
+                found[slot] = max(number, found.get(slot, number))
         return found

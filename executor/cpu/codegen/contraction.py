@@ -67,14 +67,8 @@ class Tiling:
                 down += 1
         height, breadth = max(-(-strips // down), 1) * ROWS, max(-(-panels // across), 1) * width
         down, across = -(-rows // height), -(-columns // breadth)
-        chunks = groups * down * across
-        return {
-            "height": height,
-            "breadth": breadth,
-            "down": down,
-            "across": across,
-            "chunks": chunks,
-        }
+        shape = {"height": height, "breadth": breadth, "down": down, "across": across}
+        return shape | {"chunks": groups * down * across}
 
 
 @dataclass(frozen=True)
@@ -83,15 +77,10 @@ class _Range:
     stop: Value
 
 
-def emit_contraction(e: Emitter, kernel: Contraction) -> Tiling:
-    tiling = Tiling(kernel, min(e.target.second_cache // 2, LARGEST_BLOCK))
-    _ContractionEmitter(e, kernel, tiling).emit()
-    return tiling
-
-
-class _ContractionEmitter:
-    def __init__(self, e: Emitter, kernel: Contraction, tiling: Tiling) -> None:
-        self._e, self._f, self._k, self._tiling = e, e.f, kernel, tiling
+class ContractionEmitter:
+    def __init__(self, e: Emitter, kernel: Contraction) -> None:
+        self._e, self._f, self._k = e, e.f, kernel
+        self._tiling = Tiling(kernel, min(e.target.second_cache // 2, LARGEST_BLOCK))
         self._dtype, self._element = kernel.b.dtype, element_of(kernel.b.dtype)
         index = kernel.a.at[0]
         self._row_offset = index.part(lambda atom: kernel.row in atom.variables)
@@ -143,13 +132,14 @@ class _ContractionEmitter:
         offset = f.add(skipped, f.mul(step, e.limit(k.inner_stride)))
         return e.address(k.b, f.add(e.first_lane(k.b_start), offset))
 
-    def emit(self) -> None:
+    def emit(self) -> Tiling:
         following = Value("ptr", 1, "null")
         if self._k.streams_b:
             with self._in_chunk(self._f.add(self._e.chunk, 1)) as (_, columns, inner):
                 following = self._b_at(columns.start, inner.start)
         with self._in_chunk(self._e.chunk) as ranges:
             self._chunk(*ranges, following)
+        return self._tiling
 
     def _chunk(self, rows: _Range, columns: _Range, inner: _Range, following: Value) -> None:
         """`following` is where the next chunk starts in `b`."""

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from ....compiler.ir import expr
 from ....compiler.ir.expr import Apply, Checked, Expr, Guard, Number, Position, Read, Reduction
-from ....compiler.ir.index import Atom, Index, Loaded, Quotient, Remainder, Var
+from ....compiler.ir.index import Atom, Division, Index, Loaded, Quotient, Var
 from ....compiler.ir.loops import Buffer, Kind
 from ....compiler.target import Target
 from ....framework.types import dims
@@ -93,7 +93,7 @@ class Emitter:
 
     def _hoist_divisions(self, indices: Iterable[Index]) -> None:
         for atom in (atom for index in indices for atom in index.atoms()):
-            divides = isinstance(atom, (Quotient, Remainder)) and atom.variables <= self._bound
+            divides = isinstance(atom, Division) and atom.variables <= self._bound
             if divides and not expr.loaded_values([Index({atom: 1})]):
                 self._atom(atom)
 
@@ -147,8 +147,7 @@ class Emitter:
 
     def not_negative(self, index: Index) -> Value:
         """Whether an index is at least 0. Neighbouring lanes are compared in 32 bits."""
-        f, var, count = self.f, self.lanes.var, self.lanes.count
-        stride = index.stride(var) if var and self._varies(index) else None
+        f, count, stride = self.f, self.lanes.count, self._stride(index)
         if stride not in (1, -1):
             return f.compare("sge", self.index(index), 0)
         first = f.intrinsic("smax", f.min(self.first_lane(index), count), constant(-count))

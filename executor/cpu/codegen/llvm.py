@@ -5,15 +5,14 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ....framework.types.dtypes import DType, Number
 
 _FLOATS = {"float": "f32", "double": "f64"}
 
 
-@dataclass(frozen=True, slots=True)
-class Value:
+class Value(NamedTuple):
     """A scalar, or with more than one lane a vector."""
 
     element: str
@@ -29,7 +28,7 @@ class Value:
         return self.element in _FLOATS
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{type_of(self.element, self.lanes)} {self.name}"
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -68,21 +67,18 @@ def _value(x: Value | int, like: Value | None = None) -> Value:
     return constant(x, like.element, like.lanes) if like else constant(x)
 
 
-@dataclass(frozen=True, slots=True)
-class Cell:
+class Cell(NamedTuple):
     """A variable that can be set again. LLVM turns it into registers."""
 
     function: Function
     address: Value
-    element: str
-    lanes: int
+    first: Value  # Its later values have the same type.
 
     def get(self) -> Value:
-        return self.function.load(self.address, self.element, self.lanes, 1)
+        return self.function.load(self.address, self.first.element, self.first.lanes)
 
     def set(self, value: Value | int) -> None:
-        new = value if isinstance(value, Value) else constant(value, self.element, self.lanes)
-        self.function.store(new, self.address)
+        self.function.store(_value(value, self.first), self.address)
 
 
 class Function:
@@ -228,7 +224,7 @@ class Function:
 
     def cell(self, first: Value | int) -> Cell:
         first = _value(first)
-        cell = Cell(self, self.local(first.type), first.element, first.lanes)
+        cell = Cell(self, self.local(first.type), first)
         cell.set(first)
         return cell
 

@@ -60,17 +60,16 @@ class _StripEmitter:
         self._lanes = target.lanes(strip.dtype)
         self._columns = range(0, strip.width, self._lanes)
         self._rows = [f.word(row_table, row, "ptr") for row in range(strip.rows)]
-        self._copy = (
-            f.local(f"[{DEEPEST * strip.rows} x {self._element}]") if strip.copies else None
-        )
+        if strip.copies:
+            self._copy = f.local(f"[{DEEPEST * strip.rows} x {self._element}]")
 
     def text(self) -> str:
         f = self._f
-        if self._copy:
+        if self._strip.copies:
             with self._tile(constant(0)) as multiply, f.loop(0, self._depth) as step:
                 multiply(self._while_copying(step))
         with f.loop(int(self._strip.copies), self._panels) as panel, self._tile(panel) as multiply:
-            factors = self._from_copy if self._copy else self._in_place
+            factors = self._from_copy if self._strip.copies else self._in_place
             # Unrolling would save little, and LLVM then spills the sums.
             with f.loop(0, self._depth) as step:
                 multiply(factors(step))
@@ -85,7 +84,6 @@ class _StripEmitter:
         return (self._f.splat(self._load(row, offset), self._lanes) for row in self._rows)
 
     def _copy_at(self, step: Value) -> Value:
-        assert self._copy is not None
         return self._f.offset(self._copy, self._element, self._f.mul(step, self._strip.rows))
 
     def _while_copying(self, step: Value) -> Iterator[Value]:
@@ -97,10 +95,8 @@ class _StripEmitter:
             yield factor
 
     def _from_copy(self, step: Value) -> Iterator[Value]:
-        kept = self._copy_at(step)
-        return (
-            self._f.splat(self._load(kept, row), self._lanes) for row in range(self._strip.rows)
-        )
+        kept, rows = self._copy_at(step), range(self._strip.rows)
+        return (self._f.splat(self._load(kept, row), self._lanes) for row in rows)
 
     @contextmanager
     def _tile(self, panel: Value) -> Iterator[Callable[[Iterator[Value]], None]]:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ....compiler.ir import expr
@@ -93,9 +92,7 @@ class _SweepEmitter:
             self._innermost(var, span)
         for store in begun:
             total = self._totals.pop(store).get()
-            if _wide(store) != store.buffer.dtype:
-                total = arithmetic.cast(self._f, total, _wide(store), store.buffer.dtype)
-            self._write(store, total)
+            self._write(store, arithmetic.cast(self._f, total, _wide(store), store.buffer.dtype))
 
     def _prefetch_target(self, column: Var) -> None:
         """No processor can foresee which rows a scatter will touch, but its indices say so."""
@@ -172,58 +169,40 @@ class _SweepEmitter:
         f, (lanes, widest) = self._f, self._widths(var)
         if isinstance(span.start, int) and isinstance(span.stop, int):
             middle = span.stop - (span.stop - span.start) % widest
-            for start, stop, width in (
-                (span.start, middle, widest),
-                (middle, span.stop, span.stop - middle),
-            ):
-                if start < stop:
-                    with self._running(width) as running:
-                        self._vector_loop(var, start, stop, width, running)
+            self._vector_loop(var, span.start, middle, widest)
+            self._vector_loop(var, middle, span.stop, span.stop - middle)
             return
         stop = span.stop if isinstance(span.stop, Value) else constant(span.stop)
         middle = f.sub(stop, f.binary("urem", f.sub(stop, span.start), widest))
-        with self._running(widest) as running:
-            self._vector_loop(var, span.start, middle, widest, running)
+        self._vector_loop(var, span.start, middle, widest)
         # Masked stores are slow on some processors, so a known remainder gets its own vector.
         known, last = span.extent % lanes, stop
         if known and isinstance(known, int):
             last = f.sub(stop, f.binary("urem", f.sub(stop, middle), lanes))
         if widest > lanes or isinstance(known, Dim):
-            with f.when(f.compare("slt", middle, last)), self._running(lanes) as running:
-                self._vector_loop(var, middle, last, lanes, running, isinstance(known, Dim))
+            with f.when(f.compare("slt", middle, last)):
+                self._vector_loop(var, middle, last, lanes, isinstance(known, Dim))
         if known and isinstance(known, int):
-            with f.when(f.compare("slt", last, stop)), self._running(known) as running:
-                self._vector_loop(var, last, stop, known, running)
+            with f.when(f.compare("slt", last, stop)):
+                self._vector_loop(var, last, stop, known)
 
     def _vector_loop(
-        self,
-        var: Var,
-        start: Value | int,
-        stop: Value | int,
-        width: int,
-        running: Mapping[Store, Cell],
-        ragged: bool = False,
+        self, var: Var, start: Value | int, stop: Value | int, width: int, ragged: bool = False
     ) -> None:
+        """Each total gets a vector of running results, and takes those in at the end."""
+        if isinstance(start, int) and isinstance(stop, int) and start >= stop:
+            return
         f, mask = self._f, None
+        running = {x: f.cell(self._neutral(x, x.buffer.dtype, width)) for x in self._totals}
         with f.loop(start, stop, width) as step:
             if ragged and isinstance(stop, Value):
                 left = f.convert("trunc", f.sub(stop, step), "i32")
                 mask = f.compare("sgt", f.splat(left, width), vector(range(width)))
             with self._e.scope({var: step}, Lanes(var, width, mask)):
                 self._body(running)
-
-    @contextmanager
-    def _running(self, width: int) -> Iterator[dict[Store, Cell]]:
-        """A vector of running results for each total, which takes them in at the end."""
-        f = self._f
-        running = {
-            store: f.cell(self._neutral(store, store.buffer.dtype, width)) for store in self._totals
-        }
-        yield running
         for store, cell in running.items():
             dtype, wide, total = store.buffer.dtype, _wide(store), self._totals[store]
-            found = self._across_lanes(store, cell.get())
-            found = found if wide == dtype else arithmetic.cast(f, found, dtype, wide)
+            found = arithmetic.cast(f, self._across_lanes(store, cell.get()), dtype, wide)
             total.set(self._combined(store, wide, total.get(), found))
 
     def _across_lanes(self, store: Store, x: Value) -> Value:

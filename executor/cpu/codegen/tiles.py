@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 
 from ....compiler.ir.index import Var, typical
 from ....compiler.ir.loops import TILE, Sweep
@@ -15,19 +14,14 @@ from .llvm import Function, Value
 def emit_tiles(e: Emitter, sweep: Sweep) -> None:
     f, (store,), (source, target) = e.f, sweep.stores, sweep.variables
     side = min(e.target.lanes(FLOAT32), TILE)
-
-    @contextmanager
-    def tiles(var: Var) -> Iterator[None]:
-        with f.loop(0, e.limit(var.extent), side) as start:
+    starts: dict[Var, Value] = {}
+    e.hoist([store.value], [store.index])
+    # With the shorter loop inside, both halves of each cache line are used while it is at hand.
+    with ExitStack() as loops:
+        for var in sorted(sweep.variables, key=lambda var: -typical(var.extent)):
+            start = loops.enter_context(f.loop(0, e.limit(var.extent), side))
             # The last tile overlaps the one before it, which does a copy no harm.
             starts[var] = f.min(start, e.limit(var.extent - side))
-            yield
-
-    starts: dict[Var, Value] = {}
-    # With the shorter loop inside, both halves of each cache line are used while it is at hand.
-    longer, shorter = sorted(sweep.variables, key=lambda var: -typical(var.extent))
-    e.hoist([store.value], [store.index])
-    with tiles(longer), tiles(shorter):
         rows = []
         for step in range(side):
             with e.scope(starts | {target: f.add(starts[target], step)}, Lanes(source, side)):

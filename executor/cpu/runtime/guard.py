@@ -43,13 +43,12 @@ class _Watched:
     """A buffer's elements, as unsigned integers, and which of them hold no value yet."""
 
     buffer: Buffer
-    address: int
     elements: Array
     blank: Array
 
-    def overlaps(self, other: _Watched) -> bool:
-        ends = (x.address + x.elements.nbytes for x in (self, other))
-        return max(self.address, other.address) < min(ends)
+    def __str__(self) -> str:
+        buffer = self.buffer
+        return f"{buffer.kind.value} buffer {buffer.name} {buffer.dtype}[{len(self.elements)}]"
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,7 @@ class GuardedWorkspace(Workspace):
     def _require_written(self, buffers: Iterable[Buffer], reader: str) -> None:
         for memory in map(self._memory, buffers):
             if memory.blank.any():
-                where = f"element {np.argmax(memory.blank)} of {_described(memory)}"
+                where = f"element {np.argmax(memory.blank)} of {memory}"
                 raise RunError(f"{reader} reads {where}, which nothing has written{_ADVICE}")
 
     def _memory(self, buffer: Buffer) -> _Watched:
@@ -124,20 +123,20 @@ class GuardedWorkspace(Workspace):
         kind = np.dtype(f"u{buffer.dtype.itemsize}")
         count = max(dims.evaluate(buffer.size, self.sizes), 0)
         if buffer.kind is Kind.SCRATCH or not count or buffer not in self.assembly.slots:
-            return _Watched(buffer, 0, np.empty(count, kind), np.ones(count, bool))
+            return _Watched(buffer, np.empty(count, kind), np.ones(count, bool))
         address = int(self.slots[self.assembly.slots[buffer]])
         known = self._held.get(buffer)
-        if known and (known.address, len(known.elements)) == (address, count):
+        if known and (known.elements.ctypes.data, len(known.elements)) == (address, count):
             return known
-        raw = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
-        program = self.assembly.program
+        held = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
+        raw, program = np.frombuffer(memoryview(held), kind), self.assembly.program
         from_setup = program.setup is not None and buffer in program.kept
         blank = np.full(count, buffer.kind in _BLANK_AT_FIRST and not from_setup)
-        memory = _Watched(buffer, address, np.frombuffer(memoryview(raw), kind), blank)
         if buffer.kind is Kind.TEMPORARY:
-            self._held = {b: x for b, x in self._held.items() if not x.overlaps(memory)}
-        self._held[buffer] = memory
-        return memory
+            apart = (x for x in self._held.values() if not np.may_share_memory(x.elements, raw))
+            self._held = {x.buffer: x for x in apart}
+        self._held[buffer] = _Watched(buffer, raw, blank)
+        return self._held[buffer]
 
     def _try(
         self, at: int, memories: list[_Watched], switched: Collection[tuple[_Watched, str]]
@@ -168,11 +167,6 @@ class GuardedWorkspace(Workspace):
 _ADVICE = "; that is a fault of the compiler, which Executor(compile=False) avoids"
 
 
-def _described(memory: _Watched) -> str:
-    buffer = memory.buffer
-    return f"{buffer.kind.value} buffer {buffer.name} {buffer.dtype}[{len(memory.elements)}]"
-
-
 def _fault(kernel: Entry, deed: str, memory: _Watched) -> RunError:
     made_for = format_origins(getattr(kernel, "origins", ()))
-    return RunError(f"the kernel for {made_for} {deed} {_described(memory)}{_ADVICE}")
+    return RunError(f"the kernel for {made_for} {deed} {memory}{_ADVICE}")

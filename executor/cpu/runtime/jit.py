@@ -16,13 +16,13 @@ from ....framework.errors import DeviceError
 from ...cache import DiskCache, cache_folder
 
 _PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
-# Small code reaches its constants by 32-bit offsets. JITLink maps an object in one piece, and calls
-# libm through stubs. llvmlite's default linker maps each section apart, and aborts the process when
-# a large array lies between two of them.
+# Only JITLink can load small code safely. docs/architecture.md says why.
 _CODE_MODEL, _USE_JIT_LINK = ("pic", "small"), True
 _LIBRARIES_PER_ENGINE = 64  # An engine keeps 8 KiB for each library that it ever had.
 _library_numbers = itertools.count()
 _disk_cache = functools.cache(DiskCache)
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
 
 
 @dataclass(frozen=True)
@@ -37,16 +37,12 @@ class Library:
 
 @functools.cache
 def target_machine(target: Target) -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(target.processor, target.features, 2, *_CODE_MODEL)
 
 
 @functools.lru_cache(maxsize=1)
 def _engine(generation: int) -> llvm.LLJIT:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=_USE_JIT_LINK)
 
 

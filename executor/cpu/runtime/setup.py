@@ -18,9 +18,7 @@ from .workspace import Workspace, allocate, lay_out
 class SetupResults:
     """The results of a plan's setup, for one scope. All threads that run the plan share them."""
 
-    def __init__(
-        self, workspace: Workspace, sources: Mapping[State, Buffer], scope: Scope, threads: int
-    ) -> None:
+    def __init__(self, workspace: Workspace, sources: Mapping[State, Buffer], scope: Scope) -> None:
         setup = workspace.assembly
         sizes = bytes_of(setup.program.kept, {})
         # In one piece they get huge pages, through which weights stream much faster.
@@ -30,11 +28,11 @@ class SetupResults:
             buffer: memory[start : start + size].view(buffer.dtype)
             for (buffer, size), start in zip(sizes.items(), starts, strict=True)
         }
-        self._workspace = workspace
-        self._workspace.use(lay_out(setup, {}, threads))
+        workspace.use(lay_out(setup, {}, workspace.threads))
         states = {buffer: scope.storage(state) for state, buffer in sources.items()}
         for buffer, array in (self.arrays | states).items():
-            self._workspace.attach(buffer, array)
+            workspace.attach(buffer, array)
+        self._workspace = workspace
         self._names = frozenset(state.name for state in sources)
         self._lock = threading.Lock()
         self.version: int | None = None  # of the scope, when they were last known to be right

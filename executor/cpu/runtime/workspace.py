@@ -40,7 +40,6 @@ def lay_out(assembly: Assembly, sizes: Mapping[str, int], threads: int) -> Layou
     """Work out what `sizes` decide, leaving out what depends on a dim that the run will bind."""
     known, slots = assembly.with_derived(sizes), assembly.slots
     numbers = assembly.numbers(assembly.formulas, known, threads)
-    numbers.update((slots[strip], address) for strip, address in assembly.routines.items())
     placed = bytes_of(filter(slots.__contains__, assembly.lifetimes), known)
     return Layout(known, numbers, *place_buffers(assembly.lifetimes, placed))
 
@@ -50,7 +49,7 @@ class Workspace(Execution):
 
     def __init__(self, assembly: Assembly, threads: int, checks: LateChecks) -> None:
         super().__init__(assembly, checks)
-        self.assembly, self._threads = assembly, threads
+        self.assembly, self.threads = assembly, threads
         self.slots = np.zeros(FIRST_FREE_SLOT + len(assembly.slots), INT64)
         self.address: int = self.slots.ctypes.data
         self.layout: Layout | None = None
@@ -87,19 +86,19 @@ class Workspace(Execution):
     def _fill(self, numbers: Mapping[int, int]) -> None:
         if (largest := max(map(abs, numbers.values()))) >= 2**63:
             raise ShapeError(f"this run has a size of {largest:,}, and the limit is 2**63")
-        if len(self._scratch) < (needed := numbers[SCRATCH_STRIDE] * self._threads):
+        if len(self._scratch) < (needed := numbers[SCRATCH_STRIDE] * self.threads):
             self._scratch = allocate((needed,), UINT8)
             self.slots[SCRATCH] = self._scratch.ctypes.data
         self.slots[list(numbers)] = list(numbers.values())
-        self.slots[SCRATCH_STRIDE] = len(self._scratch) // self._threads
+        self.slots[SCRATCH_STRIDE] = len(self._scratch) // self.threads
 
     def advance(self, at: int, single: bool) -> int:
-        assembly, pool = self.assembly, pool_for(self.assembly.runtime, self._threads)
+        assembly, pool = self.assembly, pool_for(self.assembly.runtime, self.threads)
         return assembly.runtime.drive(assembly.address, at, self.address, pool, single)
 
     def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
         assembly = self.assembly
-        self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self._threads))
+        self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self.threads))
         require_memory(sum(needs.values()), f"this run, in which {name} is {self.sizes[name]},")
         for buffer, size in needs.items():
             self.attach(buffer, allocate((size // buffer.dtype.itemsize,), buffer.dtype))
