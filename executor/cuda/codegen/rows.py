@@ -13,7 +13,7 @@ from ....framework.types import dims
 from ....framework.types.dims import Size, ceil_divide
 from .emitter import WARP, Emitter, Source
 from .scalars import stored_type
-from .sweeps import PACK, Division, Span, SweepWriter, Team, packs, reduces
+from .sweeps import PACK, LoopSplit, Span, SweepWriter, Team, packs, reduces
 
 THREADS = 256  # of a block
 MOST_BLOCKS = 1 << 16  # Beyond these, each block takes several turns.
@@ -41,7 +41,7 @@ def _blocks(count: Size, per_block: int) -> Size:
 
 def _by_elements(e: Emitter, sweep: Sweep) -> Source:
     """Nothing ties the elements of a row together, so the whole grid is one team."""
-    count = count_of(Division.of(sweep).spread)
+    count = count_of(LoopSplit.of(sweep).spread)
     nodes = walk(root for store in sweep.stores for root in store.roots)
     long_reductions = any(isinstance(x, Reduction) and typical(x.var.extent) >= WARP for x in nodes)
     e.shares_reductions = long_reductions and not sweep.ordered and typical(count) <= FEW_ELEMENTS
@@ -78,7 +78,7 @@ def _chunks(kernel: RowKernel) -> Size:
 
 def _team_size(kernel: RowKernel) -> int:
     """One thread, a warp or a block."""
-    counts = [count_of(Division.of(sweep).spread) for sweep in kernel.sweeps]
+    counts = [count_of(LoopSplit.of(sweep).spread) for sweep in kernel.sweeps]
     widest = typical(kernel.rows_per_chunk) if _is_flat(kernel) else max(map(typical, counts))
     many = typical(_chunks(kernel)) >= 1024 and not kernel.prologue
     if widest <= 4:

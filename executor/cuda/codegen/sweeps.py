@@ -38,7 +38,7 @@ class Span:
 
 
 @dataclass(frozen=True)
-class Division:
+class LoopSplit:
     """How a sweep's loops are run. Each thread runs all of `outer` and `inner`."""
 
     outer: tuple[Var, ...]
@@ -46,16 +46,16 @@ class Division:
     inner: tuple[Var, ...]
 
     @staticmethod
-    def of(sweep: Sweep) -> Division:
+    def of(sweep: Sweep) -> LoopSplit:
         """Spreads the last loops, as far as each store either moves with all or with none."""
         variables = sweep.variables
         if inner := tuple(var for var in variables if var in sweep.ordered):
-            return Division((), tuple(var for var in variables if var not in inner), inner)
+            return LoopSplit((), tuple(var for var in variables if var not in inner), inner)
         moves = [[v in s.index.variables for s in sweep.stores if s.combiner] for v in variables]
         first = len(variables)
         while first and moves[first - 1] == moves[-1]:
             first -= 1
-        return Division(variables[:first], variables[first:], ())
+        return LoopSplit(variables[:first], variables[first:], ())
 
 
 def reduces(sweep: Sweep) -> bool:
@@ -67,7 +67,7 @@ def reduces(sweep: Sweep) -> bool:
 
 def packs(sweep: Sweep, fewest: int) -> bool:
     """Whether a thread should take PACK elements at once, if `fewest` threads must have work."""
-    division = Division.of(sweep)
+    division = LoopSplit.of(sweep)
     if division.inner or not division.spread or typical(count_of(division.spread)) < PACK * fewest:
         return False
     last = division.spread[-1]
@@ -109,7 +109,7 @@ class SweepWriter:
     ) -> None:
         self._e, self._sweep, self._team, self._packed = e, sweep, team, packed
         self._span, self._owners = span, owners
-        self._division = Division.of(sweep)
+        self._division = LoopSplit.of(sweep)
         self._totals: dict[Store, tuple[str, DType]] = {}  # of stores that ignore the open loops
 
     def write(self, depth: int = 0) -> None:
