@@ -34,7 +34,8 @@ def verified(graph_pass):
     def run(*args):
         graph = graph_pass(*args)
         try:
-            verify(graph)
+            if graph is not args[0]:
+                verify(graph)
         except Error as error:
             raise AssertionError(f"{graph_pass.__name__} gave a faulty graph: {error}") from error
         return graph

@@ -67,10 +67,10 @@ def reduces(sweep: Sweep) -> bool:
 
 def packs(sweep: Sweep, fewest: int) -> bool:
     """Whether a thread should take PACK elements at once, if `fewest` threads must have work."""
-    division = LoopSplit.of(sweep)
-    if division.inner or not division.spread or typical(count_of(division.spread)) < PACK * fewest:
+    split = LoopSplit.of(sweep)
+    if split.inner or not split.spread or typical(count_of(split.spread)) < PACK * fewest:
         return False
-    last = division.spread[-1]
+    last = split.spread[-1]
     return exact_quotient(last.extent, PACK) is not None and all(
         _is_packed(store.buffer, store.index, last)
         for store in sweep.stores
@@ -109,16 +109,16 @@ class SweepWriter:
     ) -> None:
         self._e, self._sweep, self._team, self._packed = e, sweep, team, packed
         self._span, self._owners = span, owners
-        self._division = LoopSplit.of(sweep)
+        self._split = LoopSplit.of(sweep)
         self._totals: dict[Store, tuple[str, DType]] = {}  # of stores that ignore the open loops
 
     def write(self, depth: int = 0) -> None:
-        e, outer = self._e, self._division.outer[depth:]
-        loops = (*outer, *self._division.spread)
+        e, outer = self._e, self._split.outer[depth:]
+        loops = (*outer, *self._split.spread)
         begun: list[tuple[Store, Combiner]] = [
             (store, store.combiner)
             for store in self._sweep.stores
-            if store.combiner and store not in self._totals and not self._division.inner
+            if store.combiner and store not in self._totals and not self._split.inner
             if loops and store.index.variables.isdisjoint(loops)
         ]
         for store, combiner in begun:
@@ -143,7 +143,7 @@ class SweepWriter:
         return FLOAT64 if dtype == FLOAT32 and store.combiner == "add" and not brief else dtype
 
     def _spread(self) -> None:
-        e, team, spread = self._e, self._team, self._division.spread
+        e, team, spread = self._e, self._team, self._split.spread
         owners = self._owners[1] if self._owners else 1
         span, scaled = self._span, f" * {PACK}" if self._packed else ""
         start = f"{span.start} + {team.rank}" if span else team.rank
@@ -162,7 +162,7 @@ class SweepWriter:
                 self._pack(spread[-1], positions[spread[-1]])
                 return
             with ExitStack() as stack:
-                for var in self._division.inner:
+                for var in self._split.inner:
                     stack.enter_context(e.over(var))
                 if self._owners:
                     e.line(f"if (({e.value(self._owners[0])} & {owners - 1}) != {at}) continue;")
