@@ -112,11 +112,8 @@ class Spreader:
         **changes: Any,
     ) -> list[Placed]:
         """It keeps its id, and its conditions on sizes, which speak of the whole batch."""
-        block, batch, results = (
-            current_block(),
-            self._batch,
-            [*zip(op.outputs, gives, strict=False)],
-        )
+        block, batch = current_block(), self._batch
+        results = list(zip(op.outputs, gives, strict=False))
         types = [TensorType(batch.own_shape(x.shape, where), x.dtype) for x, where in results]
         if "shape" in op.attribute_names and isinstance(results[0][1], Rows):
             changes["shape"] = types[0].shape
@@ -136,7 +133,7 @@ class Spreader:
             return self._loop(op, values)
         is_whole = all(WHOLE in value.free for value in values)
         if _keeps_partial_sums(op) and all(PARTIAL in value.free for value in values):
-            results = self._copy(op, values, repeat(PARTIAL), [PARTIAL])
+            results = self._copy(op, values, repeat(PARTIAL), repeat(PARTIAL))
         else:
             results = self._by_rows(op, values, is_whole)
         # After a product the whole form is dropped, lest every rank go on with all the work.

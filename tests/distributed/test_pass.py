@@ -180,3 +180,9 @@ def test_what_cannot_be_made_parallel_is_refused(tmp_path):
             parallel.var(og.all_gather(x))
         with pytest.raises(og.ProgramError, match="all_gather splits the program across ranks"):
             og.distributed.data_parallel(program)
+
+
+def test_a_partial_sum_stays_one_in_each_part_of_a_split(program, exe):
+    parts = og.split(og.sum(og.data("x", ["batch", 3]), 0), [1, 2])
+    found = exe.run(og.distributed.data_parallel(program), {"x": [[1, 2, 3], [4, 5, 6]]}, parts)
+    assert [part.tolist() for part in found] == [[5], [7, 9]]
