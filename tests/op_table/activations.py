@@ -12,6 +12,16 @@ TAILS = np.array([-200.0, -40, -3, 3, 20, 21, 40, 200])
 MASKED = np.array([[-INF, 1, 2], [-INF, -INF, -INF], [900, 901, -900], [NAN, 0, 1], [INF, 0, 1]])
 
 
+def on_vectors(name, **options):
+    """PyTorch's vector code. Its scalar code, for a loop's tail, has another slope at NaN."""
+
+    def padded(torch, x):
+        longer = torch.cat([x.flatten(), x.new_zeros(256)])
+        return getattr(torch.nn.functional, name)(longer, **options)[: x.numel()].reshape(x.shape)
+
+    return padded
+
+
 def pointwise(name, reference, options=None, special=SPECIAL, **fields):
     edges = [[np.concatenate([special, TAILS])]]
     return like_torch(name, [3 * normal(21)], reference, options, edges=edges, **fields)
@@ -63,7 +73,12 @@ ROWS = [
     pointwise("softplus/options", softplus, {"beta": 2, "threshold": 3}),
     pointwise("leaky_relu", leaky_relu),
     pointwise("leaky_relu/falling", leaky_relu, {"negative_slope": -0.5}),
-    pointwise("elu", lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)), {"alpha": 0.7}),
+    pointwise(
+        "elu",
+        lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),
+        {"alpha": 0.7},
+        torch=on_vectors("elu", alpha=0.7),
+    ),
     pointwise(
         "hardsigmoid",
         lambda x: np.clip(x / 6 + 0.5, 0, 1),
@@ -71,7 +86,7 @@ ROWS = [
         # PyTorch's own op has a slope of float32 precision even in float64.
         torch=lambda torch, x: torch.nn.functional.relu6(x + 3) / 6,
     ),
-    pointwise("hardswish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1)),
+    pointwise("hardswish", lambda x: x * np.clip(x / 6 + 0.5, 0, 1), torch=on_vectors("hardswish")),
     refused("silu/integers", [integers(0, 3, 2)], ["silu takes floats"]),
     like_torch("glu", [normal(3, 10)], glu, named=[0], edges=[[normal(0, 10)]]),
     like_torch("glu/named_axis", [normal(6, 2, 3)], glu, {"axis": 0}, named=[0]),
