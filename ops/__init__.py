@@ -26,19 +26,20 @@ from .math.rounding import ceil, floor, floor_divide, fmod, frac, remainder, rou
 from .math.trigonometry import acos, acosh, asin, asinh, atan, atan2, atanh
 from .math.trigonometry import cos, cosh, sin, sinh, tan, tanh
 from .neural.activations import elu, gelu, glu, hardsigmoid, hardswish, leaky_relu
-from .neural.activations import logsigmoid, relu, sigmoid, silu, softplus, swiglu
-from .neural.adaptive_pooling import adaptive_avg_pool1d, adaptive_avg_pool2d
-from .neural.adaptive_pooling import adaptive_max_pool1d, adaptive_max_pool2d
+from .neural.activations import logsigmoid, prelu, relu, sigmoid, silu, softplus, swiglu
+from .neural.adaptive_pooling import adaptive_avg_pool1d, adaptive_avg_pool2d, adaptive_avg_pool3d
+from .neural.adaptive_pooling import adaptive_max_pool1d, adaptive_max_pool2d, adaptive_max_pool3d
 from .neural.attention import scaled_dot_product_attention
 from .neural.class_losses import cross_entropy, nll_loss
-from .neural.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d, conv_weight
+from .neural.convolution import conv1d, conv2d, conv3d, conv_weight
+from .neural.convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
 from .neural.dropout import dropout
 from .neural.embeddings import embedding, embedding_bag
-from .neural.interpolation import interpolate
+from .neural.interpolation import interpolate, pixel_shuffle, pixel_unshuffle
 from .neural.losses import binary_cross_entropy, binary_cross_entropy_with_logits
 from .neural.losses import huber_loss, kl_div, l1_loss, mse_loss, smooth_l1_loss
 from .neural.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-from .neural.pooling import avg_pool1d, avg_pool2d, max_pool1d, max_pool2d
+from .neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from .neural.softmax import log_softmax, softmax
 from .reduce.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from .reduce.cumulative import cumprod, cumsum, prod

@@ -70,7 +70,8 @@ class _Conv(_Windowed):
         )
         if self.padding == "same" and max(self.stride) > 1:
             raise ArgumentError(f"padding 'same' needs a stride of 1, not {stride}")
-        self.padding_mode = one_of(padding_mode, "padding_mode", ("zeros", "reflect", "replicate"))
+        modes = "zeros", "reflect", "replicate", "circular"
+        self.padding_mode = one_of(padding_mode, "padding_mode", modes)
         initializers = weight_initializer, bias_initializer
         self._create(self.out_channels, self.in_channels, bias, dtype, *initializers)
 
@@ -78,7 +79,7 @@ class _Conv(_Windowed):
         padding = self.padding
         if self.padding_mode != "zeros" and padding != "valid":
             x, padding = ops.pad(x, self._margins(), self.padding_mode), 0
-        convolve = ops.conv1d if self._rank == 1 else ops.conv2d
+        convolve = (ops.conv1d, ops.conv2d, ops.conv3d)[self._rank - 1]
         return convolve(x, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
 
     def _margins(self) -> list[int]:
@@ -102,11 +103,13 @@ class Conv2d(_Conv):
     _rank = 2
 
 
-class ConvTranspose2d(_Windowed):
-    """The adjoint of `Conv2d`, with a weight of `[in_channels, out_channels / groups, *kernel]`."""
+class Conv3d(_Conv):
+    """A convolution over `[batch, channels, depth, height, width]`."""
 
-    _rank = 2
+    _rank = 3
 
+
+class _ConvTranspose(_Windowed):
     def __init__(
         self,
         in_channels: int,
@@ -136,4 +139,23 @@ class ConvTranspose2d(_Windowed):
 
     def forward(self, x: Variable) -> Variable:
         window = self.stride, self.padding, self.output_padding, self.groups, self.dilation
-        return ops.conv_transpose2d(x, self.weight, self.bias, *window)
+        by_rank = ops.conv_transpose1d, ops.conv_transpose2d, ops.conv_transpose3d
+        return by_rank[self._rank - 1](x, self.weight, self.bias, *window)
+
+
+class ConvTranspose1d(_ConvTranspose):
+    """The adjoint of `Conv1d`, with a weight of `[in_channels, out_channels / groups, *kernel]`."""
+
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    """The adjoint of `Conv2d`, with a weight of `[in_channels, out_channels / groups, *kernel]`."""
+
+    _rank = 2
+
+
+class ConvTranspose3d(_ConvTranspose):
+    """The adjoint of `Conv3d`, with a weight of `[in_channels, out_channels / groups, *kernel]`."""
+
+    _rank = 3

@@ -80,6 +80,12 @@ class BatchNorm2d(_BatchNorm):
     _ranks = (4,)
 
 
+class BatchNorm3d(_BatchNorm):
+    """Normalizes each channel of `[batch, channels, depth, height, width]`."""
+
+    _ranks = (5,)
+
+
 class LayerNorm(Module):
     """Normalizes over the last axes, which have `normalized_shape`."""
 

@@ -182,6 +182,10 @@ class MaxPool2d(_MaxPool, function="max_pool2d"):
     _rank = 2
 
 
+class MaxPool3d(_MaxPool, function="max_pool3d"):
+    _rank = 3
+
+
 class _AvgPool(_Pool):
     ceil_mode: bool = False
     count_include_pad: bool = True
@@ -193,6 +197,11 @@ class AvgPool1d(_AvgPool, function="avg_pool1d"):
 
 class AvgPool2d(_AvgPool, function="avg_pool2d"):
     _rank = 2
+    divisor_override: int | None = None
+
+
+class AvgPool3d(_AvgPool, function="avg_pool3d"):
+    _rank = 3
     divisor_override: int | None = None
 
 
@@ -214,11 +223,19 @@ class AdaptiveAvgPool2d(_AdaptivePool, function="adaptive_avg_pool2d"):
     """Averages `[batch, channels, height, width]` down to `output_size`."""
 
 
+class AdaptiveAvgPool3d(_AdaptivePool, function="adaptive_avg_pool3d"):
+    """Averages `[batch, channels, depth, height, width]` down to `output_size`."""
+
+
 class AdaptiveMaxPool1d(_AdaptivePool, function="adaptive_max_pool1d"):
     return_indices: bool = False
 
 
 class AdaptiveMaxPool2d(_AdaptivePool, function="adaptive_max_pool2d"):
+    return_indices: bool = False
+
+
+class AdaptiveMaxPool3d(_AdaptivePool, function="adaptive_max_pool3d"):
     return_indices: bool = False
 
 
@@ -228,6 +245,14 @@ class Upsample(_OneOp, function="interpolate"):
     mode: str = "nearest"
     align_corners: bool | None = None
     recompute_scale_factor: bool | None = None
+
+
+class PixelShuffle(_OneOp, function="pixel_shuffle"):
+    upscale_factor: int
+
+
+class PixelUnshuffle(_OneOp, function="pixel_unshuffle"):
+    downscale_factor: int
 
 
 # Losses: each is called with a prediction and a target.

@@ -10,8 +10,11 @@ from ..math.arithmetic import maximum, minimum
 from ..math.elementwise import where
 from ..math.exponential import erf, exp, expm1, log1p
 from ..operands import Operand, as_float, as_variable, require_dtype
+from ..reduce.reduction import sum
 from ..tensor.joining import split_axis
-from .options import as_real, require_choice
+from ..tensor.views import reshape
+from .options import as_real, float_inputs, require_choice, require_shape
+from .spatial import per_channel
 
 # GELU's approximation is x * sigmoid(_LINEAR * (x + _CUBIC * x**3)).
 _LINEAR, _CUBIC = math.sqrt(8 / math.pi), 0.044715
@@ -164,6 +167,34 @@ class LeakyRelu(CompositeOp):
 def leaky_relu(x: Operand, negative_slope: float = 0.01) -> Variable:
     """`x` where it is positive, else `negative_slope * x`."""
     return LeakyRelu(negative_slope=negative_slope)(as_variable(x))
+
+
+@register
+class Prelu(CompositeOp):
+    type = "prelu"
+
+    def slopes(self, x: Variable, weight: Variable) -> Variable:
+        """The weight, made to broadcast against `x`."""
+        return reshape(weight, ()) if weight.shape in ((), (1,)) else per_channel(weight, x)
+
+    def decompose(self, x: Variable, weight: Variable) -> Variable:
+        require_dtype(self.type, "f", x, weight)
+        if weight.shape not in ((), (1,)):
+            channels = x.shape[1] if x.ndim > 1 else 1
+            require_shape(self, weight, (channels,), f"one slope, or one for each channel of {x}")
+        return where(x > 0, x, x * self.slopes(x, weight))
+
+    def grad(self, g: Variable, out: Variable, x: Variable, weight: Variable) -> Gradients:
+        slopes = self.slopes(x, weight)
+        shared = [axis for axis in range(x.ndim) if axis != 1 or not slopes.ndim]
+        for_weight = sum(where(x > 0, 0, g * x), shared)
+        return where(x > 0, g, g * slopes), reshape(for_weight, weight.shape)
+
+
+@op_function
+def prelu(x: Operand, weight: Operand) -> Variable:
+    """`x` where it is positive, else `weight * x`, with one weight or one for each of axis 1."""
+    return Prelu()(*float_inputs(x, weight, required=2))
 
 
 @register

@@ -94,6 +94,12 @@ def adaptive_avg_pool2d(x: Operand, output_size: OutputSize) -> Variable:
     return _pool(AdaptiveAvgPool, 2, x, output_size)
 
 
+@op_function
+def adaptive_avg_pool3d(x: Operand, output_size: OutputSize) -> Variable:
+    """As `adaptive_avg_pool2d`, for `x` [batch, channels, depth, height, width]."""
+    return _pool(AdaptiveAvgPool, 3, x, output_size)
+
+
 @register
 class AdaptiveMaxPool(AdaptivePoolOp):
     """The maxima of as many windows as `output_size` says, and their flat places."""
@@ -127,4 +133,11 @@ def adaptive_max_pool1d(x: Operand, output_size: OutputSize, return_indices: boo
 def adaptive_max_pool2d(x: Operand, output_size: OutputSize, return_indices: bool = False) -> Any:
     """The maxima of the windows of `adaptive_avg_pool2d`, and if asked their flat places too."""
     found = _pool(AdaptiveMaxPool, 2, x, output_size)
+    return found if return_indices else found[0]
+
+
+@op_function
+def adaptive_max_pool3d(x: Operand, output_size: OutputSize, return_indices: bool = False) -> Any:
+    """The maxima of the windows of `adaptive_avg_pool3d`, and if asked their flat places too."""
+    found = _pool(AdaptiveMaxPool, 3, x, output_size)
     return found if return_indices else found[0]

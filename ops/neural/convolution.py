@@ -204,6 +204,20 @@ def conv2d(
     return _conv(2, (x, weight, bias), stride, padding, dilation, groups)
 
 
+@op_function
+def conv3d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Ints | str = 0,
+    dilation: Ints = 1,
+    groups: int = 1,
+) -> Variable:
+    """Convolve `x` [batch, in, depth, height, width], as `conv2d` does an image."""
+    return _conv(3, (x, weight, bias), stride, padding, dilation, groups)
+
+
 @register
 class ConvTranspose(ConvOp):
     """The adjoint of `conv` in its input, whose spatial sizes are `lengths`."""
@@ -290,6 +304,21 @@ def conv_transpose2d(
     return _conv_transpose(2, (x, weight, bias), output_padding, stride, padding, dilation, groups)
 
 
+@op_function
+def conv_transpose3d(
+    x: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
+    stride: Ints = 1,
+    padding: Ints = 0,
+    output_padding: Ints = 0,
+    groups: int = 1,
+    dilation: Ints = 1,
+) -> Variable:
+    """The adjoint of `conv3d` in its input. `weight` is [in, out / groups, *kernel_size]."""
+    return _conv_transpose(3, (x, weight, bias), output_padding, stride, padding, dilation, groups)
+
+
 @register
 class ConvWeight(ConvOp):
     """The adjoint of `conv` in its weight."""
@@ -321,7 +350,7 @@ def conv_weight(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Variable:
-    """The adjoint of `conv1d` or `conv2d` in the weight: the gradient of `sum(conv(x, w) * y)`."""
+    """The adjoint of a convolution in the weight: the gradient of `sum(conv(x, w) * y)`."""
     images, results = float_inputs(x, y, required=2)
     if images.ndim < 3:
         raise ShapeError(f"conv_weight needs an input [batch, channels, ...], not {images}")

@@ -144,6 +144,21 @@ def max_pool2d(
     return _pool(MaxPool, 2, x, window, ceil_mode, return_indices=bool(return_indices))
 
 
+@op_function
+def max_pool3d(
+    x: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    """As `max_pool2d`, for `x` [batch, channels, depth, height, width]."""
+    window = kernel_size, stride, padding, dilation
+    return _pool(MaxPool, 3, x, window, ceil_mode, return_indices=bool(return_indices))
+
+
 @register
 class AvgPool(PoolOp):
     """The mean of each window. Padding may count, but what overhangs it never does."""
@@ -203,3 +218,18 @@ def avg_pool2d(
     """
     divisor = {"count_include_pad": bool(count_include_pad), "divisor_override": divisor_override}
     return _pool(AvgPool, 2, x, (kernel_size, stride, padding, 1), ceil_mode, **divisor)
+
+
+@op_function
+def avg_pool3d(
+    x: Operand,
+    kernel_size: Ints,
+    stride: Ints | None = None,
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Variable:
+    """As `avg_pool2d`, for `x` [batch, channels, depth, height, width]."""
+    divisor = {"count_include_pad": bool(count_include_pad), "divisor_override": divisor_override}
+    return _pool(AvgPool, 3, x, (kernel_size, stride, padding, 1), ceil_mode, **divisor)

@@ -94,7 +94,7 @@ def batched(x: Variable, rank: int, build: Callable[[Variable], Any]) -> Any:
     if x.ndim == rank + 2:
         return build(x)
     if x.ndim != rank + 1:
-        axes = "channels, " + ("length" if rank == 1 else "height, width")
+        axes = "channels, " + ("length", "height, width", "depth, height, width")[rank - 1]
         raise ShapeError(f"the input must be [batch, {axes}] or [{axes}], not {x}")
     result = build(reshape(x, (1, *x.shape)))
     if isinstance(result, tuple):

@@ -39,6 +39,10 @@ def leaky_relu(x, negative_slope=0.01):
     return np.maximum(x, 0) + negative_slope * np.minimum(x, 0)
 
 
+def prelu(x, weight):
+    return leaky_relu(x, weight.reshape(-1, *[1] * (x.ndim - 2)))
+
+
 def glu(x, axis=-1):
     value, gate = np.split(x, 2, axis)
     return value * special.expit(gate)
@@ -73,6 +77,14 @@ ROWS = [
     pointwise("softplus/options", softplus, {"beta": 2, "threshold": 3}),
     pointwise("leaky_relu", leaky_relu),
     pointwise("leaky_relu/falling", leaky_relu, {"negative_slope": -0.5}),
+    like_torch("prelu", [normal(2, 3, 4), normal(3)], prelu, named=[0]),
+    like_torch(
+        "prelu/shared",
+        [normal(7), normal(1)],
+        prelu,
+        edges=[[SPECIAL, [-0.5]], [[INF, 0.0, -2.0], [0.0]], [normal(), normal(seed=1)]],
+    ),
+    refused("prelu/channels", [normal(2, 3, 4), normal(4)], ["each channel", "4 != 3"]),
     pointwise(
         "elu",
         lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)),

@@ -81,6 +81,14 @@ ROWS = [
         conv,
         {"padding": "valid", "stride": 2, "groups": 2},
     ),
+    like_torch(
+        "conv3d",
+        [normal(2, 2, 3, 4, 3), normal(4, 1, 2, 3, 2), normal(4)],
+        conv,
+        {"stride": (1, 2, 1), "padding": (0, 1, 1), "dilation": (1, 1, 2), "groups": 2},
+        named=[0],
+    ),
+    refused("conv3d/rank", [normal(4, 5, 6), normal(3, 4, 1, 1, 1)], ["depth, height, width]"]),
     refused("conv2d/channels", [IMAGES, normal(3, 2, 3, 3)], ["channels", "4 != 2"]),
     refused("conv2d/groups", [IMAGES, normal(3, 2, 3, 3)], ["3 channels into 2 groups"], groups=2),
     refused("conv2d/window", [IMAGES, normal(3, 4, 6, 3)], ["longer than axis 2", "6 > 5"]),
@@ -103,6 +111,13 @@ ROWS = [
         [normal(2, 3, 6), normal(3, 2, 2)],
         transposed,
         {"padding": 4, "output_padding": 2, "dilation": 3},
+    ),
+    like_torch(
+        "conv_transpose3d",
+        [normal(2, 2, 2, 3, 2), normal(2, 3, 2, 1, 3)],
+        transposed,
+        {"stride": (2, 1, 2), "padding": (0, 0, 1), "output_padding": (1, 0, 1)},
+        named=[0],
     ),
     refused(
         "conv_transpose2d/output_padding",

@@ -87,15 +87,53 @@ def interpolate(x, size=None, scale_factor=None, mode="nearest", align_corners=F
     return x
 
 
-IMAGES, SIGNALS = normal(2, 3, 5, 6), normal(2, 3, 7)
+FILTERS = {  # by the distance, as far as each reaches
+    "bilinear": lambda d: np.maximum(1 - d, 0),
+    "bicubic": lambda d: np.select(
+        [d < 1, d < 2], [np.polyval([1.5, -2.5, 0, 1], d), np.polyval([-0.5, 2.5, -4, 2], d)]
+    ),
+    "lanczos": lambda d: np.sinc(d) * np.sinc(d / 3) * (d < 3),
+}
+
+
+def antialiased(x, size, mode, antialias):
+    for axis, count in enumerate(size, 2):
+        step = x.shape[axis] / count
+        offsets = np.subtract.outer((np.arange(count) + 0.5) * step, np.arange(x.shape[axis]) + 0.5)
+        matrix = FILTERS[mode](abs(offsets) / max(step, 1))
+        x = np.moveaxis(np.tensordot(matrix / matrix.sum(1)[:, None], x, (1, axis)), 0, axis)
+    return x
+
+
+def pixel_shuffle(x, upscale_factor):
+    r = upscale_factor
+    y = np.zeros((*x.shape[:-3], x.shape[-3] // r**2, x.shape[-2] * r, x.shape[-1] * r), x.dtype)
+    for row, column in np.ndindex(r, r):
+        y[..., row::r, column::r] = x[..., row * r + column :: r * r, :, :]
+    return y
+
+
+def pixel_unshuffle(x, downscale_factor):
+    r = downscale_factor
+    parts = [x[..., c, i::r, j::r] for c, i, j in np.ndindex(x.shape[-3], r, r)]
+    return np.stack(parts, -3)
+
+
+IMAGES, SIGNALS, VOLUMES = normal(2, 3, 5, 6), normal(2, 3, 7), normal(2, 2, 3, 5, 3)
 TIES = integers(0, 2, 2, 3, 5, 6).astype("float64")
 HOLES = np.array([-INF, -INF, -INF, NAN, 1])[integers(0, 5, 2, 3, 5, 6)]
 HARD = [[TIES], [HOLES], [np.full_like(TIES, -INF)]]
+HARD_VOLUMES = [[x.reshape(VOLUMES.shape)] for (x,) in HARD]
 INDICES = {"return_indices": True}
 
 
 def resized(name, x=IMAGES, **options):
     return like_torch(f"interpolate/{name}", [x], interpolate, options)
+
+
+def smoothed(mode, size, **fields):
+    options = {"size": size, "mode": mode, "antialias": True}
+    return like_torch(f"interpolate/smooth_{mode}", [IMAGES], antialiased, options, **fields)
 
 
 ROWS = [
@@ -120,6 +158,14 @@ ROWS = [
         maxima(sliding),
         {"kernel_size": (2,), "stride": 3, "dilation": 2} | INDICES,
     ),
+    like_torch(
+        "max_pool3d",
+        [VOLUMES],
+        maxima(sliding),
+        {"kernel_size": (2, 3, 2), "stride": (1, 2, 2), "padding": (0, 1, 0), "ceil_mode": True},
+        named=[0],
+        edges=HARD_VOLUMES,
+    ),
     refused("max_pool2d/padding", [IMAGES], ["padding 2", "half"], kernel_size=3, padding=2),
     refused("max_pool2d/window", [IMAGES], ["longer than axis 2"], kernel_size=6),
     refused("max_pool2d/options", [IMAGES], ["kernel_size", "2 axes"], kernel_size=(2, 2, 2)),
@@ -142,10 +188,18 @@ ROWS = [
         means(sliding),
         {"kernel_size": (3,), "stride": 2, "padding": 1, "count_include_pad": False},
     ),
+    like_torch(
+        "avg_pool3d",
+        [VOLUMES],
+        means(sliding),
+        {"kernel_size": (2, 3, 2), "padding": (1, 0, 1), "count_include_pad": False},
+        named=[0],
+    ),
     refused("avg_pool2d/no_divisor", [IMAGES], ["divisor"], kernel_size=2, divisor_override=0),
     like_torch("adaptive_avg_pool2d", [IMAGES], means(adaptive), {"output_size": (3, 4)}),
     like_torch("adaptive_avg_pool2d/even", [IMAGES], means(adaptive), {"output_size": (None, 2)}),
     like_torch("adaptive_avg_pool1d", [SIGNALS], means(adaptive), {"output_size": (1,)}, named=[0]),
+    like_torch("adaptive_avg_pool3d", [VOLUMES[0]], means(adaptive), {"output_size": (2, 3, None)}),
     refused("adaptive_avg_pool2d/nothing", [IMAGES], ["at least 1"], output_size=0),
     like_torch(
         "adaptive_max_pool2d",
@@ -155,6 +209,13 @@ ROWS = [
         edges=HARD,
     ),
     like_torch("adaptive_max_pool1d", [SIGNALS], maxima(adaptive), {"output_size": (1,)}),
+    like_torch(
+        "adaptive_max_pool3d",
+        [VOLUMES],
+        maxima(adaptive),
+        {"output_size": (2, 2, 1)} | INDICES,
+        edges=HARD_VOLUMES[:2],
+    ),
     resized("repeated", scale_factor=2),
     resized("nearest", size=(7, 4)),
     resized("nearest_exact", SIGNALS, scale_factor=1.7, mode="nearest-exact"),
@@ -163,9 +224,27 @@ ROWS = [
     resized("bicubic", size=(8, 4), mode="bicubic"),
     resized("trilinear", normal(1, 2, 2, 3, 2), size=(3, 1, 2), mode="trilinear"),
     resized("area", SIGNALS, size=(3,), mode="area"),
+    smoothed("bilinear", (2, 9), named=[0], edges=[[np.where(IMAGES > 1.8, NAN, IMAGES)]]),
+    smoothed("bicubic", (3, 4)),
+    smoothed("lanczos", (7, 2)),
+    refused("interpolate/antialias", [IMAGES], ["antialias", "'nearest'"], size=3, antialias=True),
+    refused("interpolate/lanczos", [IMAGES], ["antialias=True"], size=3, mode="lanczos"),
     refused("interpolate/no_size", [IMAGES], ["either size or scale_factor"]),
     refused("interpolate/mode", [IMAGES], ["'cubic'", "'bicubic'"], size=3, mode="cubic"),
     refused("interpolate/rank", [SIGNALS], ["'bilinear' needs 2"], size=3, mode="bilinear"),
     refused("interpolate/corners", [IMAGES], ["align_corners"], size=3, align_corners=True),
     refused("interpolate/to_nothing", [IMAGES], ["at least 1"], scale_factor=0.1),
+    like_torch(
+        "pixel_shuffle",
+        [normal(2, 8, 2, 3)],
+        pixel_shuffle,
+        {"upscale_factor": 2},
+        named=[0],
+        edges=[[integers(0, 9, 4, 1, 2)]],
+    ),
+    like_torch("pixel_unshuffle", [normal(2, 3, 6)], pixel_unshuffle, {"downscale_factor": 3}),
+    refused("pixel_shuffle/channels", [IMAGES], ["multiple of 4 on axis 1"], upscale_factor=2),
+    refused("pixel_shuffle/factor", [IMAGES], ["factor", "at least 1"], upscale_factor=0),
+    refused("pixel_unshuffle/size", [IMAGES], ["multiple of 2 on axis 2"], downscale_factor=2),
+    refused("pixel_unshuffle/rank", [normal(2, 2)], ["channels, height"], downscale_factor=2),
 ]

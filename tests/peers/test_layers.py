@@ -30,6 +30,7 @@ def case(constructor, *inputs, **keywords):
 
 
 IMAGE, SIGNAL, STEPS = floats(2, 4, 7, 6), floats(2, 4, 9), floats(5, 2, 4)
+VOLUME = floats(2, 4, 3, 5, 4)
 IDS, CLASSES = np.array([[1, 0, 4], [4, 4, 2]]), np.array([1, 0, 3])
 KEYS = floats(3, 2, 4)
 LATER = np.triu(np.ones((5, 5), bool), 1)
@@ -43,6 +44,12 @@ CASES = [
     case("Conv2d(4, 4, 3, padding='same', groups=4)", IMAGE),
     case("Conv2d(4, 2, 3, padding=(2, 1), padding_mode='reflect')", IMAGE),
     case("ConvTranspose2d(4, 6, 3, 2, 1, 1, 2)", IMAGE),
+    case("Conv3d(4, 2, (2, 3, 3), (1, 2, 1), (1, 2, 0), padding_mode='circular')", VOLUME),
+    case("ConvTranspose1d(4, 2, 3, 2)", SIGNAL),
+    case("ConvTranspose3d(4, 6, 2, (2, 1, 1), (0, 1, 0), (1, 0, 0), 2)", VOLUME),
+    case("BatchNorm3d(4)", VOLUME),
+    case("PReLU(4)", IMAGE),
+    case("PReLU(init=0.1)", STEPS),
     case("BatchNorm1d(4)", floats(5, 4)),
     case("BatchNorm1d(4, momentum=None, affine=False)", SIGNAL),
     case("BatchNorm2d(4, 1e-3, 0.3)", IMAGE),
@@ -87,6 +94,12 @@ CASES = [
     case("AdaptiveAvgPool2d((3, None))", IMAGE),
     case("AdaptiveMaxPool1d(1)", SIGNAL),
     case("AdaptiveMaxPool2d(2)", IMAGE),
+    case("MaxPool3d(2, 1, 1, 1, True)", VOLUME),
+    case("AvgPool3d(2, None, 1, True, True, 3)", VOLUME),
+    case("AdaptiveAvgPool3d((2, None, 3))", VOLUME),
+    case("AdaptiveMaxPool3d(2, True)", VOLUME),
+    case("PixelShuffle(2)", IMAGE),
+    case("PixelUnshuffle(3)", IMAGE[:, :, :6]),
     case("Upsample(scale_factor=2, mode='bilinear')", IMAGE),
     *(
         case(constructor, STEPS)
@@ -164,6 +177,7 @@ def test_layer(exe, constructor, inputs, keywords):
         "MultiheadAttention(64, 4)",
         "BatchNorm2d(3)",
         "LayerNorm(3)",
+        "PReLU(3)",
     ],
 )
 def test_first_values_have_the_same_distribution(constructor):

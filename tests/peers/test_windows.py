@@ -50,14 +50,16 @@ def adaptive(pick, rank):
 
 
 def resize(pick, rank):
-    blends = ["linear"] if rank == 1 else ["bilinear", "bicubic"]
+    blends = [["linear"], ["bilinear", "bicubic"], ["trilinear"]][rank - 1]
     options = {"mode": pick.choice(["nearest", "nearest-exact", "area", *blends])}
     if options["mode"] in blends:
         options["align_corners"] = pick.random() < 0.5
+        options["antialias"] = rank == 2 and pick.random() < 0.5
     if pick.random() < 0.5:
         return 2, [], options | {"size": [pick.randint(1, 30) for _ in range(rank)]}
-    # PyTorch's "nearest" disagrees with its own gradient for factors just above 1 and 2.
-    factors = [0.3, 0.5, 1, 1.5, 2, 3] + ([] if options["mode"] == "nearest" else [1.05, 2.2])
+    # For factors just above 1 or 2, these disagree with their own gradients in PyTorch.
+    is_careless = options["mode"] == "nearest" or options.get("antialias")
+    factors = [0.3, 0.5, 1, 1.5, 2, 3] + ([] if is_careless else [1.05, 2.2])
     options["scale_factor"] = [pick.choice(factors) for _ in range(rank)]
     return 2, [], options | {"recompute_scale_factor": pick.random() < 0.3}
 
@@ -92,7 +94,7 @@ def by_opgraph(name, arrays, options, named):
     return og.Executor(compile=False).run(program, feed, [*outputs, *gradients])
 
 
-@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("rank", [1, 2, 3])
 @pytest.mark.parametrize("family", CHOICES)
 def test_random_options_agree_with_torch(family, rank):
     name, pick = family.format(rank), random.Random(rank)

@@ -15,7 +15,7 @@ from ....framework.types.dtypes import BOOL, FLOAT32, INT64, is_float
 from ....framework.types.shapes import replaced
 from ....ops import cast, reshape
 from ....ops.neural import activations, convolution, normalization, pooling
-from ....ops.neural.interpolation import Interpolate
+from ....ops.neural.interpolation import Interpolate, PixelShuffle
 from ....ops.neural.softmax import LogSoftmax, Softmax, peak_along
 from ....ops.neural.spatial import Window, pad_or_crop, per_channel
 from ....ops.reduce import ordering
@@ -50,6 +50,11 @@ _ACTIVATIONS = {  # ONNX's name, and the attributes in its words
 def _activation(op: Op, x: Variable) -> Variable:
     kind, options = _ACTIVATIONS[op.type]
     return node(kind, x, **options(op))
+
+
+@float32_rule("prelu")
+def _prelu(op: activations.Prelu, x: Variable, weight: Variable) -> Variable:
+    return node("PRelu", x, op.slopes(x, weight))
 
 
 @float32_rule("softplus")
@@ -282,3 +287,8 @@ def _interpolate(op: Interpolate, x: Variable) -> Maybe:
         return resize(coordinate_transformation_mode="asymmetric", nearest_mode="floor")
     blends = op.mode == "bilinear" and not op.align_corners and not any(n % 2 for n in whole)
     return resize(mode="linear") if blends else None
+
+
+@float32_rule("pixel_shuffle")
+def _pixel_shuffle(op: PixelShuffle, x: Variable) -> Maybe:
+    return result(op, "DepthToSpace", x, blocksize=op.factor, mode="CRD") if x.ndim == 4 else None

@@ -26,7 +26,7 @@ from .....framework.types.dtypes import (
     promote,
 )
 from .....framework.types.shapes import as_axes
-from .....ops.neural.interpolation import cubic_weight
+from .....ops.neural.interpolation import LINEAR, blend, cubic_filter
 from .....ops.operands import require_dtype
 from .....ops.tensor.creation import iota
 from .....ops.tensor.views import along
@@ -138,31 +138,14 @@ def _nearest(node: Node, x: Variable, s: Stretch, transform: str, sources: Varia
     centered = transform in _CENTERED and rounding.startswith("round")
     if s.times and (centered or (transform, rounding) == ("asymmetric", "floor")):
         return ops.repeat_interleave(x, s.times, s.axis)  # a view, whose gradient is a plain sum
-    return _clamped(x, s, _ROUNDINGS[rounding](sources))
+    places = ops.cast(_ROUNDINGS[rounding](sources), INT64)
+    return ops.index_select(x, s.axis, ops.clip(places, 0, s.length - 1))
 
 
 def _blended(node: Node, x: Variable, s: Stretch, sources: Variable) -> Variable:
-    cubic = node["mode"] == "cubic"
-    reach: Size = 1 + cubic
-    narrowing: Variable | int = 1
-    if node.get("antialias"):  # The filter widens by as much as the axis shrinks.
-        wider = dims.ceil_divide(reach * s.length, dims.maximum(s.count - 1, 1))
-        reach = dims.maximum(wider, reach)
-        narrowing = ops.minimum(ops.cast(s.up, sources.dtype) / s.down, 1)
-    taps = ops.floor(sources)[:, None] + (iota(2 * reach) + 1 - reach)
-    distances = abs(taps - sources[:, None]) * narrowing
-    weights = cubic_weight(distances, node["cubic_coeff_a"]) if cubic else 1 - distances
-    if node.get("antialias"):
-        weights = ops.where(distances < 1 + cubic, weights, 0)
-    if node.get("exclude_outside"):
-        weights = ops.where((taps >= 0) & (taps < s.length), weights, 0)
-    if node.get("antialias") or node.get("exclude_outside"):
-        weights = weights / ops.sum(weights, 1, keepdims=True)
-    return ops.sum(_clamped(x, s, taps) * along(weights, x, s.axis), s.axis + 1)
-
-
-def _clamped(x: Variable, s: Stretch, places: Variable) -> Variable:
-    return ops.index_select(x, s.axis, ops.clip(ops.cast(places, INT64), 0, s.length - 1))
+    filter = cubic_filter(node["cubic_coeff_a"]) if node["mode"] == "cubic" else LINEAR
+    step = s.down / ops.cast(s.up, sources.dtype) if node.get("antialias") else None
+    return blend(x, s.axis, sources, filter, step, bool(node.get("exclude_outside")))
 
 
 def _resized(
@@ -240,19 +223,19 @@ def upsample(node: Node, x: Variable, scales: Variable | None = None) -> Variabl
 @converter("DepthToSpace")
 def depth_to_space(node: Node, x: Variable) -> Variable:
     block, (batch, channels, height, width) = _block_size(node, x), x.shape
-    if node.choice("mode", "DCR", "CRD") == "DCR":
-        cut = ops.transpose(ops.unflatten(x, 1, (block, block, -1)), (0, 3, 4, 1, 5, 2))
-    else:
-        cut = ops.transpose(ops.unflatten(x, 1, (-1, block, block)), (0, 1, 4, 2, 5, 3))
+    if node.choice("mode", "DCR", "CRD") == "CRD":
+        return ops.pixel_shuffle(x, block)
+    cut = ops.transpose(ops.unflatten(x, 1, (block, block, -1)), (0, 3, 4, 1, 5, 2))
     return ops.reshape(cut, (batch, channels // block**2, height * block, width * block))
 
 
 @converter("SpaceToDepth")
 def space_to_depth(node: Node, x: Variable) -> Variable:
     block = _block_size(node, x)
+    if node.choice("mode", "DCR", "CRD") == "CRD":
+        return ops.pixel_unshuffle(x, block)
     cut = ops.unflatten(ops.unflatten(x, 3, (-1, block)), 2, (-1, block))
-    order = (3, 5, 1) if node.choice("mode", "DCR", "CRD") == "DCR" else (1, 3, 5)
-    return ops.flatten(ops.transpose(cut, (0, *order, 2, 4)), 1, 3)
+    return ops.flatten(ops.transpose(cut, (0, 3, 5, 1, 2, 4)), 1, 3)
 
 
 def _block_size(node: Node, x: Variable) -> int:

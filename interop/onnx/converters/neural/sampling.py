@@ -14,7 +14,7 @@ from .....framework.errors import ShapeError
 from .....framework.types import dims
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import FLOAT64, INT64, is_float
-from .....ops.neural.interpolation import cubic_weight
+from .....ops.neural.interpolation import cubic_filter
 from .....ops.neural.spatial import Window, per_channel
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
@@ -36,7 +36,7 @@ def _taps(points: Variable, cubic: bool = False) -> Taps:
     part = points[..., None] - low
     steps = iota(4) - 1 if cubic else iota(2)
     distances = ops.where(steps > 0, steps - part, part - steps)  # `abs` would have a kink here.
-    return Taps(low + steps, cubic_weight(distances) if cubic else 1 - distances)
+    return Taps(low + steps, cubic_filter().weight(distances) if cubic else 1 - distances)
 
 
 def _weighted(x: Variable, images: Variable, axes: Sequence[Taps], zeros: bool) -> Variable:
