@@ -41,6 +41,7 @@ from .framework.types.shapes import TensorType
 from .framework.variable import Parameter, Variable
 from .interop.onnx.exporter import to_onnx
 from .interop.onnx.importer import from_onnx
+from .interop.torch import from_torch, to_state_dict
 from .nn import distributed, initializer
 from .nn.optim import optimizers as optimizer
 from .nn.training.callbacks import Callback, Checkpoint, EarlyStopping

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from .hints import habits
 from .hints.calls import checked, checks_calls
 from .hints.public import shows
 from .io.dot import render, to_dot
+from .registry import registered_ops
 from .runtime.scope import Scope
 from .types.dtypes import DType, DTypeLike, as_dtype, is_float
 from .types.shapes import as_int
@@ -37,8 +39,8 @@ _OUTSIDE = "was built outside any program_guard; build it under `with og.program
 
 @checks_calls
 @shows(
-    *("seed", "default_dtype", "scope", "global_block", "var", "inputs", "states", "parameters"),
-    *("clone", "serialize_to_string", "parse_from_string", "to_networkx"),
+    *("seed", "default_dtype", "scope", "global_block", "var", "inputs", "outputs", "states"),
+    *("parameters", "clone", "serialize_to_string", "parse_from_string", "to_networkx"),
 )
 @habits.explains("a program", habits.PROGRAM)
 class Program:
@@ -116,7 +118,28 @@ class Program:
         return f"build under that program's program_guard{here}"
 
     def inputs(self) -> list[Data]:
+        """What a run may be fed, in the order of declaration."""
         return [x for x in self._block.sources() if isinstance(x, Data)]
+
+    def outputs(self) -> list[Variable]:
+        """What a user is likely to fetch: the variables that were given names, and the end results.
+
+        Of an imported model they are its own outputs, and then those of what was built on it.
+        """
+        block = self._block
+        read = {x for op in block.ops if op.role is not Role.BACKWARD for x in op.inputs}
+        found, declared = {objective.loss for objective in self.objectives}, set(block.outputs)
+        makers = (i for i, op in enumerate(block.ops, 1) if not declared.isdisjoint(op.outputs))
+        for op in block.ops[max(makers, default=0) :]:
+            if op.role is not Role.UPDATE:
+                found.update(x for x in op.outputs if _was_named(x))
+            if op.role is Role.FORWARD and read.isdisjoint(op.outputs):
+                found.update(op.outputs)
+        for request in block.requests:
+            pairs = zip(request.inputs, request.results, strict=True)
+            found.update(g for x, g in pairs if not isinstance(x, Parameter) and g not in read)
+        found -= declared
+        return [*block.outputs, *(x for op in block.ops for x in op.outputs if x in found)]
 
     def states(self) -> list[State]:
         """All that lives in the scope: parameters, moments, running statistics."""
@@ -187,6 +210,11 @@ class Program:
 
     def __repr__(self) -> str:
         return f"<Program: {len(self._block.ops)} ops, {len(self.parameters())} parameters>"
+
+
+def _was_named(x: Variable) -> bool:
+    numbered = re.fullmatch(r"(.*)_\d+", x.name.rpartition(".")[2])
+    return "@GRAD" not in x.name and not (numbered and numbered[1] in registered_ops())
 
 
 def require_program(given: object, function: str) -> None:

@@ -5,6 +5,7 @@ where it has more to say than its function does.
 """
 
 # isort: off
+from .control import markers
 from .control.branches import cond
 from .control.loops import scan, while_loop
 from .linalg.contraction import matmul

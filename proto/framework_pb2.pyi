@@ -137,6 +137,7 @@ class VarDesc(google.protobuf.message.Message):
     FEEDABLE_FIELD_NUMBER: builtins.int
     UPDATE_IN_TEST_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
+    PERSISTENT_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: global___VarDesc.Kind.ValueType
     dtype: builtins.str
@@ -160,6 +161,8 @@ class VarDesc(google.protobuf.message.Message):
     @property
     def aliases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """the other names of a tied weight"""
+    persistent: builtins.bool
+    """for state from PyTorch, whether it is in the `state_dict`"""
     def __init__(
         self,
         *,
@@ -176,10 +179,14 @@ class VarDesc(google.protobuf.message.Message):
         feedable: builtins.bool = ...,
         update_in_test: builtins.bool = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
+        persistent: builtins.bool | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "default", b"default", "initializer", b"initializer"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "aliases", b"aliases", "default", b"default", "dtype", b"dtype", "feedable", b"feedable", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "shape", b"shape", "stop_gradient", b"stop_gradient", "update_in_test", b"update_in_test"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "_persistent", b"_persistent", "default", b"default", "initializer", b"initializer", "persistent", b"persistent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "_persistent", b"_persistent", "aliases", b"aliases", "default", b"default", "dtype", b"dtype", "feedable", b"feedable", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "persistent", b"persistent", "shape", b"shape", "stop_gradient", b"stop_gradient", "update_in_test", b"update_in_test"]) -> None: ...
+    @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_initializer", b"_initializer"]) -> typing_extensions.Literal["initializer"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_persistent", b"_persistent"]) -> typing_extensions.Literal["persistent"] | None: ...
 
 global___VarDesc = VarDesc
 

@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..framework import Parameter, Program, Variable
+from ..framework import Program, Variable
 from ..framework.backward import gradients
-from ..framework.context import Role
 from ..framework.errors import ArgumentError, Error, NotFoundError, suggest
 from ..framework.io.files import holds_state, is_onnx, load
 from ..framework.program import program_guard
-from ..framework.registry import registered_ops
 from ..framework.types.dtypes import is_float
 from ..interop.onnx.importer import from_onnx
 from .data.table import listed
@@ -26,7 +23,7 @@ def step_of(saved: Program, fetches: Iterable[str], test: bool) -> tuple[Program
     """The program and the fetches that one step means."""
     program = saved.clone(for_test=True) if test else saved
     losses = [objective.loss for objective in program.objectives]
-    return program, fetches_in(program, saved, fetches) or losses or outputs_of(program)
+    return program, fetches_in(program, saved, fetches) or losses or program.outputs()
 
 
 def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[Variable]:
@@ -35,7 +32,7 @@ def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[V
     wanted = [name.removesuffix("@GRAD") for name in dict.fromkeys(names) if name not in known]
     for name in wanted:
         if name not in saved.global_block().vars:
-            outputs = [x.name for x in outputs_of(saved)]
+            outputs = [x.name for x in saved.outputs()]
             hint = suggest(name, known) or f"; its outputs are {listed(outputs)}"
             if "," in name:
                 hint = f"; write --fetch {name.replace(',', ' ')}"
@@ -57,7 +54,7 @@ def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[V
 
 def _loss_of(program: Program) -> Variable:
     losses = [objective.loss for objective in program.objectives]
-    losses = losses or [x for x in outputs_of(program) if not x.shape and is_float(x.dtype)]
+    losses = losses or [x for x in program.outputs() if not x.shape and is_float(x.dtype)]
     if len(set(losses)) != 1:
         found = ", ".join(x.name for x in losses) or "none"
         raise ArgumentError(f"a new gradient needs a program with one loss; this one has {found}")
@@ -96,30 +93,3 @@ def _import_plugin(plugin: str) -> None:
     assert spec and spec.loader
     sys.modules[name] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-
-
-def outputs_of(program: Program) -> list[Variable]:
-    """What a user is likely to fetch: the variables that were given names, and the end results.
-
-    Of an imported model, in which all have names, they are the outputs that it declares.
-    """
-    block = program.global_block()
-    losses = {objective.loss for objective in program.objectives}
-    read = {x for op in block.ops if op.role is not Role.BACKWARD for x in op.inputs}
-    outputs, declared = set(losses), set(block.outputs)
-    makers = (i for i, op in enumerate(block.ops, 1) if not declared.isdisjoint(op.outputs))
-    for op in block.ops[max(makers, default=0) :]:
-        if op.role is not Role.UPDATE:
-            outputs.update(x for x in op.outputs if _was_named(x))
-        if op.role is Role.FORWARD and read.isdisjoint(op.outputs):
-            outputs.update(op.outputs)
-    for request in block.requests:
-        pairs = zip(request.inputs, request.results, strict=True)
-        outputs.update(g for x, g in pairs if not isinstance(x, Parameter) and g not in read)
-    outputs -= declared
-    return [*block.outputs, *(x for op in block.ops for x in op.outputs if x in outputs)]
-
-
-def _was_named(x: Variable) -> bool:
-    numbered = re.fullmatch(r"(.*)_\d+", x.name.rpartition(".")[2])
-    return "@GRAD" not in x.name and not (numbered and numbered[1] in registered_ops())

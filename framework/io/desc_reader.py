@@ -155,6 +155,7 @@ class _Reader:
             state.trainable = not var.frozen
         state.feedable, state.update_in_test = var.feedable, var.update_in_test
         state.aliases = tuple(var.aliases)
+        state.persistent = var.persistent if var.HasField("persistent") else None
         if var.HasField("initializer"):
             block = state.initializer = self.block(var.initializer)
             if block.inputs or [x.type for x in block.outputs] != [state.type]:

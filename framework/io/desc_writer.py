@@ -108,6 +108,7 @@ class _Writer:
             stop_gradient=bool(x.stop_gradient),
             frozen=isinstance(x, Parameter) and not x.trainable,
             initializer=self.block(initializer) if isinstance(initializer, Block) else None,
+            persistent=x.persistent if isinstance(x, State) else None,
         )
         if isinstance(x, State):
             desc.feedable, desc.update_in_test = x.feedable, bool(x.update_in_test)

@@ -34,11 +34,14 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 GRAPH_SUFFIXES = (".pb", ".pbtxt")
 _FORMATS = "use .opg for the graph and its state, or .pb or .pbtxt for the graph alone"
-_PICKLES = (".pt", ".pth", ".pkl", ".pdparams")
-_NO_PICKLES = (
-    "opgraph reads no pickles. Export the model to ONNX for og.from_onnx, or save its weights as "
-    ".safetensors for og.load_state"
-)
+_PICKLES = (".pkl", ".pdparams")
+# For PyTorch's files, the line that makes a program of one.
+_FROM_TORCH = {
+    ".pt2": "og.from_torch(torch.export.load({!r}))",
+    **dict.fromkeys(
+        (".pt", ".pth"), "og.from_torch(torch.load({!r}, weights_only=False), (example,))"
+    ),
+}
 
 
 class Unmatched(NamedTuple):
@@ -108,8 +111,7 @@ def load_state(
     if isinstance(path, Mapping):
         raise ArgumentError("load_state reads a file; set arrays with program.scope.update(arrays)")
     scope, path = scope_of(program, scope), as_path(path)
-    if path.suffix.lower() in _PICKLES:
-        raise FileError(f"cannot load state from {path}: {_NO_PICKLES}")
+    refuse_pickle(path, "load state from")
     if path.suffix.lower() in GRAPH_SUFFIXES:
         raise FileError(f"cannot load state from {path}: it holds a graph alone; save to .opg")
     states = {x.name: x for x in program.states()}
@@ -149,20 +151,39 @@ def _by_own_names(values: Mapping[str, Array], targets: Mapping[str, State]) -> 
     return {own: values[name] for own, name in first.items()}
 
 
+def refuse_pickle(given: object, action: str) -> None:
+    """Refuse the path of a file whose loader may run code from it, and say how to convert it."""
+    path = Path(given if isinstance(given, (str, os.PathLike)) else "")
+    refusal, suffix = f"cannot {action} {path}: opgraph reads no pickles", path.suffix.lower()
+    if suffix in _PICKLES:
+        raise FileError(
+            f"{refusal}. Export the model to ONNX for og.from_onnx, or save its weights as "
+            ".safetensors for og.load_state"
+        )
+    if suffix in _FROM_TORCH:
+        raise FileError(
+            f"{refusal}, and PyTorch's loader may unpickle this file, which can run code. If you "
+            "trust it, convert it in Python:\n"
+            f"  program = {_FROM_TORCH[suffix].format(str(path))}\n"
+            f"  og.save(program, {str(path.with_suffix('.opg'))!r})\n"
+            "If it holds weights alone, load them into their model and convert that, or save them "
+            "as .safetensors for og.load_state"
+        )
+
+
 def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
 
 
 def holds_state(path: Path) -> bool:
     """Whether a model's file has weights. An archive of another name, say a backup, is found."""
+    refuse_pickle(path, "load")
     suffix = path.suffix.lower()
     if suffix in GRAPH_SUFFIXES:
         return False
     # An archive begins with the length of its header, and then that header's JSON.
     if suffix in (".opg", ".onnx") or _read(path, 10)[8:] == b'{"':
         return True
-    if suffix in _PICKLES:
-        raise FileError(f"cannot load {path}: {_NO_PICKLES}")
     if suffix == ".py":
         raise FileError(f'cannot load {path}: run it, and let it call og.save(program, "m.opg")')
     raise FileError(f"cannot load {path}: its suffix names no format; {_FORMATS}")
@@ -237,7 +258,9 @@ def _unmatched(program: Program, archive: Archive, targets: Mapping[str, State])
     held = {targets[name].name if name in targets else name for name in archive.names}
     missing, extra = names - held, held - names
     if archive.manifest is None:
-        missing -= optimizer_state(program)
+        missing -= optimizer_state(program) | {
+            x.name for x in program.states() if x.persistent is False
+        }
     else:  # A default that can be fed was no state when release 0.1.0 saved an imported model.
         missing -= {x.name for x in program.states() if x.feedable and not isinstance(x, Parameter)}
         extra -= set(() if _trains(program) else archive.manifest.optimizer_state)

@@ -6,7 +6,7 @@ the inputs, which keeps them differentiable; the compiler merges them with the f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -245,6 +245,23 @@ class RunningNormOp(ChannelNormOp):
     def test_form(self, x: Variable, mean: Variable | None, *others: Variable | None) -> Variable:
         return type(self)(eps=self.eps, training=mean is None)(x, mean, *others)
 
+    def moves(
+        self, x: Variable, momentum: float | Variable
+    ) -> Iterator[Callable[[Variable], Variable]]:
+        """For the running mean and then the variance, the function from old value to new."""
+        rate = momentum if isinstance(momentum, Variable) else as_real(momentum, "momentum")
+
+        def toward(statistic: Variable) -> Callable[[Variable], Variable]:
+            new = mean(statistic, [0, *range(2, x.ndim)])
+            seen = constant(product(x.shape)) > 0  # An empty batch has no statistics.
+            return lambda old: where(
+                seen, cast(cast(old, new.dtype) * (1 - rate) + new * rate, x.dtype), old
+            )
+
+        center, variance = self.moments(*self.for_computing([x]))
+        yield toward(center)
+        yield toward(variance * self.count(x) / (self.count(x) - 1))
+
 
 @register
 class BatchNorm(RunningNormOp):
@@ -271,19 +288,9 @@ def _normalize_and_track(
             raise ProgramError(
                 f"{op.type} cannot update {running} in training; make it with og.create_global_var"
             )
-    rate = momentum if isinstance(momentum, Variable) else as_real(momentum, "momentum")
-
-    def toward(statistic: Variable) -> Callable[[Variable], Variable]:
-        new = mean(statistic, [0, *range(2, x.ndim)])
-        seen = constant(product(x.shape)) > 0  # An empty batch has no statistics.
-        return lambda old: where(
-            seen, cast(cast(old, new.dtype) * (1 - rate) + new * rate, x.dtype), old
-        )
-
     with building_with(role=Role.UPDATE):
-        center, variance = op.moments(*op.for_computing([x]))
-        chain_assign(running_mean, toward(center))
-        chain_assign(running_var, toward(variance * op.count(x) / (op.count(x) - 1)))
+        for running, move in zip((running_mean, running_var), op.moves(x, momentum), strict=True):
+            chain_assign(running, move)
     return result
 
 

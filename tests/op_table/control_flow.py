@@ -3,6 +3,8 @@
 import numpy as np
 
 import opgraph as og
+from opgraph.framework.block import trace
+from opgraph.ops.control.markers import ByMode, CustomGradient
 
 from . import Case, Refusal, integers, normal
 
@@ -86,7 +88,16 @@ def choice_reference(x, y):
 RECURRENT = [normal(4, 2, 3), normal(2, 3), normal(3, 3), normal(3)]
 NO_TRIPS = [normal(0, 2, 3), *RECURRENT[1:]]
 
+
+def doubling_gradient(x):
+    """The square of `x`, with a rule of its own, which is the true one."""
+    rule = trace(lambda g, out, x: [2 * g * x], [(name, x.type) for name in ("g", "out", "x")])
+    return CustomGradient(rule=rule, results=1)(og.stop_gradient(x * x), x)
+
+
 ROWS = [
+    Case("by_mode", lambda x: ByMode()(x * 2, x), [normal(3)], lambda x: x * 2),
+    Case("custom_gradient", doubling_gradient, [normal(3)], np.square),
     Case("scan", recurrence, RECURRENT, recurrence_reference, named=[0], edges=[NO_TRIPS]),
     Case(
         "scan_in_reverse",

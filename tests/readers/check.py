@@ -17,7 +17,7 @@ from opgraph.framework.runtime import allocation as memory
 from opgraph.framework.types import dims
 from opgraph.framework.types.dtypes import is_float
 from opgraph.tools.feeds import read_feeds
-from opgraph.tools.model import load_model, outputs_of
+from opgraph.tools.model import load_model
 
 from .samples import SAMPLES
 
@@ -56,12 +56,12 @@ def _use(program, feed):
         with contextlib.suppress(og.Error), og.program_guard(program):
             program.clone(for_test=True)
             if not program.global_block().requests:
-                sides = outputs_of(program), program.inputs()
+                sides = program.outputs(), program.inputs()
                 og.gradients(*([x for x in side if is_float(x.dtype)] for side in sides))
     ops = list(_all_ops(program.global_block()))
     if feed is None and (feed := _small_feed(program, ops)) is None:
         with contextlib.suppress(og.Error):
-            NativePlan(program, outputs_of(program), host_target(), 1)
+            NativePlan(program, program.outputs(), host_target(), 1)
         return "loaded"
     results = []
     for compiled in paths:
@@ -69,7 +69,7 @@ def _use(program, feed):
         try:
             with mock.patch.dict(os.environ, OPGRAPH_DEBUG_MEMORY="1"):
                 exe = og.Executor(compile=compiled, threads=1)
-                results.append(exe.run(program, feed, outputs_of(program), og.Scope()))
+                results.append(exe.run(program, feed, program.outputs(), og.Scope()))
         except og.Error as error:
             assert "the kernel gave" not in error.message, error
             results.append(error)

@@ -22,7 +22,6 @@ from opgraph.compiler.passes.selection import decompose
 from opgraph.framework.io import archive, desc_reader, desc_writer
 from opgraph.framework.rewrite import prune, replay
 from opgraph.proto.framework_pb2 import ProgramDesc
-from opgraph.tools.model import outputs_of
 
 from .mutations import HUGE, SMALL, damage_message, damaged_bytes, damaged_text, damaged_value
 
@@ -89,7 +88,7 @@ def _program(rng):
 def _flat(program):
     """With the primitives that composites are made of, since a file may name those too."""
     inputs = program.inputs()
-    graph = decompose(prune(program.global_block(), inputs, outputs_of(program)))
+    graph = decompose(prune(program.global_block(), inputs, program.outputs()))
     with og.program_guard(og.Program()) as flat:
         replay(graph, [og.data(x.name, x.shape, x.dtype) for x in inputs])
     return flat

@@ -16,7 +16,7 @@ from ...framework.types.dims import Shape, Size, format_shape, substitute, symbo
 from ...framework.types.dtypes import is_float
 from ...ops.math.elementwise import ElementwiseOp
 from ...ops.tensor.creation import StopGradient
-from ..model import load_model, outputs_of
+from ..model import load_model
 from ..options import json_option, model_parameters
 from ..promotions import Promotions
 from ..terminal import counted, say, say_json
@@ -98,7 +98,7 @@ def _without_gradient(program: Program) -> Iterator[Finding]:
 
 def _differentiable(program: Program) -> set[Variable]:
     """What reaches an output through floats alone."""
-    found = {x for x in outputs_of(program) if is_float(x.dtype) and not x.stop_gradient}
+    found = {x for x in program.outputs() if is_float(x.dtype) and not x.stop_gradient}
     for op in reversed(program.global_block().ops):
         if not found.isdisjoint(op.outputs) and not isinstance(op, StopGradient):
             found.update(x for x in op.inputs if is_float(x.dtype) and not x.stop_gradient)

@@ -14,7 +14,7 @@ from ...framework.context import Role
 from ...framework.errors import ArgumentError
 from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx
 from ...interop.onnx.exporter import export
-from ..model import fetches_in, load_model, outputs_of
+from ..model import fetches_in, load_model
 from ..options import PATH, fetch_option, model_parameters
 from ..terminal import counted, note, say
 
@@ -74,7 +74,7 @@ def convert(
 
 def _predictions(program: Program) -> list[str]:
     losses = {objective.loss for objective in program.objectives}
-    outputs = [x for x in outputs_of(program) if x not in losses]
+    outputs = [x for x in program.outputs() if x not in losses]
     if losses:
         outputs = [x for x in outputs if x.shape and x.op and x.op.role is Role.FORWARD]
     if not outputs:

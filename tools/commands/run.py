@@ -21,7 +21,7 @@ from .. import options
 from ..batches import run_in_batches, with_rows
 from ..data.arrays import check_output, for_numpy, write_arrays
 from ..feeds import feed_options, read_feeds
-from ..model import fetches_in, load_model, note_if_untrained, outputs_of
+from ..model import fetches_in, load_model, note_if_untrained
 from ..terminal import note, say, say_json, say_table
 
 PRINTED_IN_FULL = 1000  # elements
@@ -100,7 +100,7 @@ def run(
 def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> list[str]:
     """The outputs that need no other feeds. Failing those, all: the run says what is missing."""
     block = program.global_block()
-    outputs = [x.name for x in outputs_of(saved) if x.name in block.vars]
+    outputs = [x.name for x in saved.outputs() if x.name in block.vars]
     if not outputs:
         raise ArgumentError("the program has no outputs; name a variable with --fetch")
     missing = [x for x in program.inputs() if x.name not in fed and x.default is None]

@@ -15,7 +15,7 @@ from ...framework.io.files import holds_state
 from ...framework.io.text import format_block
 from ...framework.runtime.place import place_named
 from ...framework.types.dims import evaluate_shape
-from ..model import load_model, outputs_of, step_of
+from ..model import load_model, step_of
 from ..options import device_option, json_option, model_parameters, step_options
 from ..terminal import counted, say, say_json, say_table
 
@@ -73,7 +73,7 @@ def show(
     say(f"{model}: {held}, seed {program.seed}\n")
     say_table("Inputs", [(x.name, str(x.type)) for x in program.inputs()])
     say()
-    say_table("Outputs", [(x.name, str(x.type)) for x in outputs_of(program)])
+    say_table("Outputs", [(x.name, str(x.type)) for x in program.outputs()])
     say()
     _show_state("Parameters", program.parameters())
     if others := [x for x in program.states() if not isinstance(x, Parameter)]:
@@ -91,7 +91,7 @@ def _described(program: Program, has_state: bool, summary: bool) -> dict[str, ob
         "seed": program.seed,
         "step": program.scope.step if has_state else None,
         "inputs": list(map(variable, program.inputs())),
-        "outputs": list(map(variable, outputs_of(program))),
+        "outputs": list(map(variable, program.outputs())),
         "parameters": [variable(x) | {"trainable": x.trainable} for x in program.parameters()],
         "other_state": [variable(x) for x in program.states() if not isinstance(x, Parameter)],
         "op_counts": dict(Counter(op.type for op in ops).most_common()),

@@ -4,7 +4,6 @@ import pytest
 
 import opgraph as og
 from opgraph.tools.main import main
-from opgraph.tools.model import outputs_of
 
 HEAD = """\
 model.opg: graph and state at step 0, seed 5
@@ -51,7 +50,7 @@ def test_outputs_are_named_variables_and_end_results():
         og.gradients(total, x)
         og.optimizer.Adam(0.1, clip_grad_norm=1).minimize(total)
     for each in (program, program.clone(for_test=True)):
-        assert [x.name for x in outputs_of(each)] == ["layer_1", total.name, "x@GRAD"]
+        assert [x.name for x in each.outputs()] == ["layer_1", total.name, "x@GRAD"]
 
 
 @pytest.mark.parametrize("line", ["show odd.pb", "run odd.pb", "run odd.pb --fetch nothing"])
