@@ -161,7 +161,7 @@ def _refuse_paths_outside(block: Block, inputs: Sequence[Variable]) -> None:
     """Inside a body, a gradient for an outer variable would miss the paths that run outside."""
     while block.parent is not None:
         inputs = [outer for outer, inner in block.captures.items() if inner in set(inputs)]
-        after = _downstream(block.parent.ops, inputs, ())
+        after = downstream(block.parent.ops, inputs, ())
         for outer in block.captures:
             if outer.op and not after.isdisjoint(outer.op.inputs):
                 raise GradientError(
@@ -171,7 +171,7 @@ def _refuse_paths_outside(block: Block, inputs: Sequence[Variable]) -> None:
         block = block.parent
 
 
-def _downstream(
+def downstream(
     ops: Iterable[OperatorWithKernel], inputs: Iterable[Variable], stopped: Collection[Variable]
 ) -> set[Variable]:
     """The float variables that change with `inputs`."""
@@ -190,7 +190,7 @@ def backpropagate(
     stopped: Collection[Variable] = (),
 ) -> list[Variable | None]:
     """Walk `ops` backwards from `targets`, applying each op's rule and summing fan-out."""
-    active = _downstream(ops, inputs, stopped)
+    active = downstream(ops, inputs, stopped)
     totals: dict[Variable, Variable] = {}
     rules = _Rules()
 

@@ -73,7 +73,7 @@ class Walk:
                 is_tensor = isinstance(found, torch.Tensor)
                 values[node] = Cell(ops.constant(to_array(found))) if is_tensor else found
             elif node.op == "call_function":
-                values[node] = self._call(node, *fx.map_arg((node.args, node.kwargs), values.get))
+                values[node] = self.call(node, *fx.map_arg((node.args, node.kwargs), values.get))
         return fx.map_arg(module.graph.output_node().args[0], values.get)
 
     def require(self, excess: Size, message: str) -> None:
@@ -89,7 +89,8 @@ class Walk:
             x = condition(x)
         return x
 
-    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+    def call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        """The value of one node, given those of its arguments."""
         place = {"location": location_of(node) or building.location, "name_scope": _scope_of(node)}
         with nullcontext() if self._expanding else building_with(**place):
             try:

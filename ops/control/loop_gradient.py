@@ -12,18 +12,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ...framework import Block, Variable
 from ...framework.backward import backpropagate
 from ...framework.block import trace
 from ...framework.context import current_block
-from ...framework.rewrite import replay, replay_ops
+from ...framework.rewrite import replay_ops
 from ...framework.types.dtypes import is_float
-from ...framework.types.shapes import TensorType
-from ..tensor.creation import StopGradient, stop_gradient, zeros
+from ..tensor.creation import zeros
 from ..tensor.views import in_shape
 from .blocks import read_in, remove_inputs
 from .loop_totals import Totals
-from .residuals import Trip, is_cheap
+from .residuals import Trip, decomposed, described, is_cheap
 
 if TYPE_CHECKING:
     from .loops import Scan
@@ -115,7 +114,7 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     reached: list[int] = []
 
     def build(*values: Variable) -> list[Variable]:
-        outputs = _decomposed(step, values[:count])
+        outputs = decomposed(step, values[:count])
         ops = list(current_block().ops)
         stopped = {x for op in ops for x in op.outputs if x.stop_gradient}
         asked = {i: values[i] for i in range(count) if active[i]}
@@ -129,11 +128,9 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
         return [*outputs[: loop.carries], *gradients.values()]
 
     like = [*step.inputs[: loop.carries], *step.outputs[loop.carries :]]
-    inputs = [*_described(step.inputs), *(("cotangent", like[i].type) for i in seeded)]
+    inputs = [*described(step.inputs), *(("cotangent", like[i].type) for i in seeded)]
     rough = trace(build, inputs, ids)
-    block = trace(
-        lambda *values: _decomposed(rough, values), inputs, ids
-    )  # The rules call composites.
+    block = trace(lambda *xs: decomposed(rough, xs), inputs, ids)  # The rules call composites.
     return _Joint(
         block,
         block.inputs[:count],
@@ -143,31 +140,6 @@ def _trace_joint(loop: Scan, seeded: Sequence[int], active: Sequence[bool]) -> _
     )
 
 
-def _decomposed(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
-    """Copy the block in the simplest ops that have the same gradients.
-
-    A composite without a gradient rule is decomposed, and an op that changes nothing is left out.
-    """
-
-    def stopped_like(olds: Sequence[Variable], news: Sequence[Variable]) -> list[Variable]:
-        pairs = zip(olds, news, strict=True)
-        return [stop_gradient(x) if old.stop_gradient > x.stop_gradient else x for old, x in pairs]
-
-    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
-        if isinstance(op, CompositeOp) and not hasattr(op, "grad"):
-            if type(op).backward is CompositeOp.backward:
-                return stopped_like(op.outputs, _decomposed(op.body, inputs))
-        elif op.changes_nothing() and not isinstance(op, StopGradient):
-            return stopped_like(op.outputs, inputs)
-        return None
-
-    return replay(block, stopped_like(block.inputs, inputs), rule)
-
-
-def _described(variables: Sequence[Variable]) -> list[tuple[str, TensorType]]:
-    return [(x.name, x.type) for x in variables]
-
-
 def _forward_scan(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequence[Variable]:
     """The forward `values` of all trips, from a scan that takes the same steps as `loop`."""
 
@@ -175,7 +147,7 @@ def _forward_scan(loop: Scan, joint: _Joint, values: Sequence[Variable]) -> Sequ
         given = dict(zip(joint.inputs, inputs, strict=True))
         return replay_ops(joint.block.ops, given, [*joint.carried, *values])
 
-    block = trace(step, _described(joint.inputs), current_block().ids)
+    block = trace(step, described(joint.inputs), current_block().ids)
     return loop.with_attributes(step=block)(*loop.inputs)[loop.carries :]
 
 
@@ -208,7 +180,7 @@ def _backward_scan(
             outputs[position] = inputs[position] + outputs[position]
         return outputs
 
-    block = trace(step, _described([*carried, *stacks]))
+    block = trace(step, described([*carried, *stacks]))
     offered = dict(zip(block.inputs[len(carried) :], stacks.values(), strict=False))
     remove_inputs(block, offered.keys() - read_in(block))
     xs = [offered[x] for x in block.inputs if x in offered]

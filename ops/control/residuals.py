@@ -1,6 +1,7 @@
 """Which forward values a loop stores for its gradient, and which the gradient computes again.
 
-A trip is one iteration of a loop. The stored values are its residuals.
+A trip is one iteration of a loop. The stored values are its residuals. A call from PyTorch is
+treated as one trip, since its gradient is also computed later.
 """
 
 from __future__ import annotations
@@ -8,11 +9,39 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ...framework.rewrite import replay
 from ...framework.types import dims
 from ...framework.types.dtypes import is_float
+from ...framework.types.shapes import TensorType
+from ..tensor.creation import StopGradient, stop_gradient
 from .blocks import ControlFlowOp
 
 _TYPICAL_SIZE = 64  # stands for a named dim when the sizes of values are compared
+
+
+def decomposed(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
+    """Copy the block in the simplest ops that have the same gradients.
+
+    A composite without a gradient rule is decomposed, and an op that changes nothing is left out.
+    """
+
+    def stopped_like(olds: Sequence[Variable], news: Sequence[Variable]) -> list[Variable]:
+        pairs = zip(olds, news, strict=True)
+        return [stop_gradient(x) if old.stop_gradient > x.stop_gradient else x for old, x in pairs]
+
+    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
+        if isinstance(op, CompositeOp) and not hasattr(op, "grad"):
+            if type(op).backward is CompositeOp.backward:
+                return stopped_like(op.outputs, decomposed(op.body, inputs))
+        elif op.changes_nothing() and not isinstance(op, StopGradient):
+            return stopped_like(op.outputs, inputs)
+        return None
+
+    return replay(block, stopped_like(block.inputs, inputs), rule)
+
+
+def described(variables: Sequence[Variable]) -> list[tuple[str, TensorType]]:
+    return [(x.name, x.type) for x in variables]
 
 
 def is_cheap(op: OperatorWithKernel) -> bool:
