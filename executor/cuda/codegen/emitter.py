@@ -107,7 +107,7 @@ class Emitter:
 
     @contextmanager
     def loop(self, start: str, stop: str, step: str = "1") -> Iterator[str]:
-        at = self.fresh("i")
+        at = self.fresh("at")  # Not "i", since `i64` is a type.
         with self.block(f"for (I {at} = {start}; {at} < {stop}; {at} += {step})"):
             yield at
 
