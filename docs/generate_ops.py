@@ -38,9 +38,11 @@ TOPICS = {
     "Matrix products": "contraction matrices einsum",
     "Activations": "activations softmax",
     "Dense layers, attention and embeddings": "dense attention embeddings",
-    "Convolution, pooling and resizing": "convolution pooling adaptive_pooling interpolation",
+    "Convolution, pooling and resizing": (
+        "convolution pooling adaptive_pooling interpolation sampling"
+    ),
     "Normalization and dropout": "normalization dropout",
-    "Losses": "losses class_losses",
+    "Losses": "losses class_losses ctc",
     "Control flow and state": "branches loops state",
     "Collectives": "collectives",
 }

@@ -20,7 +20,7 @@ from .layers.stateless import AvgPool1d, AvgPool2d, AvgPool3d, MaxPool1d, MaxPoo
 from .layers.stateless import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgPool3d
 from .layers.stateless import AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d
 from .layers.stateless import BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, NLLLoss
-from .layers.stateless import HuberLoss, L1Loss, MSELoss
+from .layers.stateless import CTCLoss, HuberLoss, L1Loss, MSELoss
 
 # The classes alone, without the modules above.
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))  # pyright: ignore[reportUnsupportedDunderAll]

@@ -34,6 +34,7 @@ from .neural.attention import scaled_dot_product_attention
 from .neural.class_losses import cross_entropy, nll_loss
 from .neural.convolution import conv1d, conv2d, conv3d, conv_weight
 from .neural.convolution import conv_transpose1d, conv_transpose2d, conv_transpose3d
+from .neural.ctc import ctc_loss
 from .neural.dropout import dropout
 from .neural.embeddings import embedding, embedding_bag
 from .neural.interpolation import interpolate, pixel_shuffle, pixel_unshuffle
@@ -41,6 +42,7 @@ from .neural.losses import binary_cross_entropy, binary_cross_entropy_with_logit
 from .neural.losses import huber_loss, kl_div, l1_loss, mse_loss, smooth_l1_loss
 from .neural.normalization import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from .neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from .neural.sampling import affine_grid, grid_sample
 from .neural.softmax import log_softmax, softmax
 from .reduce.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from .reduce.cumulative import cumprod, cumsum, prod

@@ -298,3 +298,11 @@ class BCEWithLogitsLoss(_Loss, function="binary_cross_entropy_with_logits"):
     weight: Operand | None = None
     _: KW_ONLY
     pos_weight: Operand | None = None
+
+
+class CTCLoss(_OneOp, function="ctc_loss"):
+    """It is called with log-probabilities, targets, and the lengths of both."""
+
+    blank: int = 0
+    reduction: str = "mean"
+    zero_infinity: bool = False

@@ -115,6 +115,7 @@ CASES = [
     case("HuberLoss('none', 0.5)", KEYS, floats(3, 2, 4)),
     case("KLDivLoss(reduction='batchmean', log_target=True)", KEYS, floats(3, 2, 4)),
     case("BCEWithLogitsLoss()", KEYS, RNG.random((3, 2, 4))),
+    case("CTCLoss(3, 'sum')", STEPS, IDS % 3, (5, 4), (2, 1)),
     case("NLLLoss(ignore_index=0)", KEYS[:, 0], CLASSES),
     case("CrossEntropyLoss(label_smoothing=0.1)", KEYS[:, 0], CLASSES),
 ]

@@ -14,7 +14,7 @@ from ....framework.types import dims
 from ....framework.types.dtypes import BOOL, FLOAT32, INT64, is_float
 from ....framework.types.shapes import replaced
 from ....ops import cast, reshape
-from ....ops.neural import activations, convolution, normalization, pooling
+from ....ops.neural import activations, convolution, normalization, pooling, sampling
 from ....ops.neural.interpolation import Interpolate, PixelShuffle
 from ....ops.neural.softmax import LogSoftmax, Softmax, peak_along
 from ....ops.neural.spatial import Window, pad_or_crop, per_channel
@@ -292,3 +292,13 @@ def _interpolate(op: Interpolate, x: Variable) -> Maybe:
 @float32_rule("pixel_shuffle")
 def _pixel_shuffle(op: PixelShuffle, x: Variable) -> Maybe:
     return result(op, "DepthToSpace", x, blocksize=op.factor, mode="CRD") if x.ndim == 4 else None
+
+
+@float32_rule("grid_sample")
+def _grid_sample(op: sampling.GridSample, x: Variable, grid: Variable) -> Maybe:
+    """Only in the default modes. In others, onnxruntime differs at ties or at infinities."""
+    if (op.mode, op.padding_mode) != ("bilinear", "zeros") or x.ndim not in (4, 5):
+        return None
+    near = ops.clip(grid, -3, 3)  # Still outside, but onnxruntime's indices do not overflow.
+    y = result(op, "GridSample", x, near, align_corners=int(op.align_corners))
+    return y + ops.sum(grid * 0, -1)[:, None]  # A point that is not finite gives NaN.

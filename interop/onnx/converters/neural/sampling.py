@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
 from ..... import ops
 from .....framework import Variable
 from .....framework.errors import ShapeError
-from .....framework.types import dims
-from .....framework.types.dims import Size
-from .....framework.types.dtypes import FLOAT64, INT64, is_float
-from .....ops.neural.interpolation import cubic_filter
+from .....framework.types.dtypes import FLOAT64, is_float
+from .....ops.neural.sampling import Taps, taps_around, weighted_pixels
 from .....ops.neural.spatial import Window, per_channel
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
@@ -24,82 +20,21 @@ from ..precision import rounding_once, upcast, widest
 from .windows import windows_of
 
 
-class Taps(NamedTuple):
-    """Along one axis, the whole positions near each point and their weights: [..., taps]."""
-
-    places: Variable
-    weights: Variable
-
-
-def _taps(points: Variable, cubic: bool = False) -> Taps:
-    low = ops.stop_gradient(ops.floor(points))[..., None]
-    part = points[..., None] - low
-    steps = iota(4) - 1 if cubic else iota(2)
-    distances = ops.where(steps > 0, steps - part, part - steps)  # `abs` would have a kink here.
-    return Taps(low + steps, cubic_filter().weight(distances) if cubic else 1 - distances)
-
-
-def _weighted(x: Variable, images: Variable, axes: Sequence[Taps], zeros: bool) -> Variable:
-    """The pixels around points of `x[images]`, times their weights: [..., taps, channels].
-
-    Beyond an image lie `zeros`, or else copies of its border.
-    """
-    x = ops.pad(x, [1, 1] * len(axes)) if zeros else x
-    flat, weights = images[..., None], ops.ones(1, axes[0].weights.dtype)
-    for length, taps in zip(x.shape[2:], axes, strict=True):
-        places = ops.cast(ops.clip(taps.places, -1, length), INT64) + int(zeros)
-        places = ops.clip(places, 0, length - 1)
-        flat = ops.flatten(flat[..., None] * length + places[..., None, :], -2)
-        weights = ops.flatten(weights[..., None] * taps.weights[..., None, :], -2)
-    pixels = ops.flatten(ops.movedim(x, 1, -1), 0, -2)
-    return ops.index_select(pixels, 0, flat) * weights[..., None]
-
-
-def _reflected(points: Variable, length: Size, corners: bool) -> Variable:
-    """Mirrored back into the image, at the centers or the outer edges of its border's pixels."""
-    low, span = (0, dims.maximum(length - 1, 1)) if corners else (-0.5, length)
-    return -abs(ops.remainder(points - low, 2 * span) - span) + span + low
-
-
 @converter("GridSample")
 def grid_sample(node: Node, x: Variable, grid: Variable) -> Variable:
     mode = node.choice("mode", "linear", "nearest", "cubic", "bilinear", "bicubic")
     padding = node.choice("padding_mode", "zeros", "border", "reflection")
-    if x.ndim < 3 or grid.ndim != x.ndim:
-        raise ShapeError(f"the grid {grid} does not fit {x}")
-    grid = ops.reshape(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2))
     dtype = widest(node, x, grid) if is_float(x.dtype) or mode == "nearest" else FLOAT64
-    corners, axes = bool(node["align_corners"]), []
-    columns = ops.unbind(ops.cast(grid, dtype), -1)[::-1]
-    for length, column in zip(x.shape[2:], columns, strict=True):
-        points = (column + 1) / 2 * (length - 1) if corners else ((column + 1) * length - 1) / 2
-        if mode == "nearest":
-            points = _reflected(points, length, corners) if padding == "reflection" else points
-            taps = Taps(ops.round(points)[..., None], ops.ones(1, x.dtype))
-        else:
-            taps = _taps(points, cubic=mode.endswith("cubic"))
-        if padding == "reflection":
-            taps = Taps(_reflected(taps.places, length, corners), taps.weights)
-        axes.append(taps)
-    images = ops.reshape(iota(x.shape[0]), (x.shape[0],) + (1,) * len(axes))
-    values = ops.sum(_weighted(x, images, axes, zeros=padding == "zeros"), -2)
-    return ops.cast(ops.movedim(values, -1, 1), x.dtype)
+    images = x if mode == "nearest" else ops.cast(x, dtype)
+    mode = {"linear": "bilinear", "cubic": "bicubic"}.get(mode, mode)
+    y = ops.grid_sample(images, ops.cast(grid, dtype), mode, padding, node["align_corners"])
+    return ops.cast(y, x.dtype)
 
 
 @converter("AffineGrid")
-@rounding_once
 def affine_grid(node: Node, theta: Variable, size: Variable) -> Variable:
     """Its function computes in float32, even for doubles."""
-    batch, _, *lengths = node.sizes(size)
-    theta, columns = ops.reshape(theta, (batch, len(lengths), len(lengths) + 1)), []
-    ones = ops.ones(lengths, theta.dtype)
-    for axis, length in enumerate(lengths):
-        twice = ops.cast(2 * positions(ones, axis), theta.dtype)
-        if node["align_corners"]:
-            columns.append(ones * (twice / dims.maximum(length - 1, 1) - 1))
-        else:
-            columns.append(ones * ((twice + 1) / length - 1))
-    return ops.einsum("...k,njk->n...j", ops.stack([*reversed(columns), ones], -1), theta)
+    return ops.affine_grid(theta, node.sizes(size), node["align_corners"])
 
 
 def _bins(node: Node, start: Variable, extent: Variable, bins: int) -> tuple[Variable, Variable]:
@@ -133,12 +68,12 @@ def roi_align(node: Node, x: Variable, rois: Variable, images: Variable) -> Vari
         points, counts = _bins(node, starts[:, axis], extents[:, axis], node[name])
         beyond = positions(points, 2) >= ops.clip(counts, 1)
         used = ~beyond & (counts > 0) & (points >= -1) & (points <= length)
-        taps = _taps(ops.clip(points, 0, length - 1))
+        taps = taps_around(ops.clip(points, 0, length - 1))
         weights = ops.where(used[..., None], taps.weights, 0)
         axes.append(Taps(ops.unsqueeze(taps.places, spread), ops.unsqueeze(weights, spread)))
         total, spare = total * counts[..., None], ops.unsqueeze(beyond, (*spread, 5, 6)) | spare
     images = check(images, (images >= 0) & (images < x.shape[0]), "there is no image {value}")
-    values = _weighted(x, ops.reshape(images, (-1, 1, 1, 1, 1)), axes, zeros=False)
+    values = weighted_pixels(x, ops.reshape(images, (-1, 1, 1, 1, 1)), axes, zeros=False)
     if node.choice("mode", "avg", "max") == "avg":
         pooled = ops.sum(values, (3, 4, 5)) / ops.maximum(total, 1)
     else:
@@ -164,9 +99,9 @@ def deform_conv(
     taps, axes = np.indices(kernel).reshape(rank, -1, *[1] * rank), []
     for axis, (w, shift) in enumerate(zip(windows, ops.unbind(shifts, 2), strict=True)):
         starts = positions(shift, axis + 2) * w.stride - w.before
-        axes.append(_taps(starts + taps[axis] * w.dilation + shift))
+        axes.append(taps_around(starts + taps[axis] * w.dilation + shift))
     images = ops.reshape(x, (layout[0], x.shape[1] // groups, *x.shape[2:]))
-    values = ops.sum(_weighted(images, positions(shifts[:, :, 0], 0), axes, zeros=True), -2)
+    values = ops.sum(weighted_pixels(images, positions(shifts[:, :, 0], 0), axes, zeros=True), -2)
     if mask is not None:
         values = values * ops.reshape(mask, (*layout, *counts, 1))
     columns = ops.reshape(ops.movedim(values, -1, 1), (batch, node["group"], -1, math.prod(counts)))
