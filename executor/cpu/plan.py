@@ -25,6 +25,7 @@ from ..cache import Recent
 from ..compiled import CompiledPlan, compiling
 from ..schedule import bytes_of
 from .codegen.assembler import STEP, Assembly
+from .runtime.driver import Team
 from .runtime.guard import GuardedWorkspace, is_guarded
 from .runtime.setup import SetupResults
 from .runtime.workspace import Layout, Workspace, allocate, lay_out
@@ -61,6 +62,8 @@ class _Session:
 class NativePlan(CompiledPlan):
     """Compiled once, for every size of the named dims."""
 
+    team = Team()
+
     def __init__(
         self,
         program: Program,
@@ -74,13 +77,14 @@ class NativePlan(CompiledPlan):
             self.assembly = Assembly(self.loops, target, self.is_step)
             self._setup = self.loops.setup and Assembly(self.loops.setup, target, False)
         self._threads, self._workspace = threads, GuardedWorkspace if is_guarded() else Workspace
+        self._team = self.team._replace(size=threads)
         self._draws = self.loops.key in self.assembly.slots
         self._layouts = Recent[Layout](MOST_LAYOUTS)
         self._setups: weakref.WeakKeyDictionary[Scope, SetupResults] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
 
     def for_target(self, target: Target) -> NativePlan:
-        return NativePlan(self.program, self.fetches, target, self._threads, self.fed)
+        return type(self)(self.program, self.fetches, target, self._threads, self.fed)
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         if scope.replicas:
@@ -88,7 +92,7 @@ class NativePlan(CompiledPlan):
         try:
             session = self._idle.pop()
         except IndexError:
-            session = _Session(self._workspace(self.assembly, self._threads, self._late_checks))
+            session = _Session(self._workspace(self.assembly, self._team, self._late_checks))
             session.workspace.attach(self.loops.key, session.key)
         try:
             if session.scope is not scope or not _take_feeds(session, feed):
@@ -155,7 +159,7 @@ class NativePlan(CompiledPlan):
         if scope not in self._setups:
             read = set(setup.program.inputs)
             sources = {x: self._buffers[x] for x in self.states if self._buffers[x] in read}
-            workspace = self._workspace(setup, self._threads, {})
+            workspace = self._workspace(setup, self._team, {})
             self._setups.setdefault(scope, SetupResults(workspace, sources, scope))
         return self._setups[scope]
 

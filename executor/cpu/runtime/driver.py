@@ -6,6 +6,9 @@ caller works too, so a worker that sleeps or has lost its core holds nobody up.
 
 The driver itself takes and frees the workers, and clears the flag of a failure. In Python, an
 interrupt could come in between, and leave them so for all later runs.
+
+Threads spin for a while after their work, so two pools that take turns fight for the cores. Inside
+a program that has an OpenMP team, as PyTorch does, a pool can borrow that team as its workers.
 """
 
 from __future__ import annotations
@@ -14,6 +17,7 @@ import ctypes
 import enum
 import functools
 import os
+from typing import NamedTuple
 
 from ....compiler.target import Target
 from ....framework.errors import DeviceError
@@ -42,9 +46,18 @@ _LINE = 16
 _THREADS, _NEXT_NUMBER, _MUTEX, _CONDITION, _SLEEPERS, _BUSY, _JOB, _DONE, _RANGES = range(
     0, 9 * _LINE, _LINE
 )
+_PARALLEL, _THREAD_NUMBER = _THREADS + 1, _THREADS + 2  # a borrowed team's functions, or 0
 _YIELD_EVERY = 256  # spins; another process may want the core
 _SPINS = 8192  # before a worker sleeps: a few hundred microseconds
 _PATIENCE = 64  # jumps and chunks, before Python gets a turn to notice an interrupt
+
+
+class Team(NamedTuple):
+    """So many threads: our own, or an OpenMP team, given by the addresses of two functions."""
+
+    size: int = 1
+    parallel: int = 0  # GOMP_parallel
+    thread_number: int = 0  # omp_get_thread_num
 
 
 def _at(f: Function, pool: Value, word: Value | int) -> Value:
@@ -120,6 +133,14 @@ def _worker(target: Target) -> Function:
     return f
 
 
+def _team_member() -> Function:
+    f = Function("team_member", ["ptr"])
+    (pool,) = f.parameters
+    me = f.call(f.word(pool, _THREAD_NUMBER, "ptr"), "i32")
+    f.call("drain", "void", pool, f.emit("i64", 1, f"zext {me} to i64"))
+    return f
+
+
 def _share_out(target: Target) -> Function:
     """Gives the number of chunks left to the caller: all, if another run has the workers."""
     f = Function("share_out", ["ptr", "ptr", "ptr", "ptr", "i64"], "i64")
@@ -139,6 +160,9 @@ def _share_out(target: Target) -> Function:
         word = f.binary("or", f.binary("shl", front, 32), back)
         f.do(f"store atomic {word}, {_range_of(f, pool, thread)} release, align 8")
     f.do("fence seq_cst")
+    with f.when(f.compare("ne", f.word(pool, _PARALLEL), 0)):
+        member, size = Value("ptr", 1, "@team_member"), f.emit("i32", 1, f"trunc {threads} to i32")
+        f.call(f.word(pool, _PARALLEL, "ptr"), "void", member, pool, size, constant(0, "i32"))
     with f.when(f.compare("ne", _read(f, _at(f, pool, _SLEEPERS)), 0)):
         f.call("pthread_mutex_lock", "i32", mutex)
         f.call("pthread_cond_broadcast", "i32", _at(f, pool, _CONDITION))
@@ -193,7 +217,7 @@ def _driver() -> Function:
 
 
 def runtime_text(target: Target) -> str:
-    return module_text(_drain(), _worker(target), _share_out(target), _driver())
+    return module_text(_drain(), _worker(target), _team_member(), _share_out(target), _driver())
 
 
 def _keep_forever(thing: object) -> None:
@@ -211,19 +235,20 @@ class Runtime:
 
 
 @functools.cache
-def pool_for(runtime: Runtime, threads: int) -> int:
+def pool_for(runtime: Runtime, team: Team) -> int:
     """The address of a pool of native threads, which never hold the GIL."""
-    words = aligned_empty((_RANGES + threads * _LINE,), INT64)
+    words = aligned_empty((_RANGES + team.size * _LINE,), INT64)
     words[:] = 0
-    words[_THREADS], words[_NEXT_NUMBER] = threads, 1
+    words[[_THREADS, _PARALLEL, _THREAD_NUMBER, _NEXT_NUMBER]] = *team, 1
     _keep_forever(words)
     libc, pointer, address = ctypes.CDLL(None), ctypes.c_void_p, words.ctypes.data
     libc.pthread_mutex_init(pointer(address + 8 * _MUTEX), None)
     libc.pthread_cond_init(pointer(address + 8 * _CONDITION), None)
     worker, pool = pointer(runtime.worker), pointer(address)
-    for _ in range(threads - 1):
+    for _ in range(0 if team.parallel else team.size - 1):
         if code := libc.pthread_create(ctypes.byref(pointer()), None, worker, pool):
-            raise DeviceError(f"cannot start {threads} threads: {os.strerror(code)}; ask for fewer")
+            cause = os.strerror(code)
+            raise DeviceError(f"cannot start {team.size} threads: {cause}; ask for fewer")
     return address
 
 

@@ -22,7 +22,7 @@ from ....framework.types.dtypes import UINT8, Array
 from ...arena import aligned
 from ...execution import Observer
 from ...schedule import Entry
-from .driver import SCRATCH, pool_for
+from .driver import SCRATCH, Team, pool_for
 from .workspace import Workspace, allocate
 
 SHORTEST_BAND, LONGEST_BAND = 1 << 10, 1 << 16  # in bytes. Between these, as long as its buffer.
@@ -84,7 +84,8 @@ class GuardedWorkspace(Workspace):
 
     def _drive(self, at: int) -> int:
         runtime = self.assembly.runtime
-        return runtime.drive(self.assembly.address, at, self.address, pool_for(runtime, 1), True)
+        pool = pool_for(runtime, Team())
+        return runtime.drive(self.assembly.address, at, self.address, pool, True)
 
     def advance(self, at: int, single: bool) -> int:
         if at not in self.assembly.buffers:

@@ -23,7 +23,7 @@ from ...distributed.ranks import ranks
 from ...execution import Execution, LateChecks
 from ...schedule import bytes_of
 from ..codegen.assembler import Assembly
-from .driver import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, pool_for
+from .driver import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, Team, pool_for
 
 
 @dataclass(frozen=True)
@@ -47,9 +47,9 @@ def lay_out(assembly: Assembly, sizes: Mapping[str, int], threads: int) -> Layou
 class Workspace(Execution):
     """It serves one run at a time, and keeps its memory for the next."""
 
-    def __init__(self, assembly: Assembly, threads: int, checks: LateChecks) -> None:
+    def __init__(self, assembly: Assembly, team: Team, checks: LateChecks) -> None:
         super().__init__(assembly, checks)
-        self.assembly, self.threads = assembly, threads
+        self.assembly, self.threads, self._team = assembly, team.size, team
         self.slots = np.zeros(FIRST_FREE_SLOT + len(assembly.slots), INT64)
         self.address: int = self.slots.ctypes.data
         self.layout: Layout | None = None
@@ -93,7 +93,7 @@ class Workspace(Execution):
         self.slots[SCRATCH_STRIDE] = len(self._scratch) // self.threads
 
     def advance(self, at: int, single: bool) -> int:
-        assembly, pool = self.assembly, pool_for(self.assembly.runtime, self.threads)
+        assembly, pool = self.assembly, pool_for(self.assembly.runtime, self._team)
         return assembly.runtime.drive(assembly.address, at, self.address, pool, single)
 
     def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
