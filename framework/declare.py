@@ -115,6 +115,12 @@ def create_global_var(
     return state
 
 
+def initialize_again(state: State, value: Initializer | npt.ArrayLike) -> None:
+    """Give state another initializer, in place of the value that it may have by now."""
+    state.initializer = _initializer_of(state, value)
+    state.program.scope.forget(state)
+
+
 def _default_initializer(shape: Shape, dtype: DType) -> Variable:
     if len(shape) < 2:
         return op_function_named("full")(shape, 0, dtype)

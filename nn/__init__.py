@@ -21,6 +21,8 @@ from .layers.stateless import AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveAvgP
 from .layers.stateless import AdaptiveMaxPool1d, AdaptiveMaxPool2d, AdaptiveMaxPool3d
 from .layers.stateless import BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, NLLLoss
 from .layers.stateless import CTCLoss, HuberLoss, L1Loss, MSELoss
+from .layers.transformer import Transformer, TransformerDecoder, TransformerDecoderLayer
+from .layers.transformer import TransformerEncoder, TransformerEncoderLayer
 
 # The classes alone, without the modules above.
 __all__ = sorted(name for name, value in globals().items() if isinstance(value, type))  # pyright: ignore[reportUnsupportedDunderAll]

@@ -171,8 +171,12 @@ class Scope:
         return sum(x.type.count_bytes({}) for x in states if x.name not in self._arrays)
 
     def release(self, state: State) -> None:
-        """Free a value until it is set again, and the plans that have its address."""
+        """Free a value until it is set again."""
         self.released.add(state.name)
+        self.forget(state)
+
+    def forget(self, state: State) -> None:
+        """Free a value, so that its next use runs the initializer."""
         self.replicas.pop(state.name, None)
         if self._arrays.pop(state.name, None) is not None:
             self._drop_plans(state.name)

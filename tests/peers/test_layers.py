@@ -86,6 +86,25 @@ CASES = [
         floats(5, 6, 5),
         need_weights=False,
     ),
+    case("TransformerEncoderLayer(4, 2, 6, 0)", STEPS, LATER, is_causal=True),
+    case("TransformerEncoderLayer(4, 2, 6, 0, 'gelu', 1e-2, True, True, False)", STEPS),
+    case("TransformerEncoderLayer(4, 1, 6).eval()", KEYS[:, 0], src_key_padding_mask=PADDED[0]),
+    case("TransformerDecoderLayer(4, 2, 6, 0)", STEPS, KEYS, LATER, None, None, PADDED),
+    case("TransformerDecoderLayer(4, 2, 6, 0, norm_first=True)", STEPS, KEYS, None, floats(5, 3)),
+    case(
+        "Transformer(4, 2, 2, 2, 6, 0)",
+        *(
+            KEYS,
+            STEPS,
+            floats(3, 3),
+            floats(5, 5),
+            floats(5, 3),
+            floats(2, 3),
+            floats(2, 5),
+            floats(2, 3),
+        ),
+    ),
+    case("Transformer(4, 2, 1, 2, 6, batch_first=True, bias=False).eval()", STEPS, STEPS[:, :1]),
     case("MaxPool1d(3, 2, 1)", SIGNAL),
     case("MaxPool2d(2, None, 0, 1, False, True)", IMAGE),
     case("AvgPool1d(2)", SIGNAL),
@@ -134,8 +153,13 @@ def both(constructor):
     return layer, peer
 
 
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
 @pytest.mark.parametrize(("constructor", "inputs", "keywords"), CASES)
 def test_layer(exe, constructor, inputs, keywords):
+    compare(exe, lambda: both(constructor), inputs, keywords)
+
+
+def compare(exe, make_both, inputs, keywords):
     program, feed, tensors = og.Program(), {}, {}
 
     def fed(array):
@@ -152,7 +176,7 @@ def test_layer(exe, constructor, inputs, keywords):
         return flat(layer(*mapped(convert, inputs), **given))
 
     with og.program_guard(program):
-        layer, peer = both(constructor)
+        layer, peer = make_both()
         outputs, expected = call(layer, fed), call(peer, as_tensor)
         assert list(dict(layer.named_parameters())) == list(dict(peer.named_parameters()))
         if layer.parameters():
@@ -176,6 +200,7 @@ def test_layer(exe, constructor, inputs, keywords):
         "Embedding(100, 100, 0)",
         "GRU(5, 700)",
         "MultiheadAttention(64, 4)",
+        "Transformer(64, 4, 1, 1, 2000, batch_first=True)",
         "BatchNorm2d(3)",
         "LayerNorm(3)",
         "PReLU(3)",
@@ -187,5 +212,7 @@ def test_first_values_have_the_same_distribution(constructor):
         found = eval(constructor, vars(og.nn).copy()).state_dict()
     levels = [0.02, 0.25, 0.5, 0.75, 0.98]
     for name, value in eval(constructor, vars(torch.nn).copy()).state_dict().items():
+        if name.endswith("linear2.bias"):  # It has too few elements to tell.
+            continue
         wanted = np.quantile(value.numpy(), levels)
         np.testing.assert_allclose(np.quantile(found[name], levels), wanted, 0, 0.1 * wanted[-1])
