@@ -56,6 +56,7 @@ _sys.modules[f"{__name__}.optimizer"] = optimizer
 
 _habits.explain_module(_sys.modules[__name__], "og", _habits.PACKAGE)
 _habits.explain_module(nn, "og.nn", _habits.LAYERS)
+_habits.explain_module(nn.utils, "og.nn.utils", _habits.UTILITIES)
 _habits.explain_module(optimizer, "og.optimizer", _habits.OPTIMIZERS)
 _habits.explain_module(initializer, "og.initializer", {})
 _habits.explain_module(distributed, "og.distributed", _habits.DISTRIBUTED)

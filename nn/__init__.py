@@ -23,9 +23,11 @@ from .layers.stateless import BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, NL
 from .layers.stateless import CTCLoss, HuberLoss, L1Loss, MSELoss
 from .layers.transformer import Transformer, TransformerDecoder, TransformerDecoderLayer
 from .layers.transformer import TransformerEncoder, TransformerEncoderLayer
+from .layers.weight_norm import weight_norm
+from . import utils
 
-# The classes alone, without the modules above.
-__all__ = sorted(name for name, value in globals().items() if isinstance(value, type))  # pyright: ignore[reportUnsupportedDunderAll]
+# What is imported above, without the modules that it comes from.
+__all__ = sorted(k for k, x in globals().items() if k == "utils" or (callable(x) and k[0] != "_"))  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __dir__() -> list[str]:

@@ -107,8 +107,12 @@ LAYERS = {
     "Parameter": "use og.create_parameter(shape, initializer=array)",
     "Layer": "use og.nn.Module",
     "init": "use og.initializer",
-    "utils": "every optimizer takes clip_grad_norm= and clip_grad_value=",
     "DataParallel DistributedDataParallel": "run og.Trainer under mpiexec",
+}
+
+UTILITIES = {
+    "clip_grad_norm_ clip_grad_value_": "an optimizer takes clip_grad_norm= and clip_grad_value=",
+    "parametrizations": "use og.nn.weight_norm, which loads files with either set of names",
 }
 
 OPTIMIZERS = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import numpy.typing as npt
@@ -86,6 +86,7 @@ class Module(metaclass=_NamesWhenBuilt):
     """
 
     _place: _Place
+    _other_names: ClassVar[Mapping[str, str]] = {}  # what else a file may call an attribute
     training = True
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -289,6 +290,9 @@ class Module(metaclass=_NamesWhenBuilt):
                 yield path + name, member
             elif member not in above:
                 yield from member._all_paths(f"{path}{name}.", (*above, self))
+        for other, name in self._other_names.items():
+            if isinstance(state := vars(self).get(name), State):
+                yield path + other, state
 
     # Modes
 
@@ -321,7 +325,8 @@ class Module(metaclass=_NamesWhenBuilt):
         return self.train(False)
 
     def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if hasattr(self, name)]
+        names = super().__dir__()  # The class is asked first, since reading a weight may build ops.
+        return [name for name in names if hasattr(type(self), name) or hasattr(self, name)]
 
     def __deepcopy__(self, memo: object) -> Self:
         raise ProgramError(

@@ -159,6 +159,39 @@ def test_layer(exe, constructor, inputs, keywords):
     compare(exe, lambda: both(constructor), inputs, keywords)
 
 
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+@pytest.mark.parametrize(
+    ("constructor", "x", "name", "dim"),
+    [
+        ("Linear(4, 3)", STEPS, "weight", 0),
+        ("Linear(4, 3)", STEPS, "bias", 0),
+        ("Conv1d(4, 6, 3)", SIGNAL, "weight", 2),
+        ("Conv2d(4, 3, 2)", IMAGE, "weight", None),
+        ("Conv2d(4, 3, 2)", IMAGE, "weight", -1),
+        ("ConvTranspose1d(4, 2, 3)", SIGNAL, "weight", -2),
+        ("GRU(4, 3)", STEPS, "weight_hh_l0", 0),
+    ],
+    ids=lambda value: "x" if isinstance(value, np.ndarray) else None,
+)
+def test_weight_norm(exe, constructor, x, name, dim):
+    def normalized():
+        layer, peer = both(constructor)
+        return og.nn.weight_norm(layer, name, dim), torch.nn.utils.weight_norm(peer, name, dim)
+
+    compare(exe, normalized, (x,), {})
+
+
+def test_weight_norm_exchanges_weights_with_a_parametrization(program):
+    peer = torch.nn.Sequential(torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(4, 3)))
+    model = og.nn.Sequential(og.nn.weight_norm(og.nn.Linear(4, 3)))
+    model.load_state_dict({name: x.numpy() for name, x in peer.state_dict().items()})
+    program.scope["0.weight_g"] *= 2
+    (weight,) = og.Executor(compile=False).run(program, {}, [model[0].weight])
+    np.testing.assert_allclose(weight, 2 * peer[0].weight.detach(), 1e-6)
+    peer.load_state_dict({name: torch.tensor(x) for name, x in og.to_state_dict(program).items()})
+    np.testing.assert_allclose(weight, peer[0].weight.detach(), 1e-6)
+
+
 def compare(exe, make_both, inputs, keywords):
     program, feed, tensors = og.Program(), {}, {}
 
