@@ -22,6 +22,7 @@ from ...framework.types.dims import product
 from ...framework.types.dtypes import FLOAT64, DType, computing_dtype
 from ..arguments import count, number
 from ..naming import unused_prefix
+from .schedules import momentum_schedule
 from .sparse import SparseGradient, as_sparse, tables_in
 from .update import Step, Update, widened
 
@@ -66,6 +67,7 @@ class Optimizer(metaclass=_RateFirst):
     """
 
     decoupled_decay: ClassVar[bool] = False
+    _takes_momentum: ClassVar[bool] = False  # `rule` has that keyword, for a schedule to set
     lazy_mode = False
 
     if TYPE_CHECKING:  # It has a signature of each optimizer's own.
@@ -96,11 +98,22 @@ class Optimizer(metaclass=_RateFirst):
                 "the learning rate is part of the program by now; to change it between steps, give "
                 'the optimizer a schedule, or an input such as og.data("lr", [])'
             )
+        if name == "lr" and momentum_schedule(value) and not self._takes_momentum:
+            raise ArgumentError(
+                f"{type(self).__name__} has no momentum to cycle; "
+                "give OneCycleLR cycle_momentum=False"
+            )
         super().__setattr__(name, value)
 
     def scalars(self, step: Step, lr: Scalar) -> dict[str, Scalar]:
         """The keywords of `rule` that all parameters share. They are computed once, in float64."""
         return {"lr": lr}
+
+    def _scheduled_momentum(self, step: Step) -> dict[str, Scalar]:
+        """The keyword `momentum` of `rule`, if the learning rate's schedule sets it."""
+        if (schedule := momentum_schedule(self.lr)) is None:
+            return {}
+        return {"momentum": schedule(step.done).named(f"{step.prefix}momentum")}
 
     def skips_untouched_rows(self, weight_decay: float) -> bool:
         """Whether a row that has no gradient may be left alone."""

@@ -17,8 +17,10 @@ from .schedules import (
     LinearLR,
     LinearWarmup,
     MultiStepLR,
+    OneCycleLR,
     PolynomialLR,
     StepLR,
+    momentum_schedule,
 )
 from .update import Step, Update
 
@@ -32,6 +34,7 @@ __all__ = [
     "LinearLR",
     "LinearWarmup",
     "MultiStepLR",
+    "OneCycleLR",
     "Optimizer",
     "PolynomialLR",
     "RMSProp",
@@ -46,6 +49,8 @@ def __dir__() -> list[str]:
 
 class SGD(Optimizer):
     """Gradient descent, with momentum if asked. See `Optimizer` for the common options."""
+
+    _takes_momentum = True
 
     def __init__(
         self,
@@ -64,25 +69,32 @@ class SGD(Optimizer):
             raise ArgumentError("nesterov needs a momentum above 0, and no dampening")
 
     def skips_untouched_rows(self, weight_decay: float) -> bool:
-        return not self.momentum and not weight_decay
+        return self.is_plain_descent() and not weight_decay
 
     def is_plain_descent(self) -> bool:
-        return not self.momentum
+        return not self.momentum and not momentum_schedule(self.lr)
 
     def scalars(self, step: Step, lr: Scalar) -> dict[str, Scalar]:
-        if not self.momentum or not self.dampening:
-            return {"lr": lr}
+        scalars = {"lr": lr, **self._scheduled_momentum(step)}
+        if self.is_plain_descent() or not self.dampening:
+            return scalars
         # The first gradient goes into the buffer whole.
-        return {"lr": lr, "share": 1 - self.dampening * ops.cast(step.done > 0, FLOAT64)}
+        return {**scalars, "share": 1 - self.dampening * ops.cast(step.done > 0, FLOAT64)}
 
     def rule(
-        self, update: Update, gradient: Variable, lr: Scalar, share: Scalar | None = None
+        self,
+        update: Update,
+        gradient: Variable,
+        lr: Scalar,
+        share: Scalar | None = None,
+        momentum: Scalar | None = None,
     ) -> Variable:
-        if self.momentum:
+        if not self.is_plain_descent():
+            momentum = self.momentum if momentum is None else momentum
             fresh = gradient if share is None else gradient * share
-            buffer = update.get("momentum_buffer") * self.momentum + fresh
+            buffer = update.get("momentum_buffer") * momentum + fresh
             update.set("momentum_buffer", buffer)
-            gradient = gradient + self.momentum * buffer if self.nesterov else buffer
+            gradient = gradient + momentum * buffer if self.nesterov else buffer
         return update.weight - lr * gradient
 
 
@@ -92,6 +104,8 @@ class Adam(Optimizer):
     With `lazy_mode`, a step changes only those rows of an embedding, and of its moments, that the
     batch looked up.
     """
+
+    _takes_momentum = True
 
     def __init__(
         self,
@@ -124,12 +138,19 @@ class Adam(Optimizer):
         first, second = (
             1 - ops.exp(t * (math.log(beta) if beta else -math.inf)) for beta in self.betas
         )
-        return {"step_size": lr / first, "correction": 1 / ops.sqrt(second)}
+        if scheduled := self._scheduled_momentum(step):
+            first = 1 - scheduled["momentum"] ** t
+        return {"step_size": lr / first, "correction": 1 / ops.sqrt(second), **scheduled}
 
     def rule(
-        self, update: Update, gradient: Variable, step_size: Scalar, correction: Scalar
+        self,
+        update: Update,
+        gradient: Variable,
+        step_size: Scalar,
+        correction: Scalar,
+        momentum: Scalar | None = None,
     ) -> Variable:
-        beta1, beta2 = self.betas
+        beta1, beta2 = self.betas[0] if momentum is None else momentum, self.betas[1]
         mean = update.set("exp_avg", _average(update.get("exp_avg"), gradient, beta1))
         square = _average(update.get("exp_avg_sq"), gradient * gradient, beta2)
         update.set("exp_avg_sq", square)
@@ -193,6 +214,8 @@ class Adagrad(Optimizer):
 class RMSProp(Optimizer):
     """Steps divided by the root of a running mean square. See `Optimizer` for the options."""
 
+    _takes_momentum = True
+
     def __init__(
         self,
         lr: LearningRate = 1e-2,
@@ -209,15 +232,21 @@ class RMSProp(Optimizer):
         self.momentum = number(momentum, "momentum", 0)
         self.centered = bool(centered)
 
-    def rule(self, update: Update, gradient: Variable, lr: Scalar) -> Variable:
+    def scalars(self, step: Step, lr: Scalar) -> dict[str, Scalar]:
+        return {"lr": lr, **self._scheduled_momentum(step)}
+
+    def rule(
+        self, update: Update, gradient: Variable, lr: Scalar, momentum: Scalar | None = None
+    ) -> Variable:
         square = _average(update.get("square_avg"), gradient * gradient, self.alpha)
         update.set("square_avg", square)
         if self.centered:
             mean = update.set("grad_avg", _average(update.get("grad_avg"), gradient, self.alpha))
             square = square - mean * mean
         direction = gradient / (ops.sqrt(square) + self.eps)
-        if self.momentum:
-            direction = update.get("momentum_buffer") * self.momentum + direction
+        if self.momentum or momentum is not None:
+            momentum = self.momentum if momentum is None else momentum
+            direction = update.get("momentum_buffer") * momentum + direction
             update.set("momentum_buffer", direction)
         return update.weight - lr * direction
 
@@ -225,5 +254,5 @@ class RMSProp(Optimizer):
 RMSprop = RMSProp
 
 
-def _average(running: Variable, fresh: Variable, decay: float) -> Variable:
+def _average(running: Variable, fresh: Variable, decay: Scalar) -> Variable:
     return running * decay + fresh * (1 - decay)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
@@ -13,10 +14,10 @@ from ...framework.errors import ArgumentError
 from ...framework.hints import habits
 from ...framework.hints.calls import Checked
 from ...framework.types.dtypes import FLOAT64
-from ..arguments import count, number
+from ..arguments import count, number, one_of
 
 
-class _RateFirst(Checked):
+class RateFirst(Checked):
     """Explains a call that starts with an optimizer, as those of PyTorch's schedules do."""
 
     def __call__(cls, *args: Any, **kwargs: Any):
@@ -28,7 +29,7 @@ class _RateFirst(Checked):
 
 
 @habits.explains("a schedule", habits.SCHEDULE)
-class _Schedule(metaclass=_RateFirst):
+class _Schedule(metaclass=RateFirst):
     def __post_init__(self) -> None:
         """Each `int` field counts updates, from 1 up. Each `float` is a rate or a factor."""
         ours: Any = next(cls for cls in type(self).__mro__ if cls.__module__ == __name__)
@@ -37,6 +38,14 @@ class _Schedule(metaclass=_RateFirst):
                 count(getattr(self, field.name), field.name)
             elif field.type == "float":
                 number(getattr(self, field.name), field.name, 0)
+
+    def _momentum(self) -> Callable[[Variable], Variable] | None:
+        return None
+
+
+def momentum_schedule(lr: object) -> Callable[[Variable], Variable] | None:
+    """The schedule of the optimizer's momentum, where that of its rate brings one along."""
+    return lr._momentum() if isinstance(lr, _Schedule) else None
 
 
 def _real(step: Variable) -> Variable:
@@ -130,6 +139,71 @@ class CosineAnnealingLR(_Schedule):
 
 
 @dataclass(frozen=True)
+class OneCycleLR(_Schedule):
+    """From `max_lr / div_factor` up to `max_lr`, and down to `final_div_factor` below the start.
+
+    With `cycle_momentum`, the optimizer's momentum or first beta moves the other way. After
+    `total_steps` updates, or `epochs * steps_per_epoch`, both keep their last values.
+    """
+
+    max_lr: float
+    total_steps: int | None = None
+    epochs: int | None = None
+    steps_per_epoch: int | None = None
+    pct_start: float = 0.3
+    anneal_strategy: str = "cos"
+    cycle_momentum: bool = True
+    base_momentum: float = 0.85
+    max_momentum: float = 0.95
+    div_factor: float = 25.0
+    final_div_factor: float = 1e4
+    three_phase: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._length()
+        number(self.pct_start, "pct_start", 0, 1)
+        one_of(self.anneal_strategy, "anneal_strategy", ["cos", "linear"])
+        if not (self.div_factor and self.final_div_factor):
+            raise ArgumentError("div_factor and final_div_factor must be above 0")
+        if self.cycle_momentum and max(self.base_momentum, self.max_momentum) >= 1:
+            raise ArgumentError("base_momentum and max_momentum must be below 1")
+
+    def _length(self) -> int:
+        if self.total_steps is not None:
+            return count(self.total_steps, "total_steps")
+        if self.epochs is None or self.steps_per_epoch is None:
+            raise ArgumentError("OneCycleLR needs total_steps, or epochs and steps_per_epoch")
+        return count(self.epochs, "epochs") * count(self.steps_per_epoch, "steps_per_epoch")
+
+    def __call__(self, step: Variable) -> Variable:
+        first = self.max_lr / self.div_factor
+        return self._cycle(step, first, self.max_lr, first / self.final_div_factor)
+
+    def _momentum(self) -> Callable[[Variable], Variable] | None:
+        high, low = self.max_momentum, self.base_momentum
+        return (lambda step: self._cycle(step, high, low, high)) if self.cycle_momentum else None
+
+    def _cycle(self, step: Variable, first: float, middle: float, last: float) -> Variable:
+        final, turn = self._length() - 1, self.pct_start * self._length() - 1
+        corners = [(0, first), (turn, middle), *[(2 * turn, first)] * bool(self.three_phase)]
+        *earlier, closing = itertools.pairwise([*corners, (final, last)])
+        now = _real(ops.minimum(step, final))
+        value = self._between(now, *closing)
+        for start, end in reversed(earlier):
+            value = ops.where(now <= end[0], self._between(now, start, end), value)
+        return value
+
+    def _between(
+        self, now: Variable, start: tuple[float, float], end: tuple[float, float]
+    ) -> Variable:
+        """The value on the way from one (step, value) to another."""
+        done = (now - start[0]) / (end[0] - start[0]) if end[0] > start[0] else ops.ones_like(now)
+        left = (1 + ops.cos(math.pi * done)) / 2 if self.anneal_strategy == "cos" else 1 - done
+        return end[1] + (start[1] - end[1]) * left
+
+
+@dataclass(frozen=True)
 class LinearWarmup(_Schedule):
     """Rises in `warmup_steps` updates to where `lr`, a number or a schedule, then starts."""
 
@@ -143,7 +217,14 @@ class LinearWarmup(_Schedule):
         number(self.start_factor, "start_factor", 0, 1)
         super().__post_init__()
 
+    def _since(self, step: Variable) -> Variable:
+        return ops.maximum(step - self.warmup_steps, 0)
+
+    def _momentum(self) -> Callable[[Variable], Variable] | None:
+        inner = momentum_schedule(self.lr)
+        return None if inner is None else lambda step: inner(self._since(step))
+
     def __call__(self, step: Variable) -> Variable:
-        lr = self.lr(ops.maximum(step - self.warmup_steps, 0)) if callable(self.lr) else self.lr
+        lr = self.lr(self._since(step)) if callable(self.lr) else self.lr
         rise = (1 - self.start_factor) * _progress(step, self.warmup_steps)
         return lr * (self.start_factor + rise)

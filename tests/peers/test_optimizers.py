@@ -101,3 +101,35 @@ def test_schedule(exe, name, arguments):
         assert lr == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12, abs=1e-15)
         optimizer.step()
         scheduler.step()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cycle"),
+    [
+        ("SGD", {}, {}),
+        ("SGD", {"momentum": 0.5, "nesterov": True}, {"three_phase": True, "pct_start": 0.25}),
+        ("SGD", {"dampening": 0.3}, {"anneal_strategy": "linear", "base_momentum": 0.5}),
+        ("SGD", {"momentum": 0.5}, {"cycle_momentum": False, "pct_start": 0.0}),
+        ("Adam", {}, {"div_factor": 5.0, "final_div_factor": 10.0, "max_momentum": 0.9}),
+        ("AdamW", {}, {"three_phase": True, "pct_start": 0.7}),
+        ("RMSprop", {}, {"pct_start": 1.0}),
+        ("Adagrad", {}, {"cycle_momentum": False}),
+    ],
+    ids=str,
+)
+def test_one_cycle(program, exe, name, options, cycle):
+    weight = og.create_parameter([3], "float64", initializer=[1, 2, 3])
+    schedule = og.optimizer.OneCycleLR(0.3, 12, **cycle)
+    getattr(og.optimizer, name)(schedule, **options).minimize(og.sum(og.sin(weight)))
+    peer = torch.tensor([1.0, 2, 3], dtype=torch.float64, requires_grad=True)
+    optimizer = getattr(torch.optim, name)([peer], **options)
+    scheduler = lr_scheduler.OneCycleLR(optimizer, 0.3, 12, **cycle)
+    for step in range(12):
+        if step:
+            scheduler.step()
+        (lr,) = exe.run(program, fetch_list=[f"{name.lower()}_0.lr"])
+        assert lr == pytest.approx(scheduler.get_last_lr()[0], rel=1e-12, abs=1e-15)
+        optimizer.zero_grad()
+        torch.sin(peer).sum().backward()
+        optimizer.step()
+        np.testing.assert_allclose(program.scope[weight], peer.detach().numpy(), 1e-9)
