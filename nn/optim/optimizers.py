@@ -11,6 +11,7 @@ from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import FLOAT64
 from ..arguments import number
 from .minimize import CommonOptions, LearningRate, Optimizer, Scalar, WeightDecay
+from .plateau import ReduceLROnPlateau
 from .schedules import (
     CosineAnnealingLR,
     ExponentialLR,
@@ -39,6 +40,7 @@ __all__ = [
     "PolynomialLR",
     "RMSProp",
     "RMSprop",
+    "ReduceLROnPlateau",
     "StepLR",
 ]
 

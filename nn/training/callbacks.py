@@ -144,6 +144,7 @@ class EarlyStopping(Callback):
             self.best, self.best_step, self._waited = value, trainer.step, 0
             if self.restore_best:
                 self._state = {name: x.copy() for name, x in _written(trainer).items()}
+                self._state |= {x.name: trainer.program.scope[x] for x in trainer._plateaus.states}
             return
         self._waited += 1
         if self._waited >= self.patience:

@@ -6,7 +6,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ...executor.distributed.parallel import ParallelProgram, batch_of, review_batch, row_axes
 from ...executor.distributed.ranks import ranks
@@ -25,11 +25,20 @@ from ...framework.types.shapes import as_int
 from ..arguments import count
 from .batches import Batches, check_feeds, rows_in, share_of
 from .callbacks import Callback, Checkpoint
+from .plateaus import Plateaus
 from .progress import progress_callback
 from .stepper import Feed, Gradients, Stepper, mean_of
 
 Data: TypeAlias = Mapping[Any, Any] | Iterable[Feed]
 Metrics: TypeAlias = dict[str, float]
+
+
+class _Pass(NamedTuple):
+    """The feeds that are left of one epoch."""
+
+    feeds: Iterator[Feed]
+    is_whole: bool  # none of them was had before
+    end: int | None = None  # the step that completes it, if a later fit would carry on within it
 
 
 class _Means:
@@ -151,9 +160,11 @@ class Trainer(metaclass=Checked):
             self.last_step = None if total is None else start + total
             self.history, self.metric_names = [], list(self._names)
             held_out = None if validation is None else self._held_out(validation, batch_size)
+            self._plateaus = Plateaus(self.program, self.metric_names)
             if resume is not None and not self._ranks.rank:
                 self._resume(resume)
             self._hand_out_state(self._stepper.guarded)
+            self._plateaus.hand_out_state()
             if isinstance(source, Batches):
                 # Epochs are whole. Steps carry on within the epoch that the program's step lies in.
                 origin = start if steps is None else start - start % source.count
@@ -262,17 +273,14 @@ class Trainer(metaclass=Checked):
             )
         load_state(self.program, path)
 
-    def _array_epochs(
-        self, batches: Batches, seed: int | None, origin: int
-    ) -> Iterator[Iterator[Feed]]:
+    def _array_epochs(self, batches: Batches, seed: int | None, origin: int) -> Iterator[_Pass]:
         axes = _reviewed_axes(self._stepper.guarded, batches)
         while True:
             self.epoch, skip = divmod(self.step - origin, batches.count)
-            yield batches.epoch(seed, self.step - skip, skip, axes)
+            first = self.step - skip
+            yield _Pass(batches.epoch(seed, first, skip, axes), not skip, first + batches.count)
 
-    def _feed_epochs(
-        self, feeds: Iterable[Feed], skip: int, epochs: int | None
-    ) -> Iterator[Iterator[Feed]]:
+    def _feed_epochs(self, feeds: Iterable[Feed], skip: int, epochs: int | None) -> Iterator[_Pass]:
         """Passes over `feeds`, without the first `skip`, which a resumed fit has had."""
 
         def remaining() -> Iterator[Feed]:
@@ -286,13 +294,11 @@ class Trainer(metaclass=Checked):
 
         for epoch in itertools.count() if epochs is None else range(epochs):
             self.epoch, seen = epoch, 0
-            yield _shares(self._stepper.guarded, remaining())
+            yield _Pass(_shares(self._stepper.guarded, remaining()), not skip)
             if not seen:
                 raise FeedError(f"the data has no feeds left at step {self.step:,}")
 
-    def _run(
-        self, passes: Iterator[Iterator[Feed]], held_out: Batches | Iterable[Feed] | None
-    ) -> None:
+    def _run(self, passes: Iterator[_Pass], held_out: Batches | Iterable[Feed] | None) -> None:
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
                 raise ArgumentError(f"a callback is an instance of og.Callback, not {callback!r}")
@@ -305,8 +311,8 @@ class Trainer(metaclass=Checked):
             for callback in callbacks:
                 stack.callback(callback.close)
                 callback.on_fit_start(self)
-            while not self._is_over() and (feeds := next(passes, None)) is not None:
-                self._run_epoch(feeds, held_out, callbacks)
+            while not self._is_over() and (epoch := next(passes, None)) is not None:
+                self._run_epoch(epoch, held_out, callbacks)
             for callback in callbacks:
                 callback.on_fit_end(self)
 
@@ -319,28 +325,35 @@ class Trainer(metaclass=Checked):
 
     def _run_epoch(
         self,
-        feeds: Iterator[Feed],
+        epoch: _Pass,
         held_out: Batches | Iterable[Feed] | None,
         callbacks: Sequence[Callback],
     ) -> None:
+        if epoch.is_whole:  # The one before may have been saved ahead of its validation.
+            self._plateaus.end_epoch(lambda: self._validate(held_out))
         means, first = _Means(self._names), self.step
         watchers = [x for x in callbacks if _watches(x)]
-        for feed in feeds:
-            values = self._take_step(feed, watchers)
-            means.add(values, rows_in(feed))
+        for feed in epoch.feeds:
+            values, rows = self._take_step(feed, watchers), rows_in(feed)
+            means.add(values, rows)
             metrics = dict(zip(self._names, values, strict=True))
+            self._plateaus.add_step(metrics, rows)
             for callback in callbacks:
                 callback.on_step_end(self, metrics)
             if self._is_over():
                 break
         if self._stopping or self.step == first:
             return
-        metrics = means.result()
-        if held_out is not None:
-            metrics |= {f"val_{name}": x for name, x in self._evaluate(held_out).items()}
-        self.history.append(metrics)
+        validated = self._validate(held_out)
+        if epoch.end in (None, self.step):
+            self._plateaus.end_epoch(lambda: validated)
+        self.history.append(metrics := means.result() | validated)
         for callback in callbacks:
             callback.on_epoch_end(self, metrics)
+
+    def _validate(self, held_out: Batches | Iterable[Feed] | None) -> Metrics:
+        found = {} if held_out is None else self._evaluate(held_out)
+        return {f"val_{name}": x for name, x in found.items()}
 
     def _take_step(self, feed: Feed, watchers: Sequence[Callback]) -> list[float]:
         due = watchers and [x for x in watchers if self.step % x.every == 0]

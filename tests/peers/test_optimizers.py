@@ -133,3 +133,29 @@ def test_one_cycle(program, exe, name, options, cycle):
         torch.sin(peer).sum().backward()
         optimizer.step()
         np.testing.assert_allclose(program.scope[weight], peer.detach().numpy(), 1e-9)
+
+
+@pytest.mark.parametrize("mode", ["min", "max"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"patience": 2},
+        {"patience": 0, "factor": 0.5, "cooldown": 2, "min_lr": 0.01},
+        {"patience": 1, "threshold": 0.3, "eps": 1e-3},
+        {"patience": 1, "threshold": 0.5, "threshold_mode": "abs", "factor": 0.8},
+    ],
+    ids=str,
+)
+def test_reduce_on_plateau(program, mode, options):
+    schedule = og.optimizer.ReduceLROnPlateau(0.3, mode, **options)
+    og.optimizer.SGD(schedule).minimize(og.create_parameter([]) * 2)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 0.3)
+    scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, mode, **options)
+    falling = np.linspace(2, -2, 40) + np.random.default_rng(0).normal(0, 0.4, 40)
+    falling[[0, 9, 20]] = np.nan, np.inf, np.nan
+    for metric in falling if mode == "min" else -falling:
+        schedule.step(metric)
+        scheduler.step(metric)
+        rates = og.Executor(compile=False).run(program, fetch_list=["sgd_0.lr"])
+        assert rates == schedule.get_last_lr() == scheduler.get_last_lr()
+    assert rates[0] < 0.3
