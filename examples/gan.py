@@ -1,7 +1,7 @@
 """A Wasserstein GAN that learns a normal distribution: two optimizers that take turns.
 
-It also shows the two uses of `og.next_value`. The critic's weights are clipped after each of its
-steps, and a moving average of the generator's weights is kept for drawing samples.
+The critic's weights are clipped after each of its steps, and the samples are drawn with a moving
+average of the generator's weights.
 """
 
 import argparse
@@ -30,12 +30,8 @@ def build():
 
         generator_loss = (-score).named("generator_loss")
         og.optimizer.RMSProp(5e-3).minimize(generator_loss, generator.parameters())
-        averages = []
-        for weight in generator.parameters():
-            average = og.create_global_var(weight.shape, 0, name=f"{weight.name}.average")
-            og.assign(average, og.lerp(average, og.next_value(weight), 0.01))
-            averages.append(average)
-        og.linear(og.randn([10_000, 1]), *averages).named("samples")
+        og.optimizer.ExponentialMovingAverage(0.99).update(generator.parameters())
+        generator(og.randn([10_000, 1])).named("samples")
     return program
 
 
@@ -48,7 +44,8 @@ def train(program, rounds):
         for _ in range(5):
             exe.run(critic_step, {"real": random.normal(MEAN, DEVIATION, (BATCH, 1))})
         exe.run(generator_step)
-    (samples,) = exe.run(program.clone(for_test=True), {}, ["samples"])
+    with og.optimizer.ExponentialMovingAverage.of(program).apply():
+        (samples,) = exe.run(program.clone(for_test=True), {}, ["samples"])
     return samples.mean(), samples.std()
 
 

@@ -117,6 +117,7 @@ UTILITIES = {
 
 OPTIMIZERS = {
     "Momentum": "use SGD(lr, momentum=0.9)",
+    "swa_utils AveragedModel": "use og.optimizer.ExponentialMovingAverage",
     "lr lr_scheduler": "the schedules are in og.optimizer itself, as og.optimizer.StepLR is",
 }
 

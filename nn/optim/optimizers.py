@@ -10,6 +10,7 @@ from ...framework import Variable
 from ...framework.errors import ArgumentError
 from ...framework.types.dtypes import FLOAT64
 from ..arguments import number
+from .average import ExponentialMovingAverage
 from .minimize import CommonOptions, LearningRate, Optimizer, Scalar, WeightDecay
 from .plateau import ReduceLROnPlateau
 from .schedules import (
@@ -32,6 +33,7 @@ __all__ = [
     "AdamW",
     "CosineAnnealingLR",
     "ExponentialLR",
+    "ExponentialMovingAverage",
     "LinearLR",
     "LinearWarmup",
     "MultiStepLR",

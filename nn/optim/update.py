@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from functools import cached_property
 
 from ... import ops
-from ...framework import Parameter, Variable
+from ...compiler.transforms.loss_scale import FINITE
+from ...framework import Block, Parameter, Variable
+from ...framework.context import Role
 from ...framework.declare import create_global_var
 from ...framework.types.dtypes import INT64, computing_dtype, is_half
 from ...ops.tensor.indexed import Scatter
@@ -92,3 +95,17 @@ class Update:
         if self._step.is_due is not None:
             value = ops.where(self._step.is_due, value, state)
         ops.assign(state, value)
+
+
+def conditions_of_updates(block: Block) -> dict[Variable, list[Variable]]:
+    """For each state, what must hold in a run for its optimizer to move it, as `is_due` must.
+
+    They are read from the ops, so that those of a loaded program are found too. That of loss
+    scaling is left out, since `skip_overflows` gives it to every update.
+    """
+    found: dict[Variable, list[Variable]] = defaultdict(list)
+    for op in block.ops:
+        if op.role is Role.UPDATE and op.type == "where" and op.inputs[2] in block.writes:
+            condition, _, state = op.inputs
+            found[state] += [] if condition.name.startswith(FINITE) else [condition]
+    return found

@@ -319,3 +319,24 @@ def a_rank_that_catches_an_error_hears_of_one_that_does_not():
 
 def ranks_divide_the_cores():
     assert own_cores() == max(usable_cores() // SIZE, 1)
+
+
+def a_plateau_and_an_average_resume_as_in_one_process():
+    def fit(epochs, *callbacks, shards=False, resume=None):
+        with og.program_guard(og.Program(default_dtype="float64")) as program:
+            loss = og.mean(og.nn.Linear(3, 4)(og.data("x", ["batch", 3])) ** 2)
+            rate = og.optimizer.ReduceLROnPlateau(0.1, "max", 0.5, 1, monitor="loss")
+            og.optimizer.Adam(rate).minimize(loss)
+            og.optimizer.ExponentialMovingAverage(0.5).update()
+        trainer = og.Trainer(program, callbacks, (), PLAIN, False, shard_optimizer=shards)
+        trainer.fit({"x": np.arange(24.0).reshape(8, 3) / 9}, 4, epochs, resume=resume)
+        return program, rate.get_last_lr()
+
+    with alone():
+        expected, rates = fit(6)
+    assert rates[0] < 0.1
+    for shards in False, True:
+        fit(2, og.Checkpoint(path := f"plateau_{shards}.opg"), shards=shards)
+        found, found_rates = fit(6, shards=shards, resume=path)
+        assert found_rates == rates
+        assert_same_state(found, expected)

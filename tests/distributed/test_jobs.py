@@ -42,6 +42,7 @@ def test_two_ranks(tmp_path):
         "state_that_a_script_changes_follows_rank_0",
         "buckets_leave_during_the_backward_pass",
         "a_trainer_gives_one_process_s_fit",
+        "a_plateau_and_an_average_resume_as_in_one_process",
         "ranks_divide_the_cores",
         cwd=tmp_path,
     )

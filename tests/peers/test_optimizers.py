@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch.optim import lr_scheduler
+from torch.optim import lr_scheduler, swa_utils
 
 import opgraph as og
 
@@ -159,3 +159,31 @@ def test_reduce_on_plateau(program, mode, options):
         rates = og.Executor(compile=False).run(program, fetch_list=["sgd_0.lr"])
         assert rates == schedule.get_last_lr() == scheduler.get_last_lr()
     assert rates[0] < 0.3
+
+
+@pytest.mark.parametrize("period", [1, 3])
+@pytest.mark.parametrize("use_buffers", [False, True])
+def test_moving_average(program, exe, use_buffers, period):
+    torch.manual_seed(0)
+    peer = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2)).double()
+    layers = og.nn.Linear(3, 2, dtype="float64"), og.nn.BatchNorm1d(2, dtype="float64")
+    model = og.nn.Sequential(*layers)
+    model.load_state_dict({name: x.numpy() for name, x in peer.state_dict().items()})
+    y = model(og.data("x", [5, 3], "float64"))
+    og.optimizer.SGD(0.1, accumulate_steps=period).minimize(og.sum(og.sin(y)))
+    average = og.optimizer.ExponentialMovingAverage(0.8, use_buffers=use_buffers)
+    average.update()
+    test = program.clone(for_test=True)
+
+    optimizer, rule = torch.optim.SGD(peer.parameters(), 0.1), swa_utils.get_ema_multi_avg_fn(0.8)
+    averaged = swa_utils.AveragedModel(peer, multi_avg_fn=rule, use_buffers=use_buffers).eval()
+    for run, x in enumerate(torch.randn(9, 5, 3, dtype=torch.float64), 1):
+        exe.run(program, {"x": x.numpy()})
+        (torch.sin(peer(x)).sum() / period).backward()
+        if run % period == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+            averaged.update_parameters(peer)
+            with average.apply():
+                (found,) = exe.run(test, {"x": x.numpy()}, [y])
+            np.testing.assert_allclose(found, averaged(x).detach().numpy(), 1e-9)
