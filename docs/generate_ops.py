@@ -21,7 +21,7 @@ dim. Values, gradients and dtype promotion are PyTorch's, but for the
 saved program holds.
 
 PyTorch's names for the operands work as keywords too: `input` for the first, `other`, `mat2`,
-`vec2` or `tensor` for `y`, `size` for `shape`, and `dims` for `perm` and `reps`.
+`vec2` or `tensor` for `y`, `size` for `shape`, and `dims` for `perm`, `reps` and `axes`.
 """
 
 # Each heading, and the files of ops/ whose functions stand under it.
@@ -33,9 +33,10 @@ TOPICS = {
     "Arithmetic": "arithmetic aligned powers rounding piecewise",
     "Exponentials and trigonometry": "exponential trigonometry",
     "Comparisons and logic": "comparison elementwise logic",
-    "Reductions": "reduction statistics cumulative",
-    "Sorting": "ordering",
+    "Reductions": "reduction statistics quantiles cumulative",
+    "Sorting, searching and counting": "ordering searching counting",
     "Matrix products": "contraction matrices einsum",
+    "Distances and directions": "distances",
     "Activations": "activations softmax",
     "Dense layers, attention and embeddings": "dense attention embeddings",
     "Convolution, pooling and resizing": (

@@ -10,7 +10,8 @@ from .control.branches import cond
 from .control.loops import scan, while_loop
 from .linalg.contraction import matmul
 from .linalg.dense import linear
-from .linalg.einsum import einsum
+from .linalg.distances import cdist, cosine_similarity, normalize
+from .linalg.einsum import einsum, tensordot
 from .linalg.matrices import bmm, diag, diagonal, dot, mm, outer, trace
 from .math.aligned import elementwise_add, elementwise_div, elementwise_mul, elementwise_sub
 from .math.arithmetic import add, divide, maximum, minimum, multiply, negative, subtract
@@ -45,9 +46,12 @@ from .neural.pooling import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_
 from .neural.sampling import affine_grid, grid_sample
 from .neural.softmax import log_softmax, softmax
 from .reduce.collectives import all_gather, all_reduce, broadcast, reduce_scatter
+from .reduce.counting import bincount, unique
 from .reduce.cumulative import cumprod, cumsum, prod
 from .reduce.ordering import argmax, argmin, argsort, sort, topk
+from .reduce.quantiles import median, quantile
 from .reduce.reduction import max, mean, min, sum
+from .reduce.searching import bucketize, searchsorted
 from .reduce.statistics import all, any, count_nonzero, logsumexp, norm, std, var
 from .tensor import checks
 from .tensor.axes import flatten, flip, movedim, narrow, squeeze, swapaxes, unflatten, unsqueeze
@@ -60,7 +64,7 @@ from .tensor.indexing import masked_select, nonzero
 from .tensor.joining import chunk, concat, split, stack, unbind
 from .tensor.padding import pad, repeat_interleave, roll, tile
 from .tensor.random import rand
-from .tensor.ranges import arange, eye, linspace, one_hot, tril, triu
+from .tensor.ranges import arange, eye, linspace, meshgrid, one_hot, tril, triu
 from .tensor.state import assign, next_value
 from .tensor.views import broadcast_tensors, expand, reshape, transpose
 from .tensor.windows import fold, unfold

@@ -24,7 +24,7 @@ SYNONYMS = {
     "vec2": ("y",),
     "tensor": ("y", "x"),
     "size": ("shape",),
-    "dims": ("perm", "reps"),
+    "dims": ("perm", "reps", "axes"),
     "learning_rate": ("lr",),
 }
 

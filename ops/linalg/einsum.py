@@ -1,4 +1,4 @@
-"""Einstein's summation, as a sequence of two-operand contractions."""
+"""Einstein's summation and `tensordot`, as a sequence of two-operand contractions."""
 
 from __future__ import annotations
 
@@ -6,13 +6,17 @@ import math
 import re
 from collections.abc import Sequence
 from itertools import combinations
+from string import ascii_letters
 from typing import Any, NamedTuple
 
 from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Size
-from ..operands import promoted, require_dtype
+from ...framework.types.shapes import as_axes
+from ..neural.options import as_count
+from ..operands import Operand, promoted, require_dtype
 from ..reduce.reduction import sum
+from ..tensor.axes import axis_tuple
 from ..tensor.views import reshape, transpose
 from .contraction import contract
 from .matrices import diagonal
@@ -88,6 +92,46 @@ def einsum(equation: str, *operands: Any) -> Variable:
         case [[*listed]] if any(isinstance(x, Variable) for x in listed):  # all in one list
             return einsum(equation, *listed)
     return Einsum(equation=equation)(*promoted(*operands))
+
+
+@register
+class Tensordot(CompositeOp):
+    """The sum of products over pairs of axes, one of `x_axes` with one of `y_axes`."""
+
+    type = "tensordot"
+    is_product = True
+    x_axes: tuple[int, ...]
+    y_axes: tuple[int, ...]
+
+    def decompose(self, x: Variable, y: Variable) -> Variable:
+        require_dtype(self.type, "if", x, y)
+        what = (
+            f"tensordot cannot pair axes {list(self.x_axes)} of {x} with {list(self.y_axes)} of {y}"
+        )
+        if len(self.x_axes) != len(self.y_axes):
+            raise ArgumentError(f"{what}: their numbers differ")
+        first, second = list(ascii_letters[: x.ndim]), list(ascii_letters[x.ndim :][: y.ndim])
+        for i, j in zip(as_axes(self.x_axes, x.ndim), as_axes(self.y_axes, y.ndim), strict=True):
+            if 1 not in (x.shape[i], y.shape[j]):
+                self.require_equal(x.shape[i], y.shape[j], what)
+            second[j] = first[i]
+        result = [label for label in first + second if (label in first) != (label in second)]
+        return einsum("{},{}->{}".format(*map("".join, (first, second, result))), x, y)
+
+
+@op_function
+def tensordot(x: Operand, y: Operand, axes: int | Sequence[int | Sequence[int]] = 2) -> Variable:
+    """The sum of products over the last `axes` axes of `x` and the first of `y`.
+
+    `axes` may also be two lists, of the axes of `x` and of `y` to pair. A size of 1 broadcasts.
+    """
+    x, y = promoted(x, y)
+    if not isinstance(axes, Sequence):
+        count = as_count(axes, "axes", least=0)
+        axes = range(-count, 0), range(count)
+    if len(axes) != 2:
+        raise ArgumentError(f"axes is a count, or a list of axes for each operand, not {axes}")
+    return Tensordot(x_axes=axis_tuple(axes[0]), y_axes=axis_tuple(axes[1]))(x, y)
 
 
 def _parsed(equation: str, operands: Sequence[Variable]) -> tuple[list[str], str]:

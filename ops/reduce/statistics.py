@@ -72,7 +72,7 @@ class Std(Var):
         return sqrt(super().decompose(x))
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
-        return super().grad(_quotient_or_zero(g, 2 * out), out, x)
+        return super().grad(quotient_or_zero(g, 2 * out), out, x)
 
 
 @op_function
@@ -88,7 +88,7 @@ def std(
     return Std.over(x, axis, keepdims, correction=_correction(unbiased, correction))
 
 
-def _quotient_or_zero(x: Variable, y: Variable) -> Variable:
+def quotient_or_zero(x: Variable, y: Variable) -> Variable:
     """The divisor is guarded too, so that the next derivative has no NaN either."""
     return where(y == 0, 0, x / where(y == 0, 1, y))
 
@@ -111,7 +111,7 @@ class Norm(AxesOp, CompositeOp):
         powers = x * x if self.p == 2 else abs(x) ** self.p
         return sum(powers, self.axes, self.keepdims) ** (1 / self.p)
 
-    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Variable:
         g, out, p = self.restored(g, x), self.restored(out, x), self.p
         if p == 0:
             return zeros_like(x)
@@ -123,9 +123,9 @@ class Norm(AxesOp, CompositeOp):
         if p < 1:
             return sign(x) * where(x == 0, 0, abs(x) ** (p - 1)) * g * out ** (1 - p)
         if p == 2:
-            return x * _quotient_or_zero(g, out)
+            return x * quotient_or_zero(g, out)
         slope = sign(x) * abs(x) ** (p - 1) if p < 2 else x * abs(x) ** (p - 2)
-        return slope * _quotient_or_zero(g, out ** (p - 1))
+        return slope * quotient_or_zero(g, out ** (p - 1))
 
 
 @op_function

@@ -1,8 +1,9 @@
-"""Values that follow from positions: ranges, identity matrices, one-hot rows and triangles."""
+"""Values that follow from positions: ranges, grids, identity matrices, one-hot rows, triangles."""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -12,14 +13,15 @@ from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import FLOAT64, INT64, DType, DTypeLike
-from ...framework.types.shapes import SizeLike, as_size
+from ...framework.types.shapes import SizeLike, as_size, replaced
 from ..math.elementwise import where
-from ..operands import Operand, as_indices, as_variable
+from ..neural.options import require_choice
+from ..operands import Operand, as_indices, as_variable, require_dtype
 from ..reduce.reduction import max
 from .axes import unsqueeze
 from .checks import bind_dim, check
 from .creation import cast, full, iota
-from .views import along
+from .views import along, expand, reshape
 
 
 def positions(x: Variable, axis: int) -> Variable:
@@ -103,6 +105,29 @@ def linspace(
     """`steps` evenly spaced numbers from `start` to `end`, both included."""
     dtype = dtype_or_default(dtype)
     return Linspace(start=_bound(start), end=_bound(end), steps=as_size(steps), dtype=dtype)()
+
+
+@op_function
+def meshgrid(*tensors: Any, indexing: str = "ij") -> tuple[Variable, ...]:
+    """Each vector repeated over a grid that has an axis for each. "xy" swaps the first two axes."""
+    if len(tensors) == 1 and isinstance(tensors[0], (list, tuple)):
+        tensors = tuple(tensors[0])
+    if not tensors:
+        raise ArgumentError("meshgrid needs at least one vector")
+    require_choice(indexing, "indexing", "ij", "xy")
+    vectors = [as_variable(x) for x in tensors]
+    require_dtype("meshgrid", "bif", *vectors)
+    for x in vectors:
+        if x.ndim > 1:
+            raise ShapeError(f"meshgrid takes vectors or single numbers, not {x}")
+    axes = list(range(len(vectors)))
+    if indexing == "xy":
+        axes[:2] = axes[1::-1]
+    shape = [dims.product(vectors[axis].shape) for axis in axes]
+    return tuple(
+        expand(reshape(x, replaced([1] * len(axes), axis, shape[axis])), shape)
+        for x, axis in zip(vectors, axes, strict=True)
+    )
 
 
 @register

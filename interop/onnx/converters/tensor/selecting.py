@@ -9,6 +9,7 @@ from ..... import ops
 from .....framework import Variable
 from .....framework.errors import ShapeError
 from .....framework.types.dtypes import INT64
+from .....ops.reduce.counting import Unique
 from .....ops.tensor.creation import iota
 from .....ops.tensor.indexing import Nonzero
 from .....ops.tensor.ranges import positions
@@ -21,10 +22,6 @@ def top_k(node: Node, x: Variable, k: Variable | None = None) -> Sequence[Variab
     return ops.topk(x, count, node["axis"], bool(node.get("largest", 1)))
 
 
-def _places(mask: Variable) -> Variable:
-    return ops.flatten(Nonzero()(mask))
-
-
 @converter("NonZero")
 def nonzero(node: Node, x: Variable) -> Variable:
     return Nonzero()(x).T
@@ -34,8 +31,8 @@ def nonzero(node: Node, x: Variable) -> Variable:
 def compress(node: Node, x: Variable, condition: Variable) -> Variable:
     if condition.ndim != 1:
         raise ShapeError(f"its condition must be a vector, not {condition}")
-    axis = node.get("axis")
-    return ops.index_select(ops.flatten(x) if axis is None else x, axis or 0, _places(condition))
+    axis, places = node.get("axis"), ops.flatten(Nonzero()(condition))
+    return ops.index_select(ops.flatten(x) if axis is None else x, axis or 0, places)
 
 
 @converter("ReverseSequence")
@@ -49,29 +46,14 @@ def reverse_sequence(node: Node, x: Variable, lengths: Variable) -> Variable:
     return ops.gather(x, time, ops.expand(sources, x.shape))
 
 
-def _row_order(rows: Variable) -> Variable:
-    """The stable order of a matrix's rows: by the first column, then by the second, and so on."""
-
-    def refine(order: Variable, column: Variable) -> tuple[Variable, None]:
-        return order[ops.argsort(column[order])], None
-
-    return ops.scan(refine, iota(rows.shape[0]), rows.T, reverse=True)[0]
-
-
 @converter("Unique")
 def unique(node: Node, x: Variable) -> Sequence[Variable]:
     axis = node.get("axis")
     x, axis = (ops.flatten(x), 0) if axis is None else (x, axis)
-    rows = ops.flatten(ops.movedim(x, axis, 0)[..., None], 1)
-    order = _row_order(ops.stop_gradient(rows))
-    ranked = rows[order]
-    opens = ops.any(ranked != ops.roll(ranked, 1, 0), 1) | (positions(order, 0) == 0)
-    firsts = order[_places(opens)]
-    inverse = ops.scatter(ops.zeros_like(order), 0, order, ops.cumsum(opens, 0) - 1)
+    firsts, inverse, counts = Unique(axis=axis)(x)
     if not node["sorted"]:
         firsts, moves = ops.sort(firsts)
-        inverse = ops.argsort(moves)[inverse]
-    counts = ops.scatter_add(ops.zeros_like(firsts), 0, inverse, 1)
+        inverse, counts = ops.argsort(moves)[inverse], counts[moves]
     return ops.index_select(x, axis, firsts), firsts, inverse, counts
 
 
