@@ -14,5 +14,7 @@ from . import (
     neural,
     products,
     reductions,
+    sampling,
     shapes,
+    statistics,
 )

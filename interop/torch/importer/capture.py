@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from ....framework.errors import ArgumentError, ProgramError
 from ..tracing import user_line
+from .ctc import capturing_ctc_loss
 from .functions import keeping_backward
 
 
@@ -56,7 +57,7 @@ def _export(module: torch.nn.Module, example: Any, dynamic_shapes: Any) -> Expor
     # `torch.export` takes one tensor that is passed twice, as ids and labels are, for one input.
     args, kwargs = pytree.tree_map_only(torch.Tensor, _own_copy, (args, kwargs))
     try:
-        with torch.enable_grad(), keeping_backward():
+        with torch.enable_grad(), keeping_backward(), capturing_ctc_loss():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         frames = traceback.extract_tb(error.__traceback__)
