@@ -9,7 +9,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,18 @@ def settle() -> None:
         if time.process_time() - before < 0.001:
             return
     raise RuntimeError("the process still uses the CPU after 10 idle seconds")
+
+
+def in_turns(
+    calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: float = 0.4
+) -> list[float]:
+    """The seconds of each call in one process: the median of its turns' medians."""
+
+    def turn(call: Callable[[], object]) -> float:
+        settle()
+        return float(np.median(times_of(call, seconds)))
+
+    return np.median([[*map(turn, calls)] for _ in range(rounds)], 0).tolist()
 
 
 def peak_memory() -> int:

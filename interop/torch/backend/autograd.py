@@ -63,7 +63,7 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     @torch.compiler.disable  # Compiled code may call autograd, and Dynamo would follow it here.
-    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:  # pyright: ignore[reportIncompatibleMethodOverride]
         wanted = tuple([_is_awaited(node) for node, _ in ctx.next_functions])
         routine, reached = ctx.recording.gradient(
             tuple([g is not None for g in cotangents]), wanted
