@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
+from ....compiler.ir.expr import loaded_values
 from ....compiler.ir.index import Var, typical
 from ....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
 from ....framework.types import dims
@@ -165,6 +166,8 @@ class ContractionEmitter:
                 sums = e.address(self._sums, f.mul(f.sub(row, rows.start), row_stride))
                 self._fill_rows(a, strip)
                 self._prefetch_rows(a, strip.stop)
+                with f.when(ends):
+                    self._prefetch_epilogue(strip, columns)
                 f.call(
                     self._routine(self._length(strip)), "void",
                     self._rows, self._offsets, self._length(block),
@@ -204,6 +207,23 @@ class ContractionEmitter:
             start = self._row_of(a, row)
             for offset in range(0, typical(size), e.target.cache_line):
                 f.prefetch(f.offset(start, "i8", offset))
+
+    def _prefetch_epilogue(self, strip: _Range, columns: _Range) -> None:
+        """Its large arrays then arrive while the strip is multiplied, and not afterwards."""
+        e, f, k = self._e, self._f, self._k
+        places = [(x.source, x.at[0]) for store in k.epilogue for x in store.reads]
+        places += [(store.buffer, store.index) for store in k.epilogue]
+        for buffer, index in dict.fromkeys(places):
+            is_large = typical(buffer.size) * buffer.dtype.itemsize > e.target.second_cache // 2
+            if not is_large or index.stride(k.column) != 1 or loaded_values([index]):
+                continue
+            line = e.target.cache_line // buffer.dtype.itemsize
+            with (
+                f.loop(strip.start, strip.stop) as row,
+                f.loop(columns.start, columns.stop, line) as column,
+            ):
+                with e.scope({k.row: row, k.column: column}):
+                    f.prefetch(e.address(buffer, e.first_lane(index)))
 
     def _routine(self, count: Value) -> Value:
         """The last strip may be short, and then has a routine with fewer rows."""

@@ -9,6 +9,7 @@ from ....framework import Block, Variable
 from ....framework.backward import backpropagate, downstream
 from ....framework.block import trace
 from ....framework.context import current_block, without_collector
+from ....framework.liveness import needed_ops
 from ....framework.program import program_guard
 from ....framework.rewrite import Values, replay_ops, rewrite_ops
 from ....ops.control.blocks import read_in
@@ -89,7 +90,15 @@ class Split:
         originals = {copy: x for x, copy in joint.copies.items()}
         trip = Trip(joint.block, [], [x for x in joint.block.vars.values() if x not in originals])
         free = {joint.copies[x] for x in [*self.forward.inputs, *self.forward.outputs]}
-        return [originals[x] for x in trip.residuals(joint.block.outputs, free)]
+        # A product reads its operands from memory, so to compute one again takes a pass of its own.
+        products = (
+            op
+            for op in needed_ops(joint.block.ops, joint.block.outputs, originals)
+            if op.is_product
+        )
+        operands = dict.fromkeys(_viewed(x) for op in products for x in op.inputs)
+        kept = [x for x in operands if x in trip.varying and x in originals and x not in free]
+        return [originals[x] for x in kept + trip.residuals(joint.block.outputs, {*free, *kept})]
 
     def _gradient(
         self, known: Sequence[Variable], seeded: Sequence[bool], wanted: Sequence[bool]
@@ -103,3 +112,9 @@ class Split:
 
         reached = [at for at, x in enumerate(joint.gradients) if x is not None]
         return self._trace(build, sources), reached
+
+
+def _viewed(x: Variable) -> Variable:
+    while x.op and x.op.is_view:
+        x = x.op.inputs[0]
+    return x
