@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models test-install lint format bench bench-inference bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models test-install lint format bench bench-inference bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -63,6 +63,9 @@ bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX; DEVICE=cuda 
 
 bench-inference: $(VENV)/.has-bench $(VENV)/.has-models  ## Time ONNX models beside onnxruntime
 	$(RUN) benchmarks/inference.py
+
+bench-torch: $(VENV)/.has-bench  ## Time second derivatives through torch.compile, beside eager
+	$(RUN) benchmarks/pytorch/derivatives.py
 
 bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside DistributedDataParallel
 	$(RUN) benchmarks/scaling.py

@@ -126,7 +126,8 @@ def main() -> None:
         torch.manual_seed(0)
         model, loss = problem()
         steps = [training_step(model, loss, compiled) for compiled in (True, False)]
-        np.testing.assert_allclose(*([step() for _ in range(4)] for step in steps), LOSS_TOLERANCE)
+        losses = [[step() for _ in range(4)] for step in steps]
+        np.testing.assert_allclose(losses[0], losses[1], LOSS_TOLERANCE)
         ours, eager = in_turns(steps)
         print(f"| {problem.__name__} | {1e3 * ours:.3g} | {1e3 * eager:.3g} | {eager / ours:.2f} |")
 

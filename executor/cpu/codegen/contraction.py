@@ -221,9 +221,9 @@ class ContractionEmitter:
             with (
                 f.loop(strip.start, strip.stop) as row,
                 f.loop(columns.start, columns.stop, line) as column,
+                e.scope({k.row: row, k.column: column}),
             ):
-                with e.scope({k.row: row, k.column: column}):
-                    f.prefetch(e.address(buffer, e.first_lane(index)))
+                f.prefetch(e.address(buffer, e.first_lane(index)))
 
     def _routine(self, count: Value) -> Value:
         """The last strip may be short, and then has a routine with fewer rows."""

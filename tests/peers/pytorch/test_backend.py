@@ -2,7 +2,9 @@
 
 import copy
 import os
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -406,3 +408,10 @@ def test_a_bad_index_names_the_line():
 def test_options_are_refused():
     with pytest.raises(Exception, match="takes no mode"):
         compiled(torch.cos, mode="max-autotune")(torch.from_numpy(np.ones(2)))
+
+
+def test_the_examples_of_the_manual():
+    page = Path(og.__file__).with_name("docs") / "pytorch.md"
+    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+    assert len(blocks) >= 2
+    exec("".join(blocks), {"__name__": "page"})
