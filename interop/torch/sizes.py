@@ -58,6 +58,10 @@ class Symbols(dict[sympy.Expr, Size]):
 
     def excess(self, condition: Any) -> Size | None:
         """A size that is 0 just where a comparison of sizes holds."""
+        if isinstance(condition, (sympy.And, sympy.Or)):
+            parts: list[Any] = [self.excess(part) for part in condition.args]
+            fold = dims.maximum if isinstance(condition, sympy.And) else dims.minimum
+            return None if any(x is None for x in parts) else functools.reduce(fold, parts)
         is_comparison = getattr(condition, "is_Relational", False)
         if not is_comparison or (gap := self.size(condition.lhs - condition.rhs)) is None:
             return None

@@ -9,6 +9,7 @@ from . import (
     creation,
     draws,
     elementwise,
+    experts,
     indexing,
     losses,
     neural,

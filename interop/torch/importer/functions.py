@@ -6,6 +6,7 @@ stand-ins for the cotangents. A marker op then tells the walk which ops are the 
 
 from __future__ import annotations
 
+import inspect
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _SingleLevelFunction
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
 
 @torch.library.custom_op("opgraph::custom_gradient", mutates_args=())
@@ -91,5 +93,12 @@ def _apply(function: Any, *arguments: Any) -> Any:
 
 @contextmanager
 def keeping_backward() -> Iterator[None]:
-    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(_apply)):
+    usual = inspect.getattr_static(_SingleLevelFunction, "apply")
+
+    def apply(function: Any, *arguments: Any) -> Any:
+        if get_proxy_mode() is None:  # It is inside a custom op, which is recorded as a whole.
+            return usual.__get__(None, function)(*arguments)
+        return _apply(function, *arguments)
+
+    with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):
         yield

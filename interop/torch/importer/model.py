@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -21,15 +21,18 @@ from ....framework.context import (
 )
 from ....framework.declare import create_global_var, create_parameter
 from ....framework.errors import ArgumentError, DTypeError, ProgramError
-from ....framework.liveness import needed_ops
+from ....framework.liveness import free_symbols, needed_ops
 from ....framework.program import program_guard
 from ....framework.rewrite import prune
+from ....framework.types.dims import Size, symbols_of
+from ....framework.types.dtypes import BOOL
 from ....ops.control.markers import ByMode
 from ....ops.operands import as_variable
+from ....ops.tensor.checks import Check
 from ..cells import Cell, values_in
 from ..tensors import dtype_of, require_plain, to_array
 from ..walk import Refusal, Walk
-from .signature import Inputs, fake_mode, output_names
+from .signature import Inputs, assumptions, fake_mode, output_names
 
 # What a call of `forward` gives: its outputs by name, and the new values of its state.
 Effects = dict[str | State, Variable]
@@ -63,7 +66,8 @@ class _Model:
     def call(self, exported: ExportedProgram) -> Effects:
         signature = exported.graph_signature
         walk = Walk(self.inputs.symbols_for(exported), fake_mode(exported))
-        given = iter(self.inputs.declare(exported, walk))
+        given = iter(self.inputs.declare(exported, walk.symbols))
+        assumed = list(assumptions(exported, walk.symbols))
         cells: dict[Variable, Cell] = {}
         stored: dict[str | None, Cell] = {}
         values = []
@@ -85,7 +89,7 @@ class _Model:
             for name, x in zip(output_names(exported), outputs, strict=True)
             if x is not None and not isinstance(x, str)
         }
-        return effects | {
+        return _assuming(effects, assumed) | {
             x: cell.read() for x, cell in cells.items() if isinstance(x, State) and cell.was_written
         }
 
@@ -113,6 +117,25 @@ class _Model:
         elif persistent and name not in (state.name, *state.aliases):
             state.aliases, state.persistent = (*state.aliases, name), True
         return state
+
+
+def _assuming(outputs: Effects, assumed: Sequence[tuple[Size | None, str]]) -> Effects:
+    """Outputs that refuse the sizes for which the graph may be wrong.
+
+    An output does not ask for a dim that only the others need, so that logits need no labels.
+    """
+    if not assumed:
+        return outputs
+    built, checked = current_block().ops, {}
+    all_used = free_symbols(needed_ops(built, outputs.values()))
+    for name, x in outputs.items():
+        foreign = all_used - free_symbols(needed_ops(built, [x]))
+        for excess, text in assumed:
+            if excess is not None and excess != 0 and foreign.isdisjoint(symbols_of([excess])):
+                check = Check(message=f"the model was exported for {text}", zero=excess)
+                x = check(x, ops.ones((), BOOL))
+        checked[name] = x
+    return checked
 
 
 def _new_state(name: str, tensor: torch.Tensor, is_parameter: bool) -> State:
@@ -168,7 +191,7 @@ def _finish(effects: Effects) -> None:
                 output = ops.identity(x)
             if name in block.vars and block.vars[name].op:
                 block.relabel(block.vars[name], block.unique_name("identity"))
-            block.relabel(output, name)
+            block.relabel(output, f"output.{name}" if name in block.vars else name)
             block.outputs.append(output)
     forward = set(needed_ops(block.ops, block.outputs))
     for state, x in effects.items():

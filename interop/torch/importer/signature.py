@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -15,12 +16,12 @@ from ....framework import Variable
 from ....framework.declare import data
 from ....framework.errors import DTypeError
 from ....framework.types import dims
+from ....framework.types.dims import Size
 from ....framework.types.dtypes import INT64
 from ..cells import Cell
 from ..sizes import Symbols, as_number
 from ..tensors import dtype_of, require_plain
 from ..tracing import fake_mode_of
-from ..walk import Walk
 
 
 def fake_mode(exported: ExportedProgram) -> FakeTensorMode:
@@ -67,6 +68,26 @@ def _arguments(exported: ExportedProgram) -> dict[str, Any]:
     return found
 
 
+def assumptions(exported: ExportedProgram, symbols: Symbols) -> Iterator[tuple[Size | None, str]]:
+    """What makes `forward` take the example's path: each a size that must be 0, and in words."""
+    for size, bounds in exported.range_constraints.items():
+        if (dim := symbols.get(size)) is None:
+            continue
+        low, high = bounds.lower, bounds.upper
+        if isinstance(low, sympy.Integer) and low > 2:  # `torch.export` takes 2 for any size.
+            yield dims.maximum(int(low) - dim, 0), f"{dim} >= {low}"
+        if isinstance(high, sympy.Integer):
+            yield dims.maximum(dim - int(high), 0), f"{dim} <= {high}"
+    if (environment := fake_mode(exported).shape_env) is None:
+        return
+    # With `Dim.AUTO`, a branch on sizes leaves a guard, of which the graph shows nothing.
+    names = {str(symbol): str(dim) for symbol, dim in symbols.items()}
+    for guard in dict.fromkeys(environment.replace(x.expr) for x in environment.guards):
+        if environment._maybe_evaluate_static(guard, axioms=()) is not sympy.true:  # by the bounds
+            text = re.sub(r"\w+", lambda word: names.get(word[0], word[0]), str(guard))
+            yield symbols.excess(guard), text
+
+
 class Inputs:
     """Declares a model's inputs, once for both of its modes."""
 
@@ -94,19 +115,9 @@ class Inputs:
                 symbols[size] = dims.symbol(chosen.get(size, name))
         return symbols
 
-    def declare(self, exported: ExportedProgram, walk: Walk) -> list[Any]:
+    def declare(self, exported: ExportedProgram, symbols: Symbols) -> list[Any]:
         """The value of each argument. One that is no tensor keeps the example's value."""
-        for size, bounds in exported.range_constraints.items():
-            if (dim := walk.symbols.get(size)) is None:
-                continue
-            low, high, exported_for = bounds.lower, bounds.upper, "the model was exported for"
-            if isinstance(low, sympy.Integer) and low > 2:  # `torch.export` takes 2 for any size.
-                walk.require(dims.maximum(int(low) - dim, 0), f"{exported_for} {dim} >= {low}")
-            if isinstance(high, sympy.Integer):
-                walk.require(dims.maximum(dim - int(high), 0), f"{exported_for} {dim} <= {high}")
-        return [
-            self._value(name, fake, walk.symbols) for name, fake in _arguments(exported).items()
-        ]
+        return [self._value(name, fake, symbols) for name, fake in _arguments(exported).items()]
 
     def _value(self, name: str, fake: Any, symbols: Symbols) -> Any:
         if isinstance(fake, torch.SymInt):

@@ -47,11 +47,14 @@ def assert_agrees(module, example, dynamic_shapes=None, others=(), exe=None):
     module = module if isinstance(module, torch.nn.Module) else Calling(module).eval()
     imported = og.from_torch(module, example, dynamic_shapes)
     for arguments in (example, *others):
-        _compare(imported.clone(), copy.deepcopy(module), arguments, exe or og.Executor())
+        for pairs in results_of_both(imported.clone(), copy.deepcopy(module), arguments, exe):
+            for name, (ours, theirs) in pairs.items():
+                assert_close(ours, theirs, name)
     return imported
 
 
-def _compare(program, module, example, exe):
+def results_of_both(program, module, example, exe=None):
+    """Our array and PyTorch's tensor by name: for each output, and for each source's gradient."""
     feed, outputs = feed_for(program, example), program.outputs()
     leaves = pytree.tree_map_only(
         torch.Tensor, lambda x: x.detach().requires_grad_(x.is_floating_point()), example
@@ -60,7 +63,7 @@ def _compare(program, module, example, exe):
     sources = dict(zip(feed, tensors_in(leaves), strict=True))
     sources |= {x: module.get_parameter(x.name) for x in program.parameters()}
     sources = {x: tensor for x, tensor in sources.items() if tensor.requires_grad}
-    expected = dict(zip(outputs, results, strict=True))
+    expected, ours, theirs = dict(zip(outputs, results, strict=True)), [], []
     if targets := {x: y for x, y in expected.items() if y.requires_grad}:
         seeds = [torch.randn_like(y) for y in targets.values()]
         theirs = torch.autograd.grad(
@@ -73,7 +76,7 @@ def _compare(program, module, example, exe):
                 og.zeros_like(x) if g is None else g for x, g in zip(sources, ours, strict=True)
             ]
         feed |= {x: seed.numpy() for x, seed in zip(fed, seeds, strict=True)}
-        expected |= zip(ours, theirs, strict=True)
-    found = exe.run(program, feed, list(expected))
-    for array, (x, tensor) in zip(found, expected.items(), strict=True):
-        assert_close(array, tensor, x.name)
+    found = (exe or og.Executor()).run(program, feed, [*outputs, *ours])
+    names = [x.name for x in [*outputs, *sources]]
+    pairs = list(zip(names, zip(found, [*results, *theirs], strict=True), strict=False))
+    return dict(pairs[: len(outputs)]), dict(pairs[len(outputs) :])

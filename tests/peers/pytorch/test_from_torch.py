@@ -86,6 +86,30 @@ def test_a_size_beyond_the_dims_bounds_is_refused(tagger):
         og.Executor().run(tagger[1], {"ids": ids.numpy()}, ["logits"])
 
 
+@pytest.mark.parametrize(
+    ("test", "fitting", "other"),
+    [
+        (lambda rows, columns: rows % 2 == 0, (6, 1), (3, 5)),
+        (lambda rows, columns: rows != 7, (1, 7), (7, 5)),
+        (lambda rows, columns: rows < columns, (7, 8), (8, 7)),
+        (lambda rows, columns: (rows < 5) | (columns < 3), (9, 2), (9, 3)),
+    ],
+)
+def test_sizes_for_which_forward_takes_another_branch_are_refused(test, fitting, other):
+    module = Calling(lambda x: x + 1 if test(*x.shape) else x - 1).eval()
+    sizes = {"args": ([Dim.AUTO] * 2,)}
+    program = assert_agrees(module, (torch.ones(4, 5),), sizes, [(torch.ones(fitting),)])
+    with pytest.raises(og.ShapeError, match="the model was exported for"):
+        og.Executor().run(program, {program.inputs()[0]: np.ones(other)}, ["output"])
+
+
+def test_logits_need_no_labels_though_their_sizes_are_tied():
+    module, (ids, labels) = Tagger().eval(), words(3, 4)
+    program = og.from_torch(module, words(2, 5), [[Dim.AUTO] * 2] * 2)
+    (logits,) = og.Executor().run(program, {"ids": ids.numpy()}, ["logits"])
+    assert_close(logits, module(ids, labels)["logits"])
+
+
 def test_the_program_has_its_own_weights():
     module = nn.Linear(2, 2)
     program, before = og.from_torch(module, (torch.ones(1, 2),)), module.weight.detach().clone()
@@ -123,6 +147,46 @@ def test_arguments_by_name_and_inside_containers():
     program = assert_agrees(Mixing(), {"pair": (x, x * 2), "scale": 3, "extra": {"shift": x}})
     assert [x.name for x in program.inputs()] == ["pair.0", "pair.1", "extra.shift"]
     assert [x.name for x in program.outputs()] == ["output.0", "output.1"]
+
+
+def test_an_object_among_the_results_is_left_out_and_an_inputs_name_is_kept():
+    class Caching(nn.Module):
+        def forward(self, sample):
+            return {"cache": collections.Counter(), "sample": sample + 1}
+
+    with pytest.warns(UserWarning, match="leaves out the Counter"):
+        program = assert_agrees(Caching(), (torch.ones(2),))
+    assert [x.name for x in (*program.inputs(), *program.outputs())] == ["sample", "output.sample"]
+
+
+def test_layer_drop_imports_only_where_chance_has_no_say():
+    def skipping(chance):
+        return Calling(lambda x: x * 2 if torch.rand([]) < chance else x.sin())
+
+    for chance in (0.0, 1):
+        assert_agrees(skipping(chance), (torch.ones(2),))
+    with pytest.raises(og.ProgramError, match="LayerDrop"):
+        og.from_torch(skipping(0.1), (torch.ones(2),))
+    with pytest.raises(og.ProgramError, match=r"import module.eval\(\)"):
+        og.from_torch(Calling(lambda x: x if torch.rand([]).sub_(1) < 0 else -x), (torch.ones(2),))
+
+
+def test_a_grouped_product_for_any_routing(exe):
+    """The last row is in no group. PyTorch leaves its result unset, and we give zeros."""
+
+    class Experts(nn.Module):
+        def forward(self, x, weights, ends):
+            return F.grouped_mm(x, weights, offs=ends)
+
+    weights, ends = torch.randn(4, 8, 16), torch.tensor([2, 4, 6, 8], dtype=torch.int32)
+    halves = torch.ones(8, 8).bfloat16(), weights.bfloat16()  # It is traced only in bfloat16.
+    program = og.from_torch(Experts(), (*halves, ends), [{0: Dim("rows")}, None, None])
+    for counts in [(0, 0, 9, 0), (4, 4, 4, 0), (1, 1, 1, 13), (0, 1, 0, 0), (0, 0, 0, 0)]:
+        x, weights = torch.randint(4, (sum(counts) + 1, 8)), torch.randint(4, (4, 8, 16))
+        products = [rows @ w for rows, w in zip(x[:-1].split(counts), weights, strict=True)]
+        feed = {"x": x.numpy(), "weights": weights.numpy(), "ends": np.cumsum(counts)}
+        (found,) = exe.run(program, feed, ["output"])
+        np.testing.assert_array_equal(found, torch.cat([*products, torch.zeros(1, 16)]))
 
 
 def convnet():
@@ -253,6 +317,7 @@ def looping(x):
         *(through_views, copies_by_reshape, unrecorded, masked, branching, looping),
         lambda x: StraightThrough.apply(x) * x,
         lambda x: x * x.max().item(),
+        lambda x: (x.detach().histc(4), x.detach().histc(3, -1, 0.5), x.detach()[0, 0].histc(3)),
     ],
 )
 def test_side_effects_and_control_flow(function):
@@ -306,6 +371,7 @@ def test_what_export_cannot_capture_is_named_with_its_line():
         ((nn.ReLU(),), "needs an example"),
         ((nn.Linear(1, 1, device="meta"), (torch.ones(1, device="meta"),)), "meta device"),
         ((nn.Identity(), (torch.ones(1) * 1j,)), "input input: opgraph has no torch.complex64"),
+        ((nn.ReLU(), (torch.ones(1),), [[Dim("rows")]]), "a size of at least 2"),
         (("model.pt2",), r"og.from_torch\(torch.export.load\('model.pt2'\)\)"),
     ],
 )
