@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-models test-install lint format bench bench-inference bench-torch bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -40,6 +40,9 @@ test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda  ## Run the op table and models on
 
 test-peers: $(VENV)/.has-test $(VENV)/.has-peers  ## Compare with PyTorch
 	$(RUN) -m pytest -q -n $(WORKERS) tests/peers
+
+test-opinfo: $(VENV)/.has-test $(VENV)/.has-peers  ## Import and run PyTorch's own samples of its ops
+	$(RUN) tests/peers/pytorch/opinfo_suite.py --workers $(WORKERS)
 
 test-models: $(VENV)/.has-test $(VENV)/.has-models  ## Check published models, which it downloads
 	$(RUN) -m pytest -q tests/models

@@ -3,10 +3,12 @@
 It gets the op's positional arguments by position, and its keyword-only ones by name, with every
 default filled in. Tensors come as variables, sizes as numbers or dims, and dtypes as NumPy's. An
 argument that the converter has no parameter for must have its default, or the op is refused, so no
-option is dropped without a word. A converter may also ask for `result`, by keyword.
+option is dropped without a word. A converter may also ask by keyword for `result` and
+`storage`, which are described below.
 
 The converter of `foo` also serves `foo_` and `foo(out=)`. What it returns is cast to the dtype that
-PyTorch gives. If it raises an `Error`, PyTorch's decomposition of the op is tried.
+PyTorch gives. If it raises an `Error`, PyTorch's decomposition of the op is tried, unless it
+was registered with `decomposes=False`.
 """
 
 from __future__ import annotations
@@ -39,17 +41,25 @@ class Result(NamedTuple):
     dtype: DType
 
 
+class Storage(NamedTuple):
+    """Where the elements of an op's first input lie in PyTorch's memory."""
+
+    strides: tuple[Size, ...]
+    offset: Size
+
+
 @dataclass(frozen=True)
 class Converter:
     function: Callable[..., Any]
     cells: Sequence[str]  # the arguments that it takes as cells, in order to write them
+    decomposes: bool
 
     @functools.cached_property
     def _parameters(self) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(self.function).parameters
 
     def __call__(
-        self, op: OpOverload, arguments: Mapping[str, Any], result: Callable[[], Result]
+        self, op: OpOverload, arguments: Mapping[str, Any], **facts: Callable[[], object]
     ) -> Any:
         kinds = [x.kind for x in self._parameters.values()]
         room = (
@@ -57,7 +67,8 @@ class Converter:
             if inspect.Parameter.VAR_POSITIONAL in kinds
             else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
         )
-        positional, named = [], {"result": result()} if "result" in self._parameters else {}
+        positional = []
+        named = {name: find() for name, find in facts.items() if name in self._parameters}
         for argument in op._schema.arguments:
             name, value = argument.name, arguments[argument.name]
             if not argument.kwarg_only and len(positional) < room:
@@ -80,13 +91,13 @@ def _is_default(value: object, default: object) -> bool:
 _CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*names: str, cells: Sequence[str] = ()) -> Callable[[F], F]:
+def converts(*names: str, cells: Sequence[str] = (), decomposes: bool = True) -> Callable[[F], F]:
     """Decorator: the converter of ops such as "max", one overload "max.dim", or "prims.iota"."""
 
     def register(function: F) -> F:
         for name in names:
             assert name not in _CONVERTERS, f"{name} has two converters"
-            _CONVERTERS[name] = Converter(function, cells)
+            _CONVERTERS[name] = Converter(function, cells, decomposes)
         return function
 
     return register

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +26,7 @@ from . import converters  # noqa: F401
 from .cells import Cell, ViewCell, unrecorded, values_in
 from .nested import NESTED
 from .sizes import ARITHMETIC, Symbols
-from .table import Converter, Result, converter_for, name_of
+from .table import Converter, Result, Storage, converter_for, name_of
 from .tensors import dtype_of, require_plain, share_memory, to_array
 from .tracing import decomposition_of, location_of, traced
 
@@ -119,6 +119,8 @@ class Walk:
             try:
                 return self._convert(converter, node, op, _by_name(op, args, kwargs))
             except Error as error:
+                if not converter.decomposes:
+                    raise
                 refusal = error
         return self._expand(node, op, pytree.tree_leaves((args, kwargs)), refusal)
 
@@ -130,14 +132,14 @@ class Walk:
         arguments |= {k: dtype_of(x) for k, x in given.items() if isinstance(x, torch.dtype)}
         source = next(iter(given), "")
 
-        def result() -> Result:
-            first = pytree.tree_leaves(fake)[0]
-            return Result(tuple(map(self.symbols.size, first.shape)), dtype_of(first.dtype))
-
         def build(**changes: Variable) -> Any:
             used = arguments | changes
-            found = converter(op, used, result)
-            found = found if changes else self._fitted(found, fake)
+            found = converter(
+                op, used, result=partial(self._result, fake), storage=partial(self._storage, node)
+            )
+            if not changes:
+                _require_used_results(node, found)
+                found = self._fitted(found, fake)
             if records or (name_of(op) in _MAY_GIVE_SELF and found is used[source]):
                 return found
             return pytree.tree_map_only(Variable, _detached, found)
@@ -150,12 +152,23 @@ class Walk:
         if not isinstance(base, Cell) or not (_may_alias(op) or found is base.read()):
             return _cells(found, fake)
         if isinstance(found, Variable):
-            is_alias = functools.partial(self._is_alias, node, op)
+            is_alias = partial(self._is_alias, node, op)
             return ViewCell(found, base, lambda x: build(**{source: x}), is_alias)
         return [
             ViewCell(part, base, lambda x, at=at: build(**{source: x})[at], lambda: True)
             for at, part in enumerate(found)
         ]
+
+    def _result(self, fake: Any) -> Result:
+        first = pytree.tree_leaves(fake)[0]
+        return Result(tuple(map(self.symbols.size, first.shape)), dtype_of(first.dtype))
+
+    def _storage(self, node: fx.Node) -> Storage:
+        fake = node.all_input_nodes[0].meta["val"]
+        sizes: list[Any] = [self.symbols.size(x) for x in (fake.storage_offset(), *fake.stride())]
+        if any(size is None for size in sizes):
+            raise ShapeError("the strides of its input are not known")
+        return Storage(tuple(sizes[1:]), sizes[0])
 
     def _fitted(self, found: Any, fake: Any) -> Any:
         """A converter's results in PyTorch's dtypes. Their shapes must be PyTorch's."""
@@ -234,10 +247,18 @@ def _detached(x: Variable) -> Variable:
     return ops.stop_gradient(x) if is_float(x.dtype) else x
 
 
+def _require_used_results(node: fx.Node, found: Any) -> None:
+    """A converter may give None for a result that only PyTorch's own backward pass reads."""
+    for user in node.users:
+        at: Any = user.args[1] if user.target is operator.getitem and user.users else None
+        if at is not None and found[at] is None:
+            raise ProgramError(f"its result {at} is not supported")
+
+
 def _cells(found: Any, fake: Any) -> Any:
     if isinstance(found, list):
         return [_cells(*pair) for pair in zip(found, fake, strict=True)]
-    return Cell(found) if isinstance(fake, torch.Tensor) else found
+    return Cell(found) if isinstance(fake, torch.Tensor) and found is not None else found
 
 
 def _by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:

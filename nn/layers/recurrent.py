@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from ... import ops
 from ...framework import Variable
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Shape, format_shape
 from ...framework.types.dtypes import DType, DTypeLike
+from ...ops.control.recurrence import (
+    Carry,
+    ElmanStep,
+    GatedStep,
+    LongShortTermStep,
+    Step,
+    run_layers,
+)
 from ...ops.operands import as_variable
 from ..arguments import count, number, one_of
 from .linear import scaled_parameter
 from .module import Module
 
-Carry = tuple[Variable, ...]  # the hidden state, then an LSTM's cell state
-
-
-class _Weights(NamedTuple):
-    weight_ih: Variable
-    weight_hh: Variable
-    bias_ih: Variable | None
-    bias_hh: Variable | None
-    weight_hr: Variable | None
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
 class _Recurrence(Module):
     """One kind of step, with weights whose names end in a suffix."""
 
     _gates: ClassVar[int]
+    _kind: ClassVar[type[Step]]
 
     def __init__(self, input_size: int, hidden_size: int, proj_size: int = 0) -> None:
         self.input_size = count(input_size, "input_size")
@@ -44,14 +46,6 @@ class _Recurrence(Module):
         """The last dim of each part of the carry."""
         return (self.hidden_size,)
 
-    def _project(self, x: Variable, w: _Weights) -> Variable:
-        """The part of the gates that does not depend on the carry."""
-        both = None if w.bias_ih is None or w.bias_hh is None else w.bias_ih + w.bias_hh
-        return ops.linear(x, w.weight_ih, both)
-
-    def _step(self, projected: Variable, carry: Carry, w: _Weights) -> Carry:
-        raise NotImplementedError
-
     def _create(self, suffix: str, inputs: int, bias: bool, dtype: DTypeLike | None) -> None:
         rows = self._gates * self.hidden_size
         shapes = {"weight_ih": [rows, inputs], "weight_hh": [rows, self._widths()[0]]}
@@ -62,8 +56,9 @@ class _Recurrence(Module):
         for name, shape in shapes.items():
             setattr(self, name + suffix, scaled_parameter(shape, self.hidden_size, dtype))
 
-    def _weights(self, suffix: str) -> _Weights:
-        return _Weights._make(getattr(self, name + suffix, None) for name in _Weights._fields)
+    def _step(self, suffix: str) -> Step:
+        weights: list[Any] = [getattr(self, name + suffix, None) for name in _WEIGHTS]
+        return self._kind(*weights)
 
     def _first_carry(self, given: Any, leading: Shape, dtype: DType) -> Carry:
         shapes = [(*leading, width) for width in self._widths()]
@@ -90,31 +85,14 @@ def _public(carry: Sequence[Variable]) -> Any:
 
 
 class _LongShortTerm(_Recurrence):
-    _gates = 4
+    _gates, _kind = 4, LongShortTermStep
 
     def _widths(self) -> tuple[int, ...]:
         return self.proj_size or self.hidden_size, self.hidden_size
 
-    def _step(self, projected: Variable, carry: Carry, w: _Weights) -> Carry:
-        hidden, cell = carry
-        enter, keep, fresh, show = ops.chunk(projected + ops.linear(hidden, w.weight_hh), 4, -1)
-        cell = ops.sigmoid(keep) * cell + ops.sigmoid(enter) * ops.tanh(fresh)
-        hidden = ops.sigmoid(show) * ops.tanh(cell)
-        return hidden if w.weight_hr is None else ops.linear(hidden, w.weight_hr), cell
-
 
 class _Gated(_Recurrence):
-    _gates = 3
-
-    def _project(self, x: Variable, w: _Weights) -> Variable:
-        return ops.linear(x, w.weight_ih, w.bias_ih)  # The reset gate scales part of bias_hh.
-
-    def _step(self, projected: Variable, carry: Carry, w: _Weights) -> Carry:
-        (hidden,) = carry
-        x_reset, x_keep, x_fresh = ops.chunk(projected, 3, -1)
-        h_reset, h_keep, h_fresh = ops.chunk(ops.linear(hidden, w.weight_hh, w.bias_hh), 3, -1)
-        fresh = ops.tanh(x_fresh + ops.sigmoid(x_reset + h_reset) * h_fresh)
-        return (fresh + ops.sigmoid(x_keep + h_keep) * (hidden - fresh),)
+    _gates, _kind = 3, GatedStep
 
 
 class _Cell(_Recurrence):
@@ -131,8 +109,8 @@ class _Cell(_Recurrence):
 
     def forward(self, x: Variable, hx: Any = None) -> Any:
         """The state after one step from `hx`, which defaults to zeros."""
-        weights, carry = self._weights(""), self._first_carry(hx, x.shape[:-1], x.dtype)
-        return _public(self._step(self._project(x, weights), carry, weights))
+        step, carry = self._step(""), self._first_carry(hx, x.shape[:-1], x.dtype)
+        return _public(step.advance(carry, step.project(x)))
 
 
 class LSTMCell(_Cell, _LongShortTerm):
@@ -181,31 +159,13 @@ class _Stack(_Recurrence):
         swaps = self.batch_first and x.ndim == 3
         x = ops.transpose(x, [1, 0, 2]) if swaps else x
         scans = self.num_layers * len(self._directions)
-        first, last = self._first_carry(hx, (scans, *x.shape[1:-1]), x.dtype), []
-        for layer in range(self.num_layers):
-            if layer and self.dropout and self.training:
-                x = ops.dropout(x, self.dropout)
-            outputs = []
-            for direction in self._directions:
-                carry = tuple(part[len(last)] for part in first)
-                carry, output = self._scan(x, carry, f"_l{layer}{direction}", bool(direction))
-                last.append(carry)
-                outputs.append(output)
-            x = ops.concat(outputs, -1) if self.bidirectional else outputs[0]
-        state = [ops.stack(parts) for parts in zip(*last, strict=True)]
-        return ops.transpose(x, [1, 0, 2]) if swaps else x, _public(state)
-
-    def _scan(
-        self, x: Variable, first: Carry, suffix: str, reverse: bool
-    ) -> tuple[Carry, Variable]:
-        weights = self._weights(suffix)
-
-        def step(carry: Carry, projected: Variable) -> tuple[Carry, Variable]:
-            carry = self._step(projected, carry, weights)
-            return carry, carry[0]
-
-        # One large product for all steps is far quicker than a small one in each.
-        return ops.scan(step, first, self._project(x, weights), reverse=reverse)
+        first = self._first_carry(hx, (scans, *x.shape[1:-1]), x.dtype)
+        layers = [
+            [self._step(f"_l{layer}{direction}") for direction in self._directions]
+            for layer in range(self.num_layers)
+        ]
+        x, last = run_layers(layers, x, first, self.dropout if self.training else 0)
+        return ops.transpose(x, [1, 0, 2]) if swaps else x, _public(last)
 
 
 class LSTM(_Stack, _LongShortTerm):
@@ -219,7 +179,7 @@ class GRU(_Stack, _Gated):
 class RNN(_Stack):
     """Elman's recurrent layers, with tanh or relu."""
 
-    _gates = 1
+    _gates, _kind = 1, ElmanStep
 
     def __init__(
         self,
@@ -238,6 +198,6 @@ class RNN(_Stack):
         options = num_layers, bias, batch_first, dropout, bidirectional
         super().__init__(input_size, hidden_size, *options, dtype=dtype)
 
-    def _step(self, projected: Variable, carry: Carry, w: _Weights) -> Carry:
+    def _step(self, suffix: str) -> Step:
         activation = ops.tanh if self.nonlinearity == "tanh" else ops.relu
-        return (activation(projected + ops.linear(carry[0], w.weight_hh)),)
+        return replace(super()._step(suffix), activation=activation)

@@ -12,10 +12,13 @@ from . import (
     experts,
     indexing,
     losses,
+    lowered,
     neural,
     products,
+    recurrent,
     reductions,
     sampling,
     shapes,
+    special,
     statistics,
 )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .... import ops
 from ....framework import Variable
 from ....framework.types.dims import Size, product
-from ....framework.types.dtypes import FLOAT64
+from ....framework.types.dtypes import FLOAT64, is_float
 from ..sizes import as_number
 from ..table import Result, convert_each, converts
 
@@ -27,11 +27,9 @@ for _name, _value in {"zeros": 0, "empty": 0, "ones": 1}.items():
 
 def _broadcast(value: Any, x: Variable) -> Variable:
     """`value` in the shape and dtype of `x`."""
-    return (
-        ops.expand(ops.cast(value, x.dtype), x.shape)
-        if isinstance(value, Variable)
-        else ops.full_like(x, value)
-    )
+    if isinstance(value, Variable):
+        return ops.expand(ops.cast(value, x.dtype), x.shape)
+    return ops.full_like(x, value)
 
 
 def _cast(x: Variable, *_: object, result: Result) -> Variable:
@@ -43,15 +41,8 @@ convert_each(
         "full": lambda shape, value, *, result: ops.full(shape, value, result.dtype),
         "full_like": lambda x, value, *, result: ops.full(x.shape, value, result.dtype),
         "new_full": lambda x, shape, value, *, result: ops.full(shape, value, result.dtype),
-        "empty_strided empty_permuted": lambda shape, order, *, result: ops.zeros(
-            shape, result.dtype
-        ),
         "new_empty_strided": lambda x, shape, strides, *, result: ops.zeros(shape, result.dtype),
-        "scalar_tensor": lambda value, *, result: ops.full((), value, result.dtype),
         "eye": lambda n, m=None, *, result: ops.eye(n, m, result.dtype),
-        "linspace.default": lambda start, end, steps, *, result: ops.linspace(
-            start, end, steps, result.dtype
-        ),
         "fill copy": lambda x, value: _broadcast(value, x),
         "zero": ops.zeros_like,
         "clone contiguous alias alias_copy lift_fresh lift_fresh_copy": lambda x: x,
@@ -69,11 +60,28 @@ convert_each(
 )
 
 
+@converts("empty_strided", "empty_permuted", "prims.empty_strided", "prims.empty_permuted")
+def empty_in_order(shape: Sequence[Size], order: object, *, result: Result) -> Variable:
+    return ops.zeros(shape, result.dtype)
+
+
+@converts("scalar_tensor", "prims.scalar_tensor")
+def scalar_tensor(value: Any, *, result: Result) -> Variable:
+    return ops.full((), value, result.dtype)
+
+
+@converts("linspace.default")
+def linspace(start: Any, end: Any, steps: Size, *, result: Result) -> Variable:
+    return ops.linspace(start, end, steps, result.dtype)
+
+
 @converts("arange")
 def arange(*bounds: Any, result: Result) -> Variable:
     start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     (count,) = result.shape
-    if count is None or all(isinstance(x, (int, float)) for x in (start, end, step)):
+    if not is_float(result.dtype):  # PyTorch truncates these first, and not each element.
+        start, step = (int(x) if isinstance(x, float) else x for x in (start, step))
+    if count is None:
         return ops.arange(start, end, step, result.dtype)
     is_whole = not any(isinstance(x, (float, Variable)) for x in (start, step))
     return _stepped(ops.arange(count, dtype=None if is_whole else FLOAT64), start, step)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from .... import ops
 from ....framework import Variable
-from ....framework.types.dtypes import is_float
+from ....framework.types.dtypes import INT64, is_float
+from ....ops.operands import promoted
 from ..table import Result, convert_each, converts
 
 _SAME_NAME = """
@@ -43,6 +45,8 @@ convert_each(
         "min.other": ops.minimum,
         "clamp_min": lambda x, low: ops.clip(x, low),
         "clamp_max": lambda x, high: ops.clip(x, None, high),
+        "fmax prims.fmax": lambda x, y: ops.where((x >= y) | ops.isnan(y), x, y),
+        "fmin prims.fmin": lambda x, y: ops.where((x <= y) | ops.isnan(y), x, y),
         "sgn": ops.sign,
         "fix": ops.trunc,
         "where.self where.Scalar where.ScalarSelf where.ScalarOther": ops.where,
@@ -62,3 +66,34 @@ def nan_to_num(
 @converts("masked_fill")
 def masked_fill(x: Variable, mask: Variable, value: Any, *, result: Result) -> Variable:
     return ops.where(mask, ops.cast(value, result.dtype), x)
+
+
+@converts("signbit", "prims.signbit")
+def signbit(x: Variable) -> Variable:
+    """The reciprocal tells -0 from 0. No NaN counts as negative."""
+    return (x < 0) | (1 / x < 0) if is_float(x.dtype) else ops.cast(x, INT64) < 0
+
+
+@converts("angle")
+def angle(x: Variable, *, result: Result) -> Variable:
+    x = ops.stop_gradient(ops.cast(x, result.dtype))
+    return ops.where(ops.isnan(x), x, ops.cast(x < 0, x.dtype) * math.pi)
+
+
+@converts("hypot", "prims.hypot")
+def hypot(x: Variable, y: Variable) -> Variable:
+    """Dividing by the larger side keeps the squares from overflowing."""
+    larger = ops.stop_gradient(ops.maximum(abs(x), abs(y)))
+    scale = ops.where(larger > 0, larger, 1)
+    length = scale * ops.sqrt(ops.square(x / scale) + ops.square(y / scale))
+    return ops.where(ops.isinf(x) | ops.isinf(y), math.inf, length)
+
+
+@converts("gcd", "prims.gcd")
+def gcd(x: Variable, y: Variable) -> Variable:
+    def euclid(a: Variable, b: Variable) -> list[Variable]:
+        is_done = b == 0
+        return [ops.where(is_done, a, b), ops.where(is_done, b, a % ops.where(is_done, 1, b))]
+
+    pair = ops.broadcast_tensors(*promoted(x, y))
+    return abs(ops.while_loop(lambda a, b: ops.any(b != 0), euclid, pair)[0])

@@ -15,7 +15,7 @@ from ..cells import Cell
 from ..table import convert_each, converts
 
 _SAME_NAME = "gelu glu hardsigmoid hardswish leaky_relu relu sigmoid silu softplus"
-_STATISTICS = ("running_mean", "running_var")
+STATISTICS = ("running_mean", "running_var")
 
 
 def alike(*inputs: Variable | None) -> list[Any]:
@@ -88,8 +88,8 @@ def _running_norm(kind: type[RunningNormOp]) -> Any:
     return convert
 
 
-converts("batch_norm", cells=_STATISTICS)(_running_norm(BatchNorm))
-converts("instance_norm", cells=_STATISTICS)(_running_norm(InstanceNorm))
+batch_norm = converts("batch_norm", cells=STATISTICS)(_running_norm(BatchNorm))
+converts("instance_norm", cells=STATISTICS)(_running_norm(InstanceNorm))
 
 
 @converts("scaled_dot_product_attention")

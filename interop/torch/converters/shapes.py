@@ -5,7 +5,7 @@ A view is built of the ops that `cells.written_through` can undo.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .... import ops
@@ -27,9 +27,8 @@ def _with_copy(*names: str) -> list[str]:
 @converts("view.default", "view_copy.default", "reshape", "_unsafe_view")
 def reshape(x: Variable, shape: Sequence[Size], *, result: Result) -> Variable:
     pairs = zip(shape, result.shape, strict=True)
-    return ops.reshape(
-        x, [known if isinstance(size, int) and known is not None else size for size, known in pairs]
-    )
+    sizes = [known if type(size) is int and known is not None else size for size, known in pairs]
+    return ops.reshape(x, sizes)
 
 
 @converts("slice.Tensor", "slice_copy")
@@ -37,12 +36,9 @@ def slice_(x: Variable, axis: int, start: Any, end: Any, step: int, *, result: R
     """PyTorch may know the length better: `x[:n]` has `n` rows where we say `min(n, 512)`."""
     axis, end = axis_of(x, axis), None if isinstance(end, int) and end == _NO_END else end
     size, count = x.shape[axis], result.shape[axis]
-    is_counted = count is not None and not any(
-        isinstance(bound, Variable) for bound in (start, end)
-    )
-    if not is_counted or (isinstance(size, Dim) and count != 1 and isinstance(count, int)):
+    has_values = any(isinstance(bound, Variable) for bound in (start, end))
+    if count is None or has_values or (isinstance(size, Dim) and type(count) is int and count != 1):
         return x[(*[slice(None)] * axis, slice(start, end, step))]
-    assert count is not None
     first = dims.maximum(wrapped(start or 0, size), 0)
     return x if (count, step) == (size, 1) else slice_axis(x, axis, first, count, step)
 
@@ -52,9 +48,8 @@ def select(x: Variable, axis: int, index: Size | Variable) -> Variable:
     axis = axis_of(x, axis)
     if isinstance(index, Variable):
         return x[(*[slice(None)] * axis, index)]
-    return ops.reshape(
-        slice_axis(x, axis, wrapped(index, x.shape[axis]), 1), replaced(x.shape, axis)
-    )
+    part = slice_axis(x, axis, wrapped(index, x.shape[axis]), 1)
+    return ops.reshape(part, replaced(x.shape, axis))
 
 
 @converts("narrow.default", "narrow_copy")
@@ -67,10 +62,8 @@ def narrow(x: Variable, axis: int, start: Any, length: Size) -> Variable:
 @converts("cat", "concat", "concatenate")
 def concat(tensors: Sequence[Variable], axis: int) -> Variable:
     """An empty vector joins tensors of any rank."""
-    return ops.concat(
-        [x for x in tensors if x.shape != (0,)] or tensors,
-        axis if any(x.shape != (0,) for x in tensors) else 0,
-    )
+    filled = [x for x in tensors if x.shape != (0,)]
+    return ops.concat(filled, axis) if filled else ops.concat(tensors)
 
 
 @converts(*_with_copy("unfold"))
@@ -83,6 +76,10 @@ def repeat_interleave(
     x: Variable, repeats: Size, axis: int | None, *, output_size: object
 ) -> Variable:
     return ops.repeat_interleave(x, repeats, axis)
+
+
+def _padding(mode: str) -> Callable[..., Variable]:
+    return lambda x, amounts: ops.pad(x, amounts, mode)
 
 
 def _swapped(x: Variable, first: int, second: int) -> Variable:
@@ -114,11 +111,7 @@ convert_each(
         "repeat tile": ops.tile,
         "pad": ops.pad,
         "constant_pad_nd": lambda x, amounts, value: ops.pad(x, amounts, value=value),
-        "reflection_pad1d reflection_pad2d reflection_pad3d": lambda x, amounts: ops.pad(
-            x, amounts, "reflect"
-        ),
-        "replication_pad1d replication_pad2d replication_pad3d": lambda x, amounts: ops.pad(
-            x, amounts, "replicate"
-        ),
+        "reflection_pad1d reflection_pad2d reflection_pad3d": _padding("reflect"),
+        "replication_pad1d replication_pad2d replication_pad3d": _padding("replicate"),
     }
 )

@@ -76,6 +76,8 @@ def _without_objects(module: torch.nn.Module) -> Iterator[None]:
 
 
 def _own_copy(x: torch.Tensor) -> torch.Tensor:
+    if x.layout != torch.strided:  # It is refused later, by its name.
+        return x
     return x.detach().clone(memory_format=torch.contiguous_format)
 
 
