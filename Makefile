@@ -44,7 +44,7 @@ test-peers: $(VENV)/.has-test $(VENV)/.has-peers  ## Compare with PyTorch
 test-opinfo: $(VENV)/.has-test $(VENV)/.has-peers  ## Import and run PyTorch's own samples of its ops
 	$(RUN) tests/peers/pytorch/opinfo_suite.py --workers $(WORKERS)
 
-test-models: $(VENV)/.has-test $(VENV)/.has-models  ## Check published models, which it downloads
+test-models: $(VENV)/.has-test $(VENV)/.has-timm  ## Check published models, which it downloads
 	$(RUN) -m pytest -q tests/models
 
 # It makes environments of its own. OPTIONS=--oldest takes the lowest versions that are allowed.
@@ -92,6 +92,11 @@ build/protoc/.ready:
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("opgraph needs Python 3.11 or newer: try make PYTHON=python3.11")'
 	$(PYTHON) -m venv $(VENV)
+
+# timm asks for torchvision, which may bring another PyTorch. Its models do without.
+$(VENV)/.has-timm: $(VENV)/.has-models
+	$(RUN) -m pip install -q --disable-pip-version-check --no-deps timm==1.0.32
+	@touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
