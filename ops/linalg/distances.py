@@ -24,6 +24,7 @@ from ..tensor.creation import constant, stop_gradient
 from ..tensor.views import expand, in_shape, stretched
 
 _FEW_ROWS = 25  # PyTorch's limit for Euclidean distances without a matrix product
+_FEW_COORDINATES = 4  # Up to here, the exact form is about as fast as the product.
 _IF_NECESSARY = "use_mm_for_euclid_dist_if_necessary"
 _ALWAYS, _NEVER = "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"
 COMPUTE_MODES = _IF_NECESSARY, _ALWAYS, _NEVER
@@ -105,11 +106,14 @@ def cdist(x1: Operand, x2: Operand, p: float = 2.0, compute_mode: str = _IF_NECE
 
     With `p=2` and more than 25 rows it uses a matrix product, which is inexact for rows that are
     close. `compute_mode` may be "use_mm_for_euclid_dist" or "donot_use_mm_for_euclid_dist" instead.
+    Points of up to four coordinates never use the product.
     """
     require_choice(compute_mode, "compute_mode", *COMPUTE_MODES)
     x, y = stretched(promoted(x1, x2), own_axes=2)
     exact = Cdist(p=as_real(p, "p", low=0))
     if p != 2 or compute_mode == _NEVER or min(x.ndim, y.ndim) < 2:
+        return exact(x, y)
+    if dims.is_at_most(x.shape[-1], _FEW_COORDINATES):
         return exact(x, y)
     rows = x.shape[-2], y.shape[-2]
     if compute_mode == _ALWAYS or any(dims.is_at_most(_FEW_ROWS + 1, size) for size in rows):

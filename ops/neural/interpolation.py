@@ -40,7 +40,7 @@ class Filter(NamedTuple):
 
 def _cubic_weight(a: float, distance: Variable) -> Variable:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
-    far = a * (((distance - 5) * distance + 8) * distance - 4)
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)  # Multiplied out, it would cancel.
     return where(distance <= 1, near, far)
 
 

@@ -9,7 +9,7 @@ from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
-from ...framework.types.dtypes import INT64, DType
+from ...framework.types.dtypes import FLOAT64, INT64, DType
 from ...framework.types.shapes import ShapeLike, as_shape, replaced
 from ..math.elementwise import where
 from ..math.piecewise import clip
@@ -94,17 +94,21 @@ class GridSample(CompositeOp):
             self.require_at_most(1, length, f"grid_sample finds no pixels in {x}")
 
     def _taps(self, column: Variable, length: Size, dtype: DType) -> Taps:
-        if self.align_corners:
-            points = (column + 1) / 2 * (length - 1)
-        else:
-            points = ((column + 1) * length - 1) / 2
         if self.mode == "bicubic":
+            # The cubic's slope magnifies a rounded position. The other modes have jumps at whole
+            # positions, and must round as PyTorch does to land on the same side of them.
+            points = self._in_pixels(cast(column, FLOAT64), length)
             places, weights = taps_around(points, cubic_filter())
-            return Taps(self._moved_inside(places, length), weights)
-        points = self._moved_inside(points, length)
+            return Taps(self._moved_inside(places, length), cast(weights, column.dtype))
+        points = self._moved_inside(self._in_pixels(column, length), length)
         if self.mode == "nearest":
             return Taps(round(points)[..., None], ones(1, dtype))
         return taps_around(points)
+
+    def _in_pixels(self, column: Variable, length: Size) -> Variable:
+        if self.align_corners:
+            return (column + 1) / 2 * (length - 1)
+        return ((column + 1) * length - 1) / 2
 
     def _moved_inside(self, points: Variable, length: Size) -> Variable:
         """Where the padding mode reads. As in PyTorch, a point on the border has no gradient."""

@@ -255,10 +255,10 @@ DISTANCES = [
         alike(
             f"cdist_of_batches_{name}",
             lambda m, x, y, mode=mode: m.cdist(x, y, compute_mode=mode),
-            [normal(2, 1, 4, 3), normal(3, 5, 3) + 3],
+            [normal(2, 1, 4, 6), normal(3, 5, 6) + 3],
             lambda x, y: distances(x, y, 2),
             named=[0],
-            edges=[CORNERS],
+            edges=[[np.tile(points, 2) for points in CORNERS]],
         )
         for name, mode in [
             ("by_product", "use_mm_for_euclid_dist"),
@@ -268,16 +268,23 @@ DISTANCES = [
     alike(
         "cdist_of_many_rows",
         lambda m, x, y: m.cdist(x, y),
-        [uniform(2, 4, 26, 3), OTHERS],
+        [uniform(2, 4, 26, 6), normal(5, 6)],
         distance.cdist,
         named=[0],
     ),
     Case(
         "cdist_of_few_rows_is_exact",
         og.cdist,
-        [np.full((1, 1), 2.0**15), np.full((1, 1), 2.0**15 + 2**-8)],
+        [np.full((1, 5), 2.0**15), np.full((1, 5), 2.0**15 + 2**-8)],
         distance.cdist,
         named=[0],
+        fixed=[0, 1],
+    ),
+    Case(
+        "cdist_of_few_coordinates_is_exact",
+        og.cdist,
+        [np.full((26, 3), 2.0**15), np.full((1, 3), 2.0**15 + 2**-8)],
+        distance.cdist,
         fixed=[0, 1],
     ),
     like_torch("normalize", [MATRIX], normalized, named=[0], edges=[[TIES], [EMPTY]]),

@@ -59,7 +59,34 @@ def scatter_by_copy(x, source, size, stride, storage_offset=None):
     return x
 
 
-REFERENCES = {"as_strided_scatter": scatter_by_copy}
+def stable_order(x, dim, descending, start, count):
+    order = torch.argsort(x, dim=dim, descending=descending, stable=True)
+    return order.narrow(dim, start, count) if x.ndim else order
+
+
+def stable_topk(x, k, dim=-1, largest=True, sorted=True):
+    return torch.topk(x, k, dim, largest, sorted).values, stable_order(x, dim, largest, 0, k)
+
+
+def stable_kthvalue(x, k, dim=-1, keepdim=False):
+    values = torch.kthvalue(x, k, dim, keepdim).values
+    return values, stable_order(x, dim, False, k - 1, 1).reshape(values.shape)
+
+
+def stably(sort):
+    return lambda x, dim=-1, descending=False, **_: sort(
+        x, dim=dim, descending=descending, stable=True
+    )
+
+
+# PyTorch leaves the order of equal elements open, and ours is the stable one.
+REFERENCES = {
+    "argsort": stably(torch.argsort),
+    "as_strided_scatter": scatter_by_copy,
+    "kthvalue": stable_kthvalue,
+    "sort": stably(torch.sort),
+    "topk": stable_topk,
+}
 
 
 class Case:

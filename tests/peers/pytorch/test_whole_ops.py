@@ -91,7 +91,7 @@ CASES = [
     (searches, lambda n: (integers(5, n, 2), integers(5, n)), "searchsorted"),
     (
         distances,
-        lambda n: (floats(n, 3), floats(5, 3)),
+        lambda n: (floats(n, 6), floats(5, 6)),
         "cdist cdist_by_product cosine_similarity tensordot",
     ),
     (warps, lambda n: (floats(n, 2, 4, 5), floats(n, 2, 3)), "affine_grid grid_sample"),
