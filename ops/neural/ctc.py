@@ -30,7 +30,7 @@ from ..reduce.cumulative import cumsum
 from ..reduce.reduction import max, mean, sum
 from ..tensor.axes import flatten
 from ..tensor.checks import bind_dim, check
-from ..tensor.creation import cast, iota, stop_gradient
+from ..tensor.creation import iota, stop_gradient, zeros
 from ..tensor.indexed import gather, index_select
 from ..tensor.joining import stack
 from ..tensor.padding import pad
@@ -80,7 +80,7 @@ class CtcLoss(CompositeOp):
             reached = _log_sum(totals, _from_earlier_state(totals, 1), skipped) + scores
             return where(time < input_lengths, reached, totals), None
 
-        first = expand(cast(where(iota(states.shape[1]) == 0, 0, -math.inf), x.dtype), states.shape)
+        first = where(iota(states.shape[1]) == 0, zeros(states.shape, x.dtype), -math.inf)
         scores = gather(x, 2, expand(states, (x.shape[0], *states.shape)))
         totals, _ = scan(step, first, (iota(x.shape[0]), scores))
         ends = (gather(v, 1, 2 * target_lengths) for v in (totals, _from_earlier_state(totals, 1)))

@@ -297,7 +297,9 @@ DISTANCES = [
         edges=[[TIES, MATRIX], [EMPTY, EMPTY]],
     ),
     like_torch("cosine_similarity/pairs", [normal(3, 1, 5), MATRIX], cosine, {"axis": -1}),
-    like_torch("cosine_similarity/stretched", [MATRIX, normal(4, 1)], cosine),
+    like_torch("cosine_similarity/stretched", [MATRIX, normal(1, 5)], cosine),
+    # The size of a stretched value cancels, so its gradient is only the rounding of a zero.
+    like_torch("cosine_similarity/along_the_axis", [MATRIX, normal(4, 1)], cosine, fixed=[1]),
     like_torch(
         "cosine_similarity/short",
         [MATRIX / 4, MATRIX[::-1].copy()],

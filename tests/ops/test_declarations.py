@@ -15,15 +15,16 @@ COMBINERS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "min
 
 @pytest.fixture(scope="module")
 def calls():
-    """Primitives with their arguments and results, a few of each type."""
+    """Primitives with their arguments and results, a few of each type and dtype."""
     found = {}
 
     class Recording(Run):
         def apply(self, op, arrays):
             results = super().apply(op, arrays)
             is_plain = all(x.size and np.isfinite(x).all() for x in (*arrays, *results))
-            if is_plain and not op.symbols and len(found.setdefault(op.type, [])) < 25:
-                found[op.type].append((op, arrays, results))
+            alike = found.setdefault((op.type, *(x.dtype for x in results)), [])
+            if is_plain and not op.symbols and len(alike) < 25:
+                alike.append((op, arrays, results))
             return results
 
     for case in rows(Case).values():
