@@ -29,6 +29,7 @@ from .transposes import tiled
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.
 ENOUGH_TILES = 16
 LEAST_PER_PART = 1024
+SMALL_RESULT = 8192
 
 
 class _Loops:
@@ -53,6 +54,8 @@ def lower_product(
 ) -> tuple[list[Nest], list[Contraction | Nest]]:
     """The copies of the operands `x` and `y`, and what computes the product. Lays out its stage."""
     stage, (a, b) = product.stage, _orient(variables_of(product.stage.axes), x, y)
+    if not target.product_library and _is_better_turned(product, a, b):
+        a, b = b, a
     form = _MatrixForm(product, a, b)
     batch, row, column, inner = (group.flat for group in form.groups)
     width = target.panel_width(stage.dtype, column.extent)
@@ -176,6 +179,23 @@ def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:
     if len(own_x) != len(own_y):
         return (x, y) if len(own_y) < len(own_x) else (y, x)
     return (x, y) if outer.index(own_y[-1]) > outer.index(own_x[-1]) else (y, x)
+
+
+def _is_better_turned(product: Product, a: Read, b: Read) -> bool:
+    """Whether `a` would fill vectors better, as in the gradient of a narrow layer's weights.
+
+    The result then comes out transposed, which costs little if it is small beside the sum.
+    """
+    own = [a.variables - b.variables, b.variables - a.variables]
+    if any(len(variables) != 1 for variables in own):
+        return False
+    ((row,), (column,)), size = own, product.stage.size
+    return (
+        is_at_most(size, SMALL_RESULT)
+        and is_at_most(2 * column.extent, row.extent)
+        and a.at[0].stride(row) == 1
+        and not is_at_most(count_of(product.inner), size)
+    )
 
 
 def _column_order(variables: list[Var], b: Read) -> list[Var]:

@@ -50,13 +50,13 @@ class _Session:
     """A workspace that is set up for one scope and one form of feed."""
 
     workspace: Workspace
+    key: Array
     scope: Scope | None = None
     setup: SetupResults | None = None
     feeds: list[_Port] = field(default_factory=list)
     # None where the run decides the shape
     fetches: list[_Port | None] = field(default_factory=list)
     lent: set[Buffer] = field(default_factory=set)  # the buffers that are the caller's arrays
-    key: Array = field(default_factory=lambda: np.zeros(1, INT64))
 
 
 class NativePlan(CompiledPlan):
@@ -86,14 +86,25 @@ class NativePlan(CompiledPlan):
     def for_target(self, target: Target) -> NativePlan:
         return type(self)(self.program, self.fetches, target, self._threads, self.fed)
 
+    def new_workspace(self, key: Array) -> Workspace:
+        """Its kernels read the key of their random draws from `key`."""
+        workspace = self._workspace(self.assembly, self._team, self._late_checks)
+        workspace.attach(self.loops.key, key)
+        return workspace
+
+    def layout_for(self, sizes: Mapping[str, int]) -> Layout:
+        return self._layouts.get(
+            tuple(sizes.items()), lambda: lay_out(self.assembly, sizes, self._threads)
+        )
+
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         if scope.replicas:
             scope.recall(self.states, self.updates)
         try:
             session = self._idle.pop()
         except IndexError:
-            session = _Session(self._workspace(self.assembly, self._team, self._late_checks))
-            session.workspace.attach(self.loops.key, session.key)
+            key = np.zeros(1, INT64)
+            session = _Session(self.new_workspace(key), key)
         try:
             if session.scope is not scope or not _take_feeds(session, feed):
                 self._prepare(session, feed, scope)
@@ -126,8 +137,7 @@ class NativePlan(CompiledPlan):
         workspace, session.scope = session.workspace, None
         arrays, sizes = self.check(feed)
         other_bytes = scope.bytes_to_initialize(self.states)
-        key = tuple(sizes.items())
-        layout = self._layouts.get(key, lambda: lay_out(self.assembly, sizes, self._threads))
+        layout = self.layout_for(sizes)
         if layout is not workspace.layout or other_bytes:
             results = (*self.loops.outputs, *(() if scope in self._setups else self.loops.kept))
             workspace.use(layout, other_bytes + sum(bytes_of(results, sizes).values()))

@@ -32,9 +32,9 @@ def fresh():
 @pytest.fixture
 def calls(monkeypatch):
     """The plans that have run, in order."""
-    found, run = [], kernels.NativePlan.run
+    found, run = [], kernels._Plan.on_tensors
     monkeypatch.setattr(
-        kernels._Plan, "run", lambda plan, *xs: found.append(plan) or run(plan, *xs)
+        kernels._Plan, "on_tensors", lambda plan, *xs: found.append(plan) or run(plan, *xs)
     )
     return found
 
@@ -323,18 +323,17 @@ def test_results_share_memory_and_have_strides_as_in_pytorch():
 
 
 def test_tensors_pass_without_copies(monkeypatch):
-    seen, run = {}, kernels.NativePlan.run
+    seen, launch = [], kernels._Plan._launch
 
-    def watched(plan, feed, scope):
-        seen.update(feeds=[*feed.values()], fetches=run(plan, feed, scope))
-        return seen["fetches"]
+    def watched(plan, workspace, ends):
+        succeeded = launch(plan, workspace, ends)
+        seen.extend(workspace.slots[plan._slots])
+        return succeeded
 
-    monkeypatch.setattr(kernels._Plan, "run", watched)
+    monkeypatch.setattr(kernels._Plan, "_launch", watched)
     x = torch.randn(8, 16, 32, 32).to(memory_format=torch.channels_last)
     y = compiled(torch.relu)(x)
-    (feed,), (fetch,) = seen["feeds"], seen["fetches"]
-    assert feed.flags.c_contiguous
-    assert (feed.ctypes.data, fetch.ctypes.data) == (x.data_ptr(), y.data_ptr())
+    assert seen == [x.data_ptr(), y.data_ptr()]
     assert torch.equal(y, x.relu())
 
 
