@@ -67,8 +67,9 @@ bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX; DEVICE=cuda 
 bench-inference: $(VENV)/.has-bench $(VENV)/.has-models  ## Time ONNX models beside onnxruntime
 	$(RUN) benchmarks/inference.py
 
-bench-torch: $(VENV)/.has-bench  ## Time second derivatives through torch.compile, beside eager
+bench-torch: $(VENV)/.has-bench $(VENV)/.has-models  ## Time the torch.compile back end, and an import
 	$(RUN) benchmarks/pytorch/derivatives.py
+	$(RUN) benchmarks/pytorch/importing.py
 
 bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside DistributedDataParallel
 	$(RUN) benchmarks/scaling.py

@@ -244,7 +244,10 @@ class EpilogueGroup:
             return "it overwrites an operand that the product is still reading"
         if nest.store.can_fail:
             return "it checks its values, which a product's kernel cannot do"
+        # It reads the product, or else an array that the epilogue goes through anyway.
         dense = {cut.store.buffer for cut in self._cuts if cut.store.index == flat}
+        if dense.isdisjoint(buffer for buffer, _ in nest.accesses):
+            dense = {buffer for cut in self._cuts for buffer, at in cut.accesses if at == flat}
         index = next((index for buffer, index in nest.accesses if buffer in dense), None)
         steps = {} if index is None else index.terms
         order = sorted(nest.variables, key=lambda var: -typical(steps.get(var, 0)))

@@ -50,6 +50,21 @@ def test_bias_and_relu_run_in_the_epilogue_of_the_product(fed, agree, compile_pl
     assert [store.buffer.kind for store in product.epilogue] == [Kind.OUTPUT]
 
 
+def test_an_epilogue_takes_in_what_reads_its_other_arrays(fed, agree, compile_plan):
+    x, gate = fed(512, 64), fed(512, 64)
+    y, shared = x @ fed(64, 64), og.tanh(gate)
+    agree(*(fetches := [y * gate, y + shared, y * shared]))
+    assert [type(step) for step in compile_plan(*fetches).loops.steps] == [Contraction]
+
+
+@pytest.mark.parametrize("length", [3000, "n"])
+@pytest.mark.parametrize("narrow", [2, 7, 32])
+def test_a_long_sum_loads_its_wider_operand_as_vectors(fed, agree, compile_plan, length, narrow):
+    agree(y := fed(length, 64, n=3000).T @ fed(length, narrow, n=3000) / 3000)
+    (product,) = (step for step in compile_plan(y).loops.steps if isinstance(step, Contraction))
+    assert (product.row.extent, product.column.extent) == (narrow, 64)
+
+
 def test_weights_are_packed_outside_the_loop_that_uses_them(fed, agree, compile_plan):
     w = fed(21, 21)
     agree(y := og.scan(lambda h, _: (og.tanh(h @ w), None), fed(5, 21), length=3)[0])

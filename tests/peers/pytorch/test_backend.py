@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opgraph as og
-from opgraph.interop.torch.backend import kernels
+from opgraph.interop.torch.backend import kernels, memory
 from opgraph.interop.torch.backend.dynamo import compile_graph
 
 
@@ -335,6 +335,53 @@ def test_tensors_pass_without_copies(monkeypatch):
     y = compiled(torch.relu)(x)
     assert seen == [x.data_ptr(), y.data_ptr()]
     assert torch.equal(y, x.relu())
+
+
+def test_tensors_whose_memory_is_not_their_values():
+    x, values = randn(6), torch.arange(12.0, dtype=torch.float64)
+    unaligned = torch.frombuffer(bytearray(49), dtype=torch.float64, offset=1).copy_(values[:6])
+    zeros = torch._efficientzerotensor(6, dtype=torch.float64)
+    y = compiled(torch.sin)(x)
+    views = [values[:6], values[::2], values[3].expand(6), values[:6]._neg_view()]
+    for g in (*views, unaligned, zeros):
+        (found,) = torch.autograd.grad(y, x, g, retain_graph=True)
+        torch.testing.assert_close(found, g.clone() * x.cos())
+
+
+def test_a_weight_that_changes_its_dtype_before_backward_is_refused():
+    model = mlp().double()
+    loss = compiled(model)(randn(4, 3)).sum()
+    loss.backward(retain_graph=True)
+    model.float()
+    with pytest.raises(og.Error, match=r"has become torch\.float32"):
+        loss.backward()
+
+
+def test_a_kernel_in_python_runs_between_the_others(monkeypatch):
+    monkeypatch.setattr("opgraph.framework.runtime.kernels._kernels", {})
+    og.register_kernel("exp")(lambda op, xp, x: x * 2)
+    function = compiled(lambda x: (x.exp() + 1).exp())
+    for x in torch.randn(2, 5):
+        torch.testing.assert_close(function(x), (x * 2 + 1) * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_memory_is_used_again_only_when_no_view_of_it_is_left(dtype):
+    function, x = compiled(torch.neg), torch.ones(256, 256, dtype=dtype)
+    row = function(x)[0]
+    address, other = row.data_ptr(), function(x * 2)
+    assert other.data_ptr() != address and (row == -1).all()
+    del row
+    assert function(x).data_ptr() == address
+
+
+def test_spare_memory_is_bounded_and_follows_the_sizes(monkeypatch):
+    monkeypatch.setattr(memory, "MOST_SPARE", 4 << 20)
+    recycler = memory.Recycler()
+    for size, spare in ((1 << 20, 4 << 20), (3 << 20, 3 << 20)):
+        arrays = [recycler.empty((size,), np.dtype("uint8")) for _ in range(8)]
+        del arrays
+        assert recycler.spare_bytes == spare
 
 
 def test_arguments_that_come_to_overlap_are_refused():
