@@ -24,7 +24,11 @@ def test_architecture(name, tmp_path):
 
 def test_distilbert_agrees_and_is_copied_once():
     def encoded(*sentences):
-        return dict(tokenizer(list(sentences), padding=True, return_tensors="pt"))
+        return dict(
+            tokenizer(
+                list(sentences), padding=True, return_tensors="pt", return_token_type_ids=False
+            )
+        )
 
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(DISTILBERT)
@@ -41,12 +45,13 @@ def test_distilbert_agrees_and_is_copied_once():
     assert_same(program, module, encoded("Fine.", "It is long, but not bad.", "I left early."))
 
 
-@pytest.mark.parametrize("training", [False, True])
-def test_resnet18(training):
+@pytest.mark.parametrize(("training", "dtype"), [(False, torch.float32), (True, torch.float64)])
+def test_resnet18(training, dtype):
     torch.manual_seed(0)
     module = import_timm().create_model("resnet18.a1_in1k", pretrained=True).train(training)
-    program = og.from_torch(module, (torch.randn(2, 3, 64, 64),), [{0: Dim("batch")}])
-    assert_same(program, module, (torch.randn(3, 3, 64, 64),))
+    example, other = (torch.randn(batch, 3, 64, 64, dtype=dtype) for batch in (2, 3))
+    program = og.from_torch(module.to(dtype), (example,), [{0: Dim("batch")}])
+    assert_same(program, module, (other,))
 
 
 def test_the_example_fine_tunes_a_classifier_and_gives_it_back():

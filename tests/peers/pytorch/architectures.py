@@ -61,6 +61,13 @@ def from_diffusers(name, **options):
     return lambda: getattr(importlib.import_module("diffusers"), name)(**options)
 
 
+def wav2vec2():
+    model = from_transformers("Wav2Vec2Model", **WAV2VEC, layerdrop=0.0)()
+    # Else it sets `requires_grad` on a view of its input, which must then have no gradient.
+    model.feature_extractor._requires_grad = False
+    return model
+
+
 def words(batch, length):
     return torch.randint(3, WORDS, (batch, length))
 
@@ -171,7 +178,7 @@ _TABLE = {
     "t5": (from_transformers("T5ForConditionalGeneration"), text),
     "bart": (from_transformers("BartForConditionalGeneration"), text),
     "whisper": (from_transformers("WhisperForConditionalGeneration", **WHISPER), spectra),
-    "wav2vec2": (from_transformers("Wav2Vec2Model", **WAV2VEC, layerdrop=0.0), waves),
+    "wav2vec2": (wav2vec2, waves),
     # Images
     "vit": (from_transformers("ViTForImageClassification", patch_size=8), labelled_pixels),
     "dinov2": (from_transformers("Dinov2Model", patch_size=8), pixels),

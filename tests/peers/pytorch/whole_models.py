@@ -7,6 +7,8 @@ from torch.export import Dim
 
 import opgraph as og
 
+BOUNDS = {"float32": 5e-4, "float64": 1e-7}
+
 
 def randomized(module):
     """Fresh models have scales and heads at zero, which would hide whole branches."""
@@ -56,18 +58,37 @@ def assert_same(program, module, example):
         for name, (ours, theirs) in pairs.items():
             theirs = theirs.detach().numpy()
             assert np.isfinite(theirs).all(), name
-            bound = 5e-4 * max(np.abs(theirs).max(), least)
+            bound = BOUNDS[theirs.dtype.name] * max(np.abs(theirs).max(), least)
             np.testing.assert_allclose(ours, theirs, 0, bound, err_msg=name, strict=True)
 
 
+def in_float64(inputs):
+    return lambda *sizes: {
+        name: x.double() if x.is_floating_point() else x for name, x in inputs(*sizes).items()
+    }
+
+
 def assert_imports(architecture, folder):
-    """Import it in training, save and load it, and compare both modes on other sizes."""
+    """Import it in training, save and load it, and compare both modes on other sizes.
+
+    Batch norms train in float64. The statistics of a small batch magnify rounding, until ReLUs
+    switch: PyTorch's own float32 gradients of MobileNetV2 are then off by a tenth and more.
+    """
+
+    def imported():
+        module.train(architecture.in_training)
+        og.save(og.from_torch(module, inputs(2, 7), dims_of(inputs)), folder / "model.opg")
+        return og.load(folder / "model.opg")
+
     torch.manual_seed(0)
     module, inputs = without_dropout(randomized(architecture.build())), architecture.inputs
-    module.train(architecture.in_training)
-    og.save(og.from_torch(module, inputs(2, 7), dims_of(inputs)), folder / "model.opg")
-    program = og.load(folder / "model.opg")
+    program = imported()
     assert_same(program.clone(for_test=True), module.eval(), inputs(1, 5))
+    if architecture.in_training and any(
+        name.endswith("running_var") for name in module.state_dict()
+    ):
+        module, inputs = module.double(), in_float64(inputs)
+        program = imported()
     assert_same(program, module.train(architecture.in_training), inputs(3, 9))
     arrays = og.to_state_dict(program)
     assert arrays.keys() == module.state_dict().keys()
