@@ -13,10 +13,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -40,8 +40,10 @@ from ..target import Target
 from . import expr
 from .expr import Expr, Number, Position, Read, apply, cast, narrowed, number, reads_of, widened
 from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
-from .loops import Buffer, Kind
+from .loops import Buffer, ClaimedKernel, Kind, Template
 from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
+
+T = TypeVar("T")
 
 UNROLLED = 9  # A reduction of up to a 3 x 3 window is written out as an elementwise expression.
 MOST_TRIPS = 2**62
@@ -96,12 +98,12 @@ class StageBuilder:
         stage.lay_out(buffer)
         return stage
 
-    def _empty(self, shape: Shape, dtype: DType) -> Stage:
+    def empty(self, shape: Shape, dtype: DType) -> Stage:
         """A stage with memory of its own, in row-major order."""
         return self.source(shape, Buffer(self._stage(shape, dtype).name, dtype, product(shape)))
 
     def copy(self, x: Stage, target: Stage | None = None, commits: bool = False) -> Stage:
-        target = target or self._empty(x.shape, x.dtype)
+        target = target or self.empty(x.shape, x.dtype)
         self.regions[-1].items.append(self._define(target, x[target.axes], commits=commits))
         return target
 
@@ -126,12 +128,18 @@ class StageBuilder:
         """A read of halves as one of a stored float32 copy, which later products share."""
         if not isinstance(x, Read) or not is_half(x.dtype):
             return x
-        for region in self.regions:
-            if x.source in region.wide_copies:
-                return region.wide_copies[x.source][x.at]
-        copy = self.regions[-1].wide_copies[x.source] = self._stage(x.source.shape, FLOAT32)
-        copy.element = widened(x.source[copy.axes])
-        return self._add(self._define(copy, copy.element), copy, [x])[x.at]
+
+        def wide_copy() -> Stage:
+            copy = self._stage(x.source.shape, FLOAT32)
+            copy.element = widened(x.source[copy.axes])
+            return self._add(self._define(copy, copy.element), copy, [x])
+
+        return self.shared(("wide copy", x.source), wide_copy)[x.at]
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What `make` gives, unless it was made under this key in this region or one around it."""
+        known = next((region for region in self.regions if key in region.shared), None)
+        return known.shared[key] if known else self.regions[-1].shared.setdefault(key, make())
 
     def literal(self, array: Array) -> Stage:
         if array.size == 1:
@@ -253,7 +261,7 @@ class StageBuilder:
             found = _float_order(x[i]) if is_float(x.dtype) else cast(x[i], INT64)
             return apply("bitwise_not", found) if descending else found
 
-        keys, stage = self.copy(self.compute(x.shape, key)), self._empty(x.shape, INT64)
+        keys, stage = self.copy(self.compute(x.shape, key)), self.empty(x.shape, INT64)
         self.regions[-1].items.append(Sorting(stage, keys, self.op))
         return stage
 
@@ -276,9 +284,16 @@ class StageBuilder:
             return [bucket]
         held = [x if x.buffer else self.copy(x) for x in inputs]
         key = self.copy(self._scalar(self._key)) if op.random else None
-        outputs = [self._empty(x.shape, x.dtype) for x in op.outputs]
+        outputs = [self.empty(x.shape, x.dtype) for x in op.outputs]
         self.regions[-1].items.append(KernelCall(op, held, outputs, key))
         return outputs
+
+    def kernel(
+        self, template: Template, operands: Mapping[str, Expr], results: Mapping[str, Any]
+    ) -> None:
+        """Run a claim's own loops. The `results` are elements of `empty` stages."""
+        origins = (self.op,) if self.op else ()
+        self.regions[-1].items.append(ClaimedKernel(template, operands, results, origins))
 
     # Control flow
 
@@ -309,7 +324,7 @@ class StageBuilder:
         for arm in arms:
             with self._region(hoists=False) as region:
                 values = arm()
-                results = results or [self._empty(x.shape, x.dtype) for x in values]
+                results = results or [self.empty(x.shape, x.dtype) for x in values]
                 for x, result in zip(values, results, strict=True):
                     self.copy(x, result)
             regions.append(region)
@@ -345,7 +360,7 @@ class StageBuilder:
         return carried, stacks, trips
 
     def _stack(self, x: Stage, position: Index, count: Size) -> Stage:
-        stack, i = self._empty((count, *x.shape), x.dtype), fresh_indices(x.shape)
+        stack, i = self.empty((count, *x.shape), x.dtype), fresh_indices(x.shape)
         self.regions[-1].items.append(
             Definition(stack, variables_of(i), (position, *i), x[i], self.op)
         )

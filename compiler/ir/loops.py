@@ -1,6 +1,6 @@
 """The loop IR: what the compiler hands to a back end. It is a list of steps over flat buffers.
 
-Three kinds of step are kernels, for which a back end generates code or calls a library:
+Four kinds of step are kernels, for which a back end generates code or calls a library:
 
 - A `RowKernel` does elementwise work and reductions. Its outer loop goes over *rows*, which are
   independent of each other, so that threads can take them in *chunks* of several. For each row it
@@ -9,6 +9,7 @@ Three kinds of step are kernels, for which a back end generates code or calls a 
 - A `Contraction` is a matrix product or a convolution. Its *epilogue* is elementwise work, such as
   a bias and an activation, that is done on each piece of the result while that is still in cache.
 - A `Sort` orders each row of keys.
+- A `ClaimedKernel` has loops that a claim of the target writes itself, as for attention.
 
 A `HostCall` runs an op in Python, and a `Control` is a branch or a loop around more steps. Sizes
 may contain named dims, so one program serves every batch size.
@@ -20,7 +21,7 @@ import enum
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
@@ -186,6 +187,40 @@ class Sort:
         yield from (self.keys, self.order)
 
 
+class Template(Protocol):
+    """The loops of a claimed kernel. Only the back end that has the claim can emit them."""
+
+    name: ClassVar[str]
+
+    @property
+    def extents(self) -> Shape:
+        """The sizes to show in a listing."""
+        ...
+
+    @property
+    def operations(self) -> Size: ...
+
+    def emit(self, emitter: Any, kernel: ClaimedKernel) -> Size:
+        """Gives the number of chunks."""
+        ...
+
+
+@dataclass(frozen=True, eq=False)
+class ClaimedKernel:
+    """It reads its `operands`, and writes every element of the buffers of its `results`.
+
+    Both are formulas of the template's variables, so it works on arrays of any layout.
+    """
+
+    template: Template
+    operands: Mapping[str, Expr]
+    results: Mapping[str, Read]
+    origins: Origins
+
+    def buffers(self) -> Iterator[Buffer]:
+        return (x.source for x in reads_of([*self.operands.values(), *self.results.values()]))
+
+
 class Wait(OperatorWithKernel):
     """Ends the collectives that have been started. Its call holds on to their buffers.
 
@@ -236,7 +271,7 @@ class Control:
             yield from step.buffers()
 
 
-Kernel: TypeAlias = RowKernel | Contraction | Sort
+Kernel: TypeAlias = RowKernel | Contraction | Sort | ClaimedKernel
 Step: TypeAlias = Kernel | HostCall | Control
 
 

@@ -2,7 +2,8 @@
 
 A `Stage` stands for one array. The *items* of a `Region` say how the stages get their values: a
 `Definition` by a formula, a `Product` by a matrix product, a `Sorting` by a sort, a `KernelCall` by
-a call into Python, and a `Choice` by a branch or a loop, which has regions of its own.
+a call into Python, a `ClaimedKernel` by a target's own loops, and a `Choice` by a branch or a loop,
+which has regions of its own.
 
 A transpose, a slice or a broadcast needs no item. Its stage is a *view*: reading an element of it
 gives a read of its source at other indices.
@@ -10,9 +11,9 @@ gives a read of its source at other indices.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
@@ -20,7 +21,7 @@ from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import DType
 from .expr import Expr, Read, Rewriter, loaded_values, read, reads_of
 from .index import Index, Var, as_index, fresh_indices
-from .loops import Buffer
+from .loops import Buffer, ClaimedKernel
 
 
 @dataclass(eq=False)
@@ -125,7 +126,7 @@ class Choice:
     trips: Size | None = None
 
 
-Item: TypeAlias = Definition | Product | Sorting | KernelCall | Choice
+Item: TypeAlias = Definition | Product | Sorting | KernelCall | ClaimedKernel | Choice
 
 
 @dataclass(eq=False)
@@ -136,7 +137,7 @@ class Region:
     items: list[Item] = field(default_factory=list)
     # What later items, here or further in, need not make again:
     checks: dict[Expr, Stage] = field(default_factory=dict)
-    wide_copies: dict[Stage, Stage] = field(default_factory=dict)
+    shared: dict[Hashable, Any] = field(default_factory=dict)
     bound: set[str] = field(default_factory=set)  # dims
 
     def walk(self) -> Iterator[tuple[Region, Item]]:

@@ -6,12 +6,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ...framework.io.text import printable
-from ...framework.types.dims import substitute
+from ...framework.types.dims import Size, substitute
 from .expr import Apply, Checked, Expr, Guard, Number, Position, Read, Reduction, walk
 from .index import Atom, Index, Loaded, Quotient, Var
 from .loops import (
     CHUNK,
     Buffer,
+    ClaimedKernel,
     Contraction,
     Control,
     HostCall,
@@ -34,10 +35,16 @@ def format_origins(origins: Origins) -> str:
 
 def kind_of(step: Kernel | HostCall, sizes: Mapping[str, int]) -> str:
     """A few words for a step, with a product's sizes in numbers as far as `sizes` tell them."""
+
+    def times(extents: Iterable[Size]) -> str:
+        known = (substitute(size, sizes) for size in extents)
+        return "x".join(str(n) if isinstance(n, int) else f"({n})" for n in known)
+
     if isinstance(step, Contraction):
         loops = [step.batch] * (step.batch.extent != 1) + [step.row, step.column, step.inner]
-        extents = [substitute(var.extent, sizes) for var in loops]
-        return "product " + "x".join(str(n) if isinstance(n, int) else f"({n})" for n in extents)
+        return f"product {times(var.extent for var in loops)}"
+    if isinstance(step, ClaimedKernel):
+        return f"{step.template.name} {times(step.template.extents)}"
     if isinstance(step, HostCall):
         return "collective" if step.op.communicates else "reference kernel"
     return "rows" if isinstance(step, RowKernel) else "sort"
@@ -157,5 +164,9 @@ class _Printer:
             yield f"contraction {extents}:  # {format_origins(step.origins)}"
             yield f"  total = sum({self.expr(step.a)} * {step.b.name})"
             yield from _indented(self.sweep(Sweep((), step.epilogue)))
+        elif isinstance(step, ClaimedKernel):
+            yield f"{kind_of(step, {})}:  # {format_origins(step.origins)}"
+            for name, x in {**step.operands, **step.results}.items():
+                yield f"  {name}: {self.expr(x)}"
         else:
             yield f"sort {step.rows} rows of {step.length}  # {format_origins(step.origins)}"

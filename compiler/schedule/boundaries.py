@@ -10,7 +10,17 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..ir.loops import Buffer, Contraction, Control, HostCall, LoopProgram, Sort, Step, all_steps
+from ..ir.loops import (
+    Buffer,
+    ClaimedKernel,
+    Contraction,
+    Control,
+    HostCall,
+    LoopProgram,
+    Sort,
+    Step,
+    all_steps,
+)
 from ..target import Target
 from .buffering import Node
 from .fusion import AFTER_CHECKS, MOST_CANDIDATES, Unit, effects, updates_state
@@ -58,6 +68,9 @@ def _by_kind(writer: Unit, reader: Unit, target: Target) -> str | None:
         return "one of them runs in Python, on the host"
     if isinstance(first, Sort) or isinstance(second, Sort):
         return "a sort is always a kernel by itself"
+    for node in (first, second):
+        if isinstance(node, ClaimedKernel):
+            return f"{node.template.name} is always a kernel by itself"
     if isinstance(first, Contraction) and target.product_library:
         return f"{target.product_library} computes that product, and can do nothing more"
     if isinstance(second, Contraction):

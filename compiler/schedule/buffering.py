@@ -22,7 +22,7 @@ from ...framework.types.shapes import COMPILERS_DIMS
 from ..ir import expr
 from ..ir.expr import Expr, Read, Rewriter, reads_of
 from ..ir.index import Index, combine, flatten
-from ..ir.loops import Buffer, Contraction, HostCall, Sort, Store
+from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Sort, Store
 from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from ..target import Target
 from .inlining import choose_inlining, reads_in
@@ -41,7 +41,7 @@ class ControlNode:
     trips: Size | None
 
 
-Node: TypeAlias = Nest | Contraction | Sort | HostCall | ControlNode
+Node: TypeAlias = Nest | Contraction | Sort | ClaimedKernel | HostCall | ControlNode
 
 
 def to_nodes(top: Region, target: Target) -> list[Node]:
@@ -104,6 +104,13 @@ class _Buffering:
                     keys, order = _buffer(item.keys), _buffer(item.stage)
                     origins = (item.origin,) if item.origin else ()
                     nodes.append(Sort(keys, order, product(rows), length, origins))
+                case ClaimedKernel():
+                    rewrite = Rewriter({}, self._read)
+                    operands, results = (
+                        {name: rewrite(x) for name, x in side.items()}
+                        for side in (item.operands, item.results)
+                    )
+                    nodes.append(replace(item, operands=operands, results=results))
                 case KernelCall():
                     inputs, outputs = (
                         tuple((_buffer(x), x.shape) for x in side)

@@ -25,7 +25,18 @@ from typing import TypeAlias
 from ...framework.context import Role
 from ...framework.types.dims import Size
 from ..ir.index import typical
-from ..ir.loops import Buffer, Contraction, Control, HostCall, Kind, RowKernel, Sort, Step, Wait
+from ..ir.loops import (
+    Buffer,
+    ClaimedKernel,
+    Contraction,
+    Control,
+    HostCall,
+    Kind,
+    RowKernel,
+    Sort,
+    Step,
+    Wait,
+)
 from ..target import Target
 from .buffering import ControlNode, Node
 from .groups import EpilogueGroup, RowGroup
@@ -76,7 +87,7 @@ def fuse(
         if isinstance(node, ControlNode):
             first, second = map(finish_all, unit.regions)
             return Control(node.condition, first, second, node.repeats, node.trips)
-        assert isinstance(node, (Sort, HostCall, Contraction))
+        assert not isinstance(node, Nest)
         return node
 
     def finish_all(units: Sequence[Unit]) -> tuple[Step, ...]:
@@ -113,6 +124,9 @@ def effects(node: Node) -> Effects:
             return [b for b in node.buffers() if b not in (written, node.total)], [written]
         case Sort():
             return [node.keys], [node.order]
+        case ClaimedKernel():
+            written = [x.source for x in node.results.values()]
+            return [b for b in node.buffers() if b not in written], written
         case HostCall():
             reads, writes = ([b for b, _ in side] for side in (node.inputs, node.outputs))
             return [*reads, *filter(None, [node.key])], writes

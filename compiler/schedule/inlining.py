@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from ...framework import OperatorWithKernel
 from ..ir.expr import Checked, Guard, Read, Rewriter, cost_of, reads_of, walk
 from ..ir.index import Index, count_of, is_tangled, typical
+from ..ir.loops import ClaimedKernel
 from ..ir.stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 CHEAP = 5  # Up to this cost, computing a value again is no worse than storing and loading it.
@@ -84,6 +85,8 @@ def choose_inlining(top: Region) -> Inlining:
 def reads_in(item: Item) -> list[Read]:
     if isinstance(item, Definition):
         return item.reads()
+    if isinstance(item, ClaimedKernel):
+        return reads_of(item.operands.values())
     return reads_of([item.x, item.y]) if isinstance(item, Product) else []
 
 

@@ -10,7 +10,16 @@ from typing import Any
 
 from ...compiler.ir.expr import Apply, Read, Reduction, walk
 from ...compiler.ir.index import count_of
-from ...compiler.ir.loops import Buffer, Contraction, HostCall, Kernel, Kind, RowKernel, Store
+from ...compiler.ir.loops import (
+    Buffer,
+    ClaimedKernel,
+    Contraction,
+    HostCall,
+    Kernel,
+    Kind,
+    RowKernel,
+    Store,
+)
 from ...compiler.ir.text import format_origins, kind_of
 from ...framework import Program, Variable
 from ...framework.types import dims
@@ -95,6 +104,8 @@ def _work(step: Kernel | HostCall) -> tuple[Size, Size]:
         operations = 2 * count_of([step.batch, step.row, step.column, step.inner])
         accesses[step.a.source] += count_of([step.batch, step.row, step.inner])
         accesses[step.b] += count_of([step.batch, step.column, step.inner])
+    if isinstance(step, ClaimedKernel):
+        operations = step.template.operations
     for count, stores in groups:
         for store in stores:
             operations += count if store.combiner else 0

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 from ...framework import CompositeOp, Variable, op_function, register
+from ...framework.backward import differentiate_block
+from ...framework.context import current_block
 from ...framework.errors import ShapeError
+from ...framework.runtime.random import signed
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import BOOL, INT32, DType, computing_dtype, is_float
 from ..linalg.contraction import batched_contract
@@ -15,20 +20,29 @@ from ..operands import Operand, require_dtype
 from ..tensor.creation import as_array, cast, iota
 from ..tensor.views import reshape
 from .dropout import dropout
-from .options import as_real, float_inputs, require_broadcast
+from .options import as_real, float_inputs, require_broadcast, require_shape
 from .softmax import Softmax
 
 
-@register
-class Attention(CompositeOp):
-    """`softmax(query @ key.T * scale + mask) @ value`. A query that may see no key gives zeros."""
+class AttentionOp(CompositeOp):
+    """The options that attention shares with its adjoints."""
 
-    type = "scaled_dot_product_attention"
     is_product = True
     dropout_p: float = 0.0
     is_causal: bool = False
     scale: float | None = None
     enable_gqa: bool = False
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in AttentionOp.attribute_names}
+
+
+@register
+class Attention(AttentionOp):
+    """`softmax(query @ key.T * scale + mask) @ value`. A query that may see no key gives zeros."""
+
+    type = "scaled_dot_product_attention"
 
     def decompose(
         self, query: Variable, key: Variable, value: Variable, mask: Variable | None
@@ -45,10 +59,19 @@ class Attention(CompositeOp):
         # Scores in half precision would overflow, and exp would magnify their rounding.
         scores = self._product(query, key, ("qe", "ke", "qk"), unrounded=True)
         scores = scores * self._scale(query.shape[-1], scores.dtype)
-        # The backward pass repeats these ops, and the compiler merges them with the originals.
         weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
         weights = cast(dropout(weights, self.dropout_p), value.dtype)
         return self._product(weights, value, ("qk", "kv", "qv"))
+
+    def backward(
+        self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
+    ) -> Sequence[Variable | None]:
+        op = AttentionAdjoints(**self.options, draws=signed(self.id), of_mask=any(wanted[3:]))
+        return [*op(*self.arguments(self.inputs), *cotangents), None][: len(wanted)]
+
+    def test_form(self, *inputs: Variable | None) -> Variable:
+        options: dict[str, Any] = self.options | {"dropout_p": 0.0}
+        return Attention(**options)(*inputs)
 
     def _scale(self, features: Size, dtype: DType) -> Variable | float:
         if self.scale is not None:
@@ -84,6 +107,31 @@ class Attention(CompositeOp):
         grouped = f"r{labels[0]}", labels[1], f"r{labels[2]}"
         found = batched_contract(self, x, y, grouped, mismatch, unrounded)
         return reshape(found, (*found.shape[:-4], heads, *found.shape[-2:]))
+
+
+@register
+class AttentionAdjoints(AttentionOp):
+    """The adjoints of attention in its query, key and value, and with `of_mask` in its mask.
+
+    `draws` is the id of the attention, which decides its dropout.
+    """
+
+    type = "attention_adjoints"
+    draws: int = 0
+    of_mask: bool = False
+
+    def decompose(
+        self, query: Variable, key: Variable, value: Variable, mask: Variable | None, g: Variable
+    ) -> list[Variable]:
+        # Its ops are repeated here, and the compiler merges them with the originals.
+        forward = Attention(**self.options).with_attributes(id=self.draws % 2**64)
+        forward.attach(current_block(), [query, key, value, mask])
+        current_block().remove([forward])
+        require_shape(self, g, forward.outputs[0].shape, "a cotangent")
+        require_dtype(self.type, "f", query, g)
+        wanted = [True, True, True, self.of_mask][: len(forward.inputs)]
+        found = differentiate_block(forward.body, forward.inputs, [g], wanted)
+        return [x for x in found if x is not None]
 
 
 @op_function

@@ -10,6 +10,7 @@ import numpy as np
 
 from ....compiler.ir.loops import (
     Buffer,
+    ClaimedKernel,
     Contraction,
     HostCall,
     Kernel,
@@ -54,6 +55,8 @@ def emit_kernel(kernel: Kernel, target: Target) -> Source:
         chunks = kernel.chunks
     elif isinstance(kernel, Contraction):
         chunks = (ContractionEmitter(e, kernel).emit(), "chunks")
+    elif isinstance(kernel, ClaimedKernel):
+        chunks = kernel.template.emit(e, kernel)
     else:
         chunks = emit_sort(e, kernel)
     return Source(module_text(e.f), tuple(e.arguments), chunks)

@@ -70,10 +70,10 @@ def _at_most(x: Expr, limit: Number) -> Expr:
     return where(less(limit, x), limit, x)
 
 
-def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
+def _exp_parts(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
     """The bits of a number near 1, and an integer that ends in the power of 2 to scale it by."""
-    shifted = fma(x, 1 / math.log(2), _ROUNDER)
-    whole = subtract(shifted, _ROUNDER)
+    shifted = fma(x, 1 / math.log(2), _ROUNDER + bias)
+    whole = subtract(shifted, _ROUNDER + bias)
     rest = fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x))
     return _bits(_polynomial(rest, _EXP)), _bits(shifted)
 
@@ -94,6 +94,13 @@ def _exp(x: Expr) -> Expr:
     scaled = _from_bits(add(near_one, shift_left(half, 23)))
     other_half = _from_bits(add(shift_left(subtract(power, half), 23), 127 << 23))
     return where(differ(x, x), x, where(vanishes, 0, multiply(scaled, other_half)))
+
+
+def exp_up_to_one(x: Expr) -> Expr:
+    """A quicker `exp`, for `x <= 0` or NaN. It gives 0 where the result would not be normal."""
+    near_one, power = _exp_parts(x, bias=127)
+    found = multiply(_from_bits(near_one), _from_bits(shift_left(power, 23)))
+    return where(less(x, -87), 0, found)
 
 
 def _expm1(x: Expr) -> Expr:

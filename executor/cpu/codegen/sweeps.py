@@ -9,7 +9,7 @@ from ....compiler.ir import expr
 from ....compiler.ir.expr import Read, Reduction, Rewriter, cost_of, walk
 from ....compiler.ir.index import ZERO, Loaded, Var, count_of, typical
 from ....compiler.ir.loops import CHUNK, RowKernel, Store, Sweep
-from ....framework.types.dims import Dim, Size, is_at_most
+from ....framework.types.dims import Dim, Size, is_at_most, symbol
 from ....framework.types.dtypes import FLOAT32, FLOAT64, DType
 from . import arithmetic
 from .emitter import Emitter, Lanes
@@ -27,6 +27,9 @@ class Span:
     start: Value | int
     stop: Value | int
     extent: Size  # of the whole range. Only the part at its end is no multiple of the vector width.
+
+
+ANY_EXTENT = symbol("any")  # for a span that may have any length
 
 
 def emit_row_kernel(e: Emitter, kernel: RowKernel) -> None:
@@ -153,7 +156,7 @@ class _SweepEmitter:
         cost = cost_of(x for x in self._roots if var in x.variables)
         if any(isinstance(x, Reduction) for x in moving):
             return lanes, 4 * lanes
-        registers = 4 if cost <= 8 and len(self._totals) <= 2 else 2 if cost <= 60 else 1
+        registers = 4 if cost <= 32 and len(self._totals) <= 2 else 2 if cost <= 60 else 1
         return lanes, lanes * registers
 
     def _innermost(self, var: Var, span: Span) -> None:
