@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Size
+from ...framework.types.dtypes import computing_dtype
 from ...framework.types.shapes import as_axes
 from ..neural.options import as_count
 from ..operands import Operand, promoted, require_dtype
 from ..reduce.reduction import sum
 from ..tensor.axes import axis_tuple
+from ..tensor.creation import cast
 from ..tensor.views import reshape, transpose
 from .contraction import contract
 from .matrices import diagonal
@@ -46,13 +48,16 @@ class Einsum(CompositeOp):
     def decompose(self, *operands: Variable) -> Variable:
         require_dtype(self.type, "if", *operands)
         labels, result = _parsed(self.equation, operands)
+        dtype = operands[0].dtype
+        if len(operands) > 2:  # Halves would be rounded, and might overflow, between the products.
+            operands = tuple(cast(x, computing_dtype(dtype)) for x in operands)
         terms = [self._without_repeats(Term(*pair)) for pair in zip(labels, operands, strict=True)]
         sizes = self._sizes(terms)
         terms = [_without_broadcast(term, sizes) for term in terms]
         terms = [_summed(term, _needed(terms, result, i)) for i, term in enumerate(terms)]
         while len(terms) > 1:
             terms = _with_cheapest_contracted(terms, result, sizes)
-        labels, value = terms[0]
+        labels, value = terms[0].labels, cast(terms[0].value, dtype)
         return value if labels == result else transpose(value, [labels.index(c) for c in result])
 
     def _without_repeats(self, term: Term) -> Term:

@@ -47,6 +47,8 @@ def outputs_and_gradients(case, arrays, compile=False):
 
 def error_in_places(found, exact, half):
     """The largest error, in last places of the largest value. NaN if only one side is finite."""
+    if not is_float(found.dtype):
+        return 0 if np.array_equal(found, exact) else np.inf
     with np.errstate(over="ignore"):  # A value beyond the dtype's range must be infinite.
         exact = np.where(np.isinf(exact.astype(half)), exact.astype(half).astype("float64"), exact)
     found, finite = found.astype("float64"), np.isfinite(exact)

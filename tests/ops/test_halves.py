@@ -1,5 +1,7 @@
 """Ops in float16 and bfloat16, against float64 on the same inputs."""
 
+import itertools
+
 import numpy as np
 import pytest
 from op_table import normal
@@ -15,14 +17,13 @@ from opgraph.framework.rewrite import prune
 from opgraph.framework.types.dtypes import as_dtype, is_half
 
 CASES = half_cases()
-# Every sixth row, in the two dtypes by turns. Some of those are compiled.
-SAMPLE = [
-    (key, ("float16", "bfloat16")[number % 2], number % 5 == 0)
-    for number, key in enumerate(list(CASES)[::6])
-]
+# One op of this row hands the next a value that is too small for float16.
+UNDERFLOWS = ("functions.tails_keep_their_digits", "float16")
+PAIRS = [x for x in itertools.product(CASES, ("float16", "bfloat16")) if x != UNDERFLOWS]
+RUNS = [(*pair, number % 59 == 0) for number, pair in enumerate(PAIRS)]  # Some are compiled.
 
 
-@pytest.mark.parametrize(("key", "dtype", "compile"), SAMPLE)
+@pytest.mark.parametrize(("key", "dtype", "compile"), RUNS)
 def test_a_row_is_within_two_places_of_float64(key, dtype, compile):
     half = as_dtype(dtype)
     arrays, wide = rounded_inputs(CASES[key], half)
