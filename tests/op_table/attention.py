@@ -20,8 +20,6 @@ def attention(query, key, value, mask=None, is_causal=False, scale=None, enable_
 
 INPUTS = [normal(2, 2, 3, 4), normal(2, 2, 5, 4), normal(2, 2, 5, 3)]
 MASK = booleans(2, 1, 3, 5) & np.array([[True], [False], [True]])
-# Large enough for the CPU's tiled kernels.
-TILED = [normal(2, 9, 8), normal(1, 10, 8), normal(1, 10, 8, seed=1), normal(9, 10)]
 
 ROWS = [
     like_torch(f"{OP}/causal", INPUTS, attention, {"is_causal": True}, named=[0, 1, 2]),
@@ -42,8 +40,8 @@ ROWS = [
     ),
     like_torch(f"{OP}/grouped", [normal(2, 4, 3, 4), *INPUTS[1:]], attention, {"enable_gqa": True}),
     like_torch(
-        f"{OP}/tiled",
-        TILED,
+        f"{OP}/adjoints",
+        [normal(2, 4, 3, 4), *INPUTS[1:], normal(3, 5)],
         attention,
         {"scale": 0.4, "enable_gqa": True},
         covers=["attention_adjoints"],

@@ -30,6 +30,7 @@ from ..codegen.functions import both, equal, less, multiply, subtract, where
 from ..codegen.strips import ROWS
 
 FEWEST_QUERIES = 8  # Fewer do not pay for packing the keys.
+FEWEST_KEYS = 192  # With fewer, storing the scores is quicker than computing them twice.
 FEWEST_FEATURES, MOST_FEATURES = 8, 512
 ENOUGH_CHUNKS = 8
 TAME = 1e12  # Values below this give scores that vanish beside `FAR_BELOW`.
@@ -45,8 +46,10 @@ def _refusal(op: AttentionOp) -> str | None:
         for x in (key.shape[-1], value.shape[-1])
     ):
         return f"it needs a fixed number of features, from {FEWEST_FEATURES} to {MOST_FEATURES}"
-    if min(typical(query.shape[-2]), typical(key.shape[-2])) < FEWEST_QUERIES:
-        return f"it needs {FEWEST_QUERIES} queries and keys"
+    if typical(query.shape[-2]) < FEWEST_QUERIES:
+        return f"it needs {FEWEST_QUERIES} queries"
+    if isinstance(keys := key.shape[-2], int) and keys < FEWEST_KEYS:
+        return f"it needs {FEWEST_KEYS} keys, or a named number of them"
     return "an input is empty" if any(0 in x.shape for x in op.inputs) else None
 
 

@@ -8,12 +8,18 @@ from fuzz.fences import strict_memory
 
 import opgraph as og
 from opgraph.compiler.ir.loops import ClaimedKernel
+from opgraph.executor.cpu.claims import attention
 from opgraph.executor.cpu.host import host_target
 from opgraph.executor.cpu.plan import NativePlan
 from opgraph.executor.schedule import bytes_of
 
 rng = np.random.default_rng(0)
 LOWEST = np.finfo(np.float32).min
+
+
+@pytest.fixture(autouse=True)
+def short_sequences_in_tiles(monkeypatch):
+    monkeypatch.setattr(attention, "FEWEST_KEYS", 8)
 
 
 def normal(*shape):
@@ -137,6 +143,15 @@ def test_no_buffer_holds_the_scores():
     plan = NativePlan(program, fetches, host_target(), 1)
     buffers = {buffer for step in plan.loops.steps for buffer in step.buffers()}
     assert max(bytes_of(buffers, {}).values()) < 2048 * 2048 * 4 / 3
+
+
+@pytest.mark.parametrize(
+    ("keys", "named", "count"), [(64, False, 0), (64, True, 2), (256, False, 2)]
+)
+def test_only_sequences_that_may_be_long_get_tiles(monkeypatch, keys, named, count):
+    monkeypatch.undo()
+    program, _, fetches = built(heads(keys, keys), named)
+    assert len(kernels(NativePlan(program, fetches, host_target(), 1))) == count
 
 
 def test_a_second_derivative():

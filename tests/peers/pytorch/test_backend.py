@@ -190,8 +190,9 @@ def test_a_transformer_layer():
     assert_agrees(layer, randn(2, 5, 8), order=1, others=[(randn(3, 4, 8),)])
 
 
-def test_the_gradient_of_attention_sees_its_dropout():
-    x, value = (randn(2, 3, 12, 8, dtype=torch.float32) for _ in range(2))
+@pytest.mark.parametrize("length", [12, 200])
+def test_the_gradient_of_attention_sees_its_dropout(length):
+    x, value = (randn(2, 3, length, 8, dtype=torch.float32) for _ in range(2))
     y = compiled(lambda x, v: F.scaled_dot_product_attention(x, x, v, dropout_p=0.5))(x, value)
     (gradient,) = torch.autograd.grad(y.square().sum() / 2, value)  # `y` is linear in the values.
     torch.testing.assert_close((gradient * value).sum(), y.square().sum(), rtol=1e-5, atol=0)
