@@ -32,7 +32,7 @@ class Assembly(Schedule):
     def __init__(self, program: LoopProgram, target: Target, tf32: bool = False) -> None:
         self._target, self._tf32 = target, tf32
         super().__init__(program)
-        self.sources = {
+        self.sources: dict[Kernel, Source] = {
             step: row_source(step) for step in self.steps if isinstance(step, RowKernel)
         }
         self._spares: dict[Sort, Buffer] = {}
