@@ -41,7 +41,7 @@ ROWS = [
     like_torch(f"{OP}/grouped", [normal(2, 4, 3, 4), *INPUTS[1:]], attention, {"enable_gqa": True}),
     like_torch(
         f"{OP}/adjoints",
-        [normal(2, 4, 3, 4), *INPUTS[1:], normal(3, 5)],
+        [normal(4, 3, 4), normal(2, 5, 4), normal(2, 5, 3), normal(3, 5)],
         attention,
         {"scale": 0.4, "enable_gqa": True},
         covers=["attention_adjoints"],
