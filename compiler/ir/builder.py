@@ -152,12 +152,14 @@ class StageBuilder:
         value = expr.checked(valid(x.axes), x[x.axes])
         if not isinstance(value, expr.Checked):
             return x
-        for region in self.regions:  # A gather and its gradient check the same indices.
-            if (known := region.checks.get(value)) and known.shape == x.shape:
-                return known
-        stage = self.regions[-1].checks[value] = self._stage(x.shape, x.dtype, x.axes)
-        self.regions[-1].items.append(self._define(stage, value))
-        return stage
+
+        def check() -> Stage:
+            stage = self._stage(x.shape, x.dtype, x.axes)
+            self.regions[-1].items.append(self._define(stage, value))
+            return stage
+
+        # A gather and its gradient check the same indices.
+        return self.shared(("check", value, x.shape), check)
 
     def reduce(
         self,

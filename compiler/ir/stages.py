@@ -136,7 +136,6 @@ class Region:
     floor: int  # the depth of the outermost region into which its items may be hoisted
     items: list[Item] = field(default_factory=list)
     # What later items, here or further in, need not make again:
-    checks: dict[Expr, Stage] = field(default_factory=dict)
     shared: dict[Hashable, Any] = field(default_factory=dict)
     bound: set[str] = field(default_factory=set)  # dims
 

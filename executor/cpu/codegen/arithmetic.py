@@ -80,7 +80,7 @@ def _integer_function(f: Function, name: str, dtype: DType, x: Value, y: Value) 
         case "negative":
             return f.sub(zero, x)
         case "abs":
-            return f.intrinsic("smax", x, f.sub(zero, x)) if signed else x
+            return f.max(x, f.sub(zero, x)) if signed else x
         case "bitwise_not":
             return f.binary("xor", x, -1)
         case "floor" | "ceil" | "round" | "trunc":

@@ -146,14 +146,14 @@ class ContractionEmitter:
         """`following` is where the next chunk starts in `b`."""
         e, f, k = self._e, self._f, self._k
         a = e.address(k.a.source, e.first_lane(self._a_start))
-        strips = f.binary("udiv", f.add(self._length(rows), ROWS - 1), ROWS)
+        strips = f.ceil_divide(self._length(rows), ROWS)
         pace = f.binary("udiv", f.add(strips, e.target.cache_line - 1), strips)
-        panels = f.binary("udiv", f.add(self._length(columns), k.panel_width - 1), k.panel_width)
+        panels = f.ceil_divide(self._length(columns), k.panel_width)
         depth, breadth = e.size(self._tiling.depth), self._number("breadth")
         # With one block, each strip is finished at once, so all of them use the same sums.
         row_stride = f.select(f.compare("sle", self._length(inner), depth), constant(0), breadth)
         # An empty sum still takes one turn, which writes its zeros.
-        stop = f.intrinsic("smax", inner.stop, f.add(inner.start, 1))
+        stop = f.max(inner.stop, f.add(inner.start, 1))
         with f.loop(inner.start, stop, depth) as start:
             block = self._range(start, depth, inner.stop)
             adds = f.compare("ne", start, inner.start)

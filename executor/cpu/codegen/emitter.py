@@ -150,7 +150,7 @@ class Emitter:
         f, count, stride = self.f, self.lanes.count, self._stride(index)
         if stride not in (1, -1):
             return f.compare("sge", self.index(index), 0)
-        first = f.intrinsic("smax", f.min(self.first_lane(index), count), constant(-count))
+        first = f.max(f.min(self.first_lane(index), count), constant(-count))
         steps = vector([-lane if stride == 1 else lane for lane in range(count)])
         return f.compare("sge", f.splat(f.convert("trunc", first, "i32"), count), steps)
 

@@ -129,6 +129,13 @@ class Function:
     def min(self, x: Value, y: Value | int) -> Value:
         return self.intrinsic("smin", x, _value(y, x))
 
+    def max(self, x: Value, y: Value) -> Value:
+        return self.intrinsic("smax", x, y)
+
+    def ceil_divide(self, x: Value, unit: int) -> Value:
+        """For an `x` that is not negative."""
+        return self.binary("udiv", self.add(x, unit - 1), unit)
+
     def compare(self, predicate: str, x: Value, y: Value | int) -> Value:
         kind = "fcmp" if x.is_float else "icmp"
         return self.emit("i1", x.lanes, f"{kind} {predicate} {x}, {_value(y, x).name}")

@@ -132,7 +132,7 @@ class _Backward(Blocks):
         with self.each(self.loops.query, *rows):
             for span in (
                 (keys[0], f.min(seen[0], end)),
-                (f.intrinsic("smax", seen[1], keys[0]), end),
+                (f.max(seen[1], keys[0]), end),
             ):
                 self.sweep(key, *stores, within=span)
 

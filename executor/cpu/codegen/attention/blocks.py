@@ -114,7 +114,7 @@ class Blocks:
         return self.e.address(x.source, self.e.first_lane(x.at[0]))
 
     def rounded_up(self, x: Value, unit: int) -> Value:
-        return self.f.mul(self.f.binary("udiv", self.f.add(x, unit - 1), unit), unit)
+        return self.f.mul(self.f.ceil_divide(x, unit), unit)
 
     # Loops
 
@@ -144,20 +144,20 @@ class Blocks:
             first, last = f.cell(e.size(key.extent)), f.cell(0)
             with self.each(self.loops.query, strip, f.min(f.add(strip, ROWS), stop)):
                 first.set(f.min(first.get(), e.value(self.given["first"])))
-                last.set(f.intrinsic("smax", last.get(), e.value(self.given["last"])))
+                last.set(f.max(last.get(), e.value(self.given["last"])))
             low = f.sub(first.get(), f.binary("urem", first.get(), self.width))
             high = f.min(self.rounded_up(last.get(), self.width), e.limit(key.extent))
             for value, place in zip((low, high), self._range_of(strip, start), strict=True):
                 f.store(value, place, 8)
             lowest.set(f.min(lowest.get(), low))
-            highest.set(f.intrinsic("smax", highest.get(), high))
+            highest.set(f.max(highest.get(), high))
         with self.each(self.first_key, lowest.get(), highest.get(), self.breadth) as block:
             yield block, f.min(f.add(block, self.breadth), highest.get())
 
     def seen(self, strip: Value, start: Value, keys: tuple[Value, Value]) -> tuple[Value, Value]:
         """Those of `keys` that a strip sees."""
         low, high = (self.f.load(place, "i64", 1, 8) for place in self._range_of(strip, start))
-        return self.f.intrinsic("smax", low, keys[0]), self.f.min(high, keys[1])
+        return self.f.max(low, keys[0]), self.f.min(high, keys[1])
 
     # Packing
 
@@ -192,9 +192,7 @@ class Blocks:
         return matrix
 
     def panels(self, keys: tuple[Value, Value]) -> Value:
-        return self.f.binary(
-            "udiv", self.f.add(self.f.sub(keys[1], keys[0]), self.width - 1), self.width
-        )
+        return self.f.ceil_divide(self.f.sub(keys[1], keys[0]), self.width)
 
     # Products
 
