@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers as hf
+from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 
@@ -64,6 +67,10 @@ _MOBILENET = _built(
     **{"num_labels": 1000, "classifier_dropout_prob": 0.0},
 )
 _RESNET = _built("ResNetForImageClassification", "ResNetConfig", num_labels=1000)
+_EFFICIENTNET = _built(  # B0
+    *("EfficientNetModel", "EfficientNetConfig"),
+    **{"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280},
+)
 
 CASES = {
     "llama": Case(_LLAMA, (1, 2048), is_causal=True),
@@ -78,9 +85,17 @@ CASES = {
 MORE = {
     "vit": Case(_built("ViTModel", "ViTConfig", num_hidden_layers=6), (1, 3, 224, 224)),
     "convnext": Case(_built("ConvNextModel", "ConvNextConfig"), (1, 3, 224, 224)),
-    "swin": Case(_built("SwinModel", "SwinConfig"), (1, 3, 224, 224)),
+    "efficientnet": Case(_EFFICIENTNET, (1, 3, 224, 224)),
     "regnet": Case(_built("RegNetModel", "RegNetConfig"), (1, 3, 224, 224)),
     "gpt2": Case(
         _built("GPT2Model", "GPT2Config", n_layer=6, use_cache=False), (1, 512), is_causal=True
     ),
 }
+
+
+def voice() -> tuple[Path, dict[str, np.ndarray]]:
+    """A Piper voice with its own weights, and a sentence's worth of phonemes. It draws no noise."""
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    phonemes, scales = np.random.default_rng(0).integers(1, 100, (1, 100)), np.float32([0, 1, 0])
+    feed = {"input": phonemes, "input_lengths": np.array([100]), "scales": scales}
+    return Path(hf_hub_download("rhasspy/piper-voices", name)), feed
