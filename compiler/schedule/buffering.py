@@ -26,7 +26,15 @@ from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Sort, Store
 from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from ..target import Target
 from .inlining import choose_inlining, reads_in
-from .nests import Nest, in_stripes, memory_order, reduction_nests, without_divisions
+from .layouts import Layouts, choose_layouts
+from .nests import (
+    Nest,
+    in_stripes,
+    memory_order,
+    reduction_nests,
+    with_borders_apart,
+    without_divisions,
+)
 from .products import lower_product
 from .transposes import with_the_grain
 
@@ -72,6 +80,7 @@ def _patch_in_place(top: Region) -> None:
 
 class _Buffering:
     def __init__(self, top: Region, target: Target) -> None:
+        self._layouts = choose_layouts(top) if target.vector_bytes else Layouts()
         self._inlining = choose_inlining(top)
         self._target = target
         self._reads: dict[tuple[Stage, tuple[Index, ...]], Expr] = {}
@@ -132,7 +141,8 @@ class _Buffering:
         value, order = rewrite(item.value), list(item.variables)
         if stage.buffer is None:
             order = memory_order(order, reads_of([value]))
-            stage.lay_out(Buffer(stage.name, stage.dtype, stage.size), _axis_order(item, order))
+            axes = self._layouts.axis_order(stage, _axis_order(item, order))
+            stage.lay_out(Buffer(stage.name, stage.dtype, stage.size), axes)
         index = _address(stage, [rewrite.index(index) for index in item.target])
         if not (item.reduced or item.ordered or item.scatters):
             order = memory_order(order, [expr.read(stage.buffer, [index])])
@@ -147,12 +157,17 @@ class _Buffering:
             return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}")
         if nest.patches:
             return [nest if self._target.shares_rows else in_stripes(nest, self._target.cache_line)]
-        return with_the_grain(nest, copies) if self._target.vector_bytes else [nest]
+        if not self._target.vector_bytes:
+            return [nest]
+        nest, *borders = with_borders_apart(nest) if stage in self._layouts.channels else [nest]
+        return [*with_the_grain(nest, copies), *borders]
 
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))
         assert isinstance(x, Read) and isinstance(y, Read)
-        copies, nodes = lower_product(item, x, y, self._target)
+        copies, nodes = lower_product(
+            item, x, y, self._target, self._layouts.convolutions.get(item)
+        )
         depths = {stage.buffer: depth for stage, depth in item.depths.items()}
         for nest in copies:  # Weights are packed once, outside the loops that use them.
             depth = max(region.floor, *(depths[read.source] for read in nest.store.reads))

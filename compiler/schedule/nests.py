@@ -23,7 +23,7 @@ from ...framework.types import dims
 from ...framework.types.dims import Size, exact_quotient
 from ...framework.types.dtypes import FLOAT32, FLOAT64
 from ..ir import expr
-from ..ir.expr import Expr, Read, Rewriter, cost_of
+from ..ir.expr import Expr, Guard, Number, Read, Rewriter, cost_of
 from ..ir.index import Index, Loaded, Quotient, Var, count_of, few, flatten, typical, unflatten
 from ..ir.loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 
@@ -141,6 +141,39 @@ def without_divisions(nest: Nest) -> Nest:
                 if inner and outer and 1 not in (inner, outer):
                     return without_divisions(nest.split(var, inner, outer))
     return nest
+
+
+def with_borders_apart(nest: Nest) -> list[Nest]:
+    """A nest that pads an array, as one that fills the inside and one for each padded axis.
+
+    The inside is then plainly elementwise, so the kernel that makes the array can write it there.
+    """
+    padded = nest.store.value
+    if not isinstance(padded, Guard) or not isinstance(padded.otherwise, Number) or nest.is_small:
+        return [nest]
+    margins: dict[Var, list[int]] = {}
+    for condition in padded.conditions:
+        least, terms = condition.bounds[0], [*condition.terms.items()]
+        match terms:
+            case [(Var() as var, 1 | -1 as step)] if isinstance(least, int):
+                margin = margins.setdefault(var, [0, 0])
+                margin[step < 0] = max(margin[step < 0], -least)
+            case _:
+                return [nest]
+    if not all(dims.is_at_most(sum(margin), var.extent) for var, margin in margins.items()):
+        return [nest]
+
+    def narrowed(nest: Nest, var: Var, part: Var, index: Index) -> Nest:
+        return nest.rewritten([part if x is var else x for x in nest.variables], {var: index})
+
+    borders = []
+    for var, (before, after) in margins.items():
+        inside, edge = Var(var.extent - before - after), Var(before + after)
+        beyond = (edge.index + after) // edge.extent * inside.extent
+        filling = replace(nest, store=replace(nest.store, value=padded.otherwise))
+        borders.append(narrowed(filling, var, edge, edge.index + beyond))
+        nest = narrowed(nest, var, inside, inside.index + before)
+    return [nest, *borders]
 
 
 def with_reads_replaced(store: Store, values: Mapping[Read, Expr]) -> Store:

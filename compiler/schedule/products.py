@@ -50,13 +50,18 @@ class _Panels:
 
 
 def lower_product(
-    product: Product, x: Read, y: Read, target: Target
+    product: Product, x: Read, y: Read, target: Target, convolution: tuple[bool, Var] | None
 ) -> tuple[list[Nest], list[Contraction | Nest]]:
-    """The copies of the operands `x` and `y`, and what computes the product. Lays out its stage."""
+    """The copies of the operands `x` and `y`, and what computes the product. Lays out its stage.
+
+    For `convolution`, see `Layouts.convolutions`.
+    """
     stage, (a, b) = product.stage, _orient(variables_of(product.stage.axes), x, y)
-    if not target.product_library and _is_better_turned(product, a, b):
+    if convolution:
+        a, b = (x, y) if convolution[0] else (y, x)
+    elif not target.product_library and _is_better_turned(product, a, b):
         a, b = b, a
-    form = _MatrixForm(product, a, b)
+    form = _MatrixForm(product, a, b, convolution and convolution[1])
     batch, row, column, inner = (group.flat for group in form.groups)
     width = target.panel_width(stage.dtype, column.extent)
     if target.product_library:
@@ -66,7 +71,9 @@ def lower_product(
         a, panels = form.separable(a), form.in_place(b, width) or form.packed(b, width)
 
     whole = result = Buffer(stage.name, stage.dtype, stage.size)
-    loops = [var for group in form.groups for var in group.variables]
+    # A grouped convolution is a batch of products, whose results lie side by side in each pixel.
+    outer = (form.rows, form.batches) if convolution else (form.batches, form.rows)
+    loops = [var for group in (*outer, form.columns) for var in group.variables]
     places = [[loops.index(var) for var in axis.variables] for axis in stage.axes]
     stage.lay_out(whole, sorted(range(len(places)), key=places.__getitem__))
     part, after = Var(1 if target.product_library else _parts(batch, row, column, inner)), []
@@ -76,7 +83,7 @@ def lower_product(
         added = reduced_over("add", [part], expr.read(result, [flatten([part, element])]))
         after = [Nest((element,), Store(whole, element.index, added), form.origins)]
     total = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
-    moving = [var for var in (part, batch, row, column) if var.extent != 1]
+    moving = [var for var in (part, *(x.flat for x in outer), column) if var.extent != 1]
     kernel = Contraction(
         *(part, batch, row, column, inner),
         inner_per_part=ceil_divide(inner.extent, part.extent),
@@ -96,9 +103,10 @@ def lower_product(
 class _MatrixForm:
     """A product's loops in their four groups, and the copies that fit its operands to those."""
 
-    def __init__(self, product: Product, a: Read, b: Read) -> None:
+    def __init__(self, product: Product, a: Read, b: Read, last_column: Var | None) -> None:
         outer, only_b = variables_of(product.stage.axes), b.variables - a.variables
-        self.columns = _Loops(_column_order([v for v in outer if v in only_b], b))
+        columns = _column_order([v for v in outer if v in only_b], b)
+        self.columns = _Loops(sorted(columns, key=lambda var: var is last_column))
         self.batches = _Loops([v for v in outer if v in b.variables & a.variables])
         self.rows = _Loops(memory_order([v for v in outer if v not in b.variables], [a]))
         self.inner = _Loops(memory_order(product.inner, [a]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import string
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +15,7 @@ from ...framework.types.shapes import as_int
 from ..linalg.contraction import contract
 from ..operands import Operand, require_dtype
 from ..reduce.reduction import sum
-from ..tensor.views import in_shape, slice_axis
+from ..tensor.views import in_shape, reshape, slice_axis, transpose
 from .options import (
     Ints,
     as_count,
@@ -24,7 +25,15 @@ from .options import (
     require_choice,
     require_shape,
 )
-from .spatial import Window, batched, from_windows, per_channel, require_windows_fit, to_windows
+from .spatial import (
+    Window,
+    batched,
+    from_windows,
+    pad_or_crop,
+    per_channel,
+    require_windows_fit,
+    to_windows,
+)
 
 
 class _Product:
@@ -218,6 +227,12 @@ def conv3d(
     return _conv(3, (x, weight, bias), stride, padding, dilation, groups)
 
 
+def _has_even_phases(window: Window, length: Size) -> bool:
+    """Whether every position along the axis gets the same number of taps."""
+    fits = window.length(window.count(length)) == length
+    return window.stride == 1 or (fits and window.dilation == 1 and not window.size % window.stride)
+
+
 @register
 class ConvTranspose(ConvOp):
     """The adjoint of `conv` in its input, whose spatial sizes are `lengths`."""
@@ -233,16 +248,43 @@ class ConvTranspose(ConvOp):
         require_shape(self, y, (*y.shape[:1], weight.shape[0], *counts), f"an input to {weight}")
         for length in self.lengths:
             self.require_at_most(1, length, f"{self.type} has padding that leaves nothing of {y}")
-        if max(self.stride) > 1:
-            patches = product.windows(y, weight)
-            return self.biased(from_windows(patches, windows, self.lengths), bias)
-        # Without strides it is a convolution itself, which sums in registers and not in memory.
+        if max(self.stride) == 1:
+            return self.biased(self._unstrided(y, weight, windows), bias)
+        if weight.shape[0] != self.groups and all(map(_has_even_phases, windows, self.lengths)):
+            return self.biased(self._by_phases(y, weight, windows), bias)
+        return self.biased(from_windows(product.windows(y, weight), windows, self.lengths), bias)
+
+    def _unstrided(self, y: Variable, weight: Variable, windows: Sequence[Window]) -> Variable:
+        """Without strides it is a convolution itself, which sums in registers and not in memory."""
         for axis, window in enumerate(windows, 2):
             weight = slice_axis(weight, axis, window.size - 1, window.size, -1)
         mirrored = [
             replace(w, before=w.span - 1 - w.before, after=w.span - 1 - w.after) for w in windows
         ]
-        return self.biased(product.result(to_windows(y, mirrored), weight, transposed=True), bias)
+        product = self.product(weight.shape[1] * self.groups, weight.shape[0])
+        return product.result(to_windows(y, mirrored), weight, transposed=True)
+
+    def _by_phases(self, y: Variable, weight: Variable, windows: Sequence[Window]) -> Variable:
+        """A position's *phase* is its remainder by the stride, and so is that of all its taps.
+
+        So each phase is a convolution without a stride. They are computed together, as more
+        channels, and then interleaved.
+        """
+        rank, (ins, outs) = len(windows), weight.shape[:2]
+        short = [Window(w.size // w.stride, 1, 0, 0, w.dilation) for w in windows]
+        sizes = (size for w in windows for size in (w.size // w.stride, w.stride))
+        phases, taps = range(3, 2 + 2 * rank, 2), range(2, 2 + 2 * rank, 2)
+        weight = transpose(reshape(weight, (ins, outs, *sizes)), (0, *phases, 1, *taps))
+        weight = reshape(weight, (ins, outs * math.prod(self.stride), *weight.shape[-rank:]))
+        x = self._unstrided(y, weight, short)
+        batch, counts = x.shape[0], x.shape[2:]
+        x = reshape(x, (batch, self.groups, *self.stride, outs, *counts))
+        pairs = (axis for at in range(rank) for axis in (rank + 3 + at, 2 + at))
+        lengths = (count * stride for count, stride in zip(counts, self.stride, strict=True))
+        x = reshape(transpose(x, (0, 1, rank + 2, *pairs)), (batch, self.groups * outs, *lengths))
+        for axis, window in enumerate(windows, 2):
+            x = pad_or_crop(x, axis, -window.before, -window.after)
+        return x
 
     def grad(
         self, g: Variable, out: Variable, y: Variable, weight: Variable, bias: Variable | None

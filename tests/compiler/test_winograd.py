@@ -1,4 +1,4 @@
-"""3 x 3 convolutions of fixed weights take a shorter way, to the same values."""
+"""3 x 3 convolutions take a shorter way, to the same values."""
 
 import numpy as np
 import pytest
@@ -69,7 +69,26 @@ def test_another_failure_is_still_explained(program, fed, feed):
         og.Executor().run(program, feed, [y])
 
 
-def test_a_weight_that_the_program_updates_is_convolved_plainly(fed, compile_plan):
+def test_a_weight_that_the_program_updates_is_convolved_plainly_for_few_pixels(fed, compile_plan):
     y = og.conv2d(fed(1, 32, 6, 6), w := weight())
     og.assign(w, w * 0.5)
     assert not compile_plan(y).claims
+
+
+@pytest.mark.parametrize("padding", [0, 1, 3])
+def test_training_takes_it_forward_and_for_the_inputs_gradient(fed, agree, compile_plan, padding):
+    x, w = fed(3, 32, 17, 16), weight()
+    loss = og.mean(og.tanh(og.conv2d(x, w, padding=padding)) * 100)
+    for_input, for_weight = og.gradients(loss, [x, w])
+    og.assign(w, w - 0.01 * for_weight)
+    agree(loss, for_input, w, steps=2)
+    assert {claim.op.type for claim in compile_plan(for_input).claims} == {"conv", "conv_transpose"}
+
+
+def test_an_infinite_cotangent_gives_the_plain_gradient_and_one_update(fed, agree):
+    x, w, cotangent = fed(2, 32, 16, 16), weight(), np.zeros((2, 33, 16, 16))
+    cotangent[1, 2, 3, 4] = np.inf
+    og.assign(w, w * 0.5)
+    (for_input,) = og.gradients(og.sum(og.conv2d(x, w, padding=1) * fed(array=cotangent)), [x])
+    found, _ = agree(for_input, w, steps=2)
+    assert np.isinf(found).sum() == 32 * 9 and not np.isnan(found).any()

@@ -1,4 +1,4 @@
-"""Computes 3 x 3 convolutions of fixed weights by Winograd's F(2 x 2, 3 x 3).
+"""Computes 3 x 3 convolutions by Winograd's F(2 x 2, 3 x 3).
 
 A tile of 2 x 2 results takes 16 multiplications for each pair of channels, and not 36. Larger tiles
 would save more, but only with this one does each result depend on its own window alone, and do
@@ -22,15 +22,33 @@ from ....compiler.ir.index import Index, typical
 from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
 from ....framework.lowering import Indices
-from ....framework.types.dims import ceil_divide, is_at_most
-from ....framework.types.dtypes import FLOAT32, FLOAT64, INT64
-from ....ops.neural.convolution import Conv
+from ....framework.types.dims import Shape, ceil_divide, is_at_most, product
+from ....framework.types.dtypes import FLOAT32, INT64
+from ....framework.types.shapes import replaced
+from ....ops.neural.convolution import Conv, ConvOp, ConvTranspose
 
 FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as the products save.
 SHORTEST_SIDE = 4  # Smaller images are mostly padding, and wait for the larger weights to load.
+FEWEST_PIXELS = 512  # in a batch, to pay for transforming the weight in every run
 
 # What each of the four points takes of a weight's three taps.
-_TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]])
+_TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]], FLOAT32)
+
+
+def _refusal(op: ConvOp, is_fixed: bool) -> str | None:
+    weight, (result,) = op.inputs[1], op.outputs
+    if (weight.shape[2:], op.stride, op.dilation, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return "it is for 3 x 3 windows, with no stride, dilation or groups"
+    if result.dtype != FLOAT32:
+        return "it is for float32"
+    if not all(is_at_most(FEWEST_CHANNELS, size) for size in weight.shape[:2]):
+        return f"it needs {FEWEST_CHANNELS} channels on each side"
+    batch, _, *sides = result.shape
+    if 0 in (*op.inputs[0].shape, *result.shape) or min(map(typical, sides)) < SHORTEST_SIDE:
+        return "the image is too small"
+    if not is_fixed and typical(product([batch, *sides])) < FEWEST_PIXELS:
+        return f"the weight changes from run to run, and serves under {FEWEST_PIXELS} pixels"
+    return None
 
 
 class Winograd(Claim):
@@ -38,66 +56,75 @@ class Winograd(Claim):
     retries = True
 
     def refusal(self, op: Conv, fixed: Sequence[bool]) -> str | None:
-        weight, (result,) = op.inputs[1], op.outputs
-        if (weight.shape[2:], op.stride, op.dilation, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
-            return "it is for 3 x 3 windows, with no stride, dilation or groups"
-        if result.dtype != FLOAT32:
-            return "it is for float32"
-        if not fixed[1]:
-            return "the weight changes from run to run"
-        if not all(is_at_most(FEWEST_CHANNELS, size) for size in weight.shape[:2]):
-            return f"it needs {FEWEST_CHANNELS} channels on each side"
-        if (
-            0 in (*op.inputs[0].shape, *result.shape)
-            or min(map(typical, result.shape[2:])) < SHORTEST_SIDE
-        ):
-            return "the image is too small"
-        return None
+        return _refusal(op, fixed[1])
 
     def lower(
         self, b: StageBuilder, op: Conv, x: Stage, weight: Stage, bias: Stage | None
     ) -> Stage:
-        batch, outs, *sides = shape = op.outputs[0].shape
-        down, across = (ceil_divide(side, 2) for side in sides)
-        image = b.copy(
-            b.compute((batch, *x.shape[2:], x.shape[1]), lambda i: x[i[0], i[3], i[1], i[2]])
-        )
+        return _convolved(b, x, weight, bias, [pads[0] for pads in op.padding], op.outputs[0].shape)
 
-        def tile(i: Indices) -> Expr:
-            n, tile_row, p, q, tile_column, channel = i
 
-            def pixel(row: Index, column: Index) -> Expr:
-                row += tile_row * 2 - op.padding[0][0]
-                column += tile_column * 2 - op.padding[1][0]
-                bounds = [(row, image.shape[1]), (column, image.shape[2])]
-                return b.within(bounds, image[n, row, column, channel], number(0, FLOAT32))
+class TransposedWinograd(Claim):
+    """That is a convolution with the mirrored weight. It serves the gradient of an input too."""
 
-            return _point(p, lambda row: _point(q, lambda column: pixel(row, column)))
+    name, op, place = "winograd", ConvTranspose, "cpu"
+    retries = True
 
-        tiles = b.copy(b.compute((batch, down, 4, 4, across, x.shape[1]), tile))
-        labels = "nypqxi", "pqio", "pqnyxo"
-        sums = b.contract(tiles, _points(b, weight), labels, (4, 4, batch, down, across, outs))
+    def refusal(self, op: ConvTranspose, fixed: Sequence[bool]) -> str | None:
+        return _refusal(op, fixed[1])
 
-        def element(i: Indices) -> Expr:
-            n, channel, row, column = i
-            at = n, row // 2, column // 2, channel
-            y = _result(row % 2, lambda p: _result(column % 2, lambda q: sums[p, q, *at]))
-            y = expr.checked(apply("less", apply("abs", y), number(math.inf, FLOAT32)), y)
-            return apply("add", y, bias[(channel,)]) if bias else y
+    def lower(
+        self, b: StageBuilder, op: ConvTranspose, x: Stage, weight: Stage, bias: Stage | None
+    ) -> Stage:
+        shape = weight.shape[1], weight.shape[0], 3, 3
+        mirrored = b.compute(shape, lambda i: weight[i[1], i[0], 2 - i[2], 2 - i[3]])
+        before = [2 - pads[0] for pads in op.padding]
+        return _convolved(b, x, mirrored, bias, before, op.outputs[0].shape)
 
-        return b.compute(shape, element)
+
+def _convolved(
+    b: StageBuilder, x: Stage, weight: Stage, bias: Stage | None, before: list[int], shape: Shape
+) -> Stage:
+    """`before` is the padding above and to the left."""
+    batch, outs, *sides = shape
+    down, across = (ceil_divide(side, 2) for side in sides)
+    image = b.copy(b.compute((batch, *x.shape[2:], x.shape[1]), lambda i: x[i[0], i[3], *i[1:3]]))
+
+    def tile(i: Indices) -> Expr:
+        n, tile_row, p, q, tile_column, channel = i
+
+        def pixel(row: Index, column: Index) -> Expr:
+            row, column = row + tile_row * 2 - before[0], column + tile_column * 2 - before[1]
+            bounds = [(row, image.shape[1]), (column, image.shape[2])]
+            return b.within(bounds, image[n, row, column, channel], number(0, FLOAT32))
+
+        return _point(p, lambda row: _point(q, lambda column: pixel(row, column)))
+
+    tiles = b.copy(b.compute((batch, down, 4, 4, across, x.shape[1]), tile))
+    labels = "nypqxi", "ipqo", "pqnyxo"
+    sums = b.contract(tiles, _points(b, weight), labels, (4, 4, batch, down, across, outs))
+
+    def element(i: Indices) -> Expr:
+        n, channel, row, column = i
+        at = n, row // 2, column // 2, channel
+        y = _result(row % 2, lambda p: _result(column % 2, lambda q: sums[p, q, *at]))
+        y = expr.checked(apply("less", apply("abs", y), number(math.inf, FLOAT32)), y)
+        return apply("add", y, bias[(channel,)]) if bias else y
+
+    return b.compute(shape, element)
 
 
 def _points(b: StageBuilder, weight: Stage) -> Stage:
-    """The weight at the 4 x 4 points, as [4, 4, in, out]."""
-    shares = b.literal(np.einsum("pr,qc->pqrc", _TAPS, _TAPS))
+    """The weight at the 4 x 4 points, as [in, 4, 4, out]."""
+    shares, (outs, ins) = b.literal(_TAPS), weight.shape[:2]
 
-    def term(i: Indices, tap: Indices) -> Expr:
-        wide = expr.cast(weight[i[3], i[2], *tap], FLOAT64)
-        return apply("multiply", shares[*i[:2], *tap], wide)
+    def along(axis: int, taps: Stage) -> Stage:
+        def term(i: Indices, tap: Indices) -> Expr:
+            return apply("multiply", shares[i[axis], *tap], taps[replaced(i, axis, *tap)])
 
-    exact = b.reduce("add", (4, 4, weight.shape[1], weight.shape[0]), (3, 3), term)
-    return b.copy(b.compute(exact.shape, lambda i: expr.cast(exact[i], FLOAT32)))
+        return b.copy(b.reduce("add", replaced(taps.shape, axis, 4), (3,), term))
+
+    return along(2, along(1, b.copy(b.compute((ins, 3, 3, outs), lambda i: weight[i[3], *i[:3]]))))
 
 
 def _point(point: Index, value: Callable[[Index], Expr]) -> Expr:

@@ -54,7 +54,9 @@ class Workspace(Execution):
         self.address: int = self.slots.ctypes.data
         self.layout: Layout | None = None
         self._arrays: dict[Hashable, Array] = {}
-        self._arena = self._scratch = np.empty(0, UINT8)
+        self._scratch = np.empty(0, UINT8)
+        # One for the buffers that each late dim sizes, and under "" that of all the others.
+        self._arenas: dict[str, Array] = {}
         for key in assembly.slots:
             if isinstance(key, Buffer) and key.array is not None:
                 self.attach(key, key.array)
@@ -71,17 +73,20 @@ class Workspace(Execution):
     def use(self, layout: Layout, other_bytes: int = 0) -> None:
         """Memory is taken only when it is written, so all that a run needs is asked for at once."""
         self.layout = None
-        if not layout.arena_bytes <= len(self._arena) <= 8 * layout.arena_bytes + (64 << 20):
-            self._arena = np.empty(0, UINT8)
-        require_memory(max(layout.arena_bytes - len(self._arena), 0) + other_bytes, "this run")
-        if len(self._arena) < layout.arena_bytes:
-            self._arena = allocate((layout.arena_bytes,), UINT8)
-        start = self._arena.ctypes.data
+        start = self._arena("", layout.arena_bytes, other_bytes, "this run").ctypes.data
         for buffer, offset in layout.offsets.items():
             self.slots[self.assembly.slots[buffer]] = start + offset
         self._fill(layout.numbers)
         self.layout, self.sizes, self.bound = layout, dict(layout.sizes), []
         self.arena_bytes = layout.arena_bytes
+
+    def _arena(self, name: str, size: int, other_bytes: int, what: str) -> Array:
+        """The memory that it had, unless that is too small, or far too large."""
+        arena = self._arenas.pop(name, None)
+        if arena is not None and not size <= len(arena) <= 8 * size + (64 << 20):
+            arena = None
+        require_memory(size * (arena is None) + other_bytes, what)
+        return self._arenas.setdefault(name, allocate((size,), UINT8) if arena is None else arena)
 
     def _fill(self, numbers: Mapping[int, int]) -> None:
         if (largest := max(map(abs, numbers.values()))) >= 2**63:
@@ -99,15 +104,24 @@ class Workspace(Execution):
     def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
         assembly = self.assembly
         self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self.threads))
-        require_memory(sum(needs.values()), f"this run, in which {name} is {self.sizes[name]},")
+        shared = {buffer: size for buffer, size in needs.items() if buffer in assembly.lifetimes}
+        offsets, total = place_buffers(assembly.lifetimes, shared)
+        what = f"this run, in which {name} is {self.sizes[name]},"
+        arena = self._arena(name, total, sum(needs.values()) - sum(shared.values()), what)
         for buffer, size in needs.items():
-            self.attach(buffer, allocate((size // buffer.dtype.itemsize,), buffer.dtype))
+            memory = (
+                arena[offsets[buffer] :][:size] if buffer in shared else allocate((size,), UINT8)
+            )
+            self.attach(buffer, memory.view(buffer.dtype))
+        self.arena_bytes = sum(map(len, self._arenas.values()))
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:
         assert self.layout is not None
         sizes = dims.evaluate_shape(shape, self.sizes)
         if buffer in self.layout.offsets:
-            return np.ndarray(sizes, buffer.dtype, self._arena.data, self.layout.offsets[buffer])
+            return np.ndarray(
+                sizes, buffer.dtype, self._arenas[""].data, self.layout.offsets[buffer]
+            )
         return self._arrays[buffer].reshape(sizes) if all(sizes) else np.empty(sizes, buffer.dtype)
 
     def read(self, buffer: Buffer, shape: Shape) -> Array:

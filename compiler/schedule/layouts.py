@@ -1,0 +1,152 @@
+"""Decides, for the whole graph at once, which arrays are images to be stored channels-last.
+
+A convolution is quickest when the channels of a pixel lie side by side, in its input and in its
+result, although their shapes say [batch, channels, height, width]. So the pass starts at each
+convolution, and follows its channel axes through the formulas around it, forwards and backwards.
+All that it reaches gets one layout, and nothing has to be transposed between two convolutions.
+
+Feeds, fetches and state keep the layout that their shapes say. One that is read many times along
+the channels, as a depthwise convolution's weight is, gets a channels-last copy.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from ..ir.expr import Expr, Read, Rewriter, read
+from ..ir.index import ZERO, Index, Remainder, Var, count_of, typical, variables_of
+from ..ir.loops import Buffer
+from ..ir.stages import Definition, Item, Product, Region, Stage
+from .nests import SHORTEST_LAST_AXIS
+
+FEWEST_READS = 8  # of each element of an array, for a copy of it to pay
+
+
+@dataclass(frozen=True)
+class Layouts:
+    channels: dict[Stage, int] = field(default_factory=dict)  # the axis of each that lies last
+    # For each convolution, whether its image is the first operand, and the result's channels.
+    convolutions: dict[Product, tuple[bool, Var]] = field(default_factory=dict)
+
+    def axis_order(self, stage: Stage, order: Sequence[int]) -> list[int]:
+        return sorted(order, key=lambda axis: axis == self.channels.get(stage))
+
+
+def choose_layouts(top: Region) -> Layouts:
+    items = [item for _, item in top.walk() if isinstance(item, Definition | Product)]
+    layouts, waiting = Layouts(), deque[Stage]()
+
+    def mark(item: Definition | Product, channel: Var | None, only: Stage | None = None) -> None:
+        for stage, at in _accesses(item) if channel else ():
+            axis = next((axis for axis, x in enumerate(at[:-1]) if _finest(x) is channel), None)
+            if axis is None or stage in layouts.channels or only not in (None, stage):
+                continue
+            if typical(stage.shape[axis]) >= SHORTEST_LAST_AXIS:
+                layouts.channels[stage] = axis
+                waiting.extend([] if stage.buffer else [stage])
+
+    def convolve(item: Product, image: Read, weight: Read) -> None:
+        outs = _own(item, weight, image)
+        channel = max(
+            outs, key=lambda var: (var is _finest(item.stage.axes[1]), typical(var.extent))
+        )
+        layouts.convolutions[item] = image is item.x, channel
+        mark(item, channel, item.stage)
+        mark(item, _finest(image.at[1]), image.source)
+
+    for item in items:
+        for image, weight in _as_convolution(item):
+            if len(_own(item, image, weight)) > 1 or _slides(item, image):
+                convolve(item, image, weight)
+    users: dict[Stage, list[tuple[Definition | Product, Sequence[Index]]]] = defaultdict(list)
+    for item in items if waiting else ():
+        for stage, at in _accesses(item):
+            users[stage].append((item, at))
+    while waiting:
+        for item, at in users[stage := waiting.popleft()]:
+            channel = _finest(at[layouts.channels[stage]])
+            if isinstance(item, Definition):
+                mark(item, channel)
+            elif item not in layouts.convolutions:  # One of a single tap, along a single axis.
+                for image, weight in _as_convolution(item):
+                    if channel in (_finest(image.at[1]), *_own(item, weight, image)):
+                        convolve(item, image, weight)
+    for region in dict.fromkeys(region for region, _ in top.walk()) if layouts.channels else ():
+        copies: dict[Stage, Stage] = {}
+        region.items = [x for item in region.items for x in _with_copies(item, layouts, copies)]
+    return layouts
+
+
+def _accesses(item: Definition | Product) -> list[tuple[Stage, Sequence[Index]]]:
+    if isinstance(item, Definition):
+        return [(item.stage, item.target), *((x.source, x.at) for x in item.reads())]
+    operands = (x for x in (item.x, item.y) if isinstance(x, Read))
+    return [(item.stage, item.stage.axes), *((x.source, x.at) for x in operands)]
+
+
+def _finest(index: Index) -> Var | None:
+    """The one variable whose steps move the index to its neighbour."""
+    match [atom for atom, scale in index.terms.items() if scale == 1]:
+        case [Var() as var]:
+            return var
+        case [Remainder(dividend=dividend)]:
+            return _finest(dividend)
+    return None
+
+
+def _own(item: Product, x: Read, other: Read) -> list[Var]:
+    return [var for var in variables_of(item.stage.axes) if var in x.variables - other.variables]
+
+
+def _slides(item: Product, image: Read) -> bool:
+    """Whether it is read through windows: at a position plus a tap."""
+    return any(0 < len(x.variables.difference(item.inner)) < len(x.variables) for x in image.at[2:])
+
+
+def _as_convolution(item: Definition | Product) -> Iterator[tuple[Read, Read]]:
+    """Its image and its weight, if it sums over axis 1 of an operand that keeps later axes."""
+    if isinstance(item, Product) and isinstance(item.x, Read) and isinstance(item.y, Read):
+        for image, weight in ((item.x, item.y), (item.y, item.x)):
+            own = set(_own(item, image, weight))
+            if not any(x.variables & own for x in image.at[2:]):
+                continue
+            batch, channel = image.at[:2]
+            is_grey = channel == ZERO and _slides(item, image)
+            if batch.variables.isdisjoint(item.inner) and (
+                _finest(channel) in item.inner or is_grey
+            ):
+                yield image, weight
+                return
+
+
+def _with_copies(item: Item, layouts: Layouts, copies: dict[Stage, Stage]) -> list[Item]:
+    """The item, after the channels-last copies that it needs and `copies` does not hold yet."""
+    if not isinstance(item, Definition):
+        return [item]
+    if not any(stage in layouts.channels and not stage.buffer for stage, _ in _accesses(item)):
+        return [item]
+    count, before, needed = typical(count_of((*item.variables, *item.reduced))), [], set()
+    for source in dict.fromkeys(x.source for x in item.reads()):
+        axis = layouts.channels.get(source)
+        is_strided = axis is not None and source.buffer and source.strides[axis] != 1
+        if is_strided and count >= FEWEST_READS * typical(source.size):
+            needed.add(source)
+            if source not in copies:
+                name = f"{source.name}.channels_last"
+                copy = copies[source] = Stage(source.shape, source.dtype, name, source.depth)
+                order = layouts.axis_order(source, range(len(source.shape)))
+                copy.lay_out(Buffer(name, copy.dtype, copy.size), order)
+                value = source[copy.axes]
+                before.append(
+                    Definition(copy, variables_of(copy.axes), copy.axes, value, item.origin)
+                )
+
+    def from_copy(source: Stage, at: Sequence[Index]) -> Expr:
+        return read(copies[source] if source in needed else source, at)
+
+    if needed:
+        item.value = Rewriter({}, from_copy)(item.value)
+        item.stage.element = item.stage.element and item.value
+    return [*before, item]
