@@ -11,6 +11,7 @@ from .ir.loops import Buffer, Kind, LoopProgram, Step
 from .passes.equal_dims import unify_dims
 from .passes.loop_merging import merge_loops
 from .passes.merging import merge_equal_ops
+from .passes.raising.replacing import raise_pieces
 from .passes.selection import Decision, select_kernels
 from .passes.simplify import fold_constants, transpose_products
 from .passes.trimming import trim_control_flow
@@ -39,7 +40,7 @@ def optimize(
     decisions: list[Decision] | None = None,
 ) -> Block:
     """The graph to lower. Its `fixed` inputs are the same from run to run."""
-    graph = select_kernels(graph, target, fixed, decisions)
+    graph = select_kernels(raise_pieces(graph, target), target, fixed, decisions)
     for graph_pass in GRAPH_PASSES:
         graph = graph_pass(graph)
     return graph

@@ -81,9 +81,12 @@ class Target:
     keeps_setup: bool = False  # It can keep what is computed from fixed weights between runs.
     # Two targets that differ only in these are one machine, and share their machine code.
     claims: tuple[Claim, ...] = field(default=(), compare=False, repr=False)
+    # Whether a failed run can be repeated, so that the compiler may rely on checked assumptions.
+    retries: bool = field(default=True, compare=False, repr=False)
 
     def without_retries(self) -> Target:
-        return replace(self, claims=tuple(claim for claim in self.claims if not claim.retries))
+        claims = tuple(claim for claim in self.claims if not claim.retries)
+        return replace(self, claims=claims, retries=False)
 
     def lanes(self, dtype: DType) -> int:
         """How many elements a vector holds. Narrow ones are computed in 32 bits."""

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ..compiler.ir.loops import Buffer, Kind, LoopProgram, Step
+from ..compiler.passes.raising.attention import is_assumption
 from ..compiler.passes.selection import Decision, Selected
 from ..compiler.pipeline import optimize, to_loops
 from ..compiler.schedule.fusion import Unit
@@ -88,6 +89,8 @@ class CompiledPlan(Plan):
             self.loops = loop_program(self, graph, target)
         chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))
         self.target, self.claims = target, {x for x in chosen if isinstance(x, Claim)}
+        assumes = any(map(is_assumption, all_ops(graph.ops)))
+        self._retries = assumes or any(claim.retries for claim in self.claims)
         self._buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )
@@ -107,11 +110,11 @@ class CompiledPlan(Plan):
         return self.for_target(self.target.without_retries())
 
     def _after_failure(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
-        """A check has failed, and nothing is written. Run again if a claim may be the cause.
+        """A check has failed, and nothing is written. Run again if a shortcut may be the cause.
 
         A tuned kernel may refuse values that the op allows, as Winograd's does an infinity.
         """
-        if any(claim.retries for claim in self.claims):
+        if self._retries:
             return self._without_retries.run(feed, scope)
         if self.communicates:
             raise Unexplained

@@ -46,5 +46,6 @@ def verified(graph_pass):
 @functools.cache
 def verify_every_pass():
     """From now on, in every plan of this process."""
+    pipeline.raise_pieces = verified(pipeline.raise_pieces)
     pipeline.select_kernels = verified(pipeline.select_kernels)
     pipeline.GRAPH_PASSES = tuple(map(verified, pipeline.GRAPH_PASSES))

@@ -143,6 +143,11 @@ def _first_candidate(
     return None, refusals
 
 
+def has_kernel(op: OperatorWithKernel, target: Target) -> bool:
+    """Whether a claim or a user's kernel applies to it, with no input taken to be fixed."""
+    return _first_candidate(op, target, lambda: [False] * len(op.inputs))[0] is not None
+
+
 def _hidden_kernel(op: OperatorWithKernel, place: str) -> str | None:
     """A claim on a composite would pass over the user's kernel for one of its parts."""
     parts = (x for x in all_ops([op]) if user_kernel(x, place))

@@ -47,7 +47,7 @@ class Einsum(CompositeOp):
 
     def decompose(self, *operands: Variable) -> Variable:
         require_dtype(self.type, "if", *operands)
-        labels, result = _parsed(self.equation, operands)
+        labels, result = parsed_equation(self.equation, operands)
         dtype = operands[0].dtype
         if len(operands) > 2:  # Halves would be rounded, and might overflow, between the products.
             operands = tuple(cast(x, computing_dtype(dtype)) for x in operands)
@@ -139,7 +139,7 @@ def tensordot(x: Operand, y: Operand, axes: int | Sequence[int | Sequence[int]] 
     return Tensordot(x_axes=axis_tuple(axes[0]), y_axes=axis_tuple(axes[1]))(x, y)
 
 
-def _parsed(equation: str, operands: Sequence[Variable]) -> tuple[list[str], str]:
+def parsed_equation(equation: str, operands: Sequence[Variable]) -> tuple[list[str], str]:
     """A label for each axis of each operand and of the result."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     given, what = left.split(","), f"einsum cannot apply {equation!r}"

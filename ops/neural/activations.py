@@ -16,8 +16,8 @@ from ..tensor.views import reshape
 from .options import as_real, float_inputs, require_choice, require_shape
 from .spatial import per_channel
 
-# GELU's approximation is x * sigmoid(_LINEAR * (x + _CUBIC * x**3)).
-_LINEAR, _CUBIC = math.sqrt(8 / math.pi), 0.044715
+# GELU's approximation is x * sigmoid(_LINEAR * (x + GELU_CUBIC * x**3)).
+_LINEAR, GELU_CUBIC = math.sqrt(8 / math.pi), 0.044715
 
 
 @register
@@ -104,7 +104,7 @@ class Gelu(CompositeOp):
         if self.approximate == "none":
             return 0.5 + 0.5 * erf(x * math.sqrt(0.5))
         # (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and does not cancel for negative u.
-        return sigmoid(x * (_LINEAR + _LINEAR * _CUBIC * (x * x)))
+        return sigmoid(x * (_LINEAR + _LINEAR * GELU_CUBIC * (x * x)))
 
     def decompose(self, x: Variable) -> Variable:
         require_choice(self.approximate, "approximate", "none", "tanh")
@@ -116,7 +116,7 @@ class Gelu(CompositeOp):
         if self.approximate == "none":
             slope = exp(-0.5 * (x * x)) * (2 * math.pi) ** -0.5
         else:
-            slope = gate * (1 - gate) * (_LINEAR + 3 * _LINEAR * _CUBIC * (x * x))
+            slope = gate * (1 - gate) * (_LINEAR + 3 * _LINEAR * GELU_CUBIC * (x * x))
         return g * (gate + x * slope)
 
 
