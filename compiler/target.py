@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from ..framework import OperatorWithKernel
 from ..framework.types.dims import Size, ceil_divide
 from ..framework.types.dtypes import DType
+from .ir.sizes import Classes, surely_at_most
 
 
 class Claim:
@@ -83,6 +84,8 @@ class Target:
     claims: tuple[Claim, ...] = field(default=(), compare=False, repr=False)
     # Whether a failed run can be repeated, so that the compiler may rely on checked assumptions.
     retries: bool = field(default=True, compare=False, repr=False)
+    # It may be only for some sizes of the named dims.
+    sizes: Classes = field(default=(), compare=False, repr=False)
 
     def without_retries(self) -> Target:
         claims = tuple(claim for claim in self.claims if not claim.retries)
@@ -108,7 +111,7 @@ class Target:
             return 1
         lanes, most = self.lanes(dtype), self.registers // 8
         if not isinstance(columns, int):
-            return most * lanes
+            return lanes if surely_at_most(columns, lanes) else most * lanes
 
         def time(vectors: int) -> float:  # A narrow tile loads more for each multiplication.
             return int(ceil_divide(columns, vectors * lanes)) * max(vectors + 0.25, 1.6)

@@ -84,6 +84,9 @@ class Recent(Generic[T]):
     def __init__(self, most: int) -> None:
         self._most, self._values = most, OrderedDict[Hashable, T]()
 
+    def values(self) -> list[T]:
+        return list(self._values.values())
+
     def find(self, key: Hashable) -> T | None:
         return self._values.get(key)
 

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ..compiler.ir.loops import Buffer, Kind, LoopProgram, Step
+from ..compiler.ir.sizes import Classes, assuming
 from ..compiler.passes.raising.attention import is_assumption
 from ..compiler.passes.selection import Decision, Selected
 from ..compiler.pipeline import optimize, to_loops
@@ -36,9 +37,9 @@ os.register_at_fork(  # Else a child could inherit the lock from a thread that i
 
 
 @contextmanager
-def compiling() -> Iterator[None]:
+def compiling(classes: Classes = ()) -> Iterator[None]:
     """One plan at a time."""
-    with _compile_lock, without_collector():
+    with _compile_lock, without_collector(), assuming(classes):
         yield
 
 
@@ -84,7 +85,7 @@ class CompiledPlan(Plan):
         fed: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(program, fetches, fed)
-        with compiling():
+        with compiling(target.sizes):
             graph = optimized_graph(self, target)
             self.loops = loop_program(self, graph, target)
         chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))

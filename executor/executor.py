@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from ..compiler.ir.sizes import Classes
 from ..framework import Program, Variable
 from ..framework.errors import ArgumentError
 from ..framework.hints.calls import checks_calls
@@ -13,12 +16,14 @@ from ..framework.program import require_program
 from ..framework.runtime.kernels import registrations
 from ..framework.runtime.place import CPUPlace, CUDAPlace, Place
 from ..framework.runtime.scope import Scope
+from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array
 from ..framework.types.shapes import as_int
 from .distributed.joint import JointPlan
 from .distributed.parallel import ParallelProgram
 from .feeds import as_feed, as_fetch_list, fed_names
 from .plan import Plan
+from .variants import Variants
 
 MOST_PLANS = 32  # for each program
 
@@ -108,17 +113,32 @@ class Executor:
         return plan
 
     def _new_plan(self, program: Program, fetches: Sequence[Variable], fed: frozenset[str]) -> Plan:
-        if self._driver and self.compile:
-            from .cuda.plan import CUDAPlan
-
-            return CUDAPlan(program, fetches, self._driver, self.tf32, self.return_numpy, fed)
-        if self._driver:
+        if self._driver and not self.compile:
             from .cuda.reference import CuPyPlan
 
             return CuPyPlan(program, fetches, self._driver, self.return_numpy, fed)
-        if self.compile:
-            from .cpu.host import host_target, own_cores
-            from .cpu.plan import NativePlan
+        if not self.compile:
+            return Plan(program, fetches, fed)
+        compiled = partial(self._compiled, program, fetches, fed)
+        # All ranks must run one schedule, whatever their shares of the batch.
+        if not isinstance(program, ParallelProgram) and symbols_of(
+            size for x in program.inputs() for size in x.shape
+        ):
+            variants = Variants(program, fetches, fed, compiled)
+            return compiled(()) if variants.communicates else variants
+        return compiled(())
 
-            return NativePlan(program, fetches, host_target(), self.threads or own_cores(), fed)
-        return Plan(program, fetches, fed)
+    def _compiled(
+        self, program: Program, fetches: Sequence[Variable], fed: frozenset[str], sizes: Classes
+    ) -> Plan:
+        if self._driver:
+            from .cuda.plan import CUDAPlan
+            from .cuda.target import cuda_target
+
+            settings = self._driver, self.tf32, self.return_numpy
+            return CUDAPlan(program, fetches, *settings, fed, replace(cuda_target(), sizes=sizes))
+        from .cpu.host import host_target, own_cores
+        from .cpu.plan import NativePlan
+
+        target = replace(host_target(), sizes=sizes)
+        return NativePlan(program, fetches, target, self.threads or own_cores(), fed)

@@ -46,13 +46,13 @@ class Plan:
         self.is_step = any(x.name in self.written and not x.update_in_test for x in self.states)
         self.communicates = any(map(communicates, self.ops))
         self.revision = program.global_block().revision
-        self._symbols = free_symbols(self.ops)
+        self.symbols = free_symbols(self.ops)
         self._conditional = [op for op in self.ops if op.requirements]
         self.feedable = frozenset(x.name for x in program.states() if x.feedable)
         self.defaults = {
             x.name: x.default
             for x in program.inputs()
-            if x.default is not None and (x in read or self._symbols & symbols_of(x.shape))
+            if x.default is not None and (x in read or self.symbols & symbols_of(x.shape))
         }
 
     @classmethod
@@ -70,10 +70,14 @@ class Plan:
         arrays = checked_feeds(self.program, self.with_defaults(feed))
         require_feeds(self.inputs, arrays, self.fetches)
         sizes = bind_dims(arrays)
-        for name in self._symbols - sizes.keys():
+        for name in self.symbols - sizes.keys():
             evaluate(symbol(name), sizes)
         check_requirements(self._conditional, sizes)
         return arrays, sizes
+
+    def variant_for(self, feed: Mapping[Any, Any]) -> Plan:
+        """The plan that runs such feeds. See `Variants`."""
+        return self
 
     def key(self, scope: Scope) -> int:
         return run_key(self.program.seed, scope.step if self.is_step else self.program.runs)

@@ -18,6 +18,7 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
+from verifying import plans_of
 
 import opgraph as og
 from opgraph.compiler.ir.loops import HostCall, all_steps
@@ -126,7 +127,7 @@ def judge(case):
     except AssertionError as error:
         return Outcome("wrong", str(error))
     built = [imported for _, imported in prepared._programs]
-    plans = [plan for imported in built for plan in imported.program.plans.values()]
+    plans = [plan for imported in built for plan in plans_of(imported.program)]
     steps = [step for plan in plans for step in all_steps(plan.loops.steps)]
     calls = frozenset(step.op.type for step in steps if isinstance(step, HostCall))
     return Outcome("passed", "", calls, frozenset().union(*(x.pinned for x in built)), bool(check))

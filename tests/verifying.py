@@ -3,6 +3,7 @@
 import functools
 
 from opgraph.compiler import pipeline
+from opgraph.executor.variants import Variants
 from opgraph.framework import Block
 from opgraph.framework.block import OpIds
 from opgraph.framework.context import building_with
@@ -49,3 +50,13 @@ def verify_every_pass():
     pipeline.raise_pieces = verified(pipeline.raise_pieces)
     pipeline.select_kernels = verified(pipeline.select_kernels)
     pipeline.GRAPH_PASSES = tuple(map(verified, pipeline.GRAPH_PASSES))
+
+
+def plans_of(program):
+    """Those that runs have made, with each variant by itself."""
+    plans = program.plans.values()
+    return [
+        x
+        for plan in plans
+        for x in (plan.compiled.values() if isinstance(plan, Variants) else [plan])
+    ]

@@ -27,6 +27,7 @@ from ...framework.types.dims import Shape, Size, product, symbol
 from ...framework.types.dtypes import (
     FLOAT32,
     FLOAT64,
+    INT32,
     INT64,
     Array,
     DType,
@@ -259,11 +260,8 @@ class StageBuilder:
         return stage
 
     def argsort(self, x: Stage, descending: bool) -> Stage:
-        def key(i: Indices) -> Expr:
-            found = _float_order(x[i]) if is_float(x.dtype) else cast(x[i], INT64)
-            return apply("bitwise_not", found) if descending else found
-
-        keys, stage = self.copy(self.compute(x.shape, key)), self.empty(x.shape, INT64)
+        keys = self.copy(self.compute(x.shape, lambda i: sort_key(x[i], descending)))
+        stage = self.empty(x.shape, INT64)
         self.regions[-1].items.append(Sorting(stage, keys, self.op))
         return stage
 
@@ -389,9 +387,14 @@ def _mix(key: Expr, value: Expr) -> Expr:
     return key
 
 
-def _float_order(x: Expr) -> Expr:
-    """An int64 that sorts like the float, with the two zeros equal and NaN last."""
-    highest = number(2**63 - 1, INT64)
-    size = cast(apply("abs", cast(x, FLOAT64)), INT64, "bitcast")
-    signed = apply("where", apply("less", x, number(0, x.dtype)), apply("negative", size), size)
-    return apply("where", apply("not_equal", x, x), highest, signed)
+def sort_key(x: Expr, descending: bool) -> Expr:
+    """An int64 that sorts like `x`. Of floats, the two zeros are equal and NaN is the largest."""
+    found = cast(x, INT64)
+    if is_float(x.dtype):
+        x, bits = widened(x), INT64 if x.dtype == FLOAT64 else INT32
+        size = cast(apply("abs", x), bits, "bitcast")
+        above_infinity = np.array(np.inf, x.dtype).view(bits).item() + 1
+        size = apply("minimum", size, number(above_infinity, bits))
+        is_negative = apply("less", x, number(0, x.dtype))
+        found = cast(apply("where", is_negative, apply("negative", size), size), INT64)
+    return apply("bitwise_not", found) if descending else found

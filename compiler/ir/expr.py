@@ -23,7 +23,8 @@ from ...framework import lowering
 from ...framework.lowering import Combiner
 from ...framework.types.dtypes import BOOL, FLOAT32, INT64, DType, converted, is_float, is_half
 from ...framework.types.dtypes import Number as PythonNumber
-from .index import Index, Loaded, Quotient, Remainder, Var, combine, typical
+from .index import Index, Loaded, Quotient, Remainder, Var, combine
+from .sizes import typical
 
 COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
@@ -37,8 +38,8 @@ COSTS = {
     **dict.fromkeys(("divide", "sqrt"), 6),
     **dict.fromkeys(("exp", "log", "log1p", "expm1", "tanh", "erf", "erfc"), 20),
     **dict.fromkeys(("floor_divide", "remainder", "fmod", "pow", "atan2"), 100),
-    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 100),
-    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 100),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan"), 40),
+    **dict.fromkeys(("sinh", "cosh", "asinh", "acosh", "atanh"), 40),
 }
 _FOLDED = frozenset(
     [*COMPARISONS, "add", "subtract", "multiply", "divide", "negative", "bitwise_and", "bitwise_or"]

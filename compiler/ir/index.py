@@ -11,14 +11,13 @@ of shape `[n, 512]` and reshaping it back asks for row `(512 * i + j) // 512`. S
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeAlias
 
 from ...framework.types import dims
-from ...framework.types.dims import Dim, Size, exact_quotient, is_at_most
+from ...framework.types.dims import Size, exact_quotient, is_at_most
 
 if TYPE_CHECKING:
     from .expr import Expr
@@ -26,20 +25,7 @@ if TYPE_CHECKING:
 Bound: TypeAlias = "Size | None"
 Atom: TypeAlias = "Var | Quotient | Remainder | Loaded"
 
-# Heuristics assume this for every named dim. They never look at the sizes of a run, since then the
-# bits of a result would depend on which shape a process happened to see first.
-TYPICAL_DIM = 64
 MOST_DIVISIONS = 32
-
-
-@functools.lru_cache(maxsize=4096)
-def typical(size: Size, dim: int = TYPICAL_DIM) -> int:
-    return dims.evaluate(size, dict.fromkeys(size.symbols, dim)) if isinstance(size, Dim) else size
-
-
-def few(size: Size) -> int:
-    """The size for a small batch, by which to judge whether there will be enough of something."""
-    return typical(size, 4)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,22 +5,30 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ...framework import Block, OperatorWithKernel, Variable
+from ...framework.liveness import all_ops
 from ...framework.rewrite import copy_op, rewrite
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size
 from ...framework.types.shapes import TensorType
+from ..ir.sizes import exact_sizes
 
 
 def unify_dims(source: Block) -> Block:
-    """Where ops need a fed dim to equal another size, use that size everywhere."""
+    """Where ops need a fed dim to equal another size, or the plan is for one size, use that."""
     fed = dims.symbols_of(size for x in source.inputs for size in x.shape)
-    known = equal_dims(source.ops, fed)
+    # A branch that is not taken may need other sizes, and would make no sense with these.
+    inner = (x for op in source.ops for block in op.blocks() for x in all_ops(block.ops))
+    tested = {name for op in inner for r in op.requirements for name in r.symbols}
+    exact = {name: size for name, size in exact_sizes().items() if name not in tested}
+    known = equal_dims(source.ops, fed, exact)
     return with_sizes(source, known) if known else source
 
 
-def equal_dims(ops: Sequence[OperatorWithKernel], fed: frozenset[str]) -> dict[str, Size]:
+def equal_dims(
+    ops: Sequence[OperatorWithKernel], fed: frozenset[str], given: Mapping[str, Size] | None = None
+) -> dict[str, Size]:
     """The size that `ops` need each of some `fed` dims to have, in terms of the others."""
-    known: dict[str, Size] = {}
+    known = dict(given or {})
     for requirement in (r for op in ops for r in op.requirements if r.relation == "=="):
         sides = [dims.substitute(side, known) for side in (requirement.left, requirement.right)]
         for size, other in (sides[::-1], sides):

@@ -24,7 +24,6 @@ from typing import TypeAlias
 
 from ...framework.context import Role
 from ...framework.types.dims import Size
-from ..ir.index import typical
 from ..ir.loops import (
     Buffer,
     ClaimedKernel,
@@ -37,6 +36,7 @@ from ..ir.loops import (
     Step,
     Wait,
 )
+from ..ir.sizes import typical
 from ..target import Target
 from .buffering import ControlNode, Node
 from .groups import EpilogueGroup, RowGroup

@@ -18,8 +18,9 @@ from dataclasses import replace
 from ...framework.types import dims
 from ...framework.types.dims import Size, ceil_divide, exact_quotient
 from ..ir import expr
-from ..ir.index import Index, Var, count_of, few, flatten, typical, unflatten
+from ..ir.index import Index, Var, count_of, flatten, unflatten
 from ..ir.loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Store, Sweep
+from ..ir.sizes import few, typical
 from ..target import Target
 from .nests import Nest, merged_loops, sums_too_many, with_reads_replaced
 

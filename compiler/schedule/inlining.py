@@ -18,8 +18,9 @@ from dataclasses import dataclass
 
 from ...framework import OperatorWithKernel
 from ..ir.expr import Checked, Guard, Read, Rewriter, cost_of, reads_of, walk
-from ..ir.index import Index, count_of, is_tangled, typical
+from ..ir.index import Index, count_of, is_tangled
 from ..ir.loops import ClaimedKernel
+from ..ir.sizes import typical
 from ..ir.stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 CHEAP = 5  # Up to this cost, computing a value again is no worse than storing and loading it.

@@ -16,8 +16,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..ir.expr import Expr, Read, Rewriter, read
-from ..ir.index import ZERO, Index, Remainder, Var, count_of, typical, variables_of
+from ..ir.index import ZERO, Index, Remainder, Var, count_of, variables_of
 from ..ir.loops import Buffer
+from ..ir.sizes import typical
 from ..ir.stages import Definition, Item, Product, Region, Stage
 from .nests import SHORTEST_LAST_AXIS
 

@@ -24,8 +24,9 @@ from ...framework.types.dims import Size, exact_quotient
 from ...framework.types.dtypes import FLOAT32, FLOAT64
 from ..ir import expr
 from ..ir.expr import Expr, Guard, Number, Read, Rewriter, cost_of
-from ..ir.index import Index, Loaded, Quotient, Var, count_of, few, flatten, typical, unflatten
+from ..ir.index import Index, Loaded, Quotient, Var, count_of, flatten, unflatten
 from ..ir.loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
+from ..ir.sizes import few, surely_at_most, typical
 
 SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
 SHORTEST_LAST_AXIS = 8
@@ -57,7 +58,7 @@ class Nest:
 
     @property
     def is_small(self) -> bool:
-        return isinstance(self.work, int) and self.work <= 8 * SMALL
+        return surely_at_most(self.work, 8 * SMALL)
 
     @cached_property
     def accesses(self) -> list[tuple[Buffer, Index]]:
@@ -126,7 +127,7 @@ class Nest:
 
 
 def sums_too_many(terms: Size) -> bool:
-    return not dims.is_at_most(terms, MOST_SUMMED_ROWS)
+    return not surely_at_most(terms, MOST_SUMMED_ROWS)
 
 
 def without_divisions(nest: Nest) -> Nest:
@@ -160,7 +161,7 @@ def with_borders_apart(nest: Nest) -> list[Nest]:
                 margin[step < 0] = max(margin[step < 0], -least)
             case _:
                 return [nest]
-    if not all(dims.is_at_most(sum(margin), var.extent) for var, margin in margins.items()):
+    if not all(surely_at_most(sum(margin), var.extent) for var, margin in margins.items()):
         return [nest]
 
     def narrowed(nest: Nest, var: Var, part: Var, index: Index) -> Nest:
@@ -252,7 +253,7 @@ def _typical_strides(index: Index) -> dict[Var, float]:
 def reduced_over(combiner: Combiner, variables: Sequence[Var], value: Expr) -> Expr:
     """`value` combined over loops of its own. A float32 sum that may be long runs in float64."""
     count, dtype = count_of(variables), value.dtype
-    if dtype == FLOAT32 and combiner == "add" and not dims.is_at_most(count, 128):
+    if dtype == FLOAT32 and combiner == "add" and not surely_at_most(count, 128):
         value = expr.cast(value, FLOAT64)
     for var in reversed(variables):
         value = expr.reduction(combiner, var, value)
@@ -266,7 +267,7 @@ def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
     kept = [var for var in nest.variables if var in store.index.variables]
     reduced = [var for var in nest.variables if var not in kept]
     width, depth = count_of(kept), count_of(reduced)
-    if kept and dims.is_at_most(width, 4) and typical(depth) > 8 * SMALL and len(reduced) > 1:
+    if kept and surely_at_most(width, 4) and typical(depth) > 8 * SMALL and len(reduced) > 1:
         # So few rows would leave threads idle, so the outermost reduced loop is cut up instead.
         others = (var for var in nest.variables if var is not reduced[0])
         nest = replace(nest, variables=(reduced[0], *others))
@@ -277,7 +278,7 @@ def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
     elif (
         not leads
         or nest.is_small
-        or dims.is_at_most(depth, 32)
+        or surely_at_most(depth, 32)
         or (typical(depth) <= 64 and typical(width) >= 4 * SMALL)
     ):
         value = reduced_over(combiner, reduced, store.value)

@@ -19,15 +19,16 @@ from ...framework.types import dims
 from ...framework.types.dims import Size, ceil_divide, exact_quotient, is_at_most
 from ..ir import expr
 from ..ir.expr import Read, Rewriter
-from ..ir.index import ZERO, Index, Var, count_of, flatten, typical, unflatten, variables_of
+from ..ir.index import ZERO, Index, Var, count_of, flatten, unflatten, variables_of
 from ..ir.loops import Buffer, Contraction, Kind, Store
+from ..ir.sizes import surely_at_most, typical
 from ..ir.stages import Product
 from ..target import Target
 from .nests import SHORTEST_LAST_AXIS, Nest, memory_order, reduced_over
 from .transposes import tiled
 
 WIDEST_IN_PLACE = 512  # Rows of b that lie more bytes apart than this crowd few cache sets.
-ENOUGH_TILES = 16
+ENOUGH_TILES, PER_TILE = 16, 192 * 128
 LEAST_PER_PART = 1024
 SMALL_RESULT = 8192
 
@@ -136,7 +137,7 @@ class _MatrixForm:
         terms, batch, inner = self.index(x).terms, self.batches.flat, self.inner
         if terms.keys() <= {batch, own.flat, inner.flat} and is_at_most(0, terms.get(batch, 0)):
             for fast, slow in ((inner.flat, own.flat), (own.flat, inner.flat)):
-                if terms.get(fast) == 1 and is_at_most(fast.extent, terms.get(slow, 0)):
+                if terms.get(fast) == 1 and surely_at_most(fast.extent, terms.get(slow, 0)):
                     return x
         by_columns = memory_order([*own.variables, *inner.variables], [x])[-1] in own.variables
         return self._copied(x, inner, own) if by_columns else self._copied(x, own, inner)
@@ -199,10 +200,10 @@ def _is_better_turned(product: Product, a: Read, b: Read) -> bool:
         return False
     ((row,), (column,)), size = own, product.stage.size
     return (
-        is_at_most(size, SMALL_RESULT)
-        and is_at_most(2 * column.extent, row.extent)
+        surely_at_most(size, SMALL_RESULT)
+        and surely_at_most(2 * column.extent, row.extent)
         and a.at[0].stride(row) == 1
-        and not is_at_most(count_of(product.inner), size)
+        and not surely_at_most(count_of(product.inner), size)
     )
 
 
@@ -218,9 +219,12 @@ def _column_order(variables: list[Var], b: Read) -> list[Var]:
 def _parts(batch: Var, row: Var, column: Var, inner: Var) -> Size:
     """Into how many parts to cut a long sum, when the result alone is too small to share out."""
     result = count_of([batch, row, column])
-    if not isinstance(result, int) or typical(inner.extent) < 2 * LEAST_PER_PART:
+    if (
+        not surely_at_most(result, ENOUGH_TILES * PER_TILE)
+        or typical(inner.extent) < 2 * LEAST_PER_PART
+    ):
         return 1
-    wanted = ENOUGH_TILES // ceil_divide(result, 192 * 128)
-    if is_at_most(wanted, 3):  # Then parts are not worth losing the epilogue.
+    wanted = ENOUGH_TILES // max(-(-typical(result) // PER_TILE), 1)
+    if wanted <= 3:  # Then parts are not worth losing the epilogue.
         return 1
     return dims.minimum(wanted, dims.maximum(inner.extent // LEAST_PER_PART, 1))

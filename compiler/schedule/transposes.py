@@ -11,11 +11,12 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
-from ...framework.types.dims import exact_quotient, is_at_most
+from ...framework.types.dims import ceil_divide
 from ..ir import expr
 from ..ir.expr import Expr, Guard, Read, reads_of, walk
-from ..ir.index import Var, count_of, flatten, typical, unflatten
+from ..ir.index import Var, count_of, flatten, unflatten
 from ..ir.loops import TILE, Buffer, Store
+from ..ir.sizes import surely_at_most, typical
 from .nests import Nest, with_reads_replaced
 
 FEWEST_ELEMENTS = 1024
@@ -25,7 +26,7 @@ STRIPE = 16  # One row of a transposing copy takes whole cache lines of this man
 def tiled(nest: Nest, along_source: Sequence[Var], along_target: Sequence[Var]) -> Nest | None:
     """A copy in the form for tiles, given the loops that run through each side contiguously."""
     source, target = Var(count_of(along_source)), Var(count_of(along_target))
-    fills_tiles = all(is_at_most(TILE, var.extent) for var in (source, target))
+    fills_tiles = all(surely_at_most(TILE, var.extent) for var in (source, target))
     if nest.store.buffer.dtype.itemsize != 4 or not fills_tiles:
         return None
     binding = unflatten(source.index, along_source) | unflatten(target.index, along_target)
@@ -34,10 +35,14 @@ def tiled(nest: Nest, along_source: Sequence[Var], along_target: Sequence[Var]) 
     reads_in_order = all(read.at[0].stride(source) == 1 for read in nest.store.reads)
     if nest.store.index.stride(target) != 1 or not reads_in_order:
         return None
-    stripes = exact_quotient(source.extent, STRIPE)
-    if stripes is None or stripes == 1 or is_at_most(target.extent, 4 * STRIPE):
+    width = STRIPE * (16 if surely_at_most(target.extent, 4 * STRIPE) else 1)
+    if not surely_at_most(width + 1, source.extent):
         return nest
-    return nest.split(source, STRIPE, stripes)
+    # The last stripe overlaps the one before it, which does a copy no harm.
+    stripe, within = Var(ceil_divide(source.extent, width)), Var(width)
+    overlap = (stripe.index + 1) // stripe.extent * (stripe.extent * width - source.extent)
+    binding = {source: flatten([stripe, within]) - overlap}
+    return nest.rewritten([*others, stripe, within, target], binding)
 
 
 def with_the_grain(nest: Nest, copies: dict[Hashable, Buffer]) -> list[Nest]:
@@ -63,7 +68,7 @@ def _transposing_copy(read: Read, loops: list[Var], reader: Nest) -> Nest | None
     if typical(count_of(loops)) < FEWEST_ELEMENTS or loops[-1] is not reader.variables[-1]:
         return None
     run: list[Var] = []  # the loops that walk the source contiguously, until there are enough
-    while not is_at_most(TILE, count_of(run)):
+    while not surely_at_most(TILE, count_of(run)):
         following = [
             var for var in loops if read.at[0].terms[var] == count_of(run) and var not in run
         ]

@@ -26,7 +26,7 @@ from ...ops.reduce.reduction import ReduceOp
 from ...ops.tensor.creation import Full
 from ...ops.tensor.indexed import IndexedOp
 from ...ops.tensor.views import Reshape, slice_axis
-from ..ir.index import typical
+from ..ir.sizes import typical
 from .placement import PARTIAL, WHOLE, Batch, Placement, Rows
 
 Placed: TypeAlias = dict[Placement, Variable]  # one value, in each placement that is at hand

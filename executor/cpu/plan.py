@@ -60,7 +60,7 @@ class _Session:
 
 
 class NativePlan(CompiledPlan):
-    """Compiled once, for every size of the named dims."""
+    """Compiled once, for every size of the named dims that is in its target's classes."""
 
     team = Team()
 
@@ -73,7 +73,7 @@ class NativePlan(CompiledPlan):
         fed: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(program, fetches, target, fed)
-        with compiling():
+        with compiling(target.sizes):
             self.assembly = Assembly(self.loops, target, self.is_step)
             self._setup = self.loops.setup and Assembly(self.loops.setup, target, False)
         self._threads, self._workspace = threads, GuardedWorkspace if is_guarded() else Workspace

@@ -7,19 +7,21 @@ import math
 from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.context import dtype_or_default
 from ...framework.errors import ArgumentError, ShapeError
-from ...framework.types.dims import Shape, Size
+from ...framework.types.dims import Shape, Size, is_at_most
 from ...framework.types.dtypes import FLOAT32, FLOAT64, INT64, DType, DTypeLike, as_dtype
 from ...framework.types.shapes import ShapeLike, SizeLike, as_shape, as_size
 from ..math.exponential import log, sqrt
 from ..math.trigonometry import cos
 from ..operands import Operand, as_float, as_variable, promoted, require_dtype
+from ..reduce.cumulative import cumsum
 from ..reduce.ordering import argmax, argsort, topk
-from ..reduce.reduction import sum
+from ..reduce.reduction import max, sum
+from ..reduce.searching import searchsorted
 from .axes import unsqueeze
 from .checks import check
 from .creation import as_number, cast, zeros_like
 from .random import rand
-from .views import expand, stretched
+from .views import expand, slice_axis, stretched
 
 
 class DrawOp(CompositeOp):
@@ -190,6 +192,7 @@ class Multinomial(DrawOp):
     """Positions along the last axis, drawn in proportion to their weights.
 
     Each position waits for an exponential time whose rate is its weight, and the first ones win.
+    Many draws with replacement are looked up in the running sum of the weights instead.
     """
 
     type = "multinomial"
@@ -205,6 +208,12 @@ class Multinomial(DrawOp):
         needed = 1 if self.replacement else self.count
         enough = sum(weights > 0, -1, keepdims=True) >= needed
         weights = check(weights, enough, "a row has fewer than {0} weights above 0", needed)
+        if self.replacement and not is_at_most(self.count, 1):
+            weights = cast(weights, FLOAT64)
+            sums = cumsum(weights / max(weights, -1, keepdims=True), -1)
+            total = slice_axis(sums, sums.ndim - 1, sums.shape[-1] - 1, 1)
+            draws = rand((*sums.shape[:-1], self.count), FLOAT64)
+            return searchsorted(sums, draws * total, right=True)
         if self.replacement:
             shape = (*weights.shape[:-1], self.count, weights.shape[-1])
             weights = expand(unsqueeze(weights, -2), shape)

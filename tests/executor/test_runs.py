@@ -30,11 +30,13 @@ def test_a_bad_index_is_one_error_on_both_paths_and_changes_nothing(program, loo
     assert (scope.step, scope[counter]) == (1, 1)
 
 
-def test_a_new_size_compiles_nothing(program):
+def test_a_new_size_of_the_same_class_compiles_nothing(program):
     x = og.data("x", ["batch", "width"], "float32")
     y = og.sum(og.softmax(x @ og.transpose(x, [1, 0])))
     exe = og.Executor()
     exe.run(program, {"x": np.ones((2, 3))}, [y])
+    exe.run(program, {"x": np.ones((50, 3))}, [y])
+    exe.run(program, {"x": np.ones((50, 1))}, [y])
     with mock.patch.object(jit, "load", side_effect=AssertionError("compiled again")):
         for batch in range(100):
             (found,) = exe.run(program, {"x": np.ones((batch, batch % 7))}, [y])

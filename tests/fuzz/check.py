@@ -9,7 +9,7 @@ from unittest import mock
 
 import numpy as np
 from op_table.harness import op_types
-from verifying import verify_every_pass
+from verifying import plans_of, verify_every_pass
 
 import opgraph as og
 from opgraph.executor.cpu import host
@@ -58,7 +58,7 @@ def check(sketch, gpu=None):
             if not (number or gpu or isinstance(found, og.Error)):
                 tally.update(f"op {name}" for name in op_types(step.plan.ops))
                 check_gradients(step, made.derivatives * made.is_smooth, tally)
-    plans = [plan for plan in made.program.plans.values() if hasattr(plan, "loops")]
+    plans = [plan for plan in plans_of(made.program) if hasattr(plan, "loops")]
     tally["programs with a setup"] = int(any(plan.loops.setup for plan in plans))
     tally["programs with Winograd's method"] = int(any(plan.claims for plan in plans))
     return tally

@@ -13,7 +13,8 @@ from dataclasses import replace
 
 from ....compiler.ir.builder import StageBuilder
 from ....compiler.ir.expr import Expr, apply, cast, number, position
-from ....compiler.ir.index import ZERO, Index, Var, as_index, count_of, typical
+from ....compiler.ir.index import ZERO, Index, Var, as_index, count_of
+from ....compiler.ir.sizes import surely_at_most, typical
 from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
 from ....framework.liveness import all_ops
@@ -26,7 +27,7 @@ from ....ops.tensor.random import Rand
 from ..codegen.attention.backward import AttendAdjoints
 from ..codegen.attention.blocks import MOST_QUERIES
 from ..codegen.attention.forward import Attend
-from ..codegen.functions import both, equal, less, multiply, subtract, where
+from ..codegen.functions.terms import both, equal, less, multiply, subtract, where
 from ..codegen.strips import ROWS
 
 FEWEST_QUERIES = 8  # Fewer do not pay for packing the keys.
@@ -48,8 +49,8 @@ def _refusal(op: AttentionOp) -> str | None:
         return f"it needs a fixed number of features, from {FEWEST_FEATURES} to {MOST_FEATURES}"
     if typical(query.shape[-2]) < FEWEST_QUERIES:
         return f"it needs {FEWEST_QUERIES} queries"
-    if isinstance(keys := key.shape[-2], int) and keys < FEWEST_KEYS:
-        return f"it needs {FEWEST_KEYS} keys, or a named number of them"
+    if surely_at_most(key.shape[-2], FEWEST_KEYS - 1):
+        return f"it needs {FEWEST_KEYS} keys"
     return "an input is empty" if any(0 in x.shape for x in op.inputs) else None
 
 

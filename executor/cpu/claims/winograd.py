@@ -18,7 +18,8 @@ import numpy as np
 from ....compiler.ir import expr
 from ....compiler.ir.builder import StageBuilder
 from ....compiler.ir.expr import Expr, apply, number
-from ....compiler.ir.index import Index, typical
+from ....compiler.ir.index import Index
+from ....compiler.ir.sizes import typical
 from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
 from ....framework.lowering import Indices

@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from ....compiler.ir.expr import loaded_values
-from ....compiler.ir.index import Var, typical
+from ....compiler.ir.index import Var
 from ....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
+from ....compiler.ir.sizes import typical
 from ....framework.types import dims
 from ....framework.types.dims import Size, ceil_divide, evaluate
 from ....framework.types.dtypes import INT64

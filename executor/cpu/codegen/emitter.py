@@ -17,7 +17,7 @@ from ....framework.types.dims import Dim, Size
 from ....framework.types.dtypes import INT64, is_half
 from ..runtime.driver import FAILED
 from . import arithmetic, halves
-from .functions import expansion_of
+from .functions.expansions import expansion_of, needs_library
 from .llvm import Function, Value, constant, element_of, stored_element, vector
 
 
@@ -237,7 +237,7 @@ class Emitter:
             case Apply():
                 operands = [self._widened(operand, x) for operand in x.operands]
                 if expansion := expansion_of(x):
-                    return self._widened(expansion, x)
+                    return self._expanded(x, expansion, operands)
                 return arithmetic.apply(self.f, x.function, x.operands[-1].dtype, operands)
             case Guard():
                 return self._guard(x)
@@ -245,6 +245,17 @@ class Emitter:
                 return self._reduction(x)
         assert isinstance(x, Checked)
         return self._checked(x)
+
+    def _expanded(self, x: Apply, expansion: Expr, operands: list[Value]) -> Value:
+        f, found = self.f, self._widened(expansion, x)
+        if (condition := needs_library(x)) is None:
+            return found
+        result, is_beyond = f.cell(found), self._widened(condition, x)
+        with f.when(f.any(is_beyond)):
+            result.set(
+                f.select(is_beyond, arithmetic.apply(f, x.function, x.dtype, operands), found)
+            )
+        return result.get()
 
     def _guard(self, x: Guard) -> Value:
         f, otherwise = self.f, self._widened(x.otherwise, x)

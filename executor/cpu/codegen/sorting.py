@@ -1,47 +1,192 @@
-"""Emits the stable sort of rows of int64 keys: a bottom-up merge sort of their positions."""
+"""Emits the stable order of rows of int64 keys: all of it, or only its first positions.
+
+A row's keys go into a list of candidates, each with its position. When the list is full it is
+sorted and cut, and from then on only keys below the last that was kept get in. So selecting a few
+of many costs little more than reading them. A short list is sorted by insertion, and a long one by
+radix, on as many bytes as its keys differ in.
+"""
 
 from __future__ import annotations
 
-from ....compiler.ir.loops import Buffer, Kind, Sort
-from ....framework.types import dims
-from ....framework.types.dims import Size, ceil_divide
-from ....framework.types.dtypes import INT64
-from .emitter import Emitter
-from .llvm import Function, Value
+from dataclasses import dataclass
+from typing import ClassVar
 
-CHUNK_KEYS = 1024
+from ....compiler.ir import expr
+from ....compiler.ir.expr import Expr, Read
+from ....compiler.ir.index import Var, flatten
+from ....compiler.ir.loops import Buffer, ClaimedKernel, Kind, Sort
+from ....framework.types import dims
+from ....framework.types.dims import Shape, Size, ceil_divide
+from ....framework.types.dtypes import INT64
+from .emitter import Emitter, Lanes
+from .llvm import Value, constant, vector
+
+CHUNK_KEYS = 4096
+LONGEST_INSERTED = 40
+SCANNED = 16  # keys at once
+HIGHEST = 2**63 - 1
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    """For each `row`, the `position`s of the least keys, by their `rank`."""
+
+    name: ClassVar[str] = "selection"
+    operations: ClassVar[Size] = 0
+
+    row: Var
+    position: Var
+    rank: Var
+
+    @property
+    def extents(self) -> Shape:
+        return self.row.extent, self.position.extent, self.rank.extent
+
+    def emit(self, emitter: Emitter, kernel: ClaimedKernel) -> Size:
+        return _SortEmitter(emitter, self).emit(kernel.operands["key"], kernel.results["order"])
 
 
 def emit_sort(e: Emitter, kernel: Sort) -> Size:
     """Gives the number of chunks."""
-    f, length = e.f, e.size(kernel.length)
-    per_chunk = ceil_divide(CHUNK_KEYS, dims.maximum(kernel.length, 1))
-    spare = e.argument(Buffer("spare", INT64, kernel.length, Kind.SCRATCH))
-    first = f.mul(e.chunk, e.limit(per_chunk))
-    with f.loop(first, f.min(f.add(first, e.limit(per_chunk)), e.limit(kernel.rows))) as row:
-        keys, order = (e.address(b, f.mul(row, length)) for b in (kernel.keys, kernel.order))
-        with f.loop(0, length) as at:
-            f.store(at, f.offset(order, "i64", at), 8)
-        run = f.cell(1)
-        with f.forever() as done:  # Two passes a turn, so that the result ends where it began.
-            f.jump(done, f.compare("sge", run.get(), length))
-            _merge_runs(f, keys, order, spare, length, run.get())
-            _merge_runs(f, keys, spare, order, length, f.mul(run.get(), 2))
-            run.set(f.mul(run.get(), 4))
-    return ceil_divide(kernel.rows, per_chunk)
+    loops = Select(Var(kernel.rows), Var(kernel.length), Var(kernel.length))
+    key = expr.read(kernel.keys, [flatten([loops.row, loops.position])])
+    return _SortEmitter(e, loops).emit(
+        key, expr.read(kernel.order, [flatten([loops.row, loops.rank])])
+    )
 
 
-def _merge_runs(
-    f: Function, keys: Value, source: Value, target: Value, length: Value, run: Value
-) -> None:
-    with f.loop(0, length, f.mul(run, 2)) as start:
-        middle, end = (f.min(f.add(start, f.mul(run, count)), length) for count in (1, 2))
-        left, right = f.cell(start), f.cell(middle)
-        with f.loop(start, end) as at:
-            heads = [f.word(source, f.min(side.get(), f.sub(end, 1))) for side in (left, right)]
-            in_order = f.compare("sle", *(f.word(keys, head) for head in heads))
-            preferred = f.binary("or", in_order, f.compare("sge", right.get(), end))
-            takes_left = f.binary("and", preferred, f.compare("slt", left.get(), middle))
-            f.store(f.select(takes_left, *heads), f.offset(target, "i64", at), 8)
-            left.set(f.select(takes_left, f.add(left.get(), 1), left.get()))
-            right.set(f.select(takes_left, right.get(), f.add(right.get(), 1)))
+class _SortEmitter:
+    """A list is an array of pairs: a key, and its position."""
+
+    def __init__(self, e: Emitter, loops: Select) -> None:
+        self._e, self._f, self._loops = e, e.f, loops
+        length, wanted = loops.position.extent, loops.rank.extent
+        self._full = dims.minimum(length, dims.maximum(4 * wanted, LONGEST_INSERTED - SCANNED))
+        pairs = 2 * (self._full + SCANNED)
+        self._list, self._spare = (
+            e.f.cell(e.argument(Buffer(name, INT64, pairs, Kind.SCRATCH)))
+            for name in ("list", "spare")
+        )
+
+    def emit(self, key: Expr, order: Read) -> Size:
+        e, f, loops = self._e, self._f, self._loops
+        length, wanted = e.size(loops.position.extent), e.size(loops.rank.extent)
+        per_chunk = ceil_divide(CHUNK_KEYS, dims.maximum(loops.position.extent, 1))
+        first = f.mul(e.chunk, e.limit(per_chunk))
+        stop = f.min(f.add(first, e.limit(per_chunk)), e.limit(loops.row.extent))
+        with (
+            f.when(f.compare("sgt", wanted, 0)),
+            f.loop(first, stop) as row,
+            e.scope({loops.row: row}),
+        ):
+            e.hoist([key], order.at)
+            count, limit = f.cell(0), f.cell(HIGHEST)
+            with f.loop(0, length, SCANNED) as start:
+                count.set(self._take_in(key, start, count.get(), limit.get()))
+                is_last = f.compare("sge", f.add(start, SCANNED), length)
+                with f.when(
+                    f.binary("or", is_last, f.compare("sge", count.get(), e.size(self._full)))
+                ):
+                    self._sort(count.get())
+                    count.set(wanted)
+                    limit.set(f.sub(self._key(self._list.get(), f.sub(wanted, 1)), 1))
+            with f.loop(0, wanted) as rank, e.scope({loops.rank: rank}):
+                e.store(order.source, order.at[0], f.extract(self._pair(self._list.get(), rank), 1))
+        return ceil_divide(loops.row.extent, per_chunk)
+
+    def _at(self, pairs: Value, index: Value) -> Value:
+        return self._f.offset(pairs, "<2 x i64>", index)
+
+    def _pair(self, pairs: Value, index: Value) -> Value:
+        return self._f.load(self._at(pairs, index), "i64", 2, 16)
+
+    def _key(self, pairs: Value, index: Value) -> Value:
+        return self._f.load(self._at(pairs, index), "i64", 1, 8)
+
+    def _take_in(self, key: Expr, start: Value, count: Value, limit: Value) -> Value:
+        """Append those of the next keys that are not above `limit`, and give the new count."""
+        e, f, position = self._e, self._f, self._loops.position
+        left = f.min(f.sub(e.size(position.extent), start), SCANNED)
+        keys, total = f.cell(constant(HIGHEST, "i64", SCANNED)), f.cell(count)
+        inside = f.compare("sgt", f.splat(left, SCANNED), vector(range(SCANNED), "i64"))
+        for predicate, mask in (("eq", None), ("ne", inside)):
+            with (
+                f.when(f.compare(predicate, left, SCANNED)),
+                e.scope({position: start}, Lanes(position, SCANNED, mask)),
+            ):
+                keys.set(f.splat(e.value(key), SCANNED))
+        with f.when(f.any(f.compare("sle", keys.get(), f.splat(limit, SCANNED)))):
+            f.store(keys.get(), held := f.local(keys.first.type))
+            with f.loop(0, left) as lane:
+                found = f.word(held, lane)
+                f.store(
+                    f.pack([found, f.add(start, lane)]), self._at(self._list.get(), total.get()), 16
+                )
+                total.set(
+                    f.add(total.get(), f.convert("zext", f.compare("sle", found, limit), "i64"))
+                )
+        return total.get()
+
+    def _sort(self, count: Value) -> None:
+        f = self._f
+        with f.when(f.compare("sle", count, LONGEST_INSERTED)):
+            self._by_insertion(self._list.get(), count)
+        with f.when(f.compare("sgt", count, LONGEST_INSERTED)):
+            self._by_radix(count)
+
+    def _by_insertion(self, pairs: Value, count: Value) -> None:
+        f = self._f
+        with f.loop(1, count) as index:
+            pair, gap = self._pair(pairs, index), f.cell(index)
+            with f.forever() as found:
+                before = f.sub(gap.get(), 1)
+                f.jump(found, f.compare("slt", before, 0))
+                f.jump(found, f.compare("sle", self._key(pairs, before), f.extract(pair, 0)))
+                f.store(self._pair(pairs, before), self._at(pairs, gap.get()), 16)
+                gap.set(before)
+            f.store(pair, self._at(pairs, gap.get()), 16)
+
+    def _by_radix(self, count: Value) -> None:
+        """From the lowest byte of each key's distance from the least, up to the highest in use."""
+        f = self._f
+        least, most = f.cell(HIGHEST), f.cell(-HIGHEST - 1)
+        with f.loop(0, count) as index:
+            key = self._key(self._list.get(), index)
+            least.set(f.min(key, least.get()))
+            most.set(f.max(key, most.get()))
+        left, shift = f.cell(f.sub(most.get(), least.get())), f.cell(0)
+        with f.forever() as done:
+            f.jump(done, f.compare("eq", left.get(), 0))
+            source, target = self._list.get(), self._spare.get()
+            self._by_byte(source, target, count, least.get(), shift.get())
+            self._list.set(target)
+            self._spare.set(source)
+            left.set(f.binary("lshr", left.get(), 8))
+            shift.set(f.add(shift.get(), 8))
+
+    def _by_byte(
+        self, source: Value, target: Value, count: Value, least: Value, shift: Value
+    ) -> None:
+        """Count each value of the byte, turn the counts into starts, and hand out the pairs."""
+        f = self._f
+        table = f.local("[256 x i64]")
+
+        def counted(index: Value) -> Value:
+            byte = f.binary(
+                "and", f.binary("lshr", f.sub(self._key(source, index), least), shift), 255
+            )
+            before = f.word(table, byte)
+            f.store(f.add(before, 1), f.offset(table, "i64", byte), 8)
+            return before
+
+        with f.loop(0, 256, 8) as byte:
+            f.store(constant(0, "i64", 8), f.offset(table, "i64", byte), 8)
+        with f.loop(0, count) as index:
+            counted(index)
+        start = f.cell(0)
+        with f.loop(0, 256) as byte:
+            size = f.word(table, byte)
+            f.store(start.get(), f.offset(table, "i64", byte), 8)
+            start.set(f.add(start.get(), size))
+        with f.loop(0, count) as index:
+            f.store(self._pair(source, index), self._at(target, counted(index)), 16)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from ....compiler.ir import expr
 from ....compiler.ir.expr import Read, Reduction, Rewriter, cost_of, walk
-from ....compiler.ir.index import ZERO, Loaded, Var, count_of, typical
+from ....compiler.ir.index import ZERO, Loaded, Var, count_of
 from ....compiler.ir.loops import CHUNK, RowKernel, Store, Sweep
+from ....compiler.ir.sizes import typical
 from ....framework.types.dims import Dim, Size, is_at_most, symbol
 from ....framework.types.dtypes import FLOAT32, FLOAT64, DType
 from . import arithmetic

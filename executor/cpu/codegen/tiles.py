@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from contextlib import ExitStack
 
-from ....compiler.ir.index import Var, typical
+from ....compiler.ir.index import Var
 from ....compiler.ir.loops import TILE, Sweep
+from ....compiler.ir.sizes import typical
 from ....framework.types.dtypes import FLOAT32
 from .emitter import Emitter, Lanes
 from .llvm import Function, Value

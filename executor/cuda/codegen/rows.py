@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ....compiler.ir.expr import Expr, Reduction, walk
-from ....compiler.ir.index import Index, Loaded, count_of, typical
+from ....compiler.ir.index import Index, Loaded, count_of
 from ....compiler.ir.loops import CHUNK, Buffer, Kind, RowKernel, Sweep
+from ....compiler.ir.sizes import typical
 from ....compiler.target import Target
 from ....framework.types import dims
 from ....framework.types.dims import Size, ceil_divide

@@ -7,8 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from ....compiler.ir.expr import Expr, Guard, Read, Reduction
-from ....compiler.ir.index import Index, Var, count_of, typical
+from ....compiler.ir.index import Index, Var, count_of
 from ....compiler.ir.loops import Buffer, Store, Sweep
+from ....compiler.ir.sizes import typical
 from ....framework.lowering import Combiner
 from ....framework.types.dims import Size, exact_quotient, is_at_most
 from ....framework.types.dtypes import FLOAT32, FLOAT64, DType

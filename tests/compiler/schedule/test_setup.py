@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+from verifying import plans_of
 
 import opgraph as og
 from opgraph.compiler.ir.loops import Contraction
@@ -53,7 +54,7 @@ def test_only_the_product_is_left_for_each_run(model, setups):
     for _ in range(3):
         assert predict(model) == expected(model.scope["w"])
     og.Executor().run(model, {"x": X[:2]}, ["y"])
-    (plan,) = model.plans.values()
+    (plan,) = plans_of(model)
     assert setups == [plan.loops.setup]
     assert [type(step) for step in plan.loops.steps] == [Contraction]
 
@@ -147,5 +148,5 @@ def test_a_long_reduction_of_a_weight_is_in_the_setup(setups):
         w = og.create_parameter([300, 400], initializer=0.5)
         y = og.data("x", ["n"]) * og.sum(w)
     assert og.Executor().run(program, {"x": [1.0, 2.0]}, [y])[0].tolist() == [60_000, 120_000]
-    (plan,) = program.plans.values()
+    (plan,) = plans_of(program)
     assert setups == [plan.loops.setup] and len(plan.loops.steps) == 1

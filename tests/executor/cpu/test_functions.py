@@ -1,10 +1,9 @@
-"""The float32 functions that are written out inline, against float64."""
+"""The functions that are written out inline, against wider floats."""
 
 import math
 
 import numpy as np
 import pytest
-from scipy import special
 
 import opgraph as og
 
@@ -15,36 +14,71 @@ FUNCTIONS = {
     "log": (np.log, 1.5),
     "log1p": (np.log1p, 3),
     "tanh": (np.tanh, 2),
-    "erf": (special.erf, 2),
-    "erfc": (special.erfc, 8),
+    "erf": (np.vectorize(math.erf), 2),
+    "erfc": (np.vectorize(math.erfc), 8),
+    "sin": (np.sin, 2),
+    "cos": (np.cos, 2),
+    "tan": (np.tan, 4),
+    "asin": (np.arcsin, 4),
+    "acos": (np.arccos, 4),
+    "atan": (np.arctan, 3),
+    "sinh": (np.sinh, 3),
+    "cosh": (np.cosh, 3),
+    "asinh": (np.arcsinh, 4),
+    "acosh": (np.arccosh, 4),
+    "atanh": (np.arctanh, 4),
 }
-TINY, LARGEST = np.finfo(np.float32).smallest_normal, np.finfo(np.float32).max
-# Where a function changes its method, or its result leaves float32's range.
-EDGES = (0, TINY, 2**-24, 0.625, 0.7, 0.5**0.5, 1, 2**0.5, 4, 10, 10.0546, 10.4, 87.33655, 88.72284,
-         89, 103.97208, 104, LARGEST, np.inf)  # fmt: skip
+WIDER = {"float32": np.float64, "float64": np.longdouble}
+# Where a function changes its method, or its result leaves the range of floats.
+EDGES = (0, 2**-24, 2**0.5 - 1, 0.625, 0.7, 0.5**0.5, 1, 2**0.5, 4, 6, 10, 10.0546, 10.4, 20, 27.2, 80,
+         87.33655, 88.72284, 89, 89.41599, 103.97208, 104, 708.4, 709.7827, 710.4758, 745.133, 1e6,
+         2**28, *np.pi / 2 * np.array([0.5, 1, 2, 29, 12345, 636_619]), np.inf)  # fmt: skip
 
 
-@pytest.fixture(scope="module")
-def arguments():
-    """Every 4,099th bit pattern, and all that lie near an edge or its negative."""
-    edges = np.float32([*EDGES, *np.negative(EDGES)]).view(np.uint32).astype(np.int64)
-    bits = [np.arange(0, 2**32, 4099), (edges[:, None] + np.arange(-500, 500)).ravel()]
-    return np.concatenate(bits).astype(np.uint32).view(np.float32)
+def arguments(dtype):
+    """Bit patterns from all over, usual numbers, and all that lie near an edge or its negative."""
+    rng, limits, bits = np.random.default_rng(0), np.finfo(dtype), f"u{np.dtype(dtype).itemsize}"
+    edges = np.array([*EDGES, limits.smallest_normal, limits.max], dtype)
+    near = np.append(edges, -edges).view(bits)[:, None] + np.arange(-500, 500).astype(bits)
+    usual = (rng.normal(size=200_000) * 10 ** rng.uniform(-1, 3, 200_000)).astype(dtype)
+    spread = rng.integers(np.iinfo(bits).max, size=300_000, dtype=bits)
+    return np.concatenate([spread.view(dtype), usual, near.ravel().view(dtype)])
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_is_within_its_bound(program, fed, feed, arguments, name):
-    reference, bound = FUNCTIONS[name]
-    (found,) = og.Executor().run(program, feed, [getattr(og, name)(fed("n", array=arguments))])
+def assert_within(found, exact, bound, *arguments):
     with np.errstate(all="ignore"):
-        exact = reference(arguments.astype(np.float64))
-        rounded = exact.astype(np.float32)
+        rounded = exact.astype(found.dtype)
     finite, signed = np.isfinite(rounded), ~np.isnan(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(found[signed]), np.signbit(rounded[signed]))
-    unit = np.spacing(np.minimum(np.abs(rounded[finite]), np.float32(2.0**127)))
+    unit = np.spacing(np.minimum(np.abs(rounded[finite]), np.finfo(found.dtype).max / 1.5))
     error = np.abs(found[finite] - exact[finite]) / unit
-    assert error.max() <= bound, arguments[finite][error.argmax()]
+    assert error.max() <= bound, [x[finite][error.argmax()] for x in arguments]
+
+
+@pytest.mark.parametrize("dtype", WIDER)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_function_is_within_its_bound(program, fed, feed, name, dtype):
+    (reference, bound), x = FUNCTIONS[name], arguments(dtype)
+    (found,) = og.Executor().run(program, feed, [getattr(og, name)(fed("n", array=x, dtype=dtype))])
+    with np.errstate(all="ignore"):
+        assert_within(found, reference(x.astype(WIDER[dtype])), bound, x)
+
+
+@pytest.mark.parametrize("dtype", WIDER)
+@pytest.mark.parametrize(
+    ("name", "reference", "bound"),
+    [("pow", np.power, 1), ("atan2", np.arctan2, 4), ("fmod", np.fmod, 0)],
+)
+def test_a_function_of_two_is_within_its_bound(program, fed, feed, name, reference, bound, dtype):
+    special = np.array([0, 1e-45, 0.5, 1, 2, 3, 2**24 - 1, 2**24, 1e38, np.inf, np.nan], dtype)
+    pairs = np.meshgrid(*[np.append(special, -special)] * 2)
+    usual = arguments(dtype)[250_000:500_000]
+    x, y = map(np.append, pairs, (usual, np.roll(usual, 1) / 8))
+    result = getattr(og, name)(*(fed("n", array=side, dtype=dtype) for side in (x, y)))
+    (found,) = og.Executor().run(program, feed, [result])
+    with np.errstate(all="ignore"):
+        assert_within(found, reference(x.astype(WIDER[dtype]), y), bound, x, y)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint8", "int64"])

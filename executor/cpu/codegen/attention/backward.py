@@ -9,7 +9,8 @@ from .....compiler.ir.index import ZERO, Var, count_of
 from .....compiler.ir.loops import ClaimedKernel, Sweep
 from .....framework.types.dims import Size
 from ..emitter import Emitter
-from ..functions import exp_up_to_one, multiply, subtract
+from ..functions.exponential import exp_up_to_one
+from ..functions.terms import multiply, subtract
 from ..llvm import Value
 from ..strips import ROWS
 from ..sweeps import ANY_EXTENT, emit_sweep

@@ -18,7 +18,7 @@ from .....framework.types import dims
 from .....framework.types.dims import Shape, Size, ceil_divide
 from .....framework.types.dtypes import FLOAT32, INT64
 from ..emitter import Emitter
-from ..functions import add, multiply, where
+from ..functions.terms import add, multiply, where
 from ..llvm import Value, constant
 from ..strips import ROWS, Strip
 from ..sweeps import Span, emit_sweep

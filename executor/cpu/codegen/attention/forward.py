@@ -13,7 +13,8 @@ from .....compiler.ir.loops import ClaimedKernel, Sweep
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import FLOAT32
 from ..emitter import Emitter
-from ..functions import divide, equal, exp_up_to_one, multiply, subtract, where
+from ..functions.exponential import exp_up_to_one
+from ..functions.terms import divide, equal, multiply, subtract, where
 from ..llvm import Value
 from ..strips import ROWS
 from ..sweeps import emit_sweep

@@ -1,0 +1,230 @@
+"""Time each op of the op table, and its gradient, beside PyTorch, and print the slowest.
+
+A row of the table has tiny inputs. Here they grow to about a million elements, in four ways.
+"""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import math
+import sys
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
+
+from op_table import Case, alike, rows
+from op_table.harness import as_list
+
+import opgraph as og
+
+ELEMENTS, MOST_ELEMENTS = 1 << 20, 1 << 25
+SLOWEST_ALLOWED = 2
+KINDS = ("square", "tall", "wide", "many small", "square, float64")
+
+rng = np.random.default_rng(0)
+
+
+class Timing(NamedTuple):
+    ratio: float  # opgraph's time over PyTorch's
+    seconds: float
+    title: str
+
+
+def _beside_the_table() -> Iterator[tuple[Case, list[tuple[int, ...]]]]:
+    """Sizes that growing a row does not reach."""
+    product = alike("matmul", lambda m, x, y: x @ y, [])
+    for m, k, n in [
+        (10**6, 3, 3),
+        (3, 3, 10**6),
+        (3, 10**6, 3),
+        (16, 200_000, 16),
+        (1, 2048, 2048),
+    ]:
+        yield product, [(m, k), (k, n)]
+    yield product, [(65536, 4, 4), (65536, 4, 4)]
+    for shape, k in [((64, 50257), 5), ((10**6,), 10), ((4096, 256), 8), ((16, 65536), 1000)]:
+        yield alike(f"topk {k}", lambda m, x, k=k: m.topk(x, k), []), [shape]
+    for shape, *options in [
+        ((10_000,), 10_000, True),
+        ((64, 50257), 1, False),
+        ((10**5,), 99, False),
+    ]:
+        yield (
+            alike(f"multinomial {options}", lambda m, x, o=options: m.multinomial(x, *o), []),
+            [shape],
+        )
+
+
+def _growth(shape: tuple[int, ...], kind: str) -> dict[int, int]:
+    """The factor by which some axes, counted from the end, grow."""
+    room, first = ELEMENTS // math.prod(shape), -len(shape)
+    if len(shape) == 1:
+        return {-1: room} if kind.startswith("square") else {}
+    if kind.startswith("square"):
+        side = math.sqrt(room * shape[-1] * shape[-2])
+        return {axis: int(side / shape[axis]) for axis in (-2, -1)}
+    return {"tall": {first: room}, "wide": {-1: room}, "many small": {first: room // 8, -1: 8}}[
+        kind
+    ]
+
+
+def _grown(arrays: Sequence[np.ndarray], kind: str) -> Iterator[list[np.ndarray]]:
+    """Guesses: the first array grows, and in the others no axes, those in line, or all as long."""
+    shape = arrays[0].shape
+    growth = _growth(shape, kind)
+    tests: list[Callable[[int, int, int], bool]] = [
+        lambda axis, other, rank: other == axis,
+        lambda axis, other, rank: other + rank == axis + len(shape),
+        lambda axis, other, rank: False,
+        lambda axis, other, rank: True,
+    ]
+    for follows in tests if growth else ():
+        factors = [[growth.get(axis, 1) for axis in range(-len(shape), 0)]]
+        for x in arrays[1:]:
+            alike_axes = (
+                [
+                    k
+                    for axis, k in growth.items()
+                    if x.shape[at] == shape[axis] and follows(axis, at, x.ndim)
+                ]
+                for at in range(-x.ndim, 0)
+            )
+            factors.append([next(iter(found), 1) for found in alike_axes])
+        if (
+            max(x.size * math.prod(k) for x, k in zip(arrays, factors, strict=True))
+            <= MOST_ELEMENTS
+        ):
+            yield [_unequal(np.tile(x, k), kind) for x, k in zip(arrays, factors, strict=True)]
+
+
+def _unequal(x: np.ndarray, kind: str) -> np.ndarray:
+    """Floats move a little towards 0, so that they keep their domain but are no ties."""
+    if x.dtype != np.float64:
+        return x
+    return np.asarray(x * rng.uniform(0.9, 1, x.shape), "float64" if "64" in kind else "float32")
+
+
+def _least_time(call: Callable[[], object]) -> float:
+    """After a pause in which the other framework's threads fall asleep."""
+    time.sleep(0.02)
+    times: list[float] = []
+    while len(times) < 3 or sum(times) < 0.025:
+        began = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def _own_copy(y: torch.Tensor) -> torch.Tensor:
+    """PyTorch may give a view, and a fetch is always an array of its own."""
+    return y.clone(memory_format=torch.contiguous_format) if y._is_view() else y
+
+
+def timings(title: str, case: Case, arrays: Sequence[np.ndarray]) -> Iterator[Timing]:
+    with og.program_guard(og.Program()) as program:
+        inputs = [og.data(f"x{at}", x.shape, x.dtype) for at, x in enumerate(arrays)]
+        outputs = as_list(case.build(*inputs))
+        if any(isinstance(n := math.prod(y.shape), int) and n > MOST_ELEMENTS for y in outputs):
+            raise ValueError("its result is too large")
+        active = [at for at, x in enumerate(arrays) if x.dtype.kind == "f" and at not in case.fixed]
+        floats = [at for at, y in enumerate(outputs) if y.dtype.kind == "f"][:1]
+    feed: dict[Any, Any] = dict(zip(inputs, arrays, strict=True))
+    tensors, executor, expression = [*map(torch.from_numpy, arrays)], og.Executor(), case.torch
+    assert expression is not None
+
+    def forward() -> list[torch.Tensor]:
+        found = as_list(expression(torch, *tensors))
+        return [y.clone() if any(y is x for x in tensors) else _own_copy(y) for y in found]
+
+    def compared(what: str, fetches: list[og.Variable], theirs: Callable[[], object]) -> Timing:
+        calls = [lambda: executor.run(program, feed, fetches), theirs]
+        seconds = [*map(_least_time, calls)]
+        for _ in range(3 * (seconds[0] > 1.5 * seconds[1])):  # It may have been noise.
+            seconds = [*map(min, seconds, map(_least_time, calls))]
+        shapes = " ".join(str(list(x.shape)) for x in arrays[:3])
+        return Timing(seconds[0] / seconds[1], seconds[0], f"{title}{what} | {shapes}")
+
+    expected = forward()
+    yield compared("", outputs, forward)
+    if not (active and floats and case.smooth):
+        return
+    sources, (at,) = [tensors[x].requires_grad_() for x in active], floats
+    if forward()[at].requires_grad:
+        cotangent = torch.rand_like(expected[at])
+        with og.program_guard(program):
+            feed[g := og.data("g", cotangent.shape, outputs[at].dtype)] = cotangent.numpy()
+            gradients = og.gradients(outputs[at], [inputs[x] for x in active], g)
+
+        def both() -> object:
+            found = torch.autograd.grad(forward()[at], sources, cotangent, allow_unused=True)
+            return [y.clone() if y is cotangent else _own_copy(y) for y in found if y is not None]
+
+        yield compared(
+            " and its gradient", [*outputs, *(x for x in gradients if x is not None)], both
+        )
+
+
+def _type_of(case: Case) -> str:
+    """That of the op which gives its first result."""
+    with og.program_guard(og.Program()):
+        arrays = map(np.asarray, case.inputs)
+        y = as_list(
+            case.build(*(og.data(f"x{at}", x.shape, x.dtype) for at, x in enumerate(arrays)))
+        )[0]
+    return y.op.type if y.op else "identity"
+
+
+def sweep(patterns: Sequence[str]) -> tuple[list[Timing], set[str]]:
+    """For each op and kind of shape, the first row that can grow so. Also the ops that have none."""
+    found: list[Timing] = []
+    done: set[tuple[str, str]] = set()
+    types: set[str] = set()
+    for key, case in rows(Case).items():
+        arrays = [np.asarray(x) for x in case.inputs]
+        if not (case.torch and arrays and arrays[0].ndim and arrays[0].size):
+            continue
+        if not any(fnmatch.fnmatch(op := _type_of(case), x) for x in patterns):
+            continue
+        types.add(op)
+        for kind in (kind for kind in KINDS if (op, kind) not in done):
+            for guess in _grown(arrays, kind):
+                try:
+                    found += list(timings(f"{key}, {kind}", case, guess))
+                except (og.Error, RuntimeError, ValueError, IndexError):  # The guess does not fit.
+                    continue
+                done.add((op, kind))
+                break
+    for case, shapes in _beside_the_table():
+        if any(fnmatch.fnmatch(case.name.split()[0], x) for x in patterns):
+            found += timings(case.name, case, [rng.random(shape, np.float32) for shape in shapes])
+    return found, types - {op for op, _ in done}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("ops", nargs="*", default=["*"], help="types of ops, or patterns of them")
+    parser.add_argument("--worst", type=int, default=20, help="how many to print")
+    options = parser.parse_args()
+    with warnings.catch_warnings(action="ignore"):
+        found, left_out = sweep(options.ops)
+    print("| op | inputs | ms | times PyTorch's |\n|---|---|--:|--:|")
+    for x in sorted(found, reverse=True)[: options.worst]:
+        print(f"| {x.title} | {1e3 * x.seconds:.3g} | {x.ratio:.2f} |")
+    slow = sum(x.ratio > SLOWEST_ALLOWED for x in found)
+    median = np.median([x.ratio for x in found])
+    print(
+        f"\n{slow} of {len(found)} take over {SLOWEST_ALLOWED} times PyTorch's time; the median is {median:.2f}."
+    )
+    print(f"No row could grow for: {', '.join(sorted(left_out)) or 'none'}.")
+
+
+if __name__ == "__main__":
+    main()

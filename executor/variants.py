@@ -1,0 +1,71 @@
+"""Chooses among the compiled variants of a plan by a run's sizes. Each is compiled at first need."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from ..compiler.ir.sizes import Classes, class_of, exactly
+from ..framework import Program, Variable
+from ..framework.runtime.scope import Scope
+from ..framework.types.dims import Dim, product, symbols_of
+from ..framework.types.dtypes import Array, is_float
+from .cache import Recent
+from .plan import Plan
+from .schedule import value_of
+
+MOST_VARIANTS, MOST_FORMS = 32, 256
+SMALL, LARGE_FEED = 1 << 10, 1 << 16  # in elements
+# The longest axes of such a feed that get loops for their very size: a matrix's, and a last one.
+SHORT_SIDES, SHORT_LAST_AXIS = (16, 128), 8
+
+_shape_of = operator.attrgetter("shape")
+
+
+def classes_of(arrays: Mapping[Variable, Array], sizes: Mapping[str, int]) -> Classes:
+    """A list of points needs other loops with 3 coordinates than with 4, which no class can say."""
+    found = {name: class_of(size) for name, size in sizes.items()}
+    for x, array in arrays.items():
+        if is_float(x.dtype) and math.prod(array.shape) >= LARGE_FEED:
+            limits = SHORT_SIDES if x.ndim == 2 else [SHORT_LAST_AXIS]
+            for dim, limit in zip(x.shape[-len(limits) :], limits, strict=True):
+                if isinstance(dim, Dim) and dim.name in sizes and sizes[dim.name] <= limit:
+                    found[dim.name] = exactly(sizes[dim.name])
+    return tuple(sorted(found.items()))
+
+
+class Variants(Plan):
+    def __init__(
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        fed: frozenset[str],
+        compile: Callable[[Classes], Plan],
+    ) -> None:
+        super().__init__(program, fetches, fed)
+        self._compile = compile
+        self._dims = self.symbols | symbols_of(size for x in self.inputs for size in x.shape)
+        values = (*self.inputs, *self.states, *(x for op in self.ops for x in op.outputs))
+        self._value_sizes = {product(shape) for shape in {x.shape for x in values}}
+        self.compiled = Recent[Plan](MOST_VARIANTS)
+        self._chosen: dict[tuple[Any, ...] | None, Plan] = {}  # by the feed's keys and shapes
+
+    def variant_for(self, feed: Mapping[Any, Any]) -> Plan:
+        arrays, sizes = self.check(feed)
+        classes = classes_of(arrays, {name: sizes[name] for name in self._dims & sizes.keys()})
+        if all((value_of(size, sizes) or 0) <= SMALL for size in self._value_sizes):
+            classes = ()  # Any schedule takes only microseconds, so all such runs share one.
+        if len(self._chosen) >= MOST_FORMS or not self.compiled.find(classes):
+            self._chosen = {}
+        return self.compiled.get(classes, lambda: self._compile(classes))
+
+    def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        try:
+            form = (*feed, *map(_shape_of, feed.values()))
+        except AttributeError:  # A list or a number is among them.
+            form = None
+        if form is None or (plan := self._chosen.get(form)) is None:
+            plan = self._chosen[form] = self.variant_for(feed)
+        return plan.run(feed, scope)
