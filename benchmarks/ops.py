@@ -37,6 +37,9 @@ class Timing(NamedTuple):
     seconds: float
     title: str
 
+    def __str__(self) -> str:
+        return f"| {self.title} | {1e3 * self.seconds:.3g} | {self.ratio:.2f} |"
+
 
 def _beside_the_table() -> Iterator[tuple[Case, list[tuple[int, ...]]]]:
     """Sizes that growing a row does not reach."""
@@ -83,9 +86,11 @@ def _grown(arrays: Sequence[np.ndarray], kind: str) -> Iterator[list[np.ndarray]
     tests: list[Callable[[int, int, int], bool]] = [
         lambda axis, other, rank: other == axis,
         lambda axis, other, rank: other + rank == axis + len(shape),
-        lambda axis, other, rank: False,
         lambda axis, other, rank: True,
     ]
+    # A convolution's window and an embedding's table grow last, since that would square the work.
+    stays = arrays[0].dtype.kind == "i" or any(x.ndim > 2 for x in arrays[1:])
+    tests.insert(0 if stays else 2, lambda axis, other, rank: False)
     for follows in tests if growth else ():
         factors = [[growth.get(axis, 1) for axis in range(-len(shape), 0)]]
         for x in arrays[1:]:
@@ -114,9 +119,9 @@ def _unequal(x: np.ndarray, kind: str) -> np.ndarray:
 
 def _least_time(call: Callable[[], object]) -> float:
     """After a pause in which the other framework's threads fall asleep."""
-    time.sleep(0.02)
+    time.sleep(0.01)
     times: list[float] = []
-    while len(times) < 3 or sum(times) < 0.025:
+    while len(times) < 3 or sum(times) < 0.015:
         began = time.perf_counter()
         call()
         times.append(time.perf_counter() - began)
@@ -150,7 +155,9 @@ def timings(title: str, case: Case, arrays: Sequence[np.ndarray]) -> Iterator[Ti
         for _ in range(3 * (seconds[0] > 1.5 * seconds[1])):  # It may have been noise.
             seconds = [*map(min, seconds, map(_least_time, calls))]
         shapes = " ".join(str(list(x.shape)) for x in arrays[:3])
-        return Timing(seconds[0] / seconds[1], seconds[0], f"{title}{what} | {shapes}")
+        found = Timing(seconds[0] / seconds[1], seconds[0], f"{title}{what} | {shapes}")
+        print(found, file=sys.stderr)
+        return found
 
     expected = forward()
     yield compared("", outputs, forward)
@@ -172,14 +179,10 @@ def timings(title: str, case: Case, arrays: Sequence[np.ndarray]) -> Iterator[Ti
         )
 
 
-def _type_of(case: Case) -> str:
-    """That of the op which gives its first result."""
-    with og.program_guard(og.Program()):
-        arrays = map(np.asarray, case.inputs)
-        y = as_list(
-            case.build(*(og.data(f"x{at}", x.shape, x.dtype) for at, x in enumerate(arrays)))
-        )[0]
-    return y.op.type if y.op else "identity"
+def _types_in(case: Case, arrays: Sequence[np.ndarray]) -> set[str]:
+    with og.program_guard(og.Program()) as program:
+        case.build(*(og.data(f"x{at}", x.shape, x.dtype) for at, x in enumerate(arrays)))
+    return {op.type for op in program.global_block().ops}
 
 
 def sweep(patterns: Sequence[str]) -> tuple[list[Timing], set[str]]:
@@ -191,16 +194,15 @@ def sweep(patterns: Sequence[str]) -> tuple[list[Timing], set[str]]:
         arrays = [np.asarray(x) for x in case.inputs]
         if not (case.torch and arrays and arrays[0].ndim and arrays[0].size):
             continue
-        if not any(fnmatch.fnmatch(op := _type_of(case), x) for x in patterns):
-            continue
-        types.add(op)
-        for kind in (kind for kind in KINDS if (op, kind) not in done):
+        ops = {op for x in patterns for op in fnmatch.filter(_types_in(case, arrays), x)}
+        types |= ops
+        for kind in (kind for kind in KINDS if any((op, kind) not in done for op in ops)):
             for guess in _grown(arrays, kind):
                 try:
                     found += list(timings(f"{key}, {kind}", case, guess))
                 except (og.Error, RuntimeError, ValueError, IndexError):  # The guess does not fit.
                     continue
-                done.add((op, kind))
+                done.update((op, kind) for op in ops)
                 break
     for case, shapes in _beside_the_table():
         if any(fnmatch.fnmatch(case.name.split()[0], x) for x in patterns):
@@ -217,7 +219,7 @@ def main() -> None:
         found, left_out = sweep(options.ops)
     print("| op | inputs | ms | times PyTorch's |\n|---|---|--:|--:|")
     for x in sorted(found, reverse=True)[: options.worst]:
-        print(f"| {x.title} | {1e3 * x.seconds:.3g} | {x.ratio:.2f} |")
+        print(x)
     slow = sum(x.ratio > SLOWEST_ALLOWED for x in found)
     median = np.median([x.ratio for x in found])
     print(

@@ -60,7 +60,7 @@ def to_loops(
         builder.source(x.shape, buffer) for x, buffer in zip(graph.inputs, inputs, strict=True)
     ]
     for value, buffer in zip(builder.call(graph, sources), outputs, strict=True):
-        builder.copy(value, builder.source(value.shape, buffer))
+        builder.fetch(value, buffer)
     nodes = to_nodes(builder.regions[0], target)
     once, nodes, kept = split_setup(nodes) if target.keeps_setup else ([], nodes, ())
     setup = None

@@ -112,6 +112,8 @@ class Target:
         lanes, most = self.lanes(dtype), self.registers // 8
         if not isinstance(columns, int):
             return lanes if surely_at_most(columns, lanes) else most * lanes
+        if 1 < columns <= lanes // 2:  # Padding would multiply the bytes of a long, thin operand.
+            return columns
 
         def time(vectors: int) -> float:  # A narrow tile loads more for each multiplication.
             return int(ceil_divide(columns, vectors * lanes)) * max(vectors + 0.25, 1.6)

@@ -37,6 +37,7 @@ from ...framework.types.dtypes import (
 )
 from ...framework.types.shapes import replaced
 from ...ops.reduce.collectives import AllReduce
+from ...ops.tensor.views import flat_index
 from ..target import Target
 from . import expr
 from .expr import Expr, Number, Position, Read, apply, cast, narrowed, number, reads_of, widened
@@ -60,6 +61,7 @@ class StageBuilder:
         self.target = target
         self.regions = [Region(0)]
         self.op: OperatorWithKernel | None = None
+        self._never_inlined: set[Stage] = set()
         self.key = Buffer("key", INT64, 1, Kind.KEY)
         self._key: Expr = self.source((), self.key)[()]
 
@@ -101,7 +103,20 @@ class StageBuilder:
 
     def empty(self, shape: Shape, dtype: DType) -> Stage:
         """A stage with memory of its own, in row-major order."""
-        return self.source(shape, Buffer(self._stage(shape, dtype).name, dtype, product(shape)))
+        stage = self.source(shape, Buffer(self._stage(shape, dtype).name, dtype, product(shape)))
+        self._never_inlined.add(stage)
+        return stage
+
+    def fetch(self, x: Stage, output: Buffer) -> None:
+        """Have `x` end up in `output`. What is stored anyway is stored there, and not copied."""
+        element = x[x.axes]
+        if isinstance(element, Read) and element.source in self._never_inlined:
+            stored = element.source
+            in_order = flat_index(element.at, stored.shape) == flat_index(x.axes, x.shape)
+            if in_order and stored.size == x.size and not stored.depth:
+                self._never_inlined.remove(stored)
+                return stored.lay_out(output)
+        self.copy(x, self.source(x.shape, output))
 
     def copy(self, x: Stage, target: Stage | None = None, commits: bool = False) -> Stage:
         target = target or self.empty(x.shape, x.dtype)
@@ -205,6 +220,7 @@ class StageBuilder:
             target = replaced(i, axis, i[axis] + start)
             self.regions[-1].items.append(Definition(stage, variables_of(i), target, x[i], self.op))
             start = start + x.shape[axis]
+        self._never_inlined.add(stage)
         return stage
 
     def contract(self, x: Stage, y: Stage, labels: tuple[str, str, str], shape: Shape) -> Stage:

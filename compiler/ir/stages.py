@@ -21,7 +21,7 @@ from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import DType
 from .expr import Expr, Read, Rewriter, loaded_values, read, reads_of
 from .index import Index, Var, as_index, fresh_indices
-from .loops import Buffer, ClaimedKernel
+from .loops import Buffer, ClaimedKernel, Kind
 
 
 @dataclass(eq=False)
@@ -45,6 +45,10 @@ class Stage:
     @property
     def size(self) -> Size:
         return product(self.shape)
+
+    @property
+    def is_fetched(self) -> bool:
+        return self.buffer is not None and self.buffer.kind is Kind.OUTPUT
 
     def binding(self, indices: Sequence[Index]) -> dict[Var, Index]:
         pairs = zip(self.axes, indices, strict=True)

@@ -69,6 +69,7 @@ def _patch_in_place(top: Region) -> None:
             continue
         scattered = commit.value.source
         whole = commit.value.at == commit.target and readers[scattered] == 1
+        whole &= not scattered.is_fetched
         if whole and scattered.overwrites is commit.stage and patches[scattered][0] is region:
             patch = replace(patches[scattered][1], stage=commit.stage, commits=True)
             region.items = [

@@ -54,7 +54,7 @@ def choose_inlining(top: Region) -> Inlining:
     result = Inlining(set(), set(), defaultdict(list))
     for region, item in reversed(items):
         if not isinstance(item, Definition):
-            may_be_unread = isinstance(item, (Product, Sorting))
+            may_be_unread = isinstance(item, (Product, Sorting)) and not item.stage.is_fetched
             if not may_be_unread or item.stage in stored or sites[item.stage]:
                 result.live.add(item)
                 stored.update(read.source for read in reads_in(item))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.context import without_op_ids
@@ -24,6 +25,19 @@ def flat_index(indices: Indices, shape: Shape) -> Index:
     for index, size in zip(indices, shape, strict=True):
         flat = flat * size + index
     return flat
+
+
+def indices_in(flat: Index, shape: Shape) -> Indices:
+    """The inverse of `flat_index`."""
+    found = []
+    for size in reversed(shape[1:]):
+        found.append(flat % size)
+        flat = flat // size
+    return (flat, *reversed(found)) if shape else ()
+
+
+def reshaped(b: Builder, x: Any, shape: Shape) -> Any:
+    return b.compute(shape, lambda i: x[indices_in(flat_index(i, shape), x.shape)])
 
 
 @register
@@ -48,14 +62,7 @@ class Reshape(ViewOp):
         return reshape(g, x.shape)
 
     def lower(self, b: Builder, x: Value) -> Value:
-        def element(indices: Indices) -> Scalar:
-            flat, source = flat_index(indices, self.shape), []
-            for size in reversed(x.shape[1:]):
-                source.append(flat % size)
-                flat = flat // size
-            return x[[flat, *reversed(source)] if x.shape else []]
-
-        return b.compute(self.shape, element)
+        return reshaped(b, x, self.shape)
 
 
 def resolved_shape(sizes: Shape, total: Size, x: Variable) -> Shape:

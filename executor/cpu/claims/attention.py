@@ -24,6 +24,7 @@ from ....framework.types.dims import Shape, ceil_divide
 from ....framework.types.dtypes import BOOL, FLOAT32, INT32, INT64
 from ....ops.neural.attention import Attention, AttentionAdjoints, AttentionOp
 from ....ops.tensor.random import Rand
+from ....ops.tensor.views import indices_in
 from ..codegen.attention.backward import AttendAdjoints
 from ..codegen.attention.blocks import MOST_QUERIES
 from ..codegen.attention.forward import Attend
@@ -94,9 +95,7 @@ class _Heads:
         self._loops = Attend(*map(Var, sizes))
         self._scale = 1 / math.sqrt(typical(key.shape[-1])) if op.scale is None else op.scale
         self._rand = next((x for x in all_ops([op]) if isinstance(x, Rand)), None)
-        group, self._group = self._loops.group.index, []
-        for size in reversed(batch):
-            self._group, group = [group % size, *self._group], group // size
+        self._group = indices_in(self._loops.group.index, batch)
 
     def _at(self, x: Stage, *last: Index) -> Expr:
         """The element of `x` for the kernel's group. Several groups may share it."""

@@ -23,13 +23,17 @@ from .llvm import Value, constant, vector
 
 CHUNK_KEYS = 4096
 LONGEST_INSERTED = 40
+FEWEST_SIFTED = 12
 SCANNED = 16  # keys at once
 HIGHEST = 2**63 - 1
 
 
 @dataclass(frozen=True, eq=False)
 class Select:
-    """For each `row`, the `position`s of the least keys, by their `rank`."""
+    """For each `row`, the `position`s of the least keys, by their `rank`.
+
+    With the operand "rank", it finds only the position of the key that has that rank.
+    """
 
     name: ClassVar[str] = "selection"
     operations: ClassVar[Size] = 0
@@ -43,7 +47,8 @@ class Select:
         return self.row.extent, self.position.extent, self.rank.extent
 
     def emit(self, emitter: Emitter, kernel: ClaimedKernel) -> Size:
-        return _SortEmitter(emitter, self).emit(kernel.operands["key"], kernel.results["order"])
+        key, rank = kernel.operands["key"], kernel.operands.get("rank")
+        return _SortEmitter(emitter, self, rank).emit(key, kernel.results["order"])
 
 
 def emit_sort(e: Emitter, kernel: Sort) -> Size:
@@ -58,10 +63,11 @@ def emit_sort(e: Emitter, kernel: Sort) -> Size:
 class _SortEmitter:
     """A list is an array of pairs: a key, and its position."""
 
-    def __init__(self, e: Emitter, loops: Select) -> None:
-        self._e, self._f, self._loops = e, e.f, loops
+    def __init__(self, e: Emitter, loops: Select, rank: Expr | None = None) -> None:
+        self._e, self._f, self._loops, self._rank = e, e.f, loops, rank
         length, wanted = loops.position.extent, loops.rank.extent
         self._full = dims.minimum(length, dims.maximum(4 * wanted, LONGEST_INSERTED - SCANNED))
+        self._full = length if rank else self._full
         pairs = 2 * (self._full + SCANNED)
         self._list, self._spare = (
             e.f.cell(e.argument(Buffer(name, INT64, pairs, Kind.SCRATCH)))
@@ -87,7 +93,7 @@ class _SortEmitter:
                 with f.when(
                     f.binary("or", is_last, f.compare("sge", count.get(), e.size(self._full)))
                 ):
-                    self._sort(count.get())
+                    (self._pick if self._rank else self._sort)(count.get())
                     count.set(wanted)
                     limit.set(f.sub(self._key(self._list.get(), f.sub(wanted, 1)), 1))
             with f.loop(0, wanted) as rank, e.scope({loops.rank: rank}):
@@ -134,6 +140,31 @@ class _SortEmitter:
         with f.when(f.compare("sgt", count, LONGEST_INSERTED)):
             self._by_radix(count)
 
+    def _pick(self, count: Value) -> None:
+        """Bring the pair of the wanted rank to the front. Each turn keeps the keys near it."""
+        assert self._rank is not None
+        f, pairs = self._f, self._list.get()
+        rank, left = f.cell(self._e.value(self._rank)), f.cell(count)
+        with f.forever() as done:
+            least, spread = self._spread(left.get())
+            f.jump(done, f.compare("sle", left.get(), FEWEST_SIFTED))
+            f.jump(done, f.compare("eq", spread, 0))
+            zeros = f.call("llvm.ctlz.i64", "i64", spread, constant(0, "i1"))
+            shift = f.max(f.sub(constant(56), zeros), constant(0))
+            table, byte = self._counts(pairs, left.get(), least, shift), f.cell(0)
+            with f.forever() as found:
+                f.jump(found, f.compare("slt", rank.get(), size := f.word(table, byte.get())))
+                rank.set(f.sub(rank.get(), size))
+                byte.set(f.add(byte.get(), 1))
+            kept = f.cell(0)
+            with f.loop(0, left.get()) as index:
+                stays = f.compare("eq", self._byte(pairs, index, least, shift), byte.get())
+                f.store(self._pair(pairs, index), self._at(pairs, kept.get()), 16)
+                kept.set(f.add(kept.get(), f.convert("zext", stays, "i64")))
+            left.set(kept.get())
+        self._by_insertion(pairs, left.get())
+        f.store(self._pair(pairs, rank.get()), pairs, 16)
+
     def _by_insertion(self, pairs: Value, count: Value) -> None:
         f = self._f
         with f.loop(1, count) as index:
@@ -146,47 +177,51 @@ class _SortEmitter:
                 gap.set(before)
             f.store(pair, self._at(pairs, gap.get()), 16)
 
-    def _by_radix(self, count: Value) -> None:
-        """From the lowest byte of each key's distance from the least, up to the highest in use."""
+    def _spread(self, count: Value) -> tuple[Value, Value]:
+        """The least key of the list, and how far above it the highest is, as an unsigned number."""
         f = self._f
         least, most = f.cell(HIGHEST), f.cell(-HIGHEST - 1)
         with f.loop(0, count) as index:
             key = self._key(self._list.get(), index)
             least.set(f.min(key, least.get()))
             most.set(f.max(key, most.get()))
-        left, shift = f.cell(f.sub(most.get(), least.get())), f.cell(0)
+        return least.get(), f.sub(most.get(), least.get())
+
+    def _byte(self, pairs: Value, index: Value, least: Value, shift: Value) -> Value:
+        f = self._f
+        return f.binary("and", f.binary("lshr", f.sub(self._key(pairs, index), least), shift), 255)
+
+    def _counted(self, table: Value, byte: Value) -> Value:
+        """Add one to an entry, and give what it was."""
+        f, before = self._f, self._f.word(table, byte)
+        f.store(f.add(before, 1), f.offset(table, "i64", byte), 8)
+        return before
+
+    def _counts(self, pairs: Value, count: Value, least: Value, shift: Value) -> Value:
+        """A table of how many keys have each value of a byte."""
+        f, table = self._f, self._f.local("[256 x i64]")
+        with f.loop(0, 256, 8) as byte:
+            f.store(constant(0, "i64", 8), f.offset(table, "i64", byte), 8)
+        with f.loop(0, count) as index:
+            self._counted(table, self._byte(pairs, index, least, shift))
+        return table
+
+    def _by_radix(self, count: Value) -> None:
+        """From the lowest byte up. The counts of a byte's values say where their pairs start."""
+        f, (least, spread) = self._f, self._spread(count)
+        left, shift = f.cell(spread), f.cell(0)
         with f.forever() as done:
             f.jump(done, f.compare("eq", left.get(), 0))
-            source, target = self._list.get(), self._spare.get()
-            self._by_byte(source, target, count, least.get(), shift.get())
+            source, target, start = self._list.get(), self._spare.get(), f.cell(0)
+            table = self._counts(source, count, least, shift.get())
+            with f.loop(0, 256) as byte:
+                size = f.word(table, byte)
+                f.store(start.get(), f.offset(table, "i64", byte), 8)
+                start.set(f.add(start.get(), size))
+            with f.loop(0, count) as index:
+                place = self._counted(table, self._byte(source, index, least, shift.get()))
+                f.store(self._pair(source, index), self._at(target, place), 16)
             self._list.set(target)
             self._spare.set(source)
             left.set(f.binary("lshr", left.get(), 8))
             shift.set(f.add(shift.get(), 8))
-
-    def _by_byte(
-        self, source: Value, target: Value, count: Value, least: Value, shift: Value
-    ) -> None:
-        """Count each value of the byte, turn the counts into starts, and hand out the pairs."""
-        f = self._f
-        table = f.local("[256 x i64]")
-
-        def counted(index: Value) -> Value:
-            byte = f.binary(
-                "and", f.binary("lshr", f.sub(self._key(source, index), least), shift), 255
-            )
-            before = f.word(table, byte)
-            f.store(f.add(before, 1), f.offset(table, "i64", byte), 8)
-            return before
-
-        with f.loop(0, 256, 8) as byte:
-            f.store(constant(0, "i64", 8), f.offset(table, "i64", byte), 8)
-        with f.loop(0, count) as index:
-            counted(index)
-        start = f.cell(0)
-        with f.loop(0, 256) as byte:
-            size = f.word(table, byte)
-            f.store(start.get(), f.offset(table, "i64", byte), 8)
-            start.set(f.add(start.get(), size))
-        with f.loop(0, count) as index:
-            f.store(self._pair(source, index), self._at(target, counted(index)), 16)

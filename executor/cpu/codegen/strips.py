@@ -57,7 +57,7 @@ class _StripEmitter:
         ) = f.parameters  # fmt: skip
         self._strip, self._element = strip, element_of(strip.dtype)
         self._prefetched_lines = strip.lines(target) * strip.prefetches
-        self._lanes = target.lanes(strip.dtype)
+        self._lanes = min(target.lanes(strip.dtype), strip.width)
         self._columns = range(0, strip.width, self._lanes)
         self._rows = [f.word(row_table, row, "ptr") for row in range(strip.rows)]
         if strip.copies:

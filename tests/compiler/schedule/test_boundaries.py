@@ -112,7 +112,7 @@ CASES = {
     "stopped growing": too_many_refusals,
     "the edge of a loop or of a branch": in_a_branch,
     "runs in Python": lambda: og.nonzero(x() > 0),
-    "a sort is always": lambda: og.argsort(x(), 1),
+    "a sort is always": lambda: og.argsort(x(), 1) + 1,
     "each element of its operands many times": lambda: og.exp(x(256, 256)) @ x(256, 16),
     "part of the setup": lambda: x() * og.exp(og.create_parameter([512])),
 }

@@ -117,3 +117,16 @@ def test_code_does_not_double_with_each_padding_of_a_slice(fed, agree, compile_p
     sources = [emit_kernel(step, host_target()) for step in compile_plan(x).loops.steps]
     assert sum(source.text.count("\n") for source in sources) < 30 * 300
     agree(x)
+
+
+def test_a_fetch_that_is_stored_anyway_is_not_copied(fed, agree, compile_plan):
+    x, rows = fed(40, 6), fed(array=[3, 1], dtype="int64")
+    joined, patched = og.concat([x, x], 1), og.index_add(x, 0, rows, fed(2, 6))
+    agree(*(fetches := [joined, og.flatten(patched)]), joined, patched, og.transpose(joined))
+    assert all(buffer.size == 2 for buffer in temporaries(compile_plan(*fetches)))
+
+
+def test_a_fetched_scatter_into_state_is_both_given_and_kept(fed, agree):
+    table = og.create_global_var([5, 2], 1.0, name="table")
+    og.assign(table, new := og.index_add(table, 0, fed(array=[3], dtype="int64"), og.ones([1, 2])))
+    assert agree(new, steps=2)[0][:, 0].tolist() == [1, 1, 1, 3, 1]

@@ -10,6 +10,7 @@ import opgraph as og
 # Each with its reference, and its largest error in units in the last place.
 FUNCTIONS = {
     "exp": (np.exp, 1.5),
+    "exp2": (np.exp2, 1.5),
     "expm1": (np.expm1, 2.5),
     "log": (np.log, 1.5),
     "log1p": (np.log1p, 3),
@@ -30,7 +31,8 @@ FUNCTIONS = {
 }
 WIDER = {"float32": np.float64, "float64": np.longdouble}
 # Where a function changes its method, or its result leaves the range of floats.
-EDGES = (0, 2**-24, 2**0.5 - 1, 0.625, 0.7, 0.5**0.5, 1, 2**0.5, 4, 6, 10, 10.0546, 10.4, 20, 27.2, 80,
+EDGES = (0, 2**-24, 2**0.5 - 1, 0.625, 0.7, 0.5**0.5, 1, 2**0.5, 4, 6, 10, 10.0546, 10.4, 20, 27.2, 80, 126, 128,
+         150, 1024, 1075,
          87.33655, 88.72284, 89, 89.41599, 103.97208, 104, 708.4, 709.7827, 710.4758, 745.133, 1e6,
          2**28, *np.pi / 2 * np.array([0.5, 1, 2, 29, 12345, 636_619]), np.inf)  # fmt: skip
 

@@ -107,7 +107,8 @@ def test_code_is_generated_for_another_processor(program, fed, other, instructio
     strips = {key for source in sources for key in source.arguments if isinstance(key, Strip)}
     for text in [runtime_text(other), *(source.text for source in sources)]:
         assert jit.object_code(text, other).startswith(b"\x7fELF")
-    assert strips and all(instruction in jit.assembly(s.text(other), other) for s in strips)
+    wide = [s for s in strips if s.width >= other.lanes(s.dtype)]
+    assert wide and all(instruction in jit.assembly(s.text(other), other) for s in wide)
 
 
 def test_the_caches_are_the_data_caches_that_the_system_lists(tmp_path):

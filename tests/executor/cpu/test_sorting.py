@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
+from opgraph.ops.reduce.quantiles import Median, MedianOfAll
 
 rng = np.random.default_rng(0)
 LENGTHS = [1, 15, 16, 17, 24, 25, 40, 41, 300, 5000]
@@ -43,3 +44,20 @@ def test_topk_stores_no_row(fed, agree, compile_plan):
     agree(*(found := og.topk(fed(4, 3000), 5)))
     buffers = (buffer for step in compile_plan(*found).loops.steps for buffer in step.buffers())
     assert max(x.size for x in buffers if x.name != "input0") == 20
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64"])
+def test_medians_are_those_of_the_reference(program, dtype):
+    x = og.data("x", ["n", "length"], dtype)
+    fetches = [
+        *og.median(x, 1),
+        *Median(axis=1, keepdims=True, skip_nan=True)(x),
+        *og.median(x, 0),
+        og.median(x),
+        MedianOfAll(skip_nan=True)(x),
+    ]
+    for length in LENGTHS:
+        runs = (og.Executor(compile=c).run for c in (True, False))
+        feed = {"x": rows_of(dtype, length)}
+        for found, expected in zip(*(run(program, feed, fetches) for run in runs), strict=True):
+            np.testing.assert_array_equal(found, expected, strict=True)

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
-from .....compiler.ir.expr import Apply, Expr, apply, cast
+from .....compiler.ir.expr import Apply, Expr, apply, cast, number
 from .....framework.types.dtypes import FLOAT32, FLOAT64, is_float
 from . import exponential, trigonometry
 from .terms import (
     absolute,
     add,
+    bits,
     both,
+    by_width,
     differ,
     divide,
     either,
     equal,
     floor,
+    fma,
+    from_bits,
     greater,
     less,
     multiply,
+    negative,
     subtract,
     where,
     with_sign_of,
@@ -30,11 +34,15 @@ def _fmod(x: Expr, y: Expr) -> Expr:
     return apply("fmod", x, y)
 
 
-def _single_fmod(x: Expr, y: Expr) -> Expr:
-    """For float32, with a quotient below 2**24. Each step is then exact in float64."""
+def _short_fmod(x: Expr, y: Expr) -> Expr:
+    """For a quotient below 2**24. Its product with each half of the divisor is then exact."""
     dividend, divisor = (cast(absolute(side), FLOAT64) for side in (x, y))
-    rest = subtract(dividend, multiply(floor(divide(dividend, divisor)), divisor))
-    return with_sign_of(cast(rest, FLOAT32), x)
+    count = negative(floor(divide(dividend, divisor)))
+    if x.dtype == FLOAT32:
+        return with_sign_of(cast(fma(count, divisor, dividend), FLOAT32), x)
+    coarse = from_bits(both(bits(divisor), -(1 << 27)))
+    rest = fma(count, subtract(divisor, coarse), fma(count, coarse, dividend))
+    return with_sign_of(where(less(rest, 0), add(rest, divisor), rest), x)
 
 
 def _overshoots(x: Expr, y: Expr) -> Expr:
@@ -69,13 +77,16 @@ _WRITTEN_OUT: dict[str, Callable[..., Expr]] = {
         name: getattr(trigonometry, name)
         for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")
     },
+    "fmod": _short_fmod,
     "remainder": _remainder,
     "floor_divide": _floor_divide,
 }
-_FOR_FLOAT32 = _WRITTEN_OUT | {"pow": exponential.single_pow, "fmod": _single_fmod}
+_FOR_FLOAT32 = _WRITTEN_OUT | {"pow": exponential.single_pow}
 
 
 def expansion_of(x: Apply) -> Expr | None:
+    if x.function == "pow" and is_float(x.dtype) and x.operands[0] is number(2, x.dtype):
+        return exponential.exp(x.operands[1], of_two=True)
     known = _FOR_FLOAT32 if x.dtype == FLOAT32 else _WRITTEN_OUT if is_float(x.dtype) else {}
     return known[x.function](*x.operands) if x.function in known else None
 
@@ -84,7 +95,8 @@ def needs_library(x: Apply) -> Expr | None:
     """Where its expansion does not hold, if it can fail at all."""
     size, last = absolute(x.operands[0]), absolute(x.operands[-1])
     if x.function == "fmod":
-        return either(greater(size, multiply(last, 2.0**24)), equal(last, math.inf))
+        is_huge = greater(add(size, last), by_width(x, 1e38, 1e308))
+        return either(greater(size, multiply(last, 2.0**24)), is_huge)
     return (
         greater(size, trigonometry.LARGEST_ANGLE) if x.function in ("sin", "cos", "tan") else None
     )

@@ -76,10 +76,15 @@ _LN2, _LN2_64 = (
 _HUGE = 2.0**28  # Its square hides a 1.
 
 
-def _exp_parts(x: Expr, bias: int = 0) -> tuple[Expr, Expr]:
+def _exp_parts(x: Expr, bias: int = 0, of_two: bool = False) -> tuple[Expr, Expr]:
     """The bits of a number near 1, and an integer that ends in the power of 2 to scale it by."""
-    (whole, power), (high, low) = nearest(x, 1 / math.log(2), bias), by_width(x, _LN2, _LN2_64)
-    rest = fma(whole, -low, fma(whole, -high, x))
+    whole, power = nearest(x, 1 if of_two else 1 / math.log(2), bias)
+    high, low = by_width(x, _LN2, _LN2_64)
+    rest = (
+        multiply(subtract(x, whole), high + low)
+        if of_two
+        else fma(whole, -low, fma(whole, -high, x))
+    )
     return bits(polynomial(rest, by_width(x, _EXP, _EXP_64[:14]))), power
 
 
@@ -89,11 +94,15 @@ def _moderate_exp(x: Expr) -> Expr:
     return from_bits(add(near_one, shift_left(power, fraction_bits(x))))
 
 
-def exp(x: Expr) -> Expr:
+def exp(x: Expr, of_two: bool = False) -> Expr:
+    """The power of e, or of two."""
+    low, high = (
+        by_width(x, (-151, 129), (-1076, 1025)) if of_two else by_width(x, (-104, 89), (-746, 710))
+    )
     # Underflow takes a slow path in many processors, and masked logits are common: avoid it.
-    vanishes, shift = less(x, by_width(x, -104, -746)), fraction_bits(x)
-    x = where(vanishes, 0, at_most(x, by_width(x, 89, 710)))
-    near_one, power = _exp_parts(x)
+    vanishes, shift = less(x, low), fraction_bits(x)
+    x = where(vanishes, 0, at_most(x, high))
+    near_one, power = _exp_parts(x, of_two=of_two)
     # The power of 2 goes in by halves, so that results reach down to 0 and up to infinity.
     half = shift_right(power, 1)
     scaled = from_bits(add(near_one, shift_left(half, shift)))
