@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-sys.path[:0] = [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from op_table import Case, alike, rows
 from op_table.harness import as_list
@@ -186,7 +186,7 @@ def _types_in(case: Case, arrays: Sequence[np.ndarray]) -> set[str]:
 
 
 def sweep(patterns: Sequence[str]) -> tuple[list[Timing], set[str]]:
-    """For each op and kind of shape, the first row that can grow so. Also the ops that have none."""
+    """For each op and kind of shape, the first row that can grow so. Also the ops with none."""
     found: list[Timing] = []
     done: set[tuple[str, str]] = set()
     types: set[str] = set()
@@ -223,7 +223,7 @@ def main() -> None:
     slow = sum(x.ratio > SLOWEST_ALLOWED for x in found)
     median = np.median([x.ratio for x in found])
     print(
-        f"\n{slow} of {len(found)} take over {SLOWEST_ALLOWED} times PyTorch's time; the median is {median:.2f}."
+        f"\n{slow} of {len(found)} ratios are over {SLOWEST_ALLOWED}; the median is {median:.2f}."
     )
     print(f"No row could grow for: {', '.join(sorted(left_out)) or 'none'}.")
 

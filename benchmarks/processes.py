@@ -47,7 +47,7 @@ class ProcessFailed(Exception):
     """A framework's process ended before it answered."""
 
 
-def _environment(kernels: str) -> dict[str, str]:
+def environment_for(kernels: str) -> dict[str, str]:
     """Every framework's sources are byte-compiled once, as an ordinary installation leaves them."""
     chosen = {
         "TORCHINDUCTOR_CACHE_DIR": str(CACHES / "inductor"),
@@ -77,7 +77,7 @@ class Process:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=self._log,
-                    env=_environment(self.kernels),
+                    env=environment_for(self.kernels),
                     bufsize=0,
                 )
             )

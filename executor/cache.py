@@ -1,11 +1,12 @@
-"""Caches: one of compiled kernels on disk, and a bounded one in memory.
+"""Caches: one of compiled kernels and plans on disk, and a bounded one in memory.
 
-Whatever goes wrong with the first, a kernel is just compiled again.
+Whatever goes wrong with the first, a kernel or a plan is just compiled again.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import threading
@@ -76,6 +77,13 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("OPGRAPH_CACHE_DIR"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opgraph"
+
+
+def disk_cache() -> DiskCache:
+    return _cache_in(cache_folder())
+
+
+_cache_in = functools.cache(DiskCache)
 
 
 class Recent(Generic[T]):

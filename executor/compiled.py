@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -74,6 +75,15 @@ def _late_checks(ops: Sequence[OperatorWithKernel]) -> dict[str, list[OperatorWi
     return found
 
 
+@dataclass(frozen=True)
+class Compiled:
+    """What the passes make of a plan."""
+
+    loops: LoopProgram
+    claims: tuple[Claim, ...]
+    retries: bool  # whether it relies on a check that a run may fail and yet be right
+
+
 class CompiledPlan(Plan):
     """A plan whose ops have become the loop IR. A subclass turns that into a device's code."""
 
@@ -85,13 +95,10 @@ class CompiledPlan(Plan):
         fed: frozenset[str] = frozenset(),
     ) -> None:
         super().__init__(program, fetches, fed)
+        self.target = target
         with compiling(target.sizes):
-            graph = optimized_graph(self, target)
-            self.loops = loop_program(self, graph, target)
-        chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))
-        self.target, self.claims = target, {x for x in chosen if isinstance(x, Claim)}
-        assumes = any(map(is_assumption, all_ops(graph.ops)))
-        self._retries = assumes or any(claim.retries for claim in self.claims)
+            compiled = self.compile()
+        self.loops, self.claims, self._retries = compiled.loops, compiled.claims, compiled.retries
         self._buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )
@@ -101,6 +108,13 @@ class CompiledPlan(Plan):
             for name in symbols_of(x.shape) & self._late:
                 raise RunError(f"the dim {name} has its size from {x}, so no op may bind it")
         self.observer: Observer | None = None
+
+    def compile(self) -> Compiled:
+        graph = optimized_graph(self, self.target)
+        chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))
+        claims = tuple(dict.fromkeys(x for x in chosen if isinstance(x, Claim)))
+        retries = any(x.retries for x in claims) or any(map(is_assumption, all_ops(graph.ops)))
+        return Compiled(loop_program(self, graph, self.target), claims, retries)
 
     def for_target(self, target: Target) -> CompiledPlan:
         """A plan like this one, compiled anew."""

@@ -112,14 +112,20 @@ class Executor:
         program.plans = dict([*current[1 - MOST_PLANS :], (key, plan)])
         return plan
 
-    def _new_plan(self, program: Program, fetches: Sequence[Variable], fed: frozenset[str]) -> Plan:
+    def _new_plan(
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        fed: frozenset[str],
+        reuses: bool = True,
+    ) -> Plan:
         if self._driver and not self.compile:
             from .cuda.reference import CuPyPlan
 
             return CuPyPlan(program, fetches, self._driver, self.return_numpy, fed)
         if not self.compile:
             return Plan(program, fetches, fed)
-        compiled = partial(self._compiled, program, fetches, fed)
+        compiled = partial(self._compiled, program, fetches, fed, reuses=reuses)
         # All ranks must run one schedule, whatever their shares of the batch.
         if not isinstance(program, ParallelProgram) and symbols_of(
             size for x in program.inputs() for size in x.shape
@@ -129,7 +135,12 @@ class Executor:
         return compiled(())
 
     def _compiled(
-        self, program: Program, fetches: Sequence[Variable], fed: frozenset[str], sizes: Classes
+        self,
+        program: Program,
+        fetches: Sequence[Variable],
+        fed: frozenset[str],
+        sizes: Classes,
+        reuses: bool = False,
     ) -> Plan:
         if self._driver:
             from .cuda.plan import CUDAPlan
@@ -141,4 +152,4 @@ class Executor:
         from .cpu.plan import NativePlan
 
         target = replace(host_target(), sizes=sizes)
-        return NativePlan(program, fetches, target, self.threads or own_cores(), fed)
+        return NativePlan(program, fetches, target, self.threads or own_cores(), fed, reuses)

@@ -1,4 +1,4 @@
-"""Chooses among the compiled variants of a plan by a run's sizes. Each is compiled at first need."""
+"""Chooses among the variants of a plan by a run's sizes. Each is compiled at first need."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ def classes_of(arrays: Mapping[Variable, Array], sizes: Mapping[str, int]) -> Cl
         if is_float(x.dtype) and math.prod(array.shape) >= LARGE_FEED:
             limits = SHORT_SIDES if x.ndim == 2 else [SHORT_LAST_AXIS]
             for dim, limit in zip(x.shape[-len(limits) :], limits, strict=True):
-                if isinstance(dim, Dim) and dim.name in sizes and sizes[dim.name] <= limit:
-                    found[dim.name] = exactly(sizes[dim.name])
+                name = dim.name if isinstance(dim, Dim) else None
+                if name and name in sizes and sizes[name] <= limit:
+                    found[name] = exactly(sizes[name])
     return tuple(sorted(found.items()))
 
 

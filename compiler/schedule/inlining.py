@@ -54,8 +54,8 @@ def choose_inlining(top: Region) -> Inlining:
     result = Inlining(set(), set(), defaultdict(list))
     for region, item in reversed(items):
         if not isinstance(item, Definition):
-            may_be_unread = isinstance(item, (Product, Sorting)) and not item.stage.is_fetched
-            if not may_be_unread or item.stage in stored or sites[item.stage]:
+            result_of = item.stage if isinstance(item, (Product, Sorting)) else None
+            if not result_of or result_of.is_fetched or result_of in stored or sites[result_of]:
                 result.live.add(item)
                 stored.update(read.source for read in reads_in(item))
                 stored.update([item.keys] if isinstance(item, Sorting) else [])

@@ -57,7 +57,7 @@ def choose_layouts(top: Region) -> Layouts:
         mark(item, channel, item.stage)
         mark(item, _finest(image.at[1]), image.source)
 
-    for item in items:
+    for item in (item for item in items if isinstance(item, Product)):
         for image, weight in _as_convolution(item):
             if len(_own(item, image, weight)) > 1 or _slides(item, image):
                 convolve(item, image, weight)
@@ -106,9 +106,9 @@ def _slides(item: Product, image: Read) -> bool:
     return any(0 < len(x.variables.difference(item.inner)) < len(x.variables) for x in image.at[2:])
 
 
-def _as_convolution(item: Definition | Product) -> Iterator[tuple[Read, Read]]:
+def _as_convolution(item: Product) -> Iterator[tuple[Read, Read]]:
     """Its image and its weight, if it sums over axis 1 of an operand that keeps later axes."""
-    if isinstance(item, Product) and isinstance(item.x, Read) and isinstance(item.y, Read):
+    if isinstance(item.x, Read) and isinstance(item.y, Read):
         for image, weight in ((item.x, item.y), (item.y, item.x)):
             own = set(_own(item, image, weight))
             if not any(x.variables & own for x in image.at[2:]):

@@ -9,7 +9,9 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import filterfalse
 from typing import Any
 
 import numpy as np
@@ -22,16 +24,19 @@ from ...framework.runtime.scope import Scope
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Array, DType
 from ..cache import Recent
-from ..compiled import CompiledPlan, compiling
+from ..compiled import Compiled, CompiledPlan
 from ..schedule import bytes_of
-from .codegen.assembler import STEP, Assembly
-from .runtime.driver import Team
+from .codegen.assembler import STEP, Assembly, emit_program
+from .plan_cache import PlanCache
+from .runtime import jit
+from .runtime.driver import Team, runtime_text
 from .runtime.guard import GuardedWorkspace, is_guarded
 from .runtime.setup import SetupResults
 from .runtime.workspace import Layout, Workspace, allocate, lay_out
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64
+MANY_OPS = 24  # With fewer, starting threads to compile on takes as long as it saves.
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,20 +76,42 @@ class NativePlan(CompiledPlan):
         target: Target,
         threads: int,
         fed: frozenset[str] = frozenset(),
+        reuses: bool = False,
     ) -> None:
-        super().__init__(program, fetches, target, fed)
-        with compiling(target.sizes):
-            self.assembly = Assembly(self.loops, target, self.is_step)
-            self._setup = self.loops.setup and Assembly(self.loops.setup, target, False)
+        """If it `reuses` a plan from the disk, its `loops` have only the code of their kernels."""
         self._threads, self._workspace = threads, GuardedWorkspace if is_guarded() else Workspace
+        self._reuses = reuses and not is_guarded()
+        super().__init__(program, fetches, target, fed)
+        # The scope need not hold the state that only the setup reads.
+        self._in_use = [x for x in self.states if self._buffers[x] in self.assembly.slots]
         self._team = self.team._replace(size=threads)
         self._draws = self.loops.key in self.assembly.slots
         self._layouts = Recent[Layout](MOST_LAYOUTS)
         self._setups: weakref.WeakKeyDictionary[Scope, SetupResults] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
 
+    def compile(self) -> Compiled:
+        target, cache = self.target, PlanCache(self, self.target) if self._reuses else None
+        with jit.compiling_ahead(target, self._threads * (len(self.ops) >= MANY_OPS)) as start:
+            if compiled := cache and cache.get():
+                emitted = compiled.loops
+            else:
+                start(runtime_text(target))
+                compiled = super().compile()
+                emitted = emit_program(compiled.loops, target, start)
+                if cache:
+                    cache.put(replace(compiled, loops=emitted))
+            loops = compiled.loops
+            self.assembly = Assembly(loops, emitted, target, self.is_step)
+            self._setup = (
+                loops.setup
+                and emitted.setup
+                and Assembly(loops.setup, emitted.setup, target, False)
+            )
+        return compiled
+
     def for_target(self, target: Target) -> NativePlan:
-        return type(self)(self.program, self.fetches, target, self._threads, self.fed)
+        return type(self)(self.program, self.fetches, target, self._threads, self.fed, self._reuses)
 
     def new_workspace(self, key: Array) -> Workspace:
         """Its kernels read the key of their random draws from `key`."""
@@ -136,12 +163,14 @@ class NativePlan(CompiledPlan):
         """Check the feeds in full, and set the session up for ones like them."""
         workspace, session.scope = session.workspace, None
         arrays, sizes = self.check(feed)
-        other_bytes = scope.bytes_to_initialize(self.states)
+        other_bytes = scope.bytes_to_initialize(
+            {*self._in_use, *filterfalse(scope.lends, self.states)}
+        )
         layout = self.layout_for(sizes)
         if layout is not workspace.layout or other_bytes:
             results = (*self.loops.outputs, *(() if scope in self._setups else self.loops.kept))
             workspace.use(layout, other_bytes + sum(bytes_of(results, sizes).values()))
-        for state in self.states:
+        for state in self._in_use:
             workspace.attach(self._buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
         if self._setup and session.setup is not (setup := self._setup_for(self._setup, scope)):
@@ -167,10 +196,9 @@ class NativePlan(CompiledPlan):
 
     def _setup_for(self, setup: Assembly, scope: Scope) -> SetupResults:
         if scope not in self._setups:
-            read = set(setup.program.inputs)
-            sources = {x: self._buffers[x] for x in self.states if self._buffers[x] in read}
-            workspace = self._workspace(setup, self._team, {})
-            self._setups.setdefault(scope, SetupResults(workspace, sources, scope))
+            states = {self._buffers[x]: x for x in self.states}
+            new_workspace = partial(self._workspace, setup, self._team, {})
+            self._setups.setdefault(scope, SetupResults(setup, new_workspace, states, scope))
         return self._setups[scope]
 
     def _take_fetch(self, session: _Session, at: int) -> Array:

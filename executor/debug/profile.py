@@ -61,7 +61,11 @@ def profile(
     The steps are taken one at a time, and each is waited for. So on a GPU none overlap, and each
     time includes a launch.
     """
-    plan = (executor or Executor())._new_plan(program, fetches, frozenset()).variant_for(feed)
+    plan = (
+        (executor or Executor())
+        ._new_plan(program, fetches, frozenset(), reuses=False)
+        .variant_for(feed)
+    )
     assert isinstance(plan, CompiledPlan)
     events: list[tuple[int, float, float]] = []
     calls: dict[int, list[tuple[Kernel | HostCall, dict[str, int]]]] = defaultdict(list)

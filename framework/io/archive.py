@@ -6,10 +6,14 @@ varying order.
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
+import os
+import sys
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -21,13 +25,16 @@ from safetensors.numpy import save_file
 
 from ..errors import FileError
 from ..runtime.allocation import require_memory
-from ..types.dtypes import Array, bfloat16
+from ..types.dtypes import Array, DType, bfloat16
+from ..types.shapes import TensorType
 from .atomic import replacing
+from .stored import OpenFile, StoredArray
 
 FORMAT_VERSION = 1
 GRAPH_TENSOR = "__program__"
 OF_CLONES = "__clones__/"  # before the names of state that only a clone of the program has
 METADATA_KEY = "opgraph"
+_CHECKING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -100,8 +107,8 @@ def write_archive(
 class Archive:
     """An open safetensors file. Its manifest is None if opgraph did not write it."""
 
-    def __init__(self, path: Path, file: Any) -> None:
-        self.path, self._file = path, file
+    def __init__(self, path: Path, file: Any, content: OpenFile) -> None:
+        self.path, self._file, self._content = path, file, content
         text = (file.metadata() or {}).get(METADATA_KEY)
         self.manifest = None if text is None else Manifest.from_json(text, path)
         names = set(file.keys())
@@ -141,13 +148,42 @@ class Archive:
             raise FileError(f"cannot load {self.path}: it is damaged: {name!r} fails its checksum")
         return array
 
+    def stored(self, types: Mapping[str, TensorType]) -> dict[str, StoredArray]:
+        """Those of a large file's tensors that have these types and pass their checksums.
+
+        They need not be read yet. Of the others, `read` says what is wrong.
+        """
+        content = self._content
+        is_one_file = os.path.samestat(content.status, self.path.stat())  # A save may come between.
+        if not (self.manifest and content.is_large and is_one_file and sys.byteorder == "little"):
+            return {}
+        length = int.from_bytes(content.read(0, 8), "little")
+        header, found = json.loads(content.read(8, length)), {}
+        for name, wanted in types.items():
+            entry, checksum = header[name], self.manifest.checksums[name]
+            if (entry["dtype"], tuple(entry["shape"])) == (_dtype_code(wanted.dtype), wanted.shape):
+                offset = 8 + length + entry["data_offsets"][0]
+                found[name] = StoredArray(content, offset, wanted, checksum)
+        try:
+            with futures.ThreadPoolExecutor(_CHECKING_THREADS) as pool:
+                intact = list(pool.map(StoredArray.is_intact, found.values()))
+        except RuntimeError:  # No thread can start, as when the main one has ended.
+            intact = [x.is_intact() for x in found.values()]
+        return dict(itertools.compress(found.items(), intact))
+
+
+def _dtype_code(dtype: DType) -> str:
+    plain = f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+    return {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, plain)
+
 
 @contextmanager
 def open_archive(path: Path) -> Iterator[Archive]:
     try:
         path.open("rb").close()  # Python says better than safetensors why a file does not open.
+        content = OpenFile(path)
         with safe_open(path, framework="np") as file:
-            yield Archive(path, file)
+            yield Archive(path, file, content)
     except OSError as error:
         raise FileError(f"cannot load {path}: {error.strerror or error}") from None
     except SafetensorError as error:

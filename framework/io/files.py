@@ -203,8 +203,12 @@ def _load_archive(path: Path) -> Program:
                 f"cannot load {path}: its state does not fit its graph{_listed(unmatched)}"
             )
         require_memory(program.scope.bytes_to_initialize(program.states()), f"loading {path}")
+        stored = archive.stored({x.name: x.type for x in program.states()})
         for state in program.states():  # one at a time, so that no second copy of all is held
-            program.scope[state.name] = _read_state(archive, state.name, state)
+            if state.name in stored:
+                program.scope.leave_in_file(state, stored[state.name])
+            else:
+                program.scope[state.name] = _read_state(archive, state.name, state)
             if state.initializer is None:
                 checksum = archive.manifest.checksums[state.name]
                 state.initializer = _SavedValue(path.absolute(), state.name, checksum)

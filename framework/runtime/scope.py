@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,6 +25,7 @@ from .interpreter import Run
 from .random import initializer_key, mix
 
 if TYPE_CHECKING:
+    from ..io.stored import StoredArray
     from ..program import Program
 
 
@@ -49,6 +51,11 @@ class Scope:
         self.step_storage: Array = np.zeros((), np.int64)  # compiled plans count in place
         self._declared: dict[str, State] = {}
         self._arrays: dict[str, Array] = {}
+        # Values of which the scope has no copy yet: those in a file, and initializers' arrays.
+        self._stored: dict[str, StoredArray | Array] = {}
+        # What plans have computed from the values, for as long as one of them uses it.
+        self.prepared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+        self.preparing = threading.Lock()
         self.replicas: dict[str, Replica] = {}  # A device's plans make them.
         self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
         self.released: set[str] = set()  # the state that the ranks of a job keep in shares
@@ -91,10 +98,12 @@ class Scope:
     def rename(self, old: str, new: str) -> None:
         if old in self._declared:
             self._declared[new] = self._declared.pop(old)
-        if old in self._arrays:
-            self._arrays[new] = self._arrays.pop(old)
+        held: dict[str, Any] = self._arrays if old in self._arrays else self._stored
+        if old in held:
+            held[new] = held.pop(old)
             self._vacated[old] += 1
             self._drop_plans(old)
+            self.note_change(frozenset([new]))
         if old in self.replicas:
             self.replicas[new] = self.replicas.pop(old)
 
@@ -115,7 +124,7 @@ class Scope:
     def __getitem__(self, key: str | Variable) -> Array:
         name = key.name if isinstance(key, Variable) else key
         if name in self._declared:
-            return self.storage(self._declared[name]).copy()
+            return self.peek(self._declared[name]).copy()
         if name in self._arrays:
             return self._arrays[name].copy()
         return self.storage(self._sibling(name)).copy()
@@ -141,6 +150,26 @@ class Scope:
             else:
                 self._arrays[name] = array
 
+    def leave_in_file(self, state: State, value: StoredArray) -> None:
+        """Set a state that has no value yet to one that is read when it is first needed."""
+        self.declare(state)
+        self._stored[state.name] = value
+        self.unshared.add(state.name)
+
+    def peek(self, state: State) -> Array:
+        """The value, only to be read. The scope gets no copy of a file's or an initializer's."""
+        self.declare(state)
+        is_first = state.name not in self._arrays and state.name not in self.released
+        if is_first and isinstance(state.initializer, np.ndarray):
+            self._stored.setdefault(state.name, state.initializer)
+        if (stored := self._stored.get(state.name)) is None:
+            return self.storage(state)
+        return stored(state) if callable(stored) else stored
+
+    def lends(self, state: State) -> bool:
+        """Whether `peek` needs no memory that lasts."""
+        return state.name in self._stored or isinstance(state.initializer, np.ndarray)
+
     def storage(self, state: State) -> Array:
         """The host's array itself, up to date. It never moves, so plans keep its address."""
         self.declare(state)
@@ -149,6 +178,10 @@ class Scope:
                 f"{state} is kept in shares by the ranks. It is whole only on rank 0: after a fit, "
                 "a Checkpoint, or an og.save of the data-parallel program on every rank"
             )
+        if (stored := self._stored.get(state.name)) is not None:
+            own = stored(state) if callable(stored) else _aligned_copy(state, stored)
+            self._arrays.setdefault(state.name, own)
+            self._stored.pop(state.name, None)
         if state.name not in self._arrays:  # Of threads that meet here, the first to finish wins.
             first = _aligned_copy(state, _initial_value(state, self._vacated[state.name]))
             self._arrays.setdefault(state.name, first)
@@ -164,7 +197,8 @@ class Scope:
             x
             for name, x in self._declared.items()
             if x.program.family is program.family and not (x.program.is_part or x.is_set_aside)
-            if name not in program.global_block().vars and name in self._arrays
+            if name not in program.global_block().vars
+            if name in self._arrays or name in self._stored
         ]
 
     def bytes_to_initialize(self, states: Iterable[State]) -> int:
@@ -178,11 +212,13 @@ class Scope:
     def forget(self, state: State) -> None:
         """Free a value, so that its next use runs the initializer."""
         self.replicas.pop(state.name, None)
-        if self._arrays.pop(state.name, None) is not None:
+        stored = self._stored.pop(state.name, None)
+        if self._arrays.pop(state.name, stored) is not None:
             self._drop_plans(state.name)
 
     def _drop_plans(self, name: str) -> None:
         """Those that may have the address of the value that was under `name`, in any program."""
+        self.note_change(frozenset([name]))
         for program in {relative for user in self._users for relative in user.family}:
             program.plans = {k: x for k, x in program.plans.items() if name not in x.state_names}
 
@@ -198,6 +234,7 @@ class Scope:
             self._arrays[state.name][...] = value
         else:
             self._arrays[state.name] = _aligned_copy(state, value)
+        self._stored.pop(state.name, None)
         self.released.discard(state.name)
         self.unshared.add(state.name)
         self.note_change(frozenset([state.name]))

@@ -192,12 +192,14 @@ class Multinomial(DrawOp):
     """Positions along the last axis, drawn in proportion to their weights.
 
     Each position waits for an exponential time whose rate is its weight, and the first ones win.
-    Many draws with replacement are looked up in the running sum of the weights instead.
+    With `searches`, draws with replacement are looked up in the running sum of the weights instead,
+    which is quicker for more than one. The two ways give other draws.
     """
 
     type = "multinomial"
     count: Size
     replacement: bool = False
+    searches: bool = False
 
     def decompose(self, weights: Variable) -> Variable:
         require_dtype(self.type, "f", weights)
@@ -208,7 +210,7 @@ class Multinomial(DrawOp):
         needed = 1 if self.replacement else self.count
         enough = sum(weights > 0, -1, keepdims=True) >= needed
         weights = check(weights, enough, "a row has fewer than {0} weights above 0", needed)
-        if self.replacement and not is_at_most(self.count, 1):
+        if self.replacement and self.searches:
             weights = cast(weights, FLOAT64)
             sums = cumsum(weights / max(weights, -1, keepdims=True), -1)
             total = slice_axis(sums, sums.ndim - 1, sums.shape[-1] - 1, 1)
@@ -224,7 +226,9 @@ class Multinomial(DrawOp):
 @op_function
 def multinomial(weights: Operand, num_samples: SizeLike, replacement: bool = False) -> Variable:
     """`num_samples` positions along the last axis, drawn in proportion to `weights`."""
-    op = Multinomial(count=as_size(num_samples), replacement=bool(replacement))
+    count = as_size(num_samples)
+    searches = bool(replacement) and not is_at_most(count, 1)
+    op = Multinomial(count=count, replacement=bool(replacement), searches=searches)
     return op(as_variable(weights))
 
 

@@ -36,7 +36,7 @@ def indices_in(flat: Index, shape: Shape) -> Indices:
     return (flat, *reversed(found)) if shape else ()
 
 
-def reshaped(b: Builder, x: Any, shape: Shape) -> Any:
+def reshaped(b: Any, x: Any, shape: Shape) -> Any:
     return b.compute(shape, lambda i: x[indices_in(flat_index(i, shape), x.shape)])
 
 

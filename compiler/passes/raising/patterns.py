@@ -145,7 +145,7 @@ def _norm(x: Variable, centers: bool, first_axis: int, eps: float, moment: Varia
 
 
 def _before_centering(x: Variable, axes: tuple[int, ...]) -> Variable | None:
-    if isinstance(x.op, Subtract) and isinstance(mean := x.op.inputs[1].op, Mean):
-        if mean.inputs[0] is x.op.inputs[0] and mean.axes == axes and mean.keepdims:
-            return x.op.inputs[0]
-    return None
+    if not (isinstance(x.op, Subtract) and isinstance(mean := x.op.inputs[1].op, Mean)):
+        return None
+    raw = x.op.inputs[0]
+    return raw if mean.inputs[0] is raw and mean.axes == axes and mean.keepdims else None

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+import sys
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from ....compiler.ir.forms import form_of
 from ....compiler.ir.loops import (
     Buffer,
     ClaimedKernel,
     Contraction,
+    Control,
     HostCall,
     Kernel,
     Kind,
     LoopProgram,
     RowKernel,
+    Step,
 )
 from ....compiler.target import Target
 from ....framework.runtime.allocation import ALIGNMENT
@@ -42,6 +46,19 @@ class Source:
     text: str
     arguments: tuple[Hashable, ...]
     chunks: Hashable
+    used: tuple[Buffer, ...]
+    written: tuple[Buffer, ...]
+
+    def buffers(self) -> Iterable[Buffer]:
+        return self.used
+
+    def on(self, others: Mapping[Any, Buffer]) -> Source:
+        """The same code, with some buffers in place of its own."""
+        arguments, used, written = (
+            tuple(others.get(x, x) for x in keys)
+            for keys in (self.arguments, self.used, self.written)
+        )
+        return Source(self.text, arguments, self.chunks, used, written)  # pyright: ignore[reportArgumentType]
 
 
 # A slot, and what it holds once a run's sizes are known. A tiling fills several slots.
@@ -59,14 +76,55 @@ def emit_kernel(kernel: Kernel, target: Target) -> Source:
         chunks = kernel.template.emit(e, kernel)
     else:
         chunks = emit_sort(e, kernel)
-    return Source(module_text(e.f), tuple(e.arguments), chunks)
+    text = sys.intern(module_text(e.f))
+    return Source(
+        text, tuple(e.arguments), chunks, tuple(dict.fromkeys(kernel.buffers())), tuple(e.written)
+    )
+
+
+def emit_program(
+    program: LoopProgram, target: Target, compile: Callable[[str], None]
+) -> LoopProgram:
+    """The program with a `Source` in place of each kernel. `compile` is handed each text."""
+    strips: set[Strip] = set()
+    known: dict[Hashable, tuple[Source, list[Buffer]]] = {}
+
+    def emit(step: Step) -> Any:
+        if isinstance(step, Control):
+            return replace(
+                step, first=tuple(map(emit, step.first)), second=tuple(map(emit, step.second))
+            )
+        if isinstance(step, HostCall):
+            return step
+        form, buffers = form_of(step)
+        if form in known:
+            source, theirs = known[form]
+            return source.on(dict(zip(theirs, buffers, strict=True)))
+        compile((source := emit_kernel(step, target)).text)
+        known[form] = source, buffers
+        for strip in {x for x in source.arguments if isinstance(x, Strip)} - strips:
+            strips.add(strip)
+            compile(strip.text(target))
+        return source
+
+    steps = tuple(map(emit, program.steps))
+    return replace(
+        program, steps=steps, setup=program.setup and emit_program(program.setup, target, compile)
+    )
 
 
 class Assembly(Schedule):
     """An instruction for each step. They name buffers and sizes by slots, which a run fills."""
 
-    def __init__(self, program: LoopProgram, target: Target, counts_step: bool) -> None:
+    def __init__(
+        self, program: LoopProgram, emitted: LoopProgram, target: Target, counts_step: bool
+    ) -> None:
+        """`emitted` is the same program, with `Source`s for its kernels."""
         super().__init__(program)
+        steps: Sequence[Any] = self.steps if emitted is program else Schedule(emitted).steps
+        self.sources: dict[int, Source] = {
+            at: x for at, x in enumerate(steps) if isinstance(x, Source)
+        }
         self.runtime, self._target = runtime_for(target), target
         self.slots: dict[Hashable, int] = {}
         self.buffers: dict[int, list[Buffer]] = {}  # of each kernel, by its position
@@ -106,7 +164,7 @@ class Assembly(Schedule):
                     self.slot(buffer)
                 return Opcode.STOP, 0, 0, 0
             case _:
-                return self._launch(at, emit_kernel(step, self._target))
+                return self._launch(at, self.sources[at])
 
     def _load(self, text: str) -> int:
         self._libraries.append(jit.load(text, self._target))

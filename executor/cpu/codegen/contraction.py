@@ -17,7 +17,7 @@ from ....compiler.ir.index import Var
 from ....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
 from ....compiler.ir.sizes import typical
 from ....framework.types import dims
-from ....framework.types.dims import Size, ceil_divide, evaluate
+from ....framework.types.dims import Shape, Size, ceil_divide, evaluate
 from ....framework.types.dtypes import INT64
 from .emitter import Emitter
 from .llvm import Value, constant, element_of
@@ -33,31 +33,36 @@ WIDE = 16  # A chunk is cut this much wider than high: long rows stream best thr
 LONGEST_PREFETCHED = 512  # of the rows of `a`, in bytes
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True)
 class Tiling:
     """How a contraction is cut into chunks. It changes no bit, so it may depend on the threads."""
 
-    kernel: Contraction
+    extents: Shape  # the parts of all batches, the rows, the columns, and a part's inner loop
+    panel_width: int
+    itemsize: int
+    streams_b: bool
     block_bytes: int
 
     @property
     def depth(self) -> Size:
         """The length of a block of the inner loop. This does decide how sums round."""
-        length = self.kernel.inner_per_part
+        length = self.extents[3]
         return dims.maximum(ceil_divide(length, dims.maximum(ceil_divide(length, DEEPEST), 1)), 1)
 
     @property
     def symbols(self) -> frozenset[str]:
-        k = self.kernel
-        return dims.symbols_of(var.extent for var in (k.part, k.batch, k.row, k.column, k.inner))
+        return dims.symbols_of(self.extents)
 
     def numbers(self, sizes: Mapping[str, int], threads: int) -> dict[str, int]:
-        k, width = self.kernel, self.kernel.panel_width
-        extents = (k.part.extent * k.batch.extent, k.row.extent, k.column.extent, k.inner_per_part)
-        groups, rows, columns, inner = dims.evaluate_shape(extents, sizes)
+        (groups, rows, columns, inner), width = (
+            dims.evaluate_shape(self.extents, sizes),
+            self.panel_width,
+        )
         strips, panels = -(-rows // ROWS), -(-columns // width)
-        budget = min(self.block_bytes, rows * STREAMED_BYTES) if k.streams_b else self.block_bytes
-        fitting = budget // (evaluate(self.depth, sizes) * width * k.b.dtype.itemsize)
+        budget = (
+            min(self.block_bytes, rows * STREAMED_BYTES) if self.streams_b else self.block_bytes
+        )
+        fitting = budget // (evaluate(self.depth, sizes) * width * self.itemsize)
         widest = min(max(fitting, 1), MOST_COLUMNS // width)
         down, across = max(-(-rows // MOST_ROWS), 1), max(-(-panels // widest), 1)
         worthwhile = groups * rows * columns * inner // CHUNK_WORK
@@ -82,7 +87,16 @@ class _Range:
 class ContractionEmitter:
     def __init__(self, e: Emitter, kernel: Contraction) -> None:
         self._e, self._f, self._k = e, e.f, kernel
-        self._tiling = Tiling(kernel, min(e.target.second_cache // 2, LARGEST_BLOCK))
+        self._tiling = Tiling(
+            (
+                kernel.part.extent * kernel.batch.extent,
+                kernel.row.extent,
+                kernel.column.extent,
+                kernel.inner_per_part,
+            ),
+            *(kernel.panel_width, kernel.b.dtype.itemsize, kernel.streams_b),
+            min(e.target.second_cache // 2, LARGEST_BLOCK),
+        )
         self._dtype, self._element = kernel.b.dtype, element_of(kernel.b.dtype)
         index = kernel.a.at[0]
         self._row_offset = index.part(lambda atom: kernel.row in atom.variables)

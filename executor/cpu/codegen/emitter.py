@@ -43,6 +43,7 @@ class Emitter:
         self._slots, self._table, self.chunk, self._scratch = self.f.parameters
         self.arguments: dict[Hashable, Value] = {}
         self.addresses: dict[Buffer, Value] = {}  # of buffers that the kernel places by itself
+        self.written: dict[Buffer, None] = {}  # by `store`, in order
         self.lanes = Lanes()
         self._known: ChainMap[Hashable, Value] = ChainMap()
         self._bound: frozenset[Var] = frozenset()
@@ -183,7 +184,7 @@ class Emitter:
 
     def store(self, buffer: Buffer, index: Index, value: Value) -> None:
         f, mask, stride = self.f, self.lanes.mask, self._stride(index)
-        alignment = buffer.dtype.itemsize
+        alignment, self.written[buffer] = buffer.dtype.itemsize, None
         value = f.convert("zext", value, "i8") if buffer.dtype.kind == "b" else value
         value = f.splat(value, self.lanes.count) if stride != 0 else value
         if stride == 0 or (stride == 1 and not mask):

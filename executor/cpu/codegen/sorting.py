@@ -36,11 +36,14 @@ class Select:
     """
 
     name: ClassVar[str] = "selection"
-    operations: ClassVar[Size] = 0
 
     row: Var
     position: Var
     rank: Var
+
+    @property
+    def operations(self) -> Size:
+        return 0
 
     @property
     def extents(self) -> Shape:

@@ -216,6 +216,7 @@ def _driver() -> Function:
     return f
 
 
+@functools.cache
 def runtime_text(target: Target) -> str:
     return module_text(_drain(), _worker(target), _team_member(), _share_out(target), _driver())
 

@@ -11,6 +11,7 @@ import ctypes
 import os
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -76,8 +77,12 @@ class _Trial:
 class GuardedWorkspace(Workspace):
     """Takes one step at a time, on one thread."""
 
+    @cached_property
+    def _held(self) -> dict[Buffer, _Watched]:
+        return {}
+
     def run(self, observer: Observer | None = None) -> bool:
-        self._held: dict[Buffer, _Watched] = {}
+        self._held = {}
         if succeeded := super().run(observer):
             self._require_written(self.assembly.program.outputs, "a fetch")
         return succeeded

@@ -2,25 +2,32 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import itertools
+import threading
 import weakref
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from ....compiler.target import Target
 from ....framework.errors import DeviceError
-from ...cache import DiskCache, cache_folder
+from ...cache import disk_cache
 
 _PIPELINE = "sroa, simplifycfg; O2"  # part of the cache's key: change it with `object_code`
 # Only JITLink can load small code safely. docs/architecture.md says why.
 _CODE_MODEL, _USE_JIT_LINK = ("pic", "small"), True
 _LIBRARIES_PER_ENGINE = 64  # An engine keeps 8 KiB for each library that it ever had.
 _library_numbers = itertools.count()
-_disk_cache = functools.cache(DiskCache)
+_jobs: dict[str, futures.Future[bytes]] = {}  # of the one plan that is being compiled
+_loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
 
@@ -81,11 +88,56 @@ def cache_key(text: str, target: Target) -> str:
     return hashlib.sha256(repr((text, target, tools)).encode()).hexdigest()
 
 
+@contextmanager
+def compiling_ahead(target: Target, threads: int) -> Iterator[Callable[[str], None]]:
+    """Gives a function that starts on a text in another thread. `load` then waits for its code.
+
+    There is a thread more than `threads`, since each often waits for the GIL. With 0 there is none.
+    """
+    seen: set[str] = set()
+    machines, cache = threading.local(), disk_cache()
+
+    def emit(module: llvm.ModuleRef, context: llvm.ContextRef) -> bytes:
+        if not hasattr(machines, "own"):
+            machines.own = target_machine.__wrapped__(target)
+        with context, module:
+            return _emit_unlocked(machines.own, module)
+
+    def start(text: str) -> None:
+        if pool is None or text in seen:
+            return
+        seen.add(text)
+        if (key := cache_key(text, target)) not in _loaded and not cache.get(key):
+            module = optimized(text, target_machine(target), context := llvm.create_context())
+            with suppress(RuntimeError):
+                _jobs[key] = pool.submit(emit, module, context)
+
+    with ExitStack() as stack:
+        stack.callback(_jobs.clear)
+        pool = None
+        with suppress(RuntimeError):  # No thread can start, as when the main one has ended.
+            pool = stack.enter_context(futures.ThreadPoolExecutor(threads + 1)) if threads else None
+        yield start
+
+
+def _emit_unlocked(machine: llvm.TargetMachine, module: llvm.ModuleRef) -> bytes:
+    """`emit_object` without llvmlite's lock. LLVM needs none if no context or machine is shared."""
+    with ffi.OutputString() as error:
+        memory = ffi.lib.LLVMPY_TargetMachineEmitToMemory._cfn(machine, module, 1, error)
+        if not memory:
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(
+        ffi.lib.LLVMPY_GetBufferStart(memory), ffi.lib.LLVMPY_GetBufferSize(memory)
+    )
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(memory)
+    return code
+
+
 @functools.lru_cache(maxsize=512)
 def load(text: str, target: Target, exports: tuple[str, ...] = ("kernel",)) -> Library:
-    cache, key = _disk_cache(cache_folder()), cache_key(text, target)
+    cache, key = disk_cache(), cache_key(text, target)
     if (code := cache.get(key)) is None:
-        code = object_code(text, target)
+        code = job.result() if (job := _jobs.get(key)) else object_code(text, target)
         cache.put(key, code)
     builder = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in exports:
@@ -99,7 +151,7 @@ def load(text: str, target: Target, exports: tuple[str, ...] = ("kernel",)) -> L
             f"cannot load a compiled kernel: {error}; the process may have no address space left, "
             "or be forbidden to map code. Executor(compile=False) needs no kernels"
         ) from None
-    library = Library(tracker)
+    library = _loaded[key] = Library(tracker)
     # The engine must outlive the code, and the collector would end the two in any order.
     weakref.finalize(library, lambda _: tracker.close(), engine).atexit = False
     return library

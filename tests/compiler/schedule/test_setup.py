@@ -9,7 +9,7 @@ from verifying import plans_of
 
 import opgraph as og
 from opgraph.compiler.ir.loops import Contraction
-from opgraph.executor.cpu.runtime.workspace import Workspace
+from opgraph.executor.cpu.runtime.setup import SetupResults
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(5, 40)).astype("float32")
@@ -35,14 +35,13 @@ def model():
 @pytest.fixture
 def setups(monkeypatch):
     """Gets an entry whenever a plan's setup runs."""
-    run, found = Workspace.run, []
+    run, found = SetupResults._run, []
 
-    def counting(workspace, *observer):
-        loops = workspace.assembly.program
-        found.extend([loops] * bool(loops.kept and not loops.setup))
-        return run(workspace, *observer)
+    def counting(results, *arguments):
+        found.append(results._setup.program)
+        run(results, *arguments)
 
-    monkeypatch.setattr(Workspace, "run", counting)
+    monkeypatch.setattr(SetupResults, "_run", counting)
     return found
 
 

@@ -31,10 +31,10 @@ FUNCTIONS = {
 }
 WIDER = {"float32": np.float64, "float64": np.longdouble}
 # Where a function changes its method, or its result leaves the range of floats.
-EDGES = (0, 2**-24, 2**0.5 - 1, 0.625, 0.7, 0.5**0.5, 1, 2**0.5, 4, 6, 10, 10.0546, 10.4, 20, 27.2, 80, 126, 128,
-         150, 1024, 1075,
-         87.33655, 88.72284, 89, 89.41599, 103.97208, 104, 708.4, 709.7827, 710.4758, 745.133, 1e6,
-         2**28, *np.pi / 2 * np.array([0.5, 1, 2, 29, 12345, 636_619]), np.inf)  # fmt: skip
+EDGES = (0, 2**-24, 2**0.5 - 1, 0.625, 0.7, 0.5**0.5, 1, 2**0.5, 4, 6, 10, 10.0546, 10.4, 20, 27.2,
+         80, 87.33655, 88.72284, 89, 89.41599, 103.97208, 104, 126, 128, 150, 708.4, 709.7827,
+         710.4758, 745.133, 1024, 1075, 1e6, 2**28, np.inf,
+         *np.pi / 2 * np.array([0.5, 1, 2, 29, 12345, 636_619]))  # fmt: skip
 
 
 def arguments(dtype):
@@ -76,7 +76,7 @@ def test_a_function_of_two_is_within_its_bound(program, fed, feed, name, referen
     special = np.array([0, 1e-45, 0.5, 1, 2, 3, 2**24 - 1, 2**24, 1e38, np.inf, np.nan], dtype)
     pairs = np.meshgrid(*[np.append(special, -special)] * 2)
     usual = arguments(dtype)[250_000:500_000]
-    x, y = map(np.append, pairs, (usual, np.roll(usual, 1) / 8))
+    x, y = map(np.append, pairs, (usual, np.roll(usual, 1)))
     result = getattr(og, name)(*(fed("n", array=side, dtype=dtype) for side in (x, y)))
     (found,) = og.Executor().run(program, feed, [result])
     with np.errstate(all="ignore"):

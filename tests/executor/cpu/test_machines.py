@@ -107,7 +107,7 @@ def test_code_is_generated_for_another_processor(program, fed, other, instructio
     strips = {key for source in sources for key in source.arguments if isinstance(key, Strip)}
     for text in [runtime_text(other), *(source.text for source in sources)]:
         assert jit.object_code(text, other).startswith(b"\x7fELF")
-    wide = [s for s in strips if s.width >= other.lanes(s.dtype)]
+    wide = [dataclasses.replace(s, width=2 * other.lanes(s.dtype)) for s in strips]
     assert wide and all(instruction in jit.assembly(s.text(other), other) for s in wide)
 
 

@@ -152,7 +152,7 @@ def log1p(x: Expr) -> Expr:
 
 
 def single_pow(x: Expr, y: Expr) -> Expr:
-    """For float32. It is computed in float64, since `exp` magnifies the rounding of its argument."""
+    """For float32. It works in float64, since `exp` magnifies its argument's rounding."""
     base, is_whole, half = absolute(x), equal(floor(y), y), multiply(y, 0.5)
     size = cast(exp(multiply(cast(y, FLOAT64), log(cast(base, FLOAT64)))), FLOAT32)
     size = where(either(equal(y, 0), both(equal(base, 1), either(is_whole, equal(x, 1)))), 1, size)
