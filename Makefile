@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-torch bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-ops bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -67,6 +67,13 @@ bench: $(VENV)/.has-bench  ## Time opgraph against PyTorch and JAX; DEVICE=cuda 
 bench-inference: $(VENV)/.has-bench $(VENV)/.has-models  ## Time ONNX models beside onnxruntime
 	$(RUN) benchmarks/inference.py
 
+bench-published: $(VENV)/.has-openvino  ## Time published models beside four peers, and their starts
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/published/run.py
+	$(RUN) benchmarks/published/starts.py
+
+bench-ops: $(VENV)/.has-test $(VENV)/.has-peers  ## Time every op beside PyTorch, and list the slowest
+	$(RUN) benchmarks/ops.py
+
 bench-torch: $(VENV)/.has-bench $(VENV)/.has-models  ## Time the torch.compile back end, and an import
 	$(RUN) benchmarks/pytorch/derivatives.py
 	$(RUN) benchmarks/pytorch/importing.py
@@ -97,6 +104,11 @@ $(BIN)/pip:
 # timm asks for torchvision, which may bring another PyTorch. Its models do without.
 $(VENV)/.has-timm: $(VENV)/.has-models
 	$(RUN) -m pip install -q --disable-pip-version-check --no-deps timm==1.0.32
+	@touch $@
+
+# OpenVINO asks for a package that reports its use. It runs models without.
+$(VENV)/.has-openvino: $(VENV)/.has-test $(VENV)/.has-models
+	$(RUN) -m pip install -q --disable-pip-version-check --no-deps openvino
 	@touch $@
 
 # One stamp for each extra of pyproject.toml.

@@ -75,20 +75,26 @@ def test_a_weight_that_the_program_updates_is_convolved_plainly_for_few_pixels(f
     assert not compile_plan(y).claims
 
 
-@pytest.mark.parametrize("padding", [0, 1, 3])
-def test_training_takes_it_forward_and_for_the_inputs_gradient(fed, agree, compile_plan, padding):
-    x, w = fed(3, 32, 17, 16), weight()
-    loss = og.mean(og.tanh(og.conv2d(x, w, padding=padding)) * 100)
+def test_training_takes_it_forward_only(fed, agree, compile_plan):
+    x, w = fed(2, 64, 17, 16), weight(65, 64)
+    loss = og.mean(og.tanh(og.conv2d(x, w, padding=1)) * 100)
     for_input, for_weight = og.gradients(loss, [x, w])
     og.assign(w, w - 0.01 * for_weight)
     agree(loss, for_input, w, steps=2)
+    assert [claim.op.type for claim in compile_plan(for_input).claims] == ["conv"]
+
+
+@pytest.mark.parametrize("padding", [0, 1, 3])
+def test_a_gradient_through_a_fixed_weight_takes_it(fed, agree, compile_plan, padding):
+    x = fed(2, 32, 9, 8)
+    (for_input,) = og.gradients(og.sum(og.tanh(og.conv2d(x, weight(), padding=padding))), [x])
+    agree(for_input)
     assert {claim.op.type for claim in compile_plan(for_input).claims} == {"conv", "conv_transpose"}
 
 
-def test_an_infinite_cotangent_gives_the_plain_gradient_and_one_update(fed, agree):
-    x, w, cotangent = fed(2, 32, 16, 16), weight(), np.zeros((2, 33, 16, 16))
+def test_an_infinite_cotangent_gives_the_plain_gradient(fed, agree):
+    x, cotangent = fed(2, 32, 8, 8), np.zeros((2, 33, 8, 8))
     cotangent[1, 2, 3, 4] = np.inf
-    og.assign(w, w * 0.5)
-    (for_input,) = og.gradients(og.sum(og.conv2d(x, w, padding=1) * fed(array=cotangent)), [x])
-    found, _ = agree(for_input, w, steps=2)
+    y = og.conv2d(x, weight(), padding=1)
+    (found,) = agree(*og.gradients(y, [x], fed(array=cotangent)))
     assert np.isinf(found).sum() == 32 * 9 and not np.isnan(found).any()

@@ -42,8 +42,9 @@ def _refusal(op: ConvOp, is_fixed: bool) -> str | None:
         return "it is for 3 x 3 windows, with no stride, dilation or groups"
     if result.dtype != FLOAT32:
         return "it is for float32"
-    if not all(is_at_most(FEWEST_CHANNELS, size) for size in weight.shape[:2]):
-        return f"it needs {FEWEST_CHANNELS} channels on each side"
+    fewest = FEWEST_CHANNELS * (1 if is_fixed else 2)
+    if not all(is_at_most(fewest, size) for size in weight.shape[:2]):
+        return f"it needs {fewest} channels on each side"
     batch, _, *sides = result.shape
     if 0 in (*op.inputs[0].shape, *result.shape) or min(map(typical, sides)) < SHORTEST_SIDE:
         return "the image is too small"
@@ -66,13 +67,16 @@ class Winograd(Claim):
 
 
 class TransposedWinograd(Claim):
-    """That is a convolution with the mirrored weight. It serves the gradient of an input too."""
+    """That is a convolution with the mirrored weight. It serves the gradient of an input too.
+
+    In training it does not pay: every update would wait for its check, with its gradient stored.
+    """
 
     name, op, place = "winograd", ConvTranspose, "cpu"
     retries = True
 
     def refusal(self, op: ConvTranspose, fixed: Sequence[bool]) -> str | None:
-        return _refusal(op, fixed[1])
+        return _refusal(op, True) if fixed[1] else "the weight changes from run to run"
 
     def lower(
         self, b: StageBuilder, op: ConvTranspose, x: Stage, weight: Stage, bias: Stage | None
