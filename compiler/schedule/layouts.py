@@ -11,9 +11,10 @@ the channels, as a depthwise convolution's weight is, gets a channels-last copy.
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..ir.expr import Expr, Read, Rewriter, read
 from ..ir.index import ZERO, Index, Remainder, Var, count_of, variables_of
@@ -35,32 +36,38 @@ class Layouts:
         return sorted(order, key=lambda axis: axis == self.channels.get(stage))
 
 
+class _Convolution(NamedTuple):
+    image: Read
+    weight: Read
+    channel: Var | None  # of the image
+    is_certain: bool  # One of a single tap, along a single axis, may as well be a matrix product.
+
+
 def choose_layouts(top: Region) -> Layouts:
     items = [item for _, item in top.walk() if isinstance(item, Definition | Product)]
     layouts, waiting = Layouts(), deque[Stage]()
 
     def mark(item: Definition | Product, channel: Var | None, only: Stage | None = None) -> None:
         for stage, at in _accesses(item) if channel else ():
-            axis = next((axis for axis, x in enumerate(at[:-1]) if _finest(x) is channel), None)
+            # The last axis of a sequence of tokens is no news, and leads out of the images.
+            axes = at if len(at) > 3 else at[:-1]
+            axis = next((axis for axis, x in enumerate(axes) if _finest(x) is channel), None)
             if axis is None or stage in layouts.channels or only not in (None, stage):
                 continue
             if typical(stage.shape[axis]) >= SHORTEST_LAST_AXIS:
                 layouts.channels[stage] = axis
                 waiting.extend([] if stage.buffer else [stage])
 
-    def convolve(item: Product, image: Read, weight: Read) -> None:
-        outs = _own(item, weight, image)
-        channel = max(
-            outs, key=lambda var: (var is _finest(item.stage.axes[1]), typical(var.extent))
-        )
-        layouts.convolutions[item] = image is item.x, channel
+    def convolve(item: Product, found: _Convolution) -> None:
+        outs, second = _own(item, found.weight, found.image), _finest(item.stage.axes[1])
+        channel = max(outs, key=lambda var: (var is second, typical(var.extent)))
+        layouts.convolutions[item] = found.image is item.x, channel
         mark(item, channel, item.stage)
-        mark(item, _finest(image.at[1]), image.source)
+        mark(item, found.channel, found.image.source)
 
-    for item in (item for item in items if isinstance(item, Product)):
-        for image, weight in _as_convolution(item):
-            if len(_own(item, image, weight)) > 1 or _slides(item, image):
-                convolve(item, image, weight)
+    for item in items:
+        if isinstance(item, Product) and (found := _as_convolution(item)) and found.is_certain:
+            convolve(item, found)
     users: dict[Stage, list[tuple[Definition | Product, Sequence[Index]]]] = defaultdict(list)
     for item in items if waiting else ():
         for stage, at in _accesses(item):
@@ -70,10 +77,9 @@ def choose_layouts(top: Region) -> Layouts:
             channel = _finest(at[layouts.channels[stage]])
             if isinstance(item, Definition):
                 mark(item, channel)
-            elif item not in layouts.convolutions:  # One of a single tap, along a single axis.
-                for image, weight in _as_convolution(item):
-                    if channel in (_finest(image.at[1]), *_own(item, weight, image)):
-                        convolve(item, image, weight)
+            elif item not in layouts.convolutions and (found := _as_convolution(item)):
+                if channel in (found.channel, *_own(item, found.weight, found.image)):
+                    convolve(item, found)
     for region in dict.fromkeys(region for region, _ in top.walk()) if layouts.channels else ():
         copies: dict[Stage, Stage] = {}
         region.items = [x for item in region.items for x in _with_copies(item, layouts, copies)]
@@ -101,25 +107,25 @@ def _own(item: Product, x: Read, other: Read) -> list[Var]:
     return [var for var in variables_of(item.stage.axes) if var in x.variables - other.variables]
 
 
-def _slides(item: Product, image: Read) -> bool:
-    """Whether it is read through windows: at a position plus a tap."""
-    return any(0 < len(x.variables.difference(item.inner)) < len(x.variables) for x in image.at[2:])
+def _slides(item: Product, index: Index) -> bool:
+    """Whether it goes through windows: it is a position plus a tap."""
+    return 0 < len(index.variables.difference(item.inner)) < len(index.variables)
 
 
-def _as_convolution(item: Product) -> Iterator[tuple[Read, Read]]:
-    """Its image and its weight, if it sums over axis 1 of an operand that keeps later axes."""
-    if isinstance(item.x, Read) and isinstance(item.y, Read):
-        for image, weight in ((item.x, item.y), (item.y, item.x)):
-            own = set(_own(item, image, weight))
-            if not any(x.variables & own for x in image.at[2:]):
-                continue
-            batch, channel = image.at[:2]
-            is_grey = channel == ZERO and _slides(item, image)
-            if batch.variables.isdisjoint(item.inner) and (
-                _finest(channel) in item.inner or is_grey
-            ):
-                yield image, weight
-                return
+def _as_convolution(item: Product) -> _Convolution | None:
+    """If it sums over an operand's channels. They are axis 1, or the last after a transpose."""
+    if not (isinstance(item.x, Read) and isinstance(item.y, Read)):
+        return None
+    for image, weight in ((item.x, item.y), (item.y, item.x)):
+        at, own = image.at, set(_own(item, image, weight))
+        if len(at) < 3 or not at[0].variables.isdisjoint(item.inner):
+            continue
+        slides = any(_slides(item, index) for index in at)
+        channel = at[-1] if _slides(item, at[1]) else at[1]
+        is_summed = _finest(channel) in item.inner and own.isdisjoint(channel.variables)
+        if (is_summed or (slides and channel == ZERO)) and any(x.variables & own for x in at[2:]):
+            return _Convolution(image, weight, _finest(channel), slides or len(own) > 1)
+    return None
 
 
 def _with_copies(item: Item, layouts: Layouts, copies: dict[Stage, Stage]) -> list[Item]:
@@ -129,10 +135,10 @@ def _with_copies(item: Item, layouts: Layouts, copies: dict[Stage, Stage]) -> li
     if not any(stage in layouts.channels and not stage.buffer for stage, _ in _accesses(item)):
         return [item]
     count, before, needed = typical(count_of((*item.variables, *item.reduced))), [], set()
-    for source in dict.fromkeys(x.source for x in item.reads()):
+    for source, sites in Counter(x.source for x in item.reads()).items():
         axis = layouts.channels.get(source)
         is_strided = axis is not None and source.buffer and source.strides[axis] != 1
-        if is_strided and count >= FEWEST_READS * typical(source.size):
+        if is_strided and count * sites >= FEWEST_READS * typical(source.size):
             needed.add(source)
             if source not in copies:
                 name = f"{source.name}.channels_last"

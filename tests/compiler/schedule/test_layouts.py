@@ -27,9 +27,14 @@ def strided_reads(plan):
         for store in sweep.stores
         for read in store.reads
         if read.source.name != plan.inputs[0].name
+        and sweep.variables
         and not sweep.tiled
         and read.at[0].stride(sweep.variables[-1]) not in (0, 1)
     ]
+
+
+def normalized(x):
+    return og.moveaxis(og.layer_norm(og.moveaxis(x, 1, -1), [32]), -1, 1)
 
 
 MIDDLES = {
@@ -39,6 +44,9 @@ MIDDLES = {
     "dilated": lambda x: og.conv2d(x, weight(32, 32, 3, 3), padding=2, dilation=2),
     "transposed": lambda x: og.conv_transpose2d(x, weight(32, 32, 4, 4), None, 2, 1),
     "unevenly transposed": lambda x: og.conv_transpose2d(x, weight(32, 32, 3, 3), None, 2, 1),
+    "permuted": lambda x: og.conv2d(
+        normalized(MIDDLES["wide depthwise"](normalized(x))), weight(32, 32, 2, 2), None, 2
+    ),
     "pooled": lambda x: og.max_pool2d(x, 3, 2, 1),
 }
 
