@@ -77,9 +77,10 @@ def choose_layouts(top: Region) -> Layouts:
             channel = _finest(at[layouts.channels[stage]])
             if isinstance(item, Definition):
                 mark(item, channel)
-            elif item not in layouts.convolutions and (found := _as_convolution(item)):
-                if channel in (found.channel, *_own(item, found.weight, found.image)):
-                    convolve(item, found)
+                continue
+            found = None if item in layouts.convolutions else _as_convolution(item)
+            if found and channel in (found.channel, *_own(item, found.weight, found.image)):
+                convolve(item, found)
     for region in dict.fromkeys(region for region, _ in top.walk()) if layouts.channels else ():
         copies: dict[Stage, Stage] = {}
         region.items = [x for item in region.items for x in _with_copies(item, layouts, copies)]
