@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from ..compiler.ir.sizes import Classes
@@ -119,37 +118,27 @@ class Executor:
         fed: frozenset[str],
         reuses: bool = True,
     ) -> Plan:
-        if self._driver and not self.compile:
+        if self._driver and self.compile:
+            from .cuda.plan import CUDAPlan
+
+            return CUDAPlan(program, fetches, self._driver, self.tf32, self.return_numpy, fed)
+        if self._driver:
             from .cuda.reference import CuPyPlan
 
             return CuPyPlan(program, fetches, self._driver, self.return_numpy, fed)
         if not self.compile:
             return Plan(program, fetches, fed)
-        compiled = partial(self._compiled, program, fetches, fed, reuses=reuses)
-        # All ranks must run one schedule, whatever their shares of the batch.
-        if not isinstance(program, ParallelProgram) and symbols_of(
-            size for x in program.inputs() for size in x.shape
-        ):
-            variants = Variants(program, fetches, fed, compiled)
-            return compiled(()) if variants.communicates else variants
-        return compiled(())
-
-    def _compiled(
-        self,
-        program: Program,
-        fetches: Sequence[Variable],
-        fed: frozenset[str],
-        sizes: Classes,
-        reuses: bool = False,
-    ) -> Plan:
-        if self._driver:
-            from .cuda.plan import CUDAPlan
-            from .cuda.target import cuda_target
-
-            settings = self._driver, self.tf32, self.return_numpy
-            return CUDAPlan(program, fetches, *settings, fed, replace(cuda_target(), sizes=sizes))
         from .cpu.host import host_target, own_cores
         from .cpu.plan import NativePlan
 
-        target = replace(host_target(), sizes=sizes)
-        return NativePlan(program, fetches, target, self.threads or own_cores(), fed, reuses)
+        target, threads = host_target(), self.threads or own_cores()
+
+        def compiled(sizes: Classes) -> Plan:
+            return NativePlan(program, fetches, replace(target, sizes=sizes), threads, fed, reuses)
+
+        has_dims = symbols_of(size for x in program.inputs() for size in x.shape)
+        # All ranks must run one schedule, whatever their shares of the batch.
+        if not has_dims or isinstance(program, ParallelProgram):
+            return compiled(())
+        variants = Variants(program, fetches, fed, compiled)
+        return compiled(()) if variants.communicates else variants

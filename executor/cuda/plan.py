@@ -54,7 +54,7 @@ class CUDAPlan(CompiledPlan):
         target: Target | None = None,
     ) -> None:
         super().__init__(program, fetches, target or cuda_target(), fed)
-        with compiling(self.target.sizes):
+        with compiling():
             self.assembly = Assembly(self.loops, self.target, tf32)
         self._driver, self._tf32, self._return_numpy = driver, tf32, return_numpy
         self._forms, self._graphs = Recent[_Form](MOST_KEPT), Recent[Graphs](MOST_KEPT)

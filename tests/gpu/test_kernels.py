@@ -49,7 +49,7 @@ def test_64_bit_indices_and_several_turns_of_the_grid(fed, agree, monkeypatch, n
 
 def test_sizes_decide_the_width_of_indices(program):
     x = og.data("x", ["n", 1024], "uint8")
-    plan = executor_on(drivers()[0])._compiled(program, [x + 1], frozenset(), ())
+    plan = executor_on(drivers()[0])._new_plan(program, [x + 1], frozenset())
     (source,) = plan.assembly.sources.values()
     assert not assembler.is_wide(source, assembler.evaluator({"n": 2**19}))
     assert assembler.is_wide(source, assembler.evaluator({"n": 2**21}))

@@ -38,7 +38,7 @@ class Assembly(Schedule):
         self._spares: dict[Sort, Buffer] = {}
         for sort in (step for step in self.steps if isinstance(step, Sort)):
             spare = self._spares[sort] = Buffer("spare", INT64, sort.order.size)
-            self.lifetimes[spare] = self.lifetimes[sort.order][0], self.lifetimes[sort.keys][1]
+            self.lifetimes[spare] = self.lifetimes[sort.keys]
         self.written = frozenset().union(*(source.written for source in self.sources.values()))
 
     def prepared(self, step: Kernel | HostCall) -> Kernel | HostCall:
