@@ -18,10 +18,10 @@ import numpy as np
 from onnx import TensorProto, numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.backend.test.runner import Runner
-from verifying import plans_of
 
 import opgraph as og
 from opgraph.compiler.ir.loops import HostCall, all_steps
+from opgraph.executor.variants import Variants
 from opgraph.interop import onnx_backend
 
 LISTED = Path(__file__).with_name("onnx_passing.txt")
@@ -127,7 +127,8 @@ def judge(case):
     except AssertionError as error:
         return Outcome("wrong", str(error))
     built = [imported for _, imported in prepared._programs]
-    plans = [plan for imported in built for plan in plans_of(imported.program)]
+    plans = [plan for imported in built for plan in imported.program.plans.values()]
+    plans = [x for p in plans for x in (p.compiled.values() if isinstance(p, Variants) else [p])]
     steps = [step for plan in plans for step in all_steps(plan.loops.steps)]
     calls = frozenset(step.op.type for step in steps if isinstance(step, HostCall))
     return Outcome("passed", "", calls, frozenset().union(*(x.pinned for x in built)), bool(check))

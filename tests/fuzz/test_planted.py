@@ -11,7 +11,8 @@ from fuzz.sketch import shrunk, sketch_of
 from opgraph.compiler.passes.merging import ValueNumbers
 from opgraph.compiler.schedule import buffering
 from opgraph.executor import schedule
-from opgraph.executor.cpu.codegen import arithmetic, contraction, functions, sweeps
+from opgraph.executor.cpu.codegen import arithmetic, contraction, sweeps
+from opgraph.executor.cpu.codegen.functions import exponential
 from opgraph.framework.registry import op_class
 
 MOST_PROGRAMS = 1000
@@ -62,7 +63,7 @@ def maximum_drops_a_nan(patch):
 
 
 def exp_is_good_to_only_five_digits(patch):
-    patch(functions, "_EXP", (1, 1, 0.4999, *functions._EXP[3:]))
+    patch(exponential, "_EXP", (1, 1, 0.4999, *exponential._EXP[3:]))
     return WRONG_VALUE
 
 

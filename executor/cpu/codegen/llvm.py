@@ -198,9 +198,7 @@ class Function:
     def any(self, mask: Value) -> Value:
         if mask.lanes == 1:
             return mask
-        lanes = 1 << (mask.lanes - 1).bit_length()  # LLVM would test an odd number one by one.
-        mask = self.shuffle(mask, mask, [lane % mask.lanes for lane in range(lanes)])
-        return self.call(f"llvm.vector.reduce.or.{suffix_of('i1', lanes)}", "i1", mask)
+        return self.call(f"llvm.vector.reduce.or.{suffix_of('i1', mask.lanes)}", "i1", mask)
 
     # Memory
 
