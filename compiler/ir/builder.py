@@ -183,14 +183,16 @@ class StageBuilder:
         shape: Shape,
         extents: Shape,
         element: Callable[[Indices, Indices], Expr],
+        join: Callable[[Expr, Expr], Expr] | None = None,
     ) -> Stage:
+        """`join` may stand in for the combiner where the loop is unrolled."""
         axes, inner, count = fresh_indices(shape), fresh_indices(extents), product(extents)
         if is_half((value := element(axes, inner)).dtype):
             wide = self.reduce(combiner, shape, extents, lambda i, k: widened(element(i, k)))
             return self._cast(wide, value.dtype)
         if isinstance(count, int) and 0 < count <= UNROLLED:
             turns = list(itertools.product(*(map(as_index, range(size)) for size in extents)))
-            join = functools.partial(apply, combiner)
+            join = functools.partial(apply, combiner) if join is None else join
             return self.compute(
                 shape, lambda i: functools.reduce(join, [element(i, t) for t in turns])
             )
@@ -242,10 +244,10 @@ class StageBuilder:
         dense = all(isinstance(side, Read) for side in (left, right)) and 0 not in shape + extents
         if not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
             # With a vector on one side no element is used twice, so tiles would gain nothing.
-            sums = self.reduce(
-                "add", shape, extents, lambda i, k: apply("multiply", *map(widened, factors(i, k)))
-            )
-            return self._cast(sums, x.dtype)
+            def term(i: Indices, k: Indices) -> Expr:
+                return apply("multiply", *map(widened, factors(i, k)))
+
+            return self._cast(self.reduce("add", shape, extents, term, expr.fused_add), x.dtype)
         if not self.target.multiplies(left.dtype) or left.dtype != right.dtype:
             left, right = map(self._from_wide_copy, (left, right))
         stage = self._stage(shape, computing_dtype(x.dtype), axes)

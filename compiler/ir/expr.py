@@ -235,6 +235,13 @@ def apply(function: str, *operands: Expr) -> Expr:
     return _intern(Apply, dtype, function, operands)
 
 
+def fused_add(total: Expr, term: Expr) -> Expr:
+    """Their sum. A `term` that is a product of floats is not rounded first."""
+    if isinstance(term, Apply) and term.function == "multiply" and is_float(term.dtype):
+        return apply("multiply_add", *term.arguments, total)
+    return apply("add", total, term)
+
+
 def loaded_values(indices: Iterable[Index]) -> list[Expr]:
     return [atom.value for index in indices for atom in index.atoms() if isinstance(atom, Loaded)]
 

@@ -26,7 +26,6 @@ from ....ops.neural.attention import Attention, AttentionAdjoints, AttentionOp
 from ....ops.tensor.random import Rand
 from ....ops.tensor.views import indices_in
 from ..codegen.attention.backward import AttendAdjoints
-from ..codegen.attention.blocks import MOST_QUERIES
 from ..codegen.attention.forward import Attend
 from ..codegen.functions.terms import both, equal, less, multiply, subtract, where
 from ..codegen.strips import ROWS
@@ -135,7 +134,8 @@ class _Heads:
         operands["cotangent"] = self._at(g, query, loops.value_feature.index)
 
         wanted = ceil_divide(ENOUGH_CHUNKS, dims.maximum(loops.group.extent, 1))
-        part = Var(dims.minimum(wanted, dims.maximum(loops.query.extent // MOST_QUERIES, 1)))
+        blocks = dims.maximum(loops.query.extent // AttendAdjoints.most_queries, 1)
+        part = Var(dims.minimum(wanted, blocks))
         found = {"for_query": self._empty(1, loops.query.extent, loops.feature.extent)}
         results = {"for_query": self._at(found["for_query"], ZERO, query, loops.feature.index)}
         for name, feature in (("for_key", loops.feature), ("for_value", loops.value_feature)):

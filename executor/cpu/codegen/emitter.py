@@ -188,7 +188,9 @@ class Emitter:
         value = f.convert("zext", value, "i8") if buffer.dtype.kind == "b" else value
         value = f.splat(value, self.lanes.count) if stride != 0 else value
         if stride == 0 or (stride == 1 and not mask):
-            f.store(value, self._start(buffer, index), alignment)
+            # LLVM would turn `x = where(c, x, y)` into a masked store, which can be very slow.
+            is_update = expr.read(buffer, [index]) in self._known
+            f.store(value, self._start(buffer, index), alignment, volatile=is_update)
         elif mask:
             how = "store" if stride == 1 else "scatter"
             arithmetic.masked(f, how, value, self._start(buffer, index), mask, like=value)
@@ -236,9 +238,9 @@ class Emitter:
             case Apply(function="bitcast"):
                 return self.f.convert("bitcast", self.value(x.operands[0]), element_of(x.dtype))
             case Apply():
-                operands = [self._widened(operand, x) for operand in x.operands]
                 if expansion := expansion_of(x):
-                    return self._expanded(x, expansion, operands)
+                    return self._expanded(x, expansion)
+                operands = [self._widened(operand, x) for operand in x.operands]
                 return arithmetic.apply(self.f, x.function, x.operands[-1].dtype, operands)
             case Guard():
                 return self._guard(x)
@@ -247,11 +249,12 @@ class Emitter:
         assert isinstance(x, Checked)
         return self._checked(x)
 
-    def _expanded(self, x: Apply, expansion: Expr, operands: list[Value]) -> Value:
+    def _expanded(self, x: Apply, expansion: Expr) -> Value:
         f, found = self.f, self._widened(expansion, x)
         if (condition := needs_library(x)) is None:
             return found
         result, is_beyond = f.cell(found), self._widened(condition, x)
+        operands = [self._widened(operand, x) for operand in x.operands]
         with f.when(f.any(is_beyond)):
             result.set(
                 f.select(is_beyond, arithmetic.apply(f, x.function, x.dtype, operands), found)

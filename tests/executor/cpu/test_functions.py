@@ -68,6 +68,14 @@ def test_a_function_is_within_its_bound(program, fed, feed, name, dtype):
 
 
 @pytest.mark.parametrize("dtype", WIDER)
+def test_one_plus_exp_has_the_bits_of_its_two_steps(program, fed, feed, dtype):
+    x, run = fed("n", array=arguments(dtype), dtype=dtype), og.Executor().run
+    (power,), (found,) = (run(program, feed, [y]) for y in (og.exp(x), 1 + og.exp(x)))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, 1 + power)
+
+
+@pytest.mark.parametrize("dtype", WIDER)
 @pytest.mark.parametrize(
     ("name", "reference", "bound"),
     [("pow", np.power, 1), ("atan2", np.arctan2, 4), ("fmod", np.fmod, 0)],

@@ -14,7 +14,7 @@ from ..functions.terms import multiply, subtract
 from ..llvm import Value
 from ..strips import ROWS
 from ..sweeps import ANY_EXTENT, emit_sweep
-from .blocks import MOST_QUERIES, NOTHING, Blocks, Loops, Matrix, put
+from .blocks import NOTHING, Blocks, Loops, Matrix, put
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +27,7 @@ class AttendAdjoints(Loops):
     """
 
     name: ClassVar[str] = "attention's adjoints"
+    most_queries: ClassVar[int] = 32 * ROWS
     part: Var
 
     @property
@@ -44,13 +45,13 @@ class _Backward(Blocks):
 
     def __init__(self, e: Emitter, loops: AttendAdjoints, kernel: ClaimedKernel) -> None:
         features = int(2 * loops.feature.extent + loops.value_feature.extent)  # pyright: ignore[reportArgumentType]
-        super().__init__(e, loops, kernel, features + 2 * MOST_QUERIES)
-        self._queries = self.matrix("queries", MOST_QUERIES, loops.feature)
-        self._cotangents = self.matrix("cotangents", MOST_QUERIES, loops.value_feature)
-        self._for_queries = self.matrix("for queries", MOST_QUERIES, loops.feature)
+        super().__init__(e, loops, kernel, features + 2 * loops.most_queries)
+        self._queries = self.matrix("queries", loops.most_queries, loops.feature)
+        self._cotangents = self.matrix("cotangents", loops.most_queries, loops.value_feature)
+        self._for_queries = self.matrix("for queries", loops.most_queries, loops.feature)
         self._keys = self.matrix("keys", self.breadth, loops.feature)
         self._weights, self._for_scores = (
-            self.tile(x, MOST_QUERIES) for x in ("weights", "for scores")
+            self.tile(x, loops.most_queries) for x in ("weights", "for scores")
         )
         self._for_keys, self._for_values = (
             replace(like, buffer=self.results[name].source, start=self.results[name].at[0])

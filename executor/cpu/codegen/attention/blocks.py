@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -23,7 +24,6 @@ from ..llvm import Value, constant
 from ..strips import ROWS, Strip
 from ..sweeps import Span, emit_sweep
 
-MOST_QUERIES = 32 * ROWS  # of a block. They pay for packing the keys.
 MOST_KEYS = 576
 NOTHING = expr.number(0, FLOAT32)
 
@@ -32,6 +32,7 @@ NOTHING = expr.number(0, FLOAT32)
 class Loops:
     """The variables in which the operands and the results of both kernels are given."""
 
+    most_queries: ClassVar[int]  # of a block. They pay for packing the keys.
     group: Var
     query: Var
     key: Var
@@ -45,7 +46,7 @@ class Loops:
     @property
     def height(self) -> Size:
         """That of a block of queries."""
-        blocks = dims.maximum(ceil_divide(self.query.extent, MOST_QUERIES), 1)
+        blocks = dims.maximum(ceil_divide(self.query.extent, self.most_queries), 1)
         return dims.maximum(ceil_divide(self.query.extent, blocks * ROWS), 1) * ROWS
 
     @property
@@ -94,7 +95,7 @@ class Blocks:
         self.first_query, self.first_key = Var(loops.query.extent), Var(loops.key.extent)
         self.row = loops.query.index - self.first_query.index
         self.column = loops.key.index - self.first_key.index
-        self._ranges = self.f.local(f"[{2 * MOST_QUERIES // ROWS} x i64]")
+        self._ranges = self.f.local(f"[{2 * loops.most_queries // ROWS} x i64]")
         self._row_table = self.f.local(f"[{ROWS} x ptr]")
 
     def matrix(self, name: str, rows: int, feature: Var) -> Matrix:
@@ -214,7 +215,8 @@ class Blocks:
         e, f = self.e, self.f
         for row in range(ROWS):
             f.store(f.offset(a, "float", row * steps[0]), f.offset(self._row_table, "ptr", row), 8)
-        offsets = np.arange(depth if isinstance(depth, int) else max(self.breadth, MOST_QUERIES))
+        deepest = max(self.breadth, self.loops.most_queries)
+        offsets = np.arange(depth if isinstance(depth, int) else deepest)
         table = Buffer("offsets", INT64, offsets.size, Kind.LITERAL, offsets * steps[1])
         f.call(
             e.argument(Strip(FLOAT32, ROWS, b.width), "ptr"), "void",

@@ -18,7 +18,7 @@ from ..functions.terms import divide, equal, multiply, subtract, where
 from ..llvm import Value
 from ..strips import ROWS
 from ..sweeps import emit_sweep
-from .blocks import MOST_QUERIES, NOTHING, Blocks, Loops, Matrix, put, scratch
+from .blocks import NOTHING, Blocks, Loops, Matrix, put, scratch
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +31,7 @@ class Attend(Loops):
     """
 
     name: ClassVar[str] = "attention"
+    most_queries: ClassVar[int] = 96 * ROWS
 
     @property
     def operations(self) -> Size:
@@ -45,21 +46,22 @@ class Attend(Loops):
 class _Forward(Blocks):
     def __init__(self, e: Emitter, loops: Attend, kernel: ClaimedKernel) -> None:
         super().__init__(e, loops, kernel, int(loops.feature.extent + loops.value_feature.extent))  # pyright: ignore[reportArgumentType]
-        self._queries = self.matrix("queries", MOST_QUERIES, loops.feature)
+        self._queries = self.matrix("queries", loops.most_queries, loops.feature)
         self._values = self.matrix("values", self.breadth, loops.value_feature)
-        self._sums = self.matrix("sums", MOST_QUERIES, loops.value_feature)
+        self._sums = self.matrix("sums", loops.most_queries, loops.value_feature)
         self._strip = Var(loops.query.extent)
         self._scores = self.tile("scores", ROWS)
         self._score = self._scores[loops.query.index - self._strip.index, self.column]
         self._peak, self._new_peak, self._total, self._shift, self._shrink = (
-            expr.read(scratch(name, MOST_QUERIES), [self.row])
+            expr.read(scratch(name, loops.most_queries), [self.row])
             for name in ("peak", "new peak", "total", "shift", "shrink")
         )
 
     def emit(self) -> None:
         e, f, loops = self.e, self.f, self.loops
         blocks, height = e.size(loops.blocks), e.size(loops.height)
-        start = f.mul(f.binary("urem", e.chunk, blocks), height)
+        # Under a causal mask the first block has the least work, so it is left for the end.
+        start = f.mul(f.sub(f.sub(blocks, 1), f.binary("urem", e.chunk, blocks)), height)
         stop = self.stop_of(loops.query, start, height)
         with e.scope({loops.group: f.binary("udiv", e.chunk, blocks), self.first_query: start}):
             self.pack(self._queries, self.given["query"], loops.query, loops.feature, (start, stop))

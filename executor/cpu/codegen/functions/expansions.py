@@ -87,6 +87,9 @@ _FOR_FLOAT32 = _WRITTEN_OUT | {"pow": exponential.single_pow}
 def expansion_of(x: Apply) -> Expr | None:
     if x.function == "pow" and is_float(x.dtype) and x.operands[0] is number(2, x.dtype):
         return exponential.exp(x.operands[1], of_two=True)
+    for one, power in (x.operands, x.operands[::-1]) if x.function == "add" else ():
+        if isinstance(power, Apply) and power.function == "exp" and one is number(1, x.dtype):
+            return exponential.one_plus_exp(*power.operands)
     known = _FOR_FLOAT32 if x.dtype == FLOAT32 else _WRITTEN_OUT if is_float(x.dtype) else {}
     return known[x.function](*x.operands) if x.function in known else None
 

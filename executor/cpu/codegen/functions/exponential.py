@@ -117,6 +117,14 @@ def exp_up_to_one(x: Expr) -> Expr:
     return where(less(x, -87), 0, found)
 
 
+def one_plus_exp(x: Expr) -> Expr:
+    """The bits of `1 + exp(x)`, as a sigmoid needs it, without the work for tiny powers."""
+    x = at_most(where(less(x, -80), -80, x), by_width(x, 89, 710))
+    near_one, power = _exp_parts(x, bias=by_width(x, 126, 1022))
+    half_scale = from_bits(shift_left(power, fraction_bits(x)))
+    return fma(add(from_bits(near_one), from_bits(near_one)), half_scale, 1)
+
+
 def expm1(x: Expr) -> Expr:
     small = multiply(x, fma(x, polynomial(x, by_width(x, _EXPM1, _EXP_64[2:])), 1))
     return where(less(absolute(x), 0.7), small, subtract(exp(x), 1))
