@@ -20,8 +20,13 @@ from published.architectures import CASES
 import opgraph as og
 
 TRIES = 5
-OURS = "import opgraph as og; p = og.load('m.opg'); og.Executor().run(p, feed, p.outputs())"
+OURS = "import opgraph as og; p = og.{}; og.Executor().run(p, feed, p.outputs())"
 THEIRS = "import onnxruntime; onnxruntime.InferenceSession('m.onnx').run(None, feed)"
+STARTS = [  # each with the name of its cache
+    *[(OURS.format("load('m.opg')"), "saved")] * 2,
+    (OURS.format("from_onnx('m.onnx')"), "imported"),
+    (THEIRS, "unused"),
+]
 
 
 def start(code: str, folder: str, cache: str) -> tuple[float, float]:
@@ -37,17 +42,17 @@ def start(code: str, folder: str, cache: str) -> tuple[float, float]:
 
 
 def main() -> None:
-    print(
-        "| model | weights, MiB | first start | second start | onnxruntime |\n|---|--:|--:|--:|--:|"
-    )
+    print("| model | weights, MiB | first start | second start | from_onnx | onnxruntime |")
+    print("|---|--:|--:|--:|--:|--:|")
     for name in sys.argv[1:] or ("distilbert", "resnet50", "mobilenet"):
         model, x = CASES[name].model(), CASES[name].input()
         with tempfile.TemporaryDirectory() as folder:
             og.save(og.from_torch(model, (x,)), saved := Path(folder, "m.opg"))
             runners.export(model, x, Path(folder, "m.onnx"))
             np.savez(Path(folder, "feed.npz"), x=x.numpy())
-            codes = OURS, OURS, THEIRS
-            tries = [[start(code, folder, f"cache{n}") for code in codes] for n in range(TRIES)]
+            tries = [
+                [start(code, folder, f"{cache}{n}") for code, cache in STARTS] for n in range(TRIES)
+            ]
             cells = (f"{seconds:.2f} s, {peak:.0f} MiB" for seconds, peak in np.min(tries, 0))
             print(f"| {name} | {saved.stat().st_size / 2**20:.0f} | {' | '.join(cells)} |")
 

@@ -165,6 +165,7 @@ class Contraction:
     total: Buffer
     epilogue: tuple[Store, ...]
     origins: Origins
+    b_rows: Buffer | None = None  # A matrix that has b's columns as its rows, if b is its copy.
     streams_b: bool = False  # No kernel of the run has just made it, so it comes from far memory.
 
     def buffers(self) -> Iterator[Buffer]:

@@ -48,6 +48,7 @@ class _Panels:
     start: Index
     panel_stride: Size
     inner_stride: Size
+    rows: Buffer | None = None  # See `Contraction.b_rows`.
 
 
 def lower_product(
@@ -97,6 +98,7 @@ def lower_product(
         total=total,
         epilogue=(Store(result, flatten(moving), expr.read(total, [column.index])),),
         origins=form.origins,
+        b_rows=panels.rows,
     )
     return form.copies, [kernel, *after]
 
@@ -174,7 +176,9 @@ class _MatrixForm:
         else:
             self.copies.append(tiled(nest, steps, [lane]) or nest)
         stride = inner.flat.extent * width
-        return _Panels(packed, batches.flat.index * (panel.extent * stride), stride, width)
+        start, matrix = batches.flat.index * (panel.extent * stride), [columns.flat, inner.flat]
+        is_whole = self.index(b) == flatten(matrix) and b.source.size == count_of(matrix)
+        return _Panels(packed, start, stride, width, b.source if is_whole else None)
 
 
 def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:

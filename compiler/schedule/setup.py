@@ -14,7 +14,8 @@ from dataclasses import replace
 
 from ...framework.types import dims
 from ...framework.types.dims import Size
-from ..ir.expr import Reduction, walk
+from ..ir.expr import Expr, Reduction, Rewriter, loaded_values, read, walk
+from ..ir.index import Index
 from ..ir.loops import Buffer, Contraction, Kind
 from .buffering import Node
 from .fusion import effects
@@ -56,7 +57,25 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
         replace(node, streams_b=True) if isinstance(node, Contraction) and node.b in kept else node
         for node in rest
     ]
-    return [node for node in nodes if node in once], rest, tuple(kept)
+    return [node for node in nodes if node in once], _with_packed_lookups(rest), tuple(kept)
+
+
+def _with_packed_lookups(nodes: list[Node]) -> list[Node]:
+    """An embedding that is tied to a product reads the packed weight, so one copy is enough."""
+    products = {x.b_rows: x for x in nodes if isinstance(x, Contraction) and x.streams_b}
+
+    def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
+        if not (k := products.get(buffer)) or not loaded_values(at):
+            return read(buffer, at)
+        row, step, width = at[0] // k.inner.extent, at[0] % k.inner.extent, k.panel_width
+        return read(k.b, [row // width * k.panel_stride + step * k.inner_stride + row % width])
+
+    return [
+        replace(x, store=x.store.rewritten(Rewriter({}, on_read)))
+        if isinstance(x, Nest) and any(y.source in products for y in x.store.reads)
+        else x
+        for x in nodes
+    ]
 
 
 def _sizes(node: Nest | Contraction) -> Iterator[Size]:

@@ -7,7 +7,6 @@ kernel is not kept. Nor is one that calls an op in Python, or one that compiles 
 
 from __future__ import annotations
 
-import functools
 import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -37,12 +36,14 @@ _CLASSES = (Compiled, LoopProgram, Control, HostCall, Source, Buffer, Kind, Tili
 _PACKAGE = __name__.partition(".")[0]
 
 
-@functools.cache
 def _own_files() -> list[tuple[str, int, int]]:
     root = Path(__file__).parents[2]
     folders = ("framework", "ops", "compiler", "executor")
     files = sorted(path for folder in folders for path in (root / folder).rglob("*.py"))
     return [(path.name, (status := path.stat()).st_size, status.st_mtime_ns) for path in files]
+
+
+_OWN_FILES = _own_files()  # now, since an upgrade may replace them while this process lives
 
 
 def _described(
@@ -54,13 +55,9 @@ def _described(
     def attribute(x: object) -> object:
         if isinstance(x, np.ndarray):
             return x.dtype.name, x.shape, hashlib.sha256(x.tobytes()).digest()
-        return (
-            tuple(map(attribute, x))
-            if isinstance(x, tuple)
-            else None
-            if isinstance(x, Block)
-            else x
-        )
+        if isinstance(x, tuple):
+            return tuple(map(attribute, x))
+        return None if isinstance(x, Block) else x
 
     return [
         [(x.dtype.name, x.shape) for x in numbers],
@@ -92,7 +89,7 @@ class PlanCache:
         if len(ops) >= FEWEST_OPS and modules == {_PACKAGE} and not any(map(user_kernels, ops)):
             graph = _described(plan.ops, inputs, plan.fetches), [x.name for x in inputs]
             machine = target, target.sizes, target.retries, list(self._outside)
-            whole = graph, len(plan.inputs), plan.program.default_dtype, machine, _own_files()
+            whole = graph, len(plan.inputs), plan.program.default_dtype, machine, _OWN_FILES
             self._key = hashlib.sha256(repr(whole).encode(errors="backslashreplace")).hexdigest()
 
     def get(self) -> Compiled | None:

@@ -14,6 +14,7 @@ def from_onnx(path: PathLike) -> Program:
     path = as_path(path)
     require_onnx(f"load {path}")
     from .model import import_model
-    from .reading import read_model
+    from .source import Source
 
-    return import_model(read_model(path), path).program
+    source = Source(path)
+    return import_model(source.proto, source).program

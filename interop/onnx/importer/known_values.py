@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ....framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ....framework.io.stored import StoredArray
 from ....framework.operator import is_ours
 from ....framework.runtime.interpreter import Run
 from ....framework.types import dims
@@ -90,7 +91,7 @@ def unwieldy(sizes: Sequence[Size | None]) -> set[Dim]:
 class KnownValues:
     """Evaluates variables. `given` has values for some that no op makes."""
 
-    def __init__(self, given: Mapping[Variable, Array]) -> None:
+    def __init__(self, given: Mapping[Variable, Array | StoredArray]) -> None:
         self.given = given
         self.used: set[Variable] = set()  # all that the values which were handed out rest on
         self._values: dict[Variable, Known] = {}
@@ -106,7 +107,8 @@ class KnownValues:
             elif x.op:
                 values.update(zip(x.op.outputs, self._results(x.op), strict=True))
             else:
-                values[x] = next((values[y] for y in _sources(x)), self.given.get(x))
+                given = as_array(self.given[x], x) if x in self.given else None
+                values[x] = next((values[y] for y in _sources(x)), given)
         stack = [wanted]
         while stack:
             if (x := stack.pop()) not in self.used and values[x] is not None:
@@ -121,6 +123,10 @@ class KnownValues:
         results = _apply(op, [self._values[x] for x in op.inputs])
         self._room -= sum(x.size for x in results if x is not None and cost)
         return results
+
+
+def as_array(value: Array | StoredArray, x: Variable) -> Array:
+    return value(x) if isinstance(value, StoredArray) else value
 
 
 def _sources(x: Variable) -> Sequence[Variable]:

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import onnx
@@ -16,6 +15,7 @@ from ....framework import Block, Parameter, Program, State, Variable
 from ....framework.context import building_with, current_block
 from ....framework.declare import create_global_var, create_parameter
 from ....framework.errors import DTypeError, Error, FileError, Location
+from ....framework.io.stored import Aside, StoredArray
 from ....framework.program import program_guard
 from ....framework.types.dims import Size
 from ....framework.types.dtypes import Array
@@ -24,8 +24,9 @@ from . import schemas
 from .forks import Attempt, best_of
 from .graph import NONSENSE, Graph, cause
 from .inputs import declare_input, has_open_shape, inputs_with_defaults, lists_all_weights
-from .known_values import KnownValues
+from .known_values import KnownValues, as_array
 from .reading import TensorReader, dtype_of
+from .source import Source
 from .stacks import only_tensors
 from .weights import Roles
 
@@ -44,16 +45,16 @@ class Imported(NamedTuple):
 
 
 def import_model(
-    proto: onnx.ModelProto, path: Path | None = None, given: Mapping[str, Array] | None = None
+    proto: onnx.ModelProto, source: Source | None = None, given: Mapping[str, Array] | None = None
 ) -> Imported:
-    """The program of a model, which was read from `path`.
+    """The program of a model, which was read from `source`.
 
     `given` has values for inputs. One is used only if a shape, an axis or the like depends on it.
     """
 
     def build(attempt: Attempt, pins_defaults: bool) -> Imported:
         with program_guard(Program()):
-            return Model(proto, path, attempt, pins_defaults).build(given or {})
+            return Model(proto, source, attempt, pins_defaults).build(given or {})
 
     try:
         if inputs_with_defaults(proto) and not lists_all_weights(proto):
@@ -61,7 +62,8 @@ def import_model(
                 return best_of(partial(build, pins_defaults=False))
         return best_of(partial(build, pins_defaults=True))
     except (Error, *NONSENSE) as error:
-        raise FileError(f"cannot load {path or 'the ONNX model'}: {cause(error)}") from error
+        what = source.path if source else "the ONNX model"
+        raise FileError(f"cannot load {what}: {cause(error)}") from error
 
 
 class Model:
@@ -72,7 +74,7 @@ class Model:
     """
 
     def __init__(
-        self, proto: onnx.ModelProto, path: Path | None, attempt: Attempt, pins_defaults: bool
+        self, proto: onnx.ModelProto, source: Source | None, attempt: Attempt, pins_defaults: bool
     ) -> None:
         if not proto.HasField("graph") or not proto.graph.output:
             raise FileError("it is no ONNX model, or its graph has no outputs")
@@ -83,13 +85,15 @@ class Model:
             )
         self.proto = proto
         self.roles = Roles(proto)
-        self.file = path.name if path else "model.onnx"
-        self.tensors = TensorReader(path)
+        self.file = source.path.name if source else "model.onnx"
+        self.tensors = TensorReader(source)
+        self._aside = Aside()
         self.block = current_block()
         self.functions = {
             (schemas.domain_of(f.domain), f.name, f.overload): f for f in proto.functions
         }
-        self.starts: dict[Variable, Array] = {}  # of state, and of the inputs that are given
+        # The first values of state, and those of the inputs that are given.
+        self.starts: dict[Variable, Array | StoredArray] = {}
         self.optional, self.pins_defaults = inputs_with_defaults(proto), pins_defaults
         self.defaults: dict[Variable, Array] = {}  # those that count as constants
         self.constants, self.settings = KnownValues(self.defaults), KnownValues(self.starts)
@@ -127,8 +131,9 @@ class Model:
     def _pin_defaults(self, graph: Graph) -> None:
         """Refuse another value for an input whose default the program is built for."""
         used, tests = self.constants.used | self.settings.used, []
-        for x, value in self.starts.items():
+        for x in self.starts:
             if x in used and x.name in self.optional and graph.values[x.name] is x:
+                value = as_array(self.starts[x], x)
                 fed, fixed = ops.reshape(x, value.shape), ops.constant(value)
                 same = ops.all(ops.where(fixed == fixed, fed == fixed, fed != fed))
                 tests.append(check(same, same, _PINNED.format(x.name)))
@@ -157,15 +162,15 @@ class Model:
         is_state = self._is_state(info.name, default)
         if has_open_shape(info) and not (is_state and info.name in self.roles.in_layers):
             self._vacated(info.name)
-            x, is_state = declare_input(info, default), False
+            x, is_state, first = declare_input(info, default), False, default
             self.named.add(x)
         else:
-            x = self._new_state(info.name, default)
+            x, first = self._new_state(info.name, default)
             x.feedable = True
         if self.pins_defaults and not is_state:
             self.defaults[x] = default
         if self.pins_defaults or is_state:
-            self.starts[x] = default
+            self.starts[x] = first
         return x
 
     def stored(self, name: str, array: Array, place: Hashable = ()) -> Variable:
@@ -174,21 +179,29 @@ class Model:
             return self._state[key]
         if not self._is_state(name, array):
             return ops.constant(array)
-        x = self._state[key] = self._new_state(name, array)
-        self.starts[x] = array
+        x, first = self._new_state(name, array)
+        self._state[key], self.starts[x] = x, first
         return x
 
     def _is_state(self, name: str, array: Array) -> bool:
         is_large = array.nbytes > _MAX_CONSTANT_BYTES
         return is_large or name in self.roles.statistics or self.roles.is_weight(name, array)
 
-    def _new_state(self, name: str, array: Array) -> State:
+    def _new_state(self, name: str, array: Array) -> tuple[State, Array | StoredArray]:
+        """It, and its first value. The model's own file will not do to keep that in, since people
+        export over it while they use the program.
+        """
+        stored = self._aside.put(array)
+        value = 0 if stored else array
         if self.roles.is_weight(name, array):
-            x = create_parameter(array.shape, array.dtype, self._vacated(name), array)
+            x = create_parameter(array.shape, array.dtype, self._vacated(name), value)
         else:
-            x = create_global_var(array.shape, array, array.dtype, self._vacated(name))
+            x = create_global_var(array.shape, value, array.dtype, self._vacated(name))
+        if stored:
+            x.initializer = stored
+            x.program.scope.leave_in_file(x, stored)
         self.named.add(x)
-        return x
+        return x, stored or array
 
     def with_name(self, x: Variable, name: str) -> Variable:
         """`x` under its name in the model, or a copy if it has one already."""

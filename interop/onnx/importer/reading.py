@@ -1,4 +1,4 @@
-"""Reading a model's file, its tensors and their external data, none of which is trusted."""
+"""Reading a model's tensors and their external data, none of which is trusted."""
 
 from __future__ import annotations
 
@@ -8,33 +8,16 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-import onnx
-from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 
 from ....framework.errors import DTypeError, FileError
 from ....framework.runtime.allocation import require_memory
 from ....framework.types.dims import format_shape
 from ....framework.types.dtypes import Array, DType, as_dtype, is_supported
-from ....framework.types.limits import MOST_AXES, MOST_GRAPH_BYTES
+from ....framework.types.limits import MOST_AXES
+from .source import Source
 
 _MAX_REREADS = 4  # Tied weights share their bytes, but a small file must not fill the memory.
-
-
-def read_model(path: Path) -> onnx.ModelProto:
-    """The message in a file, without its external data."""
-    try:
-        if (size := path.stat().st_size) > MOST_GRAPH_BYTES or not path.is_file():
-            raise FileError(
-                f"cannot load {path}: an ONNX model is a file of less than 2 GiB, and this has "
-                f"{size:,} bytes"
-            )
-        return onnx.ModelProto.FromString(path.read_bytes())
-    except OSError as error:
-        raise FileError(f"cannot load {path}: {error.strerror or error}") from None
-    except (DecodeError, UnicodeDecodeError):
-        hint = "; og.load reads opgraph's own files" if path.suffix.lower() == ".opg" else ""
-        raise FileError(f"cannot load {path}: it is damaged, or is no ONNX model{hint}") from None
 
 
 def dtype_of(code: int) -> DType:
@@ -48,9 +31,10 @@ def dtype_of(code: int) -> DType:
 
 
 class TensorReader:
-    """Reads the tensors of the model at `path`, whose external data must lie in its folder."""
+    """Reads the tensors of a model, whose external data must lie in its file's folder."""
 
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, source: Source | None) -> None:
+        self._source, path = source, source and source.path
         # Caches keep a model and its data as links into one store, which is then its folder too.
         homes = [path.parent, Path(os.path.realpath(path)).parent] if path else []
         self.folders = [Path(os.path.realpath(home)) for home in homes]
@@ -67,6 +51,8 @@ class TensorReader:
             if tensor.data_location == TensorProto.EXTERNAL:
                 content = self._external(tensor, math.prod(shape) * dtype.itemsize, what)
                 array = np.frombuffer(content, dtype).reshape(shape)
+            elif self._source and (raw := self._source.raw_data(tensor)) is not None:
+                array = raw.view(dtype).reshape(shape)
             else:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, OverflowError):
@@ -92,7 +78,7 @@ class TensorReader:
             self.taken[path] += size
             if self.taken[path] > _MAX_REREADS * total:
                 raise FileError(f"{what}, whose bytes too many other tensors claim as well")
-            require_memory(2 * size, f"{what}, and")  # A parameter will copy it.
+            require_memory(2 * size, f"{what}, and")  # A run will copy it.
             with path.open("rb") as file:
                 file.seek(int(offset))
                 return file.read(size)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +11,8 @@ import onnx
 from onnx import NodeProto, TensorProto
 
 from ....framework.types.dtypes import Array, float_limits, is_float, widened
+from ....framework.types.limits import MOST_AXES
+from .reading import dtype_of
 from .schemas import subgraphs
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -120,9 +123,13 @@ def _equal_weights(model: onnx.ModelProto) -> dict[str, TensorProto]:
     for node in model.graph.node if _is_traced(model) else ():
         if node.op_type == "Identity" and len(node.input) == len(node.output) == 1:
             source = tensors.get(node.input[0])
-            if source is not None and (room := room - source.ByteSize()) >= 0:
+            if source is not None and (room := room - _bytes_of(source)) >= 0:
                 copies[node.output[0]] = source
     return copies
+
+
+def _bytes_of(tensor: TensorProto) -> int:
+    return abs(math.prod(tensor.dims[:MOST_AXES])) * dtype_of(tensor.data_type).itemsize
 
 
 def _nodes(graph: onnx.GraphProto) -> Iterator[NodeProto]:

@@ -140,6 +140,20 @@ def test_packed_weights_are_the_only_copy_for_all_fetches_and_sizes(saved):
     np.testing.assert_array_equal(run(program), run(layers()))
 
 
+@pytest.mark.parametrize("words", [256, 203])
+def test_a_tied_embedding_is_held_once(tmp_path, words):
+    table, ids = rng.normal(size=(words, 64)).astype("float32"), rng.integers(words, size=40)
+    with og.program_guard(og.Program()) as program:
+        weight = og.create_parameter(table.shape, None, "w", table)
+        og.linear(og.tanh(og.embedding(og.data("x", ["n"], "int64"), weight)), weight).named("y")
+    og.save(program, tmp_path / "tied.opg")
+    program = og.load(tmp_path / "tied.opg")
+    np.testing.assert_allclose(run(program, x=ids), np.tanh(table[ids]) @ table.T, 1e-4, 1e-4)
+    assert not program.scope._arrays
+    program.scope["w"] = table = table[::-1]
+    np.testing.assert_allclose(run(program, x=ids), np.tanh(table[ids]) @ table.T, 1e-4, 1e-4)
+
+
 def test_a_weight_that_is_set_reaches_every_plan(saved):
     program, built = og.load(saved), layers()
     run(program), run(program, "h1")
