@@ -23,7 +23,7 @@ import numpy as np
 from ...framework import Block, OperatorWithKernel
 from ...framework.lowering import Combiner, Indices
 from ...framework.runtime import random
-from ...framework.types.dims import Shape, Size, product, symbol
+from ...framework.types.dims import Shape, Size, minimum, product, symbol
 from ...framework.types.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -40,13 +40,27 @@ from ...ops.reduce.collectives import AllReduce
 from ...ops.tensor.views import flat_index
 from ..target import Target
 from . import expr
-from .expr import Expr, Number, Position, Read, apply, cast, narrowed, number, reads_of, widened
-from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
+from .expr import (
+    Expr,
+    Number,
+    Position,
+    Read,
+    Rewriter,
+    apply,
+    cast,
+    narrowed,
+    number,
+    reads_of,
+    widened,
+)
+from .index import Index, Loaded, as_index, count_of, fresh_indices, is_tangled, variables_of
 from .loops import Buffer, ClaimedKernel, Kind, Template
+from .sizes import surely_at_most
 from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 T = TypeVar("T")
 
+FEW_DOTS = 8  # So few products of contiguous rows are done before their operands would be packed.
 UNROLLED = 9  # A reduction of up to a 3 x 3 window is written out as an elementwise expression.
 MOST_TRIPS = 2**62
 DEEPEST_VIEW = 4  # in indices that are loaded by indices that are loaded
@@ -170,9 +184,15 @@ class StageBuilder:
             return x
 
         def check() -> Stage:
-            stage = self._stage(x.shape, x.dtype, x.axes)
-            self.regions[-1].items.append(self._define(stage, value))
-            return stage
+            """Along an axis where it only repeats, as an expanded index does, once is enough."""
+            repeats = [axis.variables.isdisjoint(value.variables) for axis in x.axes]
+            shape = tuple(minimum(n, 1) if r else n for n, r in zip(x.shape, repeats, strict=True))
+            stage = self._stage(shape, x.dtype)
+            found = Rewriter(x.binding(stage.axes))(value)
+            self.regions[-1].items.append(self._define(stage, found))
+            return self.compute(
+                x.shape, lambda i: stage[[0 if r else at for at, r in zip(i, repeats, strict=True)]]
+            )
 
         # A gather and its gradient check the same indices.
         return self.shared(("check", value, x.shape), check)
@@ -242,7 +262,12 @@ class StageBuilder:
             for a, b in ((left, right), (right, left))
         ]
         dense = all(isinstance(side, Read) for side in (left, right)) and 0 not in shape + extents
-        if not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
+        are_few_dots = (
+            not self.target.product_library
+            and surely_at_most(count_of(own[0] | own[1]), FEW_DOTS)
+            and all(side[-1:] in summed for side in (first, second))
+        )
+        if are_few_dots or not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
             # With a vector on one side no element is used twice, so tiles would gain nothing.
             def term(i: Indices, k: Indices) -> Expr:
                 return apply("multiply", *map(widened, factors(i, k)))

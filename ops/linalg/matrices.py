@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...framework import CompositeOp, Variable, op_function, register
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types import dims
 from ...framework.types.shapes import as_axes, as_int
@@ -14,6 +14,7 @@ from ..tensor.creation import iota
 from ..tensor.indexed import index_select
 from ..tensor.padding import pad
 from ..tensor.ranges import eye
+from ..tensor.views import pad_axis
 from .contraction import contract
 
 
@@ -32,6 +33,14 @@ class Diagonal(CompositeOp):
         length = dims.maximum(dims.minimum(rows - down, columns - right), 0)
         places = iota(length) * (columns + 1) + (down * columns + right)
         return index_select(flatten(x, -2), -1, places)
+
+    def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
+        """Elementwise, so that it is written once, and in the layout that its reader wants."""
+        axes = as_axes(self.axes, x.ndim)
+        rows, columns = (x.shape[axis] for axis in axes)
+        by_column = pad_axis(g, g.ndim - 1, max(self.offset, 0), columns)[..., None, :]
+        is_on = iota(rows)[:, None] + self.offset == iota(columns)
+        return movedim(where(is_on, by_column, 0), (-2, -1), axes)
 
 
 @op_function

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from fractions import Fraction
 from typing import ClassVar
 
 import numpy as np
 
 from ...framework import CompositeOp, Gradients, Variable, register
 from ...framework.errors import ArgumentError
-from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, is_float
+from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, is_float
 from ..operands import Operand, as_float, common_dtype, promoted, require_dtype
-from ..tensor.creation import cast, ones_like, zeros_like
+from ..tensor.creation import cast, constant, ones_like, zeros_like
+from ..tensor.indexed import index_select
 from .arithmetic import maximum
 from .elementwise import BinaryOp, where
 from .exponential import exp, log, log1p, sqrt
-from .piecewise import abs, isinf
+from .piecewise import abs, clip, isinf
 from .rounding import round
 from .weak import math_function
 
@@ -146,6 +149,13 @@ def exp2(x: Operand) -> Variable:
     return Exp2()(as_float(x))
 
 
+@functools.cache
+def _powers_of(base: int) -> tuple[int, Array]:
+    """The lowest exponent whose power is a float64, and all such powers from there up."""
+    lowest, highest = (int(math.log(x, base)) for x in (math.ulp(0), 2.0**1023 * 1.5))
+    return lowest, np.array([float(Fraction(base) ** n) for n in range(lowest, highest + 1)])
+
+
 class LogarithmOp(CompositeOp):
     """A logarithm that is exact at the powers of its base, as a quotient of two logs is not."""
 
@@ -153,11 +163,12 @@ class LogarithmOp(CompositeOp):
 
     def decompose(self, x: Variable) -> Variable:
         dtype = require_dtype(self.type, "f", x)
-        quotient = log(cast(x, FLOAT64)) / math.log(self.base)
         if dtype != FLOAT64:
-            return cast(quotient, dtype)
-        nearest = round(quotient)
-        return where(pow(self.base, nearest) == x, nearest, quotient)
+            return cast(log(cast(x, FLOAT64)) * (1 / math.log(self.base)), dtype)
+        quotient = log(x) / math.log(self.base)
+        nearest, (lowest, powers) = round(quotient), _powers_of(self.base)
+        place = clip(cast(nearest, INT64) - lowest, 0, len(powers) - 1)
+        return where(index_select(constant(powers), 0, place) == x, nearest, quotient)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g / (x * math.log(self.base))

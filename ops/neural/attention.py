@@ -19,7 +19,7 @@ from ..math.exponential import sqrt
 from ..operands import Operand, require_dtype
 from ..tensor.creation import as_array, cast, iota
 from ..tensor.views import reshape
-from .dropout import dropout
+from .dropout import Dropout, dropout
 from .options import as_real, float_inputs, require_broadcast, require_shape
 from .softmax import Softmax
 
@@ -32,6 +32,7 @@ class AttentionOp(CompositeOp):
     is_causal: bool = False
     scale: float | None = None
     enable_gqa: bool = False
+    dropout_id: int | None = None  # of a dropout op that it stands for, whose draws it repeats
 
     @property
     def options(self) -> dict[str, Any]:
@@ -60,7 +61,7 @@ class Attention(AttentionOp):
         scores = self._product(query, key, ("qe", "ke", "qk"), unrounded=True)
         scores = scores * self._scale(query.shape[-1], scores.dtype)
         weights = Softmax(axis=-1, masked=True)(self._masked(scores, mask))
-        weights = cast(dropout(weights, self.dropout_p), value.dtype)
+        weights = cast(self._dropped(weights), value.dtype)
         return self._product(weights, value, ("qk", "kv", "qv"))
 
     def backward(
@@ -72,6 +73,13 @@ class Attention(AttentionOp):
     def test_form(self, *inputs: Variable | None) -> Variable:
         options: dict[str, Any] = self.options | {"dropout_p": 0.0}
         return Attention(**options)(*inputs)
+
+    def _dropped(self, weights: Variable) -> Variable:
+        if self.dropout_id is None or not self.dropout_p:
+            return dropout(weights, self.dropout_p)
+        op = Dropout(p=self.dropout_p).with_attributes(id=self.dropout_id % 2**64)
+        op.attach(current_block(), [weights])
+        return op.outputs[0]
 
     def _scale(self, features: Size, dtype: DType) -> Variable | float:
         if self.scale is not None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
-from ...framework.types.dims import Size
+from ...framework.types.dims import Size, minimum
 from ...framework.types.dtypes import Number
 from ...framework.types.shapes import as_int
 from ..control.loops import scan
@@ -34,7 +34,7 @@ from ..tensor.creation import iota, stop_gradient, zeros
 from ..tensor.indexed import gather, index_select
 from ..tensor.joining import stack
 from ..tensor.padding import pad
-from ..tensor.views import expand, pad_axis, reshape
+from ..tensor.views import expand, pad_axis, reshape, slice_axis
 from .options import require_choice, require_shape
 
 Lengths: TypeAlias = "Operand | Sequence[Any]"
@@ -58,6 +58,12 @@ def _within(lengths: Variable, most: Size, what: str) -> Variable:
     return check(lengths, valid, f"the {what} length {{value}} is not from 0 to {{0}}", most)
 
 
+def _up_to_longest(x: Variable, axis: int, lengths: Variable) -> Variable:
+    """Without the padding that all examples have."""
+    longest = bind_dim(max(pad(flatten(lengths), (0, 1))), "longest")
+    return slice_axis(x, axis, 0, minimum(longest, x.shape[axis]))
+
+
 @register
 class CtcLoss(CompositeOp):
     """For each padded target, the negated logarithm of the summed chances of its paths."""
@@ -71,6 +77,7 @@ class CtcLoss(CompositeOp):
         self._validate(x, targets, input_lengths, target_lengths)
         input_lengths = _within(input_lengths, x.shape[0], "input")[:, None]
         target_lengths = _within(target_lengths, targets.shape[1], "target")[:, None]
+        x, targets = _up_to_longest(x, 0, input_lengths), _up_to_longest(targets, 1, target_lengths)
         states = self._states(targets, target_lengths, x.shape[2])
         may_skip = states != _from_earlier_state(states, 2, self.blank)
 

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.types import dims
 from ...framework.types.dims import Shape, Size
-from ...framework.types.dtypes import FLOAT64, INT64, DType
+from ...framework.types.dtypes import BOOL, FLOAT64, INT64, DType
 from ...framework.types.shapes import ShapeLike, as_shape, replaced
 from ..math.elementwise import where
-from ..math.piecewise import clip
 from ..math.rounding import floor, round
 from ..operands import Operand, as_variable, require_dtype
 from ..reduce.reduction import sum
 from ..tensor.axes import flatten, movedim
-from ..tensor.creation import cast, iota, ones, stop_gradient, zeros_like
-from ..tensor.indexed import index_select
+from ..tensor.creation import cast, iota, ones, stop_gradient, zeros, zeros_like
+from ..tensor.indexed import gather
 from ..tensor.joining import unbind
-from ..tensor.padding import pad
-from ..tensor.views import reshape
+from ..tensor.views import expand, reshape
 from .interpolation import LINEAR, Filter, cubic_filter
 from .options import float_inputs, require_choice, require_shape
 
@@ -41,20 +40,27 @@ def taps_around(points: Variable, filter: Filter = LINEAR) -> Taps:
     return Taps(low + steps, filter.weight(distances))
 
 
-def weighted_pixels(x: Variable, images: Variable, axes: Sequence[Taps], zeros: bool) -> Variable:
-    """The pixels around points of `x[images]`, times their weights: [..., taps, channels].
+def _interpolated(x: Variable, axes: Sequence[Taps]) -> Variable:
+    """Each image at its own points, with zeros beyond it.
 
-    Beyond an image lie `zeros`, or else copies of its border.
+    Taps come before points, so that kernels run along the points, however few the channels are.
     """
-    x = pad(x, [1, 1] * len(axes)) if zeros else x
-    flat, weights = images[..., None], ones(1, axes[0].weights.dtype)
+    flat, inside, weights = zeros(1, INT64), ones(1, BOOL), ones(1, axes[0].weights.dtype)
+
+    def crossed(combine: Callable[..., Variable], earlier: Variable, own: Variable) -> Variable:
+        return flatten(combine(earlier[..., None], own[..., None, :]), -2)
+
     for length, taps in zip(x.shape[2:], axes, strict=True):
-        places = cast(clip(taps.places, -1, length), INT64) + int(zeros)
-        places = clip(places, 0, length - 1)
-        flat = flatten(flat[..., None] * length + places[..., None, :], -2)
-        weights = flatten(weights[..., None] * taps.weights[..., None, :], -2)
-    pixels = flatten(movedim(x, 1, -1), 0, -2)
-    return index_select(pixels, 0, flat) * weights[..., None]
+        fits = (taps.places >= 0) & (taps.places < length)
+        flat = crossed(operator.add, flat * length, cast(where(fits, taps.places, 0), INT64))
+        inside = crossed(operator.and_, inside, fits)
+        weights = crossed(operator.mul, weights, taps.weights)
+    flat, inside, weights = (
+        movedim(expand(y, flat.shape), -1, 1)[:, None] for y in (flat, inside, weights)
+    )
+    index = expand(flat, (*x.shape[:2], *flat.shape[2:]))
+    pixels = reshape(gather(flatten(x, 2), 2, flatten(index, 2)), index.shape)
+    return sum(where(inside, pixels, zeros((), x.dtype)) * weights, 2)
 
 
 @register
@@ -68,10 +74,7 @@ class GridSample(CompositeOp):
         self._validate(x, grid)
         columns = zip(unbind(grid, -1)[::-1], x.shape[2:], strict=True)
         axes = [self._taps(column, length, x.dtype) for column, length in columns]
-        images = reshape(iota(x.shape[0]), (x.shape[0],) + (1,) * len(axes))
-        # A point on the border has a linear tap beyond it, whose weight of 0 must meet no infinity.
-        zeros = self.padding_mode == "zeros" or self.mode == "bilinear"
-        return cast(movedim(sum(weighted_pixels(x, images, axes, zeros), -2), -1, 1), x.dtype)
+        return cast(_interpolated(x, axes), x.dtype)
 
     def backward(
         self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]

@@ -12,9 +12,20 @@ from ..math.arithmetic import minimum
 from ..math.elementwise import where
 from ..neural.options import require_choice, require_shape
 from ..operands import Operand, as_indices, promoted, require_dtype
+from ..tensor.checks import check
 from ..tensor.creation import cast, full, zeros
 from ..tensor.indexed import gather
 from ..tensor.views import in_shape, pad_axis, slice_axis
+from .reduction import Max, Min
+
+
+def _behind_check(x: Variable, sorter: Variable) -> Variable:
+    """`x`, unless the sorter has a bad index, even one that the search would not meet."""
+    size, axes = sorter.shape[-1], tuple(range(sorter.ndim))
+    low, high = (extreme(axes=axes, allow_empty=True)(sorter) for extreme in (Min, Max))
+    message = "the sorter's index {value} is out of range for size {0}"
+    worst = check(where(low < 0, low, high), (low >= 0) & (high < size), message, size)
+    return check(x, worst < size, message, size)
 
 
 @register
@@ -34,11 +45,11 @@ class Searchsorted(CompositeOp):
             what += ", since all axes but the last must agree"
             require_same_shape(self, sequence.shape[:-1], x.shape[:-1], what)
         if sorter is not None:
-            sequence = gather(sequence, -1, sorter)
+            x = _behind_check(x, sorter)
         queries = x if sequence.ndim > 1 else in_shape(x, (dims.product(x.shape),))
-        return in_shape(self._bisected(sequence, queries), x.shape)
+        return in_shape(self._bisected(sequence, queries, sorter), x.shape)
 
-    def _bisected(self, sequence: Variable, x: Variable) -> Variable:
+    def _bisected(self, sequence: Variable, x: Variable, sorter: Variable | None) -> Variable:
         """Halves a range for each value, once for each bit of the length.
 
         A fixed length unrolls into one kernel. A named one needs a loop.
@@ -49,7 +60,8 @@ class Searchsorted(CompositeOp):
 
         def halved(low: Variable, high: Variable) -> tuple[Variable, Variable]:
             middle = (low + high) >> 1
-            probe = gather(sequence, -1, minimum(middle, size - 1))
+            place = minimum(middle, size - 1)
+            probe = gather(sequence, -1, place if sorter is None else gather(sorter, -1, place))
             # As in PyTorch, a comparison with NaN sends the search to the right.
             is_left = (probe > x if self.right else probe >= x) | (low == high)
             return where(is_left, low, middle + 1), where(is_left, middle, high)

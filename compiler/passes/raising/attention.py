@@ -1,4 +1,4 @@
-"""Recognises attention: a product, scales and masks in any order, a softmax, and a second product.
+"""Recognises attention: a product, scales and masks in any order, a softmax, dropout, a product.
 
 The pieces and the op agree only on ordinary values. They differ where a query sees no key, where a
 score is not finite, or where a mask writes a number that is too high to hide a key. So the op comes
@@ -15,6 +15,7 @@ from typing import Literal
 
 from .... import ops
 from ....framework import OperatorWithKernel, Variable
+from ....framework.runtime.random import signed
 from ....framework.types.dtypes import FLOAT32
 from ....ops.linalg.contraction import Contract, Matmul
 from ....ops.linalg.einsum import Einsum, parsed_equation
@@ -22,6 +23,7 @@ from ....ops.math.arithmetic import Add, Divide, Multiply
 from ....ops.math.elementwise import Where
 from ....ops.math.piecewise import IsNan, MaskedFill
 from ....ops.neural.attention import Attention
+from ....ops.neural.dropout import Dropout
 from ....ops.neural.softmax import Softmax
 from ....ops.reduce.reduction import Max
 from ....ops.tensor.checks import Check
@@ -111,9 +113,13 @@ def _steps_to(y: Variable, most: int = MOST_STEPS) -> Iterator[tuple[Variable, l
             yield from ((start, [*steps, step]) for start, steps in _steps_to(x, most - 1))
 
 
+def _before_dropout(weights: Variable) -> tuple[Variable, Dropout | None]:
+    op = (weights := _unchanged(weights)).op
+    return (_unchanged(op.inputs[0]), op) if isinstance(op, Dropout) else (weights, None)
+
+
 def _softmax_of(weights: Variable) -> tuple[Variable, Variable | None]:
     """What may be a softmax, and what has replaced its NaNs. PyTorch's exporter writes zeros."""
-    weights = _unchanged(weights)
     if isinstance(weights.op, Where) and isinstance(test := weights.op.inputs[0].op, IsNan):
         _, instead, kept = weights.op.inputs
         if test.inputs[0] is kept and kept.type == weights.type:
@@ -123,7 +129,8 @@ def _softmax_of(weights: Variable) -> tuple[Variable, Variable | None]:
 
 def match_attention(y: Variable) -> Match | None:
     for weights, value, result in _products(y) if y.dtype == FLOAT32 else ():
-        softmax, instead = _softmax_of(weights.x)
+        whole, dropout = _before_dropout(weights.x)
+        softmax, instead = _softmax_of(whole)
         op, rank = softmax.op, softmax.ndim
         if not isinstance(op, Softmax) or op.masked or rank < 2 or op.axis % rank != rank - 1:
             continue
@@ -136,7 +143,8 @@ def match_attention(y: Variable) -> Match | None:
         for scores, steps in _steps_to(op.inputs[0]):
             if sides := _query_and_key(scores):
                 order = [*map((batch + query + feature).index, result)]
-                pieces = _Pieces([*sides, (value, batch + key + feature)], steps, instead, order)
+                operands = [*sides, (value, batch + key + feature)]
+                pieces = _Pieces(operands, steps, instead, dropout, order)
                 return Match(pieces.leaves, softmax, pieces.joined, assumes=True)
     return None
 
@@ -161,6 +169,7 @@ class _Pieces:
     operands: Sequence[tuple[_Labelled, str]]  # the query, the key and the value
     steps: Sequence[_Step]
     instead_of_nan: Variable | None
+    dropout: Dropout | None
     order: Sequence[int]  # of the result's axes
 
     @property
@@ -186,7 +195,10 @@ class _Pieces:
                 bias = None if bias is None else scale(bias, step.operand)
         valid = self._is_ordinary(query, key, bias, hidden)
         query = Check(message=ASSUMPTION)(query, valid)
-        return ops.transpose(Attention(scale=1.0)(query, key, value, bias), self.order)
+        op = Attention(scale=1.0)
+        if self.dropout:
+            op = op.with_attributes(dropout_p=self.dropout.p, dropout_id=signed(self.dropout.id))
+        return ops.transpose(op(query, key, value, bias), self.order)
 
     def _is_ordinary(
         self, query: Variable, key: Variable, bias: Variable | None, hidden: Variable | None

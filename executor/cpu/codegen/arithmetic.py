@@ -142,14 +142,29 @@ def cast(f: Function, x: Value, source: DType, target: DType) -> Value:
             return f.convert("fpext" if widens else "fptrunc", x, element)
         return f.convert("sitofp" if source.kind == "i" else "uitofp", x, element)
     if x.is_float:
-        fits = f.compare("olt", f.intrinsic("fabs", x), constant(2.0**63, x.element, x.lanes))
-        x = f.select(fits, f.convert("fptosi", x, "i64"), -(2**63))
-        return x if element == "i64" else f.convert("trunc", x, element)
+        return _truncated(f, x, element)
+    return _resized(f, x, element, "sext" if source.kind == "i" else "zext")
+
+
+def _resized(f: Function, x: Value, element: str, widening: str = "sext") -> Value:
     if x.element == element:
         return x
-    if source.kind != "b" and target.itemsize < source.itemsize:
-        return f.convert("trunc", x, element)
-    return f.convert("sext" if source.kind == "i" else "zext", x, element)
+    return f.convert("trunc" if int(element[1:]) < int(x.element[1:]) else widening, x, element)
+
+
+def _truncated(f: Function, x: Value, element: str) -> Value:
+    """As by way of an int64. Few processors can do that to a vector, so an int32 is tried first."""
+
+    def exceeds(bits: int) -> Value:
+        return f.compare("uge", f.intrinsic("fabs", x), constant(2.0**bits, x.element, x.lanes))
+
+    result = f.cell(_resized(f, f.convert("fptosi", x, "i32"), element))
+    with f.when(f.any(exceeds(31))):
+        lowest = constant(-(2**63), "i64", x.lanes)
+        result.set(
+            _resized(f, f.select(exceeds(63), lowest, f.convert("fptosi", x, "i64")), element)
+        )
+    return result.get()
 
 
 def masked(f: Function, operation: str, *operands: Value, like: Value) -> Value:

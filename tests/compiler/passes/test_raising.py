@@ -139,6 +139,14 @@ def test_a_blind_query_or_an_odd_value_gives_what_the_pieces_give(attend, agree,
     agree(attend(masking, seen, query)[0])
 
 
+@pytest.mark.parametrize("keys", [KEYS, "t"])
+def test_attention_with_dropout_keeps_its_draws(attend, fed, agree, raised, keys):
+    _, inputs, weights = attend(keys=keys)
+    y = og.dropout(weights, 0.3) @ inputs[2]
+    agree(y, *(gradients := og.gradients(y, inputs, fed(*y.shape))))
+    assert "attention_adjoints" in (both := raised(y, *gradients)) and "softmax" not in both
+
+
 def test_einsums_with_a_learned_bias(fed, agree, raised):
     q, k, v, bias = fed(2, QUERIES, 3, 16), fed(2, KEYS, 3, 16), fed(2, KEYS, 3, 8), fed(3, 1, KEYS)
     weights = og.softmax(og.einsum("bkhd,bqhd->bhqk", k, q) * 0.25 + bias)

@@ -36,6 +36,12 @@ def test_glu_reads_both_halves_in_place(fed, compile_plan):
     ]
 
 
+def test_an_expanded_index_is_checked_once(fed, agree, compile_plan):
+    index = fed(5000, array=np.arange(5000) % 7, dtype="int64")
+    agree(y := og.gather(fed(64, 7), 1, og.expand(index, [64, 5000])))
+    assert [buffer.size for buffer in temporaries(compile_plan(y))] == [5000]
+
+
 def test_views_cost_no_memory(fed, agree, compile_plan):
     x = og.transpose(og.reshape(fed(24, 10), [4, 6, 10]), [2, 0, 1])[1::2, ::-1]
     agree(y := og.exp(og.pad(x, [1, 1])))

@@ -1,6 +1,7 @@
 """The functions that are written out inline, against wider floats."""
 
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -65,6 +66,23 @@ def test_a_function_is_within_its_bound(program, fed, feed, name, dtype):
     (found,) = og.Executor().run(program, feed, [getattr(og, name)(fed("n", array=x, dtype=dtype))])
     with np.errstate(all="ignore"):
         assert_within(found, reference(x.astype(WIDER[dtype])), bound, x)
+
+
+@pytest.mark.parametrize(("base", "lowest", "highest"), [(2, -1074, 1023), (10, -307, 308)])
+def test_a_logarithm_is_exact_at_the_powers_of_its_base(program, fed, feed, base, lowest, highest):
+    exponents = range(lowest, highest + 1)
+    x = fed("n", array=np.array([float(Fraction(base) ** n) for n in exponents]), dtype="float64")
+    (found,) = og.Executor().run(program, feed, [getattr(og, f"log{base}")(x)])
+    assert found.tolist() == list(exponents)
+
+
+@pytest.mark.parametrize("dtype", WIDER)
+@pytest.mark.parametrize("integer", ["int64", "int32", "int8"])
+def test_a_cast_truncates_small_and_large_floats_alike(program, fed, feed, dtype, integer):
+    x = arguments(dtype)
+    x = x[np.abs(x) < 2.0**63]
+    (found,) = og.Executor().run(program, feed, [og.cast(fed("n", array=x, dtype=dtype), integer)])
+    np.testing.assert_array_equal(found, x.astype("int64").astype(integer))
 
 
 @pytest.mark.parametrize("dtype", WIDER)

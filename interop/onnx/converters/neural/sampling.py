@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..... import ops
 from .....framework import Variable
 from .....framework.errors import ShapeError
-from .....framework.types.dtypes import FLOAT64, is_float
-from .....ops.neural.sampling import Taps, taps_around, weighted_pixels
+from .....framework.types.dtypes import FLOAT64, INT64, is_float
+from .....ops.neural.sampling import Taps, taps_around
 from .....ops.neural.spatial import Window, per_channel
 from .....ops.tensor.checks import check
 from .....ops.tensor.creation import iota
@@ -35,6 +36,22 @@ def grid_sample(node: Node, x: Variable, grid: Variable) -> Variable:
 def affine_grid(node: Node, theta: Variable, size: Variable) -> Variable:
     """Its function computes in float32, even for doubles."""
     return ops.affine_grid(theta, node.sizes(size), node["align_corners"])
+
+
+def _weighted_pixels(x: Variable, images: Variable, axes: Sequence[Taps], zeros: bool) -> Variable:
+    """The pixels around points of `x[images]`, times their weights: [..., taps, channels].
+
+    Beyond an image lie `zeros`, or else copies of its border.
+    """
+    x = ops.pad(x, [1, 1] * len(axes)) if zeros else x
+    flat, weights = images[..., None], ops.ones(1, axes[0].weights.dtype)
+    for length, taps in zip(x.shape[2:], axes, strict=True):
+        places = ops.cast(ops.clip(taps.places, -1, length), INT64) + int(zeros)
+        places = ops.clip(places, 0, length - 1)
+        flat = ops.flatten(flat[..., None] * length + places[..., None, :], -2)
+        weights = ops.flatten(weights[..., None] * taps.weights[..., None, :], -2)
+    pixels = ops.flatten(ops.movedim(x, 1, -1), 0, -2)
+    return ops.index_select(pixels, 0, flat) * weights[..., None]
 
 
 def _bins(node: Node, start: Variable, extent: Variable, bins: int) -> tuple[Variable, Variable]:
@@ -73,7 +90,7 @@ def roi_align(node: Node, x: Variable, rois: Variable, images: Variable) -> Vari
         axes.append(Taps(ops.unsqueeze(taps.places, spread), ops.unsqueeze(weights, spread)))
         total, spare = total * counts[..., None], ops.unsqueeze(beyond, (*spread, 5, 6)) | spare
     images = check(images, (images >= 0) & (images < x.shape[0]), "there is no image {value}")
-    values = weighted_pixels(x, ops.reshape(images, (-1, 1, 1, 1, 1)), axes, zeros=False)
+    values = _weighted_pixels(x, ops.reshape(images, (-1, 1, 1, 1, 1)), axes, zeros=False)
     if node.choice("mode", "avg", "max") == "avg":
         pooled = ops.sum(values, (3, 4, 5)) / ops.maximum(total, 1)
     else:
@@ -101,7 +118,7 @@ def deform_conv(
         starts = positions(shift, axis + 2) * w.stride - w.before
         axes.append(taps_around(starts + taps[axis] * w.dilation + shift))
     images = ops.reshape(x, (layout[0], x.shape[1] // groups, *x.shape[2:]))
-    values = ops.sum(weighted_pixels(images, positions(shifts[:, :, 0], 0), axes, zeros=True), -2)
+    values = ops.sum(_weighted_pixels(images, positions(shifts[:, :, 0], 0), axes, zeros=True), -2)
     if mask is not None:
         values = values * ops.reshape(mask, (*layout, *counts, 1))
     columns = ops.reshape(ops.movedim(values, -1, 1), (batch, node["group"], -1, math.prod(counts)))
