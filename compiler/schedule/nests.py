@@ -224,7 +224,9 @@ def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
 
     largest = max(reads, key=weight, default=None)
     strides = _typical_strides(largest.at[0]) if largest else {}
-    moving = iter(sorted(filter(strides.__contains__, variables), key=lambda var: -strides[var]))
+    # A window's positions and its taps move alike. The longer makes the better vectors.
+    known = filter(strides.__contains__, variables)
+    moving = iter(sorted(known, key=lambda var: (-strides[var], typical(var.extent))))
     order = [next(moving) if var in strides else var for var in variables]
     # A short loop that it ignores, such as a window's taps, would make for short vectors.
     last = max((at for at, var in enumerate(order) if var in strides), default=0)

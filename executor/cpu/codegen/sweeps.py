@@ -169,12 +169,15 @@ class _SweepEmitter:
             self._segments(var, Span(start, f.min(f.add(start, BLOCK), span.stop), span.extent))
 
     def _segments(self, var: Var, span: Span) -> None:
-        """The main loop, then the rest: in one narrower vector if its size is known, or masked."""
+        """The main loop, then the rest: in narrower vectors if its size is known, or masked."""
         f, (lanes, widest) = self._f, self._widths(var)
         if isinstance(span.start, int) and isinstance(span.stop, int):
             middle = span.stop - (span.stop - span.start) % widest
             self._vector_loop(var, span.start, middle, widest)
-            self._vector_loop(var, middle, span.stop, span.stop - middle)
+            while left := span.stop - middle:
+                # Across a branch, LLVM takes a long vector apart unless its size is a power of 2.
+                width = left if left <= lanes else 1 << left.bit_length() - 1
+                self._vector_loop(var, middle, middle := middle + width, width)
             return
         stop = span.stop if isinstance(span.stop, Value) else constant(span.stop)
         middle = f.sub(stop, f.binary("urem", f.sub(stop, span.start), widest))
