@@ -224,10 +224,13 @@ def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
 
     largest = max(reads, key=weight, default=None)
     strides = _typical_strides(largest.at[0]) if largest else {}
-    # A window's positions and its taps move alike. The longer makes the better vectors.
-    known = filter(strides.__contains__, variables)
-    moving = iter(sorted(known, key=lambda var: (-strides[var], typical(var.extent))))
+    moving = iter(sorted(filter(strides.__contains__, variables), key=lambda var: -strides[var]))
     order = [next(moving) if var in strides else var for var in variables]
+    # A window's positions move about as its taps do, and make the longer vectors.
+    match [var for var in order if strides.get(var) in (1, 2)]:
+        case [first, last] if strides[first] < typical(last.extent) < typical(first.extent):
+            order.remove(first)
+            order.insert(order.index(last) + 1, first)
     # A short loop that it ignores, such as a window's taps, would make for short vectors.
     last = max((at for at, var in enumerate(order) if var in strides), default=0)
     lengths = [typical(var.extent) for var in order[last:]]

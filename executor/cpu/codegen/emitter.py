@@ -174,6 +174,13 @@ class Emitter:
         element, alignment = stored_element(buffer.dtype), buffer.dtype.itemsize
         if stride == 0 or (stride == 1 and not mask):
             loaded = f.load(self._start(buffer, index), element, count if stride else 1, alignment)
+        elif stride == 2 and not mask:  # The two loads overlap, to end at the last lane's element.
+            start = self.address(buffer, self.first_lane(index))
+            sides = (
+                f.load(f.offset(start, element, n), element, count, alignment)
+                for n in (0, count - 1)
+            )
+            loaded = f.shuffle(*sides, [at + (at >= count) for at in range(0, 2 * count, 2)])
         elif mask:
             how, zeros = "load" if stride == 1 else "gather", constant(0, element, count)
             loaded = arithmetic.masked(f, how, self._start(buffer, index), mask, zeros, like=zeros)
