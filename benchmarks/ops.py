@@ -12,6 +12,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +42,10 @@ class Timing(NamedTuple):
         return f"| {self.title} | {1e3 * self.seconds:.3g} | {self.ratio:.2f} |"
 
 
+def _layer(name: str, options: Sequence[object], module: Any, *inputs: object) -> object:
+    return getattr(torch.nn.functional if module is torch else module, name)(*inputs, *options)
+
+
 def _beside_the_table() -> Iterator[tuple[Case, list[tuple[int, ...]]]]:
     """Sizes that growing a row does not reach."""
     product = alike("matmul", lambda m, x, y: x @ y, [])
@@ -55,6 +60,15 @@ def _beside_the_table() -> Iterator[tuple[Case, list[tuple[int, ...]]]]:
     yield product, [(65536, 4, 4), (65536, 4, 4)]
     for shape, k in [((64, 50257), 5), ((10**6,), 10), ((4096, 256), 8), ((16, 65536), 1000)]:
         yield alike(f"topk {k}", lambda m, x, k=k: m.topk(x, k), []), [shape]
+    yield alike("cumsum", lambda m, x: m.cumsum(x, 1), []), [(500, 2000)]
+    for name, shapes, *options in [
+        ("conv2d", [(8, 96, 56, 56), (96, 1, 7, 7)], None, 1, 3, 1, 96),
+        ("conv2d", [(8, 128, 56, 56), (128, 4, 3, 3)], None, 1, 1, 1, 32),
+        ("conv1d", [(8, 256, 500), (256, 1, 31)], None, 1, 15, 1, 256),
+        ("avg_pool2d", [(8, 96, 56, 56)], 5, 1, 2),
+        ("grid_sample", [(4, 3, 256, 256), (4, 256, 256, 2)]),
+    ]:
+        yield alike(f"{name} {options}", partial(_layer, name, options), []), shapes
     for shape, *options in [
         ((10_000,), 10_000, True),
         ((64, 50257), 1, False),

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 from ....compiler.ir import expr
 from ....compiler.ir.expr import Apply, Checked, Expr, Guard, Number, Position, Read, Reduction
@@ -67,9 +68,9 @@ class Emitter:
 
     @contextmanager
     def scope(
-        self, values: dict[Var, Value] | None = None, lanes: Lanes | None = None
+        self, values: Mapping[Any, Value] | None = None, lanes: Lanes | None = None
     ) -> Iterator[None]:
-        """Give variables values. What is computed meanwhile is forgotten at the end."""
+        """Give values to variables or expressions. What is computed meanwhile is forgotten."""
         before = self._known, self._bound, self.lanes
         self._known = self._known.new_child(dict((values or {}).items()))
         self._bound, self.lanes = self._bound.union(values or ()), lanes or self.lanes
@@ -176,11 +177,11 @@ class Emitter:
             loaded = f.load(self._start(buffer, index), element, count if stride else 1, alignment)
         elif stride == 2 and not mask:  # The two loads overlap, to end at the last lane's element.
             start = self.address(buffer, self.first_lane(index))
-            sides = (
+            low, high = (
                 f.load(f.offset(start, element, n), element, count, alignment)
                 for n in (0, count - 1)
             )
-            loaded = f.shuffle(*sides, [at + (at >= count) for at in range(0, 2 * count, 2)])
+            loaded = f.shuffle(low, high, [at + (at >= count) for at in range(0, 2 * count, 2)])
         elif mask:
             how, zeros = "load" if stride == 1 else "gather", constant(0, element, count)
             loaded = arithmetic.masked(f, how, self._start(buffer, index), mask, zeros, like=zeros)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ....compiler.ir import expr
-from ....compiler.ir.expr import Read, Reduction, Rewriter, cost_of, walk
+from ....compiler.ir.expr import Guard, Read, Reduction, Rewriter, cost_of, walk
 from ....compiler.ir.index import ZERO, Loaded, Var, count_of
 from ....compiler.ir.loops import CHUNK, RowKernel, Store, Sweep
 from ....compiler.ir.sizes import typical
@@ -161,12 +161,35 @@ class _SweepEmitter:
         return lanes, lanes * registers
 
     def _innermost(self, var: Var, span: Span) -> None:
+        if var in self._sweep.ordered and (previous := self._previous(var)):
+            self._running_scan(var, span, previous)
+            return
         f, widens = self._f, any(_wide(store) != store.buffer.dtype for store in self._totals)
         if not widens or is_at_most(span.extent, 2 * BLOCK):
             self._segments(var, span)
             return
         with f.loop(span.start, span.stop, BLOCK) as start:
             self._segments(var, Span(start, f.min(f.add(start, BLOCK), span.stop), span.extent))
+
+    def _previous(self, var: Var) -> Guard | None:
+        """Where a cumulative sum, or its like, reads what the step before has stored."""
+        store, *others = self._sweep.stores
+        before = expr.read(store.buffer, [Rewriter({var: var.index - 1}).index(store.index)])
+        guards = (x for x in store.value.operands if isinstance(x, Guard) and not others)
+        return next(
+            (x for x in guards if (x.value, *x.conditions) == (before, var.index - 1)), None
+        )
+
+    def _running_scan(self, var: Var, span: Span, previous: Guard) -> None:
+        """That stays in a register, since a load would have to wait for the store."""
+        e, (store,) = self._e, self._sweep.stores
+        last = self._f.cell(e.value(previous.otherwise))
+        with (
+            self._f.loop(span.start, span.stop) as step,
+            e.scope({var: step, previous: last.get()}),
+        ):
+            last.set(value := e.value(store.value))
+            self._write(store, value)
 
     def _segments(self, var: Var, span: Span) -> None:
         """The main loop, then the rest: in narrower vectors if its size is known, or masked."""

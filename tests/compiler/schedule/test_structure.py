@@ -42,6 +42,13 @@ def test_an_expanded_index_is_checked_once(fed, agree, compile_plan):
     assert [buffer.size for buffer in temporaries(compile_plan(y))] == [5000]
 
 
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_large_window_is_summed_for_a_vector_of_positions(fed, agree, compile_plan, stride):
+    agree(y := og.conv2d(fed(2, 3, 60, 60), fed(3, 1, 5, 5), None, stride, 2, 1, 3))
+    sweeps = [sweep for step in compile_plan(y).loops.steps for sweep in step.sweeps]
+    assert not any(store.combiner for sweep in sweeps for store in sweep.stores)
+
+
 def test_views_cost_no_memory(fed, agree, compile_plan):
     x = og.transpose(og.reshape(fed(24, 10), [4, 6, 10]), [2, 0, 1])[1::2, ::-1]
     agree(y := og.exp(og.pad(x, [1, 1])))
