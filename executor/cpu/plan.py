@@ -20,6 +20,7 @@ from ...compiler.ir.loops import Buffer
 from ...compiler.target import Target
 from ...framework import Program, Variable
 from ...framework.runtime.random import signed
+from ...framework.runtime.recycling import RESULTS
 from ...framework.runtime.scope import Scope
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Array, DType
@@ -32,7 +33,7 @@ from .runtime import jit
 from .runtime.driver import Team, runtime_text
 from .runtime.guard import GuardedWorkspace, is_guarded
 from .runtime.setup import SetupResults
-from .runtime.workspace import Layout, Workspace, allocate, lay_out
+from .runtime.workspace import Layout, Workspace, lay_out
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
 MOST_LAYOUTS = 64
@@ -141,7 +142,7 @@ class NativePlan(CompiledPlan):
                 session.key[0] = signed(self.key(scope))
             for port in session.fetches:
                 if port and port.place is None and port.buffer:
-                    session.workspace.attach(port.buffer, allocate(port.shape, port.dtype))
+                    session.workspace.attach(port.buffer, RESULTS.empty(port.shape, port.dtype))
             if not session.workspace.run(self.observer):
                 return self._after_failure(feed, scope)
             if not self.is_step:

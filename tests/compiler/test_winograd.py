@@ -30,6 +30,14 @@ def test_it_agrees_with_the_reference(fed, agree, compile_plan, shape, padding):
     assert plan.claims and plan.loops.setup
 
 
+@pytest.mark.parametrize(
+    ("convolve", "outs", "ins"), [(og.conv2d, 99, 32), (og.conv_transpose2d, 96, 33)]
+)
+def test_groups(fed, agree, compile_plan, convolve, outs, ins):
+    agree(y := convolve(fed(2, 96, 7, 8), weight(outs, ins), fed(99), padding=1, groups=3))
+    assert compile_plan(y).claims
+
+
 def test_an_empty_batch(fed, agree):
     (y,) = agree(og.conv2d(fed("n", 32, 6, 6, n=0), weight()))
     assert y.shape == (0, 33, 4, 4)

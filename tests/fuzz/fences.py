@@ -38,7 +38,7 @@ def fenced_copy(array, at_end=True):
 def strict_memory():
     """Plans made meanwhile get fenced arenas, scratch and outputs, and read all feeds in place."""
     with ExitStack() as stack:
-        for module in (plan, workspace):
-            stack.enter_context(mock.patch.object(module, "allocate", fenced))
+        stack.enter_context(mock.patch.object(workspace, "allocate", fenced))
+        stack.enter_context(mock.patch.object(plan.RESULTS, "empty", fenced))
         stack.enter_context(mock.patch.object(plan, "LARGEST_COPIED", -1))
         yield

@@ -23,10 +23,11 @@ from ....compiler.ir.sizes import typical
 from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
 from ....framework.lowering import Indices
-from ....framework.types.dims import Shape, ceil_divide, is_at_most, product
+from ....framework.types.dims import ceil_divide, is_at_most, product
 from ....framework.types.dtypes import FLOAT32, INT64
 from ....framework.types.shapes import replaced
 from ....ops.neural.convolution import Conv, ConvOp, ConvTranspose
+from ....ops.tensor.views import reshaped
 
 FEWEST_CHANNELS = 32  # With fewer, the transforms cost as much as the products save.
 SHORTEST_SIDE = 4  # Smaller images are mostly padding, and wait for the larger weights to load.
@@ -38,13 +39,15 @@ _TAPS = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [-0.5, 0.5, -0.5], [0, 0, 1]], FLO
 
 def _refusal(op: ConvOp, is_fixed: bool) -> str | None:
     weight, (result,) = op.inputs[1], op.outputs
-    if (weight.shape[2:], op.stride, op.dilation, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
-        return "it is for 3 x 3 windows, with no stride, dilation or groups"
+    if (weight.shape[2:], op.stride, op.dilation) != ((3, 3), (1, 1), (1, 1)):
+        return "it is for 3 x 3 windows, with no stride or dilation"
     if result.dtype != FLOAT32:
         return "it is for float32"
     fewest = FEWEST_CHANNELS * (1 if is_fixed else 2)
-    if not all(is_at_most(fewest, size) for size in weight.shape[:2]):
-        return f"it needs {fewest} channels on each side"
+    if not all(
+        is_at_most(fewest, size) for size in (weight.shape[0] // op.groups, weight.shape[1])
+    ):
+        return f"it needs {fewest} channels on each side of a group"
     batch, _, *sides = result.shape
     if 0 in (*op.inputs[0].shape, *result.shape) or min(map(typical, sides)) < SHORTEST_SIDE:
         return "the image is too small"
@@ -63,7 +66,7 @@ class Winograd(Claim):
     def lower(
         self, b: StageBuilder, op: Conv, x: Stage, weight: Stage, bias: Stage | None
     ) -> Stage:
-        return _convolved(b, x, weight, bias, [pads[0] for pads in op.padding], op.outputs[0].shape)
+        return _convolved(b, op, x, weight, bias, [pads[0] for pads in op.padding])
 
 
 class TransposedWinograd(Claim):
@@ -81,17 +84,20 @@ class TransposedWinograd(Claim):
     def lower(
         self, b: StageBuilder, op: ConvTranspose, x: Stage, weight: Stage, bias: Stage | None
     ) -> Stage:
-        shape = weight.shape[1], weight.shape[0], 3, 3
-        mirrored = b.compute(shape, lambda i: weight[i[1], i[0], 2 - i[2], 2 - i[3]])
-        before = [2 - pads[0] for pads in op.padding]
-        return _convolved(b, x, mirrored, bias, before, op.outputs[0].shape)
+        ins, outs = weight.shape[0] // op.groups, weight.shape[1]
+        mirrored = b.compute(
+            (op.groups * outs, ins, 3, 3),
+            lambda i: weight[i[0] // outs * ins + i[1], i[0] % outs, 2 - i[2], 2 - i[3]],
+        )
+        return _convolved(b, op, x, mirrored, bias, [2 - pads[0] for pads in op.padding])
 
 
 def _convolved(
-    b: StageBuilder, x: Stage, weight: Stage, bias: Stage | None, before: list[int], shape: Shape
+    b: StageBuilder, op: ConvOp, x: Stage, weight: Stage, bias: Stage | None, before: list[int]
 ) -> Stage:
     """`before` is the padding above and to the left."""
-    batch, outs, *sides = shape
+    batch, _, *sides = shape = op.outputs[0].shape
+    ins, outs = weight.shape[1], weight.shape[0] // op.groups  # of a group
     down, across = (ceil_divide(side, 2) for side in sides)
     image = b.copy(b.compute((batch, *x.shape[2:], x.shape[1]), lambda i: x[i[0], i[3], *i[1:3]]))
 
@@ -106,12 +112,14 @@ def _convolved(
         return _point(p, lambda row: _point(q, lambda column: pixel(row, column)))
 
     tiles = b.copy(b.compute((batch, down, 4, 4, across, x.shape[1]), tile))
-    labels = "nypqxi", "ipqo", "pqnyxo"
-    sums = b.contract(tiles, _points(b, weight), labels, (4, 4, batch, down, across, outs))
+    tiles = reshaped(b, tiles, (*tiles.shape[:-1], op.groups, ins))
+    points = reshaped(b, _points(b, weight), (ins, 4, 4, op.groups, outs))
+    labels = "nypqxgi", "ipqgo", "pqgnyxo"
+    sums = b.contract(tiles, points, labels, (4, 4, op.groups, batch, down, across, outs))
 
     def element(i: Indices) -> Expr:
         n, channel, row, column = i
-        at = n, row // 2, column // 2, channel
+        at = channel // outs, n, row // 2, column // 2, channel % outs
         y = _result(row % 2, lambda p: _result(column % 2, lambda q: sums[p, q, *at]))
         y = expr.checked(apply("less", apply("abs", y), number(math.inf, FLOAT32)), y)
         return apply("add", y, bias[(channel,)]) if bias else y

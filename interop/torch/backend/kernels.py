@@ -29,11 +29,11 @@ from ....framework.errors import FeedError
 from ....framework.program import program_guard
 from ....framework.rewrite import replay
 from ....framework.runtime.random import run_key, signed
+from ....framework.runtime.recycling import RESULTS
 from ....framework.runtime.scope import Scope
 from ....framework.types.dims import evaluate_shape
 from ....framework.types.dtypes import BOOL, INT64, Array, DType
 from ..tensors import dtype_of, to_array, to_tensor
-from .memory import Recycler
 
 
 class Call(NamedTuple):
@@ -75,7 +75,7 @@ class _Session:
 
 
 class _Plan(NativePlan):
-    team, memory = _team_of_pytorch(), Recycler()
+    team = _team_of_pytorch()
     _failed = threading.local()
 
     def __init__(self, block: Block, dims: Sequence[str], threads: int) -> None:
@@ -103,7 +103,7 @@ class _Plan(NativePlan):
         if session.form != (form := (call.sizes, [(x.shape, x.dtype) for x in tensors])):
             self._set_up(session, call, tensors)
             session.form = form
-        results = [to_tensor(self.memory.empty(*result)) for result in session.results]
+        results = [to_tensor(RESULTS.empty(*result)) for result in session.results]
         if self._draws:
             session.key[0] = signed(run_key(call.seed, 0))
         if not self._launch(session.workspace, tensors + results):

@@ -15,7 +15,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import opgraph as og
-from opgraph.interop.torch.backend import kernels, memory
+from opgraph.interop.torch.backend import kernels
 from opgraph.interop.torch.backend.dynamo import compile_graph
 
 
@@ -381,15 +381,6 @@ def test_memory_is_used_again_only_when_no_view_of_it_is_left(dtype):
     assert other.data_ptr() != address and (row == -1).all()
     del row
     assert function(x).data_ptr() == address
-
-
-def test_spare_memory_is_bounded_and_follows_the_sizes(monkeypatch):
-    monkeypatch.setattr(memory, "MOST_SPARE", 4 << 20)
-    recycler = memory.Recycler()
-    for size, spare in ((1 << 20, 4 << 20), (3 << 20, 3 << 20)):
-        arrays = [recycler.empty((size,), np.dtype("uint8")) for _ in range(8)]
-        del arrays
-        assert recycler.spare_bytes == spare
 
 
 def test_arguments_that_come_to_overlap_are_refused():

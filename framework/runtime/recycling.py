@@ -1,7 +1,7 @@
-"""Memory for the results of kernels, which is used again once PyTorch has let go of it.
+"""Memory for the results of runs, which is used again once their owner has let go of it.
 
-A training step frees nearly all that it took. The C library then returns that memory to the system,
-and the next step pays a page fault for every 4 KiB of it.
+The C library would return a large block to the system, and the next run would pay for having each
+of its pages mapped and cleared.
 """
 
 from __future__ import annotations
@@ -11,10 +11,10 @@ from collections import defaultdict
 
 import numpy as np
 
-from ....framework.runtime.allocation import aligned_empty
-from ....framework.types.dtypes import UINT8, Array, DType
+from ..types.dtypes import UINT8, Array, DType
+from .allocation import aligned_empty
 
-SMALLEST, LARGEST = 64 << 10, 32 << 20  # The C library keeps smaller blocks by itself.
+SMALLEST, LARGEST = 64 << 10, 64 << 20  # The C library keeps smaller blocks by itself.
 MOST_SPARE = 256 << 20
 
 
@@ -60,3 +60,6 @@ class _Lease:
 
     def __del__(self) -> None:
         self._recycler.give_back(self._block)
+
+
+RESULTS = Recycler()  # One for the process, so that its bound holds for all plans together.
