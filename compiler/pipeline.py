@@ -16,7 +16,8 @@ from .passes.selection import Decision, select_kernels
 from .passes.simplify import fold_constants, transpose_products
 from .passes.trimming import trim_control_flow
 from .schedule.buffering import to_nodes
-from .schedule.fusion import Unit, fuse
+from .schedule.fusion import Unit, effects, fuse
+from .schedule.nests import Nest
 from .schedule.setup import split_setup
 from .spmd.buckets import bucket_collectives
 from .target import Target
@@ -70,5 +71,9 @@ def to_loops(
         setup = LoopProgram(
             steps, tuple(b for b in inputs if b in read), (), builder.key, derived, kept
         )
-    steps, derived = fuse(nodes, target, kept, made_of)
-    return LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup)
+    undoing = [node for node in nodes if isinstance(node, Nest) and node.undoes]
+    undo, _ = fuse(undoing, target, [x for node in undoing for x in effects(node)[0]])
+    logged = [buffer for step in undo for buffer in step.buffers()]
+    nodes = [node for node in nodes if not (isinstance(node, Nest) and node.undoes)]
+    steps, derived = fuse(nodes, target, [*kept, *logged], made_of)
+    return LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup, undo)

@@ -80,6 +80,7 @@ class Target:
     # A library that computes its matrix products. It takes strided matrices, and fuses nothing.
     product_library: str | None = None
     keeps_setup: bool = False  # It can keep what is computed from fixed weights between runs.
+    undoes: bool = False  # It runs a program's `undo` steps, so that state may be written early.
     # Two targets that differ only in these are one machine, and share their machine code.
     claims: tuple[Claim, ...] = field(default=(), compare=False, repr=False)
     # Whether a failed run can be repeated, so that the compiler may rely on checked assumptions.

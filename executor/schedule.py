@@ -61,7 +61,7 @@ class Schedule:
         self.counted: dict[int, CountedLoop] = {}  # by the position at which each starts
         self._add(program.steps)
         self.steps.append(Edge.END)
-        self.lifetimes = lifetimes(self.steps)
+        self.lifetimes = lifetimes([*self.steps, *program.undo])
         for buffer in program.kept:
             self.lifetimes.pop(buffer, None)
         # The late dims: those that get their sizes from a step, in the middle of a run.
@@ -148,7 +148,7 @@ def _evaluated(size: Dim, *sizes: tuple[str, int]) -> int:
     return dims.evaluate(size, dict(sizes))
 
 
-def lifetimes(steps: Sequence[Entry]) -> dict[Buffer, tuple[int, int]]:
+def lifetimes(steps: Sequence[Entry | Step]) -> dict[Buffer, tuple[int, int]]:
     """The first and the last position that need each temporary buffer."""
     named = (() if isinstance(step, (Jump, Edge)) else step.buffers() for step in steps)
     used = [[b for b in buffers if b.kind is Kind.TEMPORARY] for buffers in named]

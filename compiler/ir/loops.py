@@ -292,3 +292,5 @@ class LoopProgram:
     derived: Mapping[str, Size]  # dims of the compiler's own, such as numbers of chunks
     kept: tuple[Buffer, ...] = ()  # temporaries that outlive a run, and so lie in no arena
     setup: LoopProgram | None = None  # fills those, from state that `steps` never write
+    # Each puts back state that `steps` write early, once its temporaries have all been written.
+    undo: tuple[Step, ...] = ()

@@ -83,6 +83,7 @@ class Definition:
     ordered: tuple[Var, ...] = ()  # steps of these may touch one element, so they go in order
     scatters: bool = False  # changes some elements of what an earlier definition gave
     commits: bool = False  # overwrites state or a carry, after all else in its region has read it
+    undoes: bool = False  # runs only after a failure, to put back state that was written early
 
     def reads(self) -> list[Read]:
         return reads_of([self.value, *loaded_values(self.target)])

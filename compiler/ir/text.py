@@ -54,6 +54,8 @@ def format_program(program: LoopProgram) -> str:
     lines = _lines(program.steps)
     if program.setup:
         lines = ["once, until the state changes:", *_indented(_lines(program.setup.steps)), *lines]
+    if program.undo:
+        lines = [*lines, "if the run fails:", *_indented(_lines(program.undo))]
     return "\n".join(lines)
 
 

@@ -12,7 +12,6 @@ since everything else must still see the old values.
 from __future__ import annotations
 
 import itertools
-from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
@@ -25,7 +24,8 @@ from ..ir.index import Index, combine, flatten
 from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Sort, Store
 from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from ..target import Target
-from .inlining import choose_inlining, reads_in
+from .in_place import write_in_place
+from .inlining import choose_inlining
 from .layouts import Layouts, choose_layouts
 from .nests import (
     Nest,
@@ -53,30 +53,8 @@ Node: TypeAlias = Nest | Contraction | Sort | ClaimedKernel | HostCall | Control
 
 
 def to_nodes(top: Region, target: Target) -> list[Node]:
-    _patch_in_place(top)
+    write_in_place(top, target)
     return _Buffering(top, target).region(top)
-
-
-def _patch_in_place(top: Region) -> None:
-    """Where state is assigned a scatter into itself, write only the scattered elements."""
-    definitions = [(region, item) for region, item in top.walk() if isinstance(item, Definition)]
-    items = [item for _, item in top.walk()]
-    readers = Counter(read.source for item in items for read in reads_in(item))
-    readers.update(x for item in items if isinstance(item, KernelCall) for x in item.inputs)
-    patches = {item.stage: (region, item) for region, item in definitions if item.stage.overwrites}
-    for region, commit in definitions:
-        if not commit.commits or not isinstance(commit.value, Read):
-            continue
-        scattered = commit.value.source
-        whole = commit.value.at == commit.target and readers[scattered] == 1
-        whole &= not scattered.is_fetched
-        if whole and scattered.overwrites is commit.stage and patches[scattered][0] is region:
-            patch = replace(patches[scattered][1], stage=commit.stage, commits=True)
-            region.items = [
-                patch if item is commit else item
-                for item in region.items
-                if not (isinstance(item, Definition) and item.stage is scattered)
-            ]
 
 
 class _Buffering:
@@ -154,6 +132,8 @@ class _Buffering:
         nest = without_divisions(
             Nest(tuple(order), store, origins, frozenset(item.ordered), item.commits, item.scatters)
         )
+        if item.undoes:
+            return [replace(nest, undoes=True, alone=True)]
         if item.reduced:
             return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}")
         if nest.patches:

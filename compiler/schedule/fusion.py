@@ -142,7 +142,8 @@ def _can_stop(node: Node) -> bool:
 
 
 def updates_state(node: Node) -> bool:
-    return isinstance(node, Nest) and node.store.buffer.kind is Kind.STATE
+    """For good. What is written early can be undone."""
+    return isinstance(node, Nest) and node.commits and node.store.buffer.kind is Kind.STATE
 
 
 def _communicates(node: Node) -> bool:

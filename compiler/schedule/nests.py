@@ -43,6 +43,7 @@ class Nest:
     ordered: frozenset[Var] = frozenset()
     commits: bool = False
     scatters: bool = False
+    undoes: bool = False
     alone: bool = False  # It prepares an operand, so it runs by itself, just before that is needed.
     tiled: bool = False  # See `Sweep.tiled`.
     chunks: str | None = None  # If each chunk makes a partial result: the dim that counts them.

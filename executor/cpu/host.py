@@ -64,6 +64,7 @@ def _target(level: str) -> Target:
         most_chunks=64,
         summed_rows=MOST_SUMMED_ROWS,
         keeps_setup=True,
+        undoes=True,
     )
 
 

@@ -37,6 +37,7 @@ from .strips import Strip
 from .sweeps import emit_row_kernel
 
 STEP = object()  # the key of the slot that holds the address of the scope's step
+_STOP = Opcode.STOP, 0, 0, 0
 
 
 @dataclass(frozen=True)
@@ -107,10 +108,9 @@ def emit_program(
             compile(strip.text(target))
         return source
 
-    steps = tuple(map(emit, program.steps))
-    return replace(
-        program, steps=steps, setup=program.setup and emit_program(program.setup, target, compile)
-    )
+    steps, undo = (tuple(map(emit, part)) for part in (program.steps, program.undo))
+    setup = program.setup and emit_program(program.setup, target, compile)
+    return replace(program, steps=steps, undo=undo, setup=setup)
 
 
 class Assembly(Schedule):
@@ -132,13 +132,20 @@ class Assembly(Schedule):
         self._libraries: list[jit.Library] = []
         self._arguments: list[int] = []
         code = [self._instruction(at, counts_step) for at in range(len(self.steps))]
+        # The undo steps follow, the latest first. Each has the position from which on it is due.
+        undo: Sequence[Any] = sorted(emitted.undo, key=self._due_from, reverse=True)
+        self.undo = {at: self._due_from(x) for at, x in enumerate(undo, len(code) + 1)}
+        code += [_STOP, *map(self._launch, self.undo, undo), _STOP]
         self.late_formulas = self.by_late_dim(
             ((slot, x), x.symbols) for slot, x in self.formulas if not isinstance(x, int)
         )
         self._argument_table = np.array(self._arguments, INT64)
-        self._code = np.array([*code, (Opcode.STOP, 0, 0, 0)], INT64)
+        self._code = np.array(code, INT64)
         self._code[self._code[:, 0] == Opcode.LAUNCH, 3] += self._argument_table.ctypes.data
         self.address: int = self._code.ctypes.data
+
+    def _due_from(self, step: Step) -> int:
+        return max(self.lifetimes[x][0] for x in step.buffers() if x in self.lifetimes)
 
     def slot(self, key: Hashable) -> int:
         if key not in self.slots:
@@ -162,7 +169,7 @@ class Assembly(Schedule):
             case HostCall():
                 for buffer in step.buffers():
                     self.slot(buffer)
-                return Opcode.STOP, 0, 0, 0
+                return _STOP
             case _:
                 return self._launch(at, self.sources[at])
 

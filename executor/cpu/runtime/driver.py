@@ -28,7 +28,7 @@ from ..codegen.llvm import Function, Value, constant, module_text
 from . import jit
 
 # The slots that every plan begins with.
-FAILED, SCRATCH, SCRATCH_STRIDE, FIRST_FREE_SLOT = range(4)
+FAILED, SCRATCH, SCRATCH_STRIDE, REACHED, FIRST_FREE_SLOT = range(5)
 
 
 class Opcode(enum.IntEnum):
@@ -181,13 +181,19 @@ def _driver() -> Function:
     f = Function("drive", ["ptr", "i64", "ptr", "ptr", "i64"], "i64")
     code, start, slots, pool, single = f.parameters
     counter, spent = f.cell(start), f.cell(0)
+
+    def leave(following: Value | int) -> None:
+        """An interrupt may keep the result from Python, so a slot says how far the run has come."""
+        f.store(here, _at(f, slots, REACHED), 8)
+        f.give(following)
+
     with f.forever():
         here = counter.get()
         instruction = _at(f, code, f.mul(here, 4))
         opcode, first, second = (f.word(instruction, at) for at in range(3))
         counter.set(f.add(here, 1))
         with f.when(f.compare("eq", opcode, Opcode.STOP.value)):
-            f.give(here)
+            leave(here)
         with f.when(f.compare("eq", opcode, Opcode.LAUNCH.value)):
             kernel, arguments = f.word(instruction, 1, "ptr"), f.word(instruction, 3, "ptr")
             left = f.cell(chunks := f.word(slots, second))
@@ -197,14 +203,14 @@ def _driver() -> Function:
                 f.call(kernel, "void", slots, arguments, chunk, f.word(slots, SCRATCH, "ptr"))
             with f.when(f.compare("ne", f.word(slots, FAILED), 0)):
                 f.store(constant(0), _at(f, slots, FAILED), 8)
-                f.give(FAILURE)
+                leave(FAILURE)
             spent.set(f.add(spent.get(), f.binary("and", chunks, -2)))  # A lone one is brief.
         with f.when(f.compare("eq", opcode, Opcode.JUMP.value)):
             counter.set(first)
             spent.set(f.add(spent.get(), 1))
-            goes_back = f.compare("slt", first, here)  # No state is written until loops have ended.
+            goes_back = f.compare("slt", first, here)  # No commit comes before a loop's end.
             with f.when(f.binary("and", goes_back, f.compare("uge", spent.get(), _PATIENCE))):
-                f.give(first)
+                leave(first)
         with f.when(f.compare("eq", opcode, Opcode.JUMP_UNLESS.value)):
             holds = f.compare("ne", f.load(f.word(slots, second, "ptr"), "i8"), 0)
             counter.set(f.select(holds, counter.get(), first))
@@ -212,7 +218,7 @@ def _driver() -> Function:
             address = f.word(slots, first, "ptr")
             f.store(f.add(f.word(address, 0), 1), address, 8)
         with f.when(f.compare("ne", single, 0)):
-            f.give(counter.get())
+            leave(counter.get())
     return f
 
 

@@ -23,7 +23,7 @@ from ....framework.types.dtypes import UINT8, Array
 from ...arena import aligned
 from ...execution import Observer
 from ...schedule import Entry
-from .driver import SCRATCH, Team, pool_for
+from .driver import REACHED, SCRATCH, Team, pool_for
 from .workspace import Workspace, allocate
 
 SHORTEST_BAND, LONGEST_BAND = 1 << 10, 1 << 16  # in bytes. Between these, as long as its buffer.
@@ -110,6 +110,7 @@ class GuardedWorkspace(Workspace):
                 memory.blank = first.untouched(memory) & second.untouched(memory)
             elif np.any(found != memory.elements):
                 raise _fault(self.assembly.steps[at], "writes to the read-only", memory)
+        self.slots[REACHED] = at
         return first.following
 
     def call_host(self, call: HostCall) -> None:

@@ -20,10 +20,10 @@ from ....framework.types.dims import Shape
 from ....framework.types.dtypes import INT64, UINT8, Array
 from ...arena import place_buffers
 from ...distributed.ranks import ranks
-from ...execution import Execution, LateChecks
+from ...execution import Execution, LateChecks, Observer
 from ...schedule import bytes_of
 from ..codegen.assembler import Assembly
-from .driver import FIRST_FREE_SLOT, SCRATCH, SCRATCH_STRIDE, Team, pool_for
+from .driver import FIRST_FREE_SLOT, REACHED, SCRATCH, SCRATCH_STRIDE, Team, pool_for
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,22 @@ class Workspace(Execution):
             self.slots[SCRATCH] = self._scratch.ctypes.data
         self.slots[list(numbers)] = list(numbers.values())
         self.slots[SCRATCH_STRIDE] = len(self._scratch) // self.threads
+
+    def run(self, observer: Observer | None = None) -> bool:
+        try:
+            return super().run(observer)
+        finally:
+            if (
+                self.assembly.undo
+                and (reached := self.slots[REACHED]) < len(self.schedule.steps) - 1
+            ):
+                self._undo(reached)
+
+    def _undo(self, reached: int) -> None:
+        """Put back the state that an unfinished run has written early, in one native call."""
+        due = (at for at, position in self.assembly.undo.items() if position <= reached)
+        if (first := next(due, None)) is not None:
+            Workspace.advance(self, first, single=False)
 
     def advance(self, at: int, single: bool) -> int:
         assembly, pool = self.assembly, pool_for(self.assembly.runtime, self._team)
