@@ -225,9 +225,11 @@ def memory_order(variables: Sequence[Var], reads: Iterable[Read]) -> list[Var]:
 
     largest = max(reads, key=weight, default=None)
     strides = _typical_strides(largest.at[0]) if largest else {}
-    moving = iter(sorted(filter(strides.__contains__, variables), key=lambda var: -strides[var]))
+    # Of a window's positions and its taps, the taps go inside, and so find their rows in cache.
+    known = filter(strides.__contains__, variables)
+    moving = iter(sorted(known, key=lambda var: (-strides[var], -typical(var.extent))))
     order = [next(moving) if var in strides else var for var in variables]
-    # A window's positions move about as its taps do, and make the longer vectors.
+    # But along the last axis, the positions make the longer vectors.
     match [var for var in order if strides.get(var) in (1, 2)]:
         case [first, last] if strides[first] < typical(last.extent) < typical(first.extent):
             order.remove(first)
@@ -257,11 +259,12 @@ def _typical_strides(index: Index) -> dict[Var, float]:
 
 
 def reduced_over(combiner: Combiner, variables: Sequence[Var], value: Expr) -> Expr:
-    """`value` combined over loops of its own. A float32 sum that may be long runs in float64."""
-    count, dtype = count_of(variables), value.dtype
-    if dtype == FLOAT32 and combiner == "add" and not surely_at_most(count, 128):
-        value = expr.cast(value, FLOAT64)
-    for var in reversed(variables):
+    """`value` combined over loops of its own. Once a float32 sum may be long, it is in float64."""
+    dtype = value.dtype
+    for at, var in reversed([*enumerate(variables)]):
+        if dtype == FLOAT32 and combiner == "add":
+            is_short = surely_at_most(count_of(variables[at:]), 128)
+            value = value if is_short else expr.cast(value, FLOAT64)
         value = expr.reduction(combiner, var, value)
     return expr.cast(value, dtype)
 

@@ -91,7 +91,7 @@ def test_a_failed_run_puts_the_rows_back(program, feed, agree, chain, monkeypatc
     monkeypatch.setenv("OPGRAPH_DEBUG_MEMORY", guarded)
     y, indices = chain
     name = indices[bad].name
-    with pytest.raises(og.RunError, match="index 50[17] is out of range"):
+    with pytest.raises(og.RunError, match=r"index 50[17] is out of range"):
         og.Executor().run(program, feed | {name: feed[name] + 500}, [y])
     assert_untouched(program.scope)
     agree(y, steps=2)
