@@ -72,8 +72,8 @@ def to_loops(
             steps, tuple(b for b in inputs if b in read), (), builder.key, derived, kept
         )
     undoing = [node for node in nodes if isinstance(node, Nest) and node.undoes]
-    undo, _ = fuse(undoing, target, [x for node in undoing for x in effects(node)[0]])
-    logged = [buffer for step in undo for buffer in step.buffers()]
-    nodes = [node for node in nodes if not (isinstance(node, Nest) and node.undoes)]
+    logged = [buffer for node in undoing for buffer in effects(node)[0]]
+    undo, _ = fuse(undoing, target, logged)
+    nodes = [node for node in nodes if node not in undoing]
     steps, derived = fuse(nodes, target, [*kept, *logged], made_of)
     return LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup, undo)

@@ -5,10 +5,10 @@ scheduler starts a kernel with a ready node, and offers that kernel every ready 
 array with it. `groups` decides whether the nest can join. Each one that does may make more nests
 ready, and when none is left to offer, the next kernel is started.
 
-Beside reads and writes, three rules order the nodes. State is written only after every step that
-can fail, so a failed run changes nothing. Nothing moves across the binding of a dim, since any
-later node may need its size. And collectives keep the program's order, which is the same on every
-rank.
+Beside reads and writes, three rules order the nodes. State that has no undo log is written only
+after every step that can fail, so a failed run changes nothing. Nothing moves across the binding of
+a dim, since any later node may need its size. And collectives keep the program's order, which is
+the same on every rank.
 """
 
 from __future__ import annotations

@@ -157,8 +157,8 @@ class Archive:
         is_one_file = os.path.samestat(content.status, self.path.stat())  # A save may come between.
         if not (self.manifest and content.is_large and is_one_file and sys.byteorder == "little"):
             return {}
-        length = int.from_bytes(content.read(0, 8), "little")
-        header, found = json.loads(content.read(8, length)), {}
+        length = int.from_bytes(content.read(0, 8).tobytes(), "little")
+        header, found = json.loads(content.read(8, length).tobytes()), {}
         for name, wanted in types.items():
             entry, checksum = header[name], self.manifest.checksums[name]
             if (entry["dtype"], tuple(entry["shape"])) == (_dtype_code(wanted.dtype), wanted.shape):

@@ -49,10 +49,10 @@ class OpenFile:
     def as_stream(self, mode: str = "rb") -> BinaryIO:
         return open(self._descriptor, mode, closefd=False)  # pyright: ignore[reportReturnType]
 
-    def read(self, offset: int, size: int) -> bytes:
+    def read(self, offset: int, size: int) -> Array:
         """Fewer bytes, if the file ends."""
         content = np.empty(size, UINT8)
-        return content[: self.read_into(content, offset)].tobytes()
+        return content[: self.read_into(content, offset)]
 
     def read_into(self, content: Array, offset: int) -> int:
         done = 0

@@ -58,9 +58,14 @@ def _within(lengths: Variable, most: Size, what: str) -> Variable:
     return check(lengths, valid, f"the {what} length {{value}} is not from 0 to {{0}}", most)
 
 
+def _dim_of_longest(lengths: Variable, name: str) -> Size:
+    """A dim that the run binds. It is 0 if there are no lengths."""
+    return bind_dim(max(pad(lengths, (0, 1))), name)
+
+
 def _up_to_longest(x: Variable, axis: int, lengths: Variable) -> Variable:
     """Without the padding that all examples have."""
-    longest = bind_dim(max(pad(flatten(lengths), (0, 1))), "longest")
+    longest = _dim_of_longest(flatten(lengths), "longest")
     return slice_axis(x, axis, 0, minimum(longest, x.shape[axis]))
 
 
@@ -138,7 +143,7 @@ def _longest(given: Lengths, lengths: Variable) -> Size:
     """A number if the lengths were given as numbers, and else a dim that the run binds."""
     if isinstance(given, (list, tuple, np.ndarray)) and all(isinstance(n, Integral) for n in given):
         return int(np.max(np.asarray(given), initial=0))
-    return bind_dim(max(pad(lengths, (0, 1))), "labels")
+    return _dim_of_longest(lengths, "labels")
 
 
 def _padded(targets: Variable, lengths: Variable, longest: Size) -> Variable:

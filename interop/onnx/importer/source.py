@@ -9,13 +9,12 @@ from __future__ import annotations
 from pathlib import Path
 from typing import BinaryIO
 
-import numpy as np
 from google.protobuf.message import DecodeError, Message
 from onnx import GraphProto, ModelProto, TensorProto
 
 from ....framework.errors import FileError
 from ....framework.io.stored import SMALLEST_STORED, OpenFile
-from ....framework.types.dtypes import UINT8, Array
+from ....framework.types.dtypes import Array
 from ....framework.types.limits import MOST_GRAPH_BYTES
 
 _VARINT, _DELIMITED = 0, 2  # wire types
@@ -54,7 +53,7 @@ class Source:
         if id(tensor) not in self._left:
             return None
         _, offset, size = self._left[id(tensor)]
-        return (content := np.empty(size, UINT8))[: self._file.read_into(content, offset)]
+        return self._file.read(offset, size)
 
     def _merge(self, message: Message, stream: BinaryIO, end: int) -> None:
         pending = stream.tell()  # From here on, nothing has been merged.
