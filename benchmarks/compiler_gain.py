@@ -23,7 +23,7 @@ ROUNDS, SECONDS = 5, 0.3
 
 def small_step() -> tuple[float, float]:
     """The seconds of a step of the 64-128-10 MLP, in opgraph and in PyTorch."""
-    found = measure.compare("tiny", [OPGRAPH, PEERS["torch"]], ROUNDS, SECONDS, starts=1)
+    found = measure.compare(["tiny"], [OPGRAPH, PEERS["torch"]], ROUNDS, SECONDS, 1)["tiny"]
     if problems := [*found.failures.values(), *found.disagreements()]:
         sys.exit("\n".join(problems))
     return found.figures["opgraph"].step, found.figures["torch"].step

@@ -44,7 +44,7 @@ def resnet18(folder: Path) -> tuple[Path, Feeds]:
     import with_torch
 
     torch.manual_seed(0)
-    model, path = with_torch.ResNet18(workloads.ResNet18(224)).eval(), folder / "resnet18.onnx"
+    model, path = with_torch.ResNet(workloads.ResNet(224)).eval(), folder / "resnet18.onnx"
     images = torch.randn(16, 3, 224, 224)
     with warnings.catch_warnings(action="ignore"):
         options = {"input_names": ["x"], "dynamic_axes": {"x": {0: "batch"}}, "dynamo": False}

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import random
 import statistics
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from processes import OPGRAPH, Framework, Process, ProcessFailed
@@ -86,21 +88,40 @@ def _begin(process: Process, framework: Framework, workload: str, starts: int) -
 
 
 def compare(
-    workload: str, frameworks: Sequence[Framework], rounds: int, seconds: float, starts: int
-) -> Comparison:
-    """Start a process for each framework, then let them take turns while the others sleep."""
-    tolerance = BFLOAT16_LOSS_TOLERANCE if WORKLOADS[workload].bfloat16 else LOSS_TOLERANCE
-    found, processes = Comparison(tolerance=tolerance), {}
+    workloads: Sequence[str],
+    frameworks: Sequence[Framework],
+    rounds: int,
+    seconds: float,
+    starts: int,
+) -> dict[str, Comparison]:
+    """Start a process for each pair, then let a workload's take turns while all others sleep.
+
+    On a GPU they start side by side, since compiling takes far longer than what is timed.
+    """
+    found = {
+        name: Comparison(
+            tolerance=BFLOAT16_LOSS_TOLERANCE if WORKLOADS[name].bfloat16 else LOSS_TOLERANCE
+        )
+        for name in workloads
+    }
+    pairs, processes = list(itertools.product(workloads, frameworks)), {}
+
+    def begin(workload: str, framework: Framework) -> Figures:
+        process = processes[workload, framework.name] = stack.enter_context(Process(framework))
+        return _begin(process, framework, workload, starts)
+
     with contextlib.ExitStack() as stack:
-        for framework in frameworks:
-            with found.noting_failure(name := framework.name):
-                processes[name] = stack.enter_context(Process(framework))
-                found.figures[name] = _begin(processes[name], framework, workload, starts)
-        for index in range(rounds):
-            for name in list(found.figures)[:: -1 if index % 2 else 1]:
-                with found.noting_failure(name):
-                    found.figures[name].rounds.append(processes[name].ask("time_steps", seconds))
-                    found.figures[name].memory = processes[name].ask("peak_memory")
+        with ThreadPoolExecutor(len(pairs) if on_gpu() else 1) as pool:
+            begun = [pool.submit(begin, *pair) for pair in pairs]
+        for (workload, framework), future in zip(pairs, begun, strict=True):
+            with found[workload].noting_failure(framework.name):
+                found[workload].figures[framework.name] = future.result()
+        for (workload, own), index in itertools.product(found.items(), range(rounds)):
+            for name in list(own.figures)[:: -1 if index % 2 else 1]:
+                with own.noting_failure(name):
+                    process = processes[workload, name]
+                    own.figures[name].rounds.append(process.ask("time_steps", seconds))
+                    own.figures[name].memory = process.ask("peak_memory")
     return found
 
 

@@ -17,10 +17,16 @@ sys.path.insert(0, str(Path(__file__).parent))  # `python -P` leaves this folder
 import measure
 import report
 from processes import OPGRAPH, PEERS, Framework, ProcessFailed
-from workloads import DEVICE_VARIABLE, GPU, ODD, STANDARD, WORKLOADS
+from workloads import DEVICE_VARIABLE, GPU, GPU_LARGE, GPU_SMALL, ODD, STANDARD, WORKLOADS
 
 DEFAULT_PEERS = "jax,paddle,torch,torch.compile"
-GROUPS = {"standard": STANDARD, "odd": ODD, "gpu": GPU}
+GROUPS = {
+    "standard": STANDARD,
+    "odd": ODD,
+    "gpu": GPU,
+    "gpu-small": GPU_SMALL,
+    "gpu-large": GPU_LARGE,
+}
 
 
 def _machine() -> str:
@@ -87,9 +93,12 @@ def main(
             results.batch_sizes = measure.changing_batch_sizes()
     except ProcessFailed as error:
         raise click.ClickException(str(error)) from None
-    for name in chosen:
-        results.workloads[name] = measure.compare(name, frameworks, rounds, seconds, starts)
-        click.echo(report.progress_line(name, results.workloads[name]), err=True)
+    # A GPU's memory holds all frameworks' small models at once, or all their large ones.
+    waves = [[x for x in chosen if (x in GPU_LARGE) == large] for large in (False, True)]
+    for wave in filter(None, waves) if gpu else ([name] for name in chosen):
+        results.workloads |= measure.compare(wave, frameworks, rounds, seconds, starts)
+        for name in wave:
+            click.echo(report.progress_line(name, results.workloads[name]), err=True)
     click.echo(report.gpu_markdown(results) if gpu else report.markdown(results))
     if json_file:
         json.dump(dataclasses.asdict(results), json_file, indent=1)

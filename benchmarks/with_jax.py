@@ -43,7 +43,7 @@ class Layers:
         return x @ weight + bias
 
     def conv(self, name: str, x: Array, stride: int = 1) -> Array:
-        kernel = self.weights[f"{name}.weight"]
+        kernel = self.weights[f"{name}.weight"].astype(x.dtype)
         size = len(kernel)
         padding = [(size // 2, size // 2)] * 2
         if x.shape[1] // stride < size:  # XLA is far slower if the kernel exceeds the result.
@@ -61,11 +61,12 @@ class Layers:
         return self._normalize(name, x, x.mean(-1, keepdims=True), x.var(-1, keepdims=True))
 
     def conv_norm(self, name: str, x: Array, stride: int = 1) -> Array:
-        x, name = self.conv(f"{name}.conv", x, stride), f"{name}.norm"
+        dtype = x.dtype
+        x, name = self.conv(f"{name}.conv", x, stride).astype(jnp.float32), f"{name}.norm"
         mean, variance, count = x.mean((0, 1, 2)), x.var((0, 1, 2)), x.size // x.shape[-1]
         found = jnp.stack([mean, variance * count / (count - 1)])
         self.statistics[name] = 0.9 * self.statistics[name] + 0.1 * found
-        return self._normalize(name, x, mean, variance)
+        return self._normalize(name, x, mean, variance).astype(dtype)
 
 
 def mlp(sizes: workloads.Mlp, net: Layers, x: Array) -> Array:
@@ -129,16 +130,69 @@ def lstm(sizes: workloads.Lstm, net: Layers, x: Array) -> Array:
     return net.linear("head", last)
 
 
-def resnet18(sizes: workloads.ResNet18, net: Layers, x: Array) -> Array:
-    x = jax.nn.relu(net.conv_norm("stem", x, 2))
-    # A max-pool. The gradient of `lax.reduce_window` is several times slower on a CPU.
-    x = functools.reduce(jnp.maximum, _windows(x, 3, 2, 1, -jnp.inf))
-    for index, (_, _, stride) in enumerate(sizes.blocks()):
+def resnet(sizes: workloads.ResNet, net: Layers, x: Array, dtype: Any = jnp.float32) -> Array:
+    x = jax.nn.relu(net.conv_norm("stem", x.astype(dtype), 2))
+    if workloads.on_gpu():
+        padding = (0, 0), (1, 1), (1, 1), (0, 0)
+        x = lax.reduce_window(x, -np.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
+    else:  # The gradient of that max-pool is several times slower on a CPU.
+        x = functools.reduce(jnp.maximum, _windows(x, 3, 2, 1, -jnp.inf))
+    for index, (units, shortcut) in enumerate(sizes.blocks()):
         block = f"blocks.{index}"
-        shortcut = net.conv_norm(f"{block}.shortcut", x, stride) if stride > 1 else x
-        x = jax.nn.relu(net.conv_norm(f"{block}.first", x, stride))
-        x = jax.nn.relu(net.conv_norm(f"{block}.second", x) + shortcut)
-    return net.linear("head", x.mean((1, 2)))
+        skipped = net.conv_norm(f"{block}.shortcut", x, shortcut.stride) if shortcut else x
+        for at, unit in enumerate(units):
+            x = net.conv_norm(f"{block}.units.{at}", jax.nn.relu(x) if at else x, unit.stride)
+        x = jax.nn.relu(x + skipped)
+    return net.linear("head", x.mean((1, 2))).astype(jnp.float32)
+
+
+def burgers(sizes: workloads.Burgers, net: Layers, x: Array) -> Array:
+    def solution(x: Array) -> tuple[Array, Array]:
+        *hidden, head = (f"layers.{index}" for index in range(len(sizes.layers())))
+        for name in hidden:
+            x = jnp.tanh(net.linear(name, x))
+        u = net.linear(head, x)[:, 0]
+        return u.sum(), u
+
+    def slopes(x: Array) -> tuple[Array, tuple[Array, ...]]:
+        found, u = jax.grad(solution, has_aux=True)(x)
+        return found[:, 0].sum(), (found[:, 0], found[:, 1], u)
+
+    curves, (u_x, u_t, u) = jax.grad(slopes, has_aux=True)(x)
+    residual = u_t + u * u_x - sizes.viscosity * curves[:, 0]
+    mismatch = (u + jnp.sin(np.pi * x[:, 0])) * (x[:, 1] < sizes.start)
+    return jnp.mean(residual**2 + mismatch**2)
+
+
+def decoder(sizes: workloads.Decoder, net: Layers, ids: Array, dtype: Any) -> Array:
+    """The caches and the count of steps are among the statistics."""
+
+    def normed(name: str, x: Array) -> Array:
+        x = x.astype(jnp.float32)
+        return (x * lax.rsqrt(jnp.mean(x * x) + 1e-5) * weights[f"{name}.weight"]).astype(dtype)
+
+    def turned(x: Array) -> Array:
+        a, b = jnp.split(x, 2, -1)
+        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).astype(dtype)
+
+    def cached(name: str, row: Array) -> Array:
+        kept[name] = lax.dynamic_update_slice_in_dim(kept[name], row, place, 0)
+        return kept[name]
+
+    weights, kept, heads, groups = net.weights, net.statistics, sizes.heads, sizes.groups
+    place, seen = kept["count"] % sizes.context, jnp.arange(sizes.context) <= kept["count"]
+    x, (cos, sin) = weights["tokens.weight"][ids], jnp.asarray(sizes.rotations())[place]
+    for block in (f"blocks.{index}" for index in range(sizes.depth)):
+        qkv = normed(f"{block}.norm1", x) @ weights[f"{block}.qkv.weight"]
+        qkv = qkv.reshape(1, -1, sizes.features)
+        keys = cached(f"{block}.keys", turned(qkv[:, heads:-groups]))
+        values = cached(f"{block}.values", qkv[:, -groups:])
+        mixed = jax.nn.dot_product_attention(turned(qkv[:, :heads]), keys, values, mask=seen)
+        x += mixed.reshape(x.shape) @ weights[f"{block}.out.weight"]
+        gate, raised = jnp.split(normed(f"{block}.norm2", x) @ weights[f"{block}.up.weight"], 2, -1)
+        x += (jax.nn.silu(gate) * raised) @ weights[f"{block}.down.weight"]
+    kept["count"] += 1
+    return (normed("norm", x) @ weights["tokens.weight"].T).astype(jnp.float32)
 
 
 MODELS = {
@@ -148,7 +202,9 @@ MODELS = {
     workloads.Bags: bags,
     workloads.Gates: gates,
     workloads.Lstm: lstm,
-    workloads.ResNet18: resnet18,
+    workloads.ResNet: resnet,
+    workloads.Burgers: burgers,
+    workloads.Decoder: decoder,
 }
 TABLES = ("tokens.weight", "positions", "table.weight")
 
@@ -206,7 +262,7 @@ def _own(values: np.ndarray) -> Array:
     return jax.device_put(values, may_alias=False).block_until_ready()
 
 
-def _first_state(workload: Workload) -> Any:
+def _first_weights(workload: Workload) -> tuple[Arrays, Arrays]:
     weights, statistics = {}, {}
     for name, values in workload.weights():
         if values.ndim == 4:
@@ -217,7 +273,11 @@ def _first_state(workload: Workload) -> Any:
         if name.endswith(".norm.bias"):
             running = np.stack([np.zeros_like(values), np.ones_like(values)])
             statistics[name.removesuffix(".bias")] = _own(running)
-    optimizer = workload.optimizer
+    return weights, statistics
+
+
+def _first_state(workload: Workload) -> Any:
+    (weights, statistics), optimizer = _first_weights(workload), workload.optimizer
     kept = 2 if isinstance(optimizer, workloads.Adam) else int(optimizer.momentum > 0)
     moments = [
         {name: _own(np.zeros(w.shape, w.dtype)) for name, w in weights.items()} for _ in range(kept)
@@ -230,7 +290,28 @@ def prepare(batch: Batch) -> list[Array]:
     return [_own(x.transpose(0, 2, 3, 1).copy() if x.ndim == 4 else x) for x in batch]
 
 
+def _decoding_step(workload: Workload) -> Callable[[list[Array]], float]:
+    sizes, jitted = workload.model, jax.jit(functools.partial(_loss, workload), donate_argnums=1)
+    weights = {name: x.astype(jnp.bfloat16) for name, x in _first_weights(workload)[0].items()}
+    kept = {"count": jnp.zeros((), jnp.int32)} | {
+        f"blocks.{index}.{name}": jnp.zeros(
+            (sizes.context, sizes.groups, sizes.features), "bfloat16"
+        )
+        for index in range(sizes.depth)
+        for name in ("keys", "values")
+    }
+
+    def step(batch: list[Array]) -> float:
+        nonlocal kept
+        loss, kept = jitted(weights, kept, *batch)
+        return float(loss)
+
+    return step
+
+
 def training_step(workload: Workload) -> Callable[[list[Array]], float]:
+    if not workload.optimizer:
+        return _decoding_step(workload)
     advance = _sparse_step if isinstance(workload.model, workloads.Bags) else _dense_step
     jitted = jax.jit(functools.partial(advance, workload), donate_argnums=0)
     state = _first_state(workload)

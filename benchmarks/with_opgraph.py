@@ -106,34 +106,102 @@ class Lstm(nn.Module):
 
 
 class ConvNorm(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
+    """It gives the dtype that it gets, as it does under PyTorch's autocast."""
+
+    def __init__(self, unit: workloads.Unit) -> None:
+        self.conv = nn.Conv2d(*unit, unit.kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(unit.outputs)
 
     def forward(self, x: Variable) -> Variable:
-        return self.norm(self.conv(x))
+        return og.cast(self.norm(self.conv(og.cast(x, "float32"))), x.dtype)
 
 
-class BasicBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
-        self.first = ConvNorm(inputs, outputs, 3, stride)
-        self.second = ConvNorm(outputs, outputs, 3, 1)
-        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+class ResidualBlock(nn.Module):
+    def __init__(self, units: list[workloads.Unit], shortcut: workloads.Unit | None) -> None:
+        self.units = nn.ModuleList([*map(ConvNorm, units)])
+        self.shortcut = ConvNorm(shortcut) if shortcut else nn.Identity()
 
     def forward(self, x: Variable) -> Variable:
-        return og.relu(self.second(og.relu(self.first(x))) + self.shortcut(x))
+        first, *others = self.units
+        y = first(x)
+        for unit in others:
+            y = unit(og.relu(y))
+        return og.relu(y + self.shortcut(x))
 
 
-class ResNet18(nn.Module):
-    def __init__(self, sizes: workloads.ResNet18) -> None:
+class ResNet(nn.Module):
+    def __init__(self, sizes: workloads.ResNet) -> None:
         self.x = og.data("x", ["batch", 3, sizes.side, sizes.side])
-        self.stem = ConvNorm(3, 64, 7, 2)
-        self.blocks = nn.Sequential(*(BasicBlock(*block) for block in sizes.blocks()))
-        self.head = nn.Linear(512, sizes.classes)
+        self.stem = ConvNorm(sizes.stem)
+        self.blocks = nn.Sequential(*(ResidualBlock(*block) for block in sizes.blocks()))
+        self.head = nn.Linear(sizes.features, sizes.classes)
 
     def forward(self, x: Variable) -> Variable:
         x = self.blocks(og.max_pool2d(og.relu(self.stem(x)), 3, 2, 1))
-        return self.head(og.mean(x, [2, 3]))
+        return self.head(og.mean(og.cast(x, "float32"), [2, 3]))
+
+
+class Burgers(Mlp):
+    def forward(self, x: Variable) -> Variable:
+        *hidden, head = self.layers
+        u = x
+        for layer in hidden:
+            u = og.tanh(layer(u))
+        u = head(u)[:, 0]
+        (slopes,) = og.gradients([og.sum(u)], [x])
+        (curves,) = og.gradients([og.sum(slopes[:, 0])], [x])
+        residual = slopes[:, 1] + u * slopes[:, 0] - workloads.Burgers.viscosity * curves[:, 0]
+        mismatch = (u + og.sin(np.pi * x[:, 0])) * (x[:, 1] < workloads.Burgers.start)
+        return og.mean(residual**2 + mismatch**2)
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, sizes: workloads.Decoder) -> None:
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias=False, dtype="bfloat16")
+
+        width, self.sizes = sizes.width, sizes
+        self.norm1, self.norm2 = (nn.RMSNorm(width, 1e-5, dtype="bfloat16") for _ in range(2))
+        self.qkv = linear(width, (sizes.heads + 2 * sizes.groups) * sizes.features)
+        self.out = linear(width, width)
+        self.up, self.down = linear(width, 2 * sizes.hidden), linear(sizes.hidden, width)
+
+    def _cached(self, row: Variable, place: Variable) -> Variable:
+        shape = self.sizes.groups, self.sizes.context, self.sizes.features
+        cache = og.create_global_var(shape, 0, row.dtype, update_in_test=True)
+        return og.assign(cache, og.scatter(cache, 1, og.expand(place, row.shape), row))
+
+    def forward(self, x: Variable, place: Variable, turn: Variable, seen: Variable) -> Variable:
+        def turned(x: Variable) -> Variable:
+            (a, b), (cos, sin) = og.chunk(og.cast(x, "float32"), 2, -1), (turn[0], turn[1])
+            return og.cast(og.concat([a * cos - b * sin, b * cos + a * sin], -1), x.dtype)
+
+        heads, groups = self.sizes.heads, self.sizes.groups
+        qkv = og.reshape(self.qkv(self.norm1(x)), [-1, 1, self.sizes.features])
+        keys = self._cached(turned(qkv[heads:-groups]), place)
+        values = self._cached(qkv[-groups:], place)
+        query = turned(qkv[:heads])
+        mixed = og.scaled_dot_product_attention(query, keys, values, seen, enable_gqa=True)
+        x = x + self.out(og.reshape(mixed, x.shape))
+        gate, raised = og.chunk(self.up(self.norm2(x)), 2, -1)
+        return x + self.down(og.silu(gate) * raised)
+
+
+class Decoder(nn.Module):
+    def __init__(self, sizes: workloads.Decoder) -> None:
+        self.x, self.sizes = og.data("x", [1], "int64"), sizes
+        self.tokens = nn.Embedding(sizes.classes, sizes.width, dtype="bfloat16")
+        self.blocks = nn.ModuleList([DecoderBlock(sizes) for _ in range(sizes.depth)])
+        self.norm = nn.RMSNorm(sizes.width, 1e-5, dtype="bfloat16")
+
+    def forward(self, x: Variable) -> Variable:
+        count = og.create_global_var([], 0, "int64", update_in_test=True)
+        og.assign(count, count + 1)
+        place, seen = count % self.sizes.context, og.arange(self.sizes.context) <= count
+        x, turn = self.tokens(x), og.constant(self.sizes.rotations())[place]
+        for block in self.blocks:
+            x = block(x, place, turn, seen)
+        return og.cast(og.linear(self.norm(x), self.tokens.weight), "float32")
 
 
 MODELS = {
@@ -143,7 +211,9 @@ MODELS = {
     workloads.Bags: Bags,
     workloads.Gates: Gates,
     workloads.Lstm: Lstm,
-    workloads.ResNet18: ResNet18,
+    workloads.ResNet: ResNet,
+    workloads.Burgers: Burgers,
+    workloads.Decoder: Decoder,
 }
 
 
@@ -152,7 +222,8 @@ def training_program(workload: Workload) -> tuple[og.Program, Variable]:
     program = og.Program()
     with og.program_guard(program):
         model = MODELS[type(workload.model)](workload.model)
-        loss = model(model.x)
+        rounds = workload.bfloat16 and model.x.dtype == "float32"
+        loss = model(og.cast(model.x, "bfloat16") if rounds else model.x)
         if workload.model.classes:
             labels = og.data("y", loss.shape[:-1], "int64")
             loss = og.cross_entropy(og.flatten(loss, 0, -2), og.flatten(labels))
@@ -163,7 +234,7 @@ def training_program(workload: Workload) -> tuple[og.Program, Variable]:
                 og.optimizer.SGD(lr, momentum).minimize(loss.named("loss"))
     parameters = dict(model.named_parameters())
     for name, values in workload.weights():
-        program.scope[parameters[name]] = values
+        program.scope[parameters[name]] = values.astype(parameters[name].dtype, copy=False)
     return og.amp(program) if workload.bfloat16 else program, loss
 
 

@@ -108,13 +108,14 @@ def lstm(sizes: workloads.Lstm, net: Layers, x: Tensor) -> Tensor:
     return net.linear("head", last.squeeze(0))
 
 
-def resnet18(sizes: workloads.ResNet18, net: Layers, x: Tensor) -> Tensor:
+def resnet(sizes: workloads.ResNet, net: Layers, x: Tensor) -> Tensor:
     x = functional.max_pool2d(functional.relu(net.conv_norm("stem", x, 2)), 3, 2, 1)
-    for index, (_, _, stride) in enumerate(sizes.blocks()):
+    for index, (units, shortcut) in enumerate(sizes.blocks()):
         block = f"blocks.{index}"
-        shortcut = net.conv_norm(f"{block}.shortcut", x, stride) if stride > 1 else x
-        x = functional.relu(net.conv_norm(f"{block}.first", x, stride))
-        x = functional.relu(net.conv_norm(f"{block}.second", x) + shortcut)
+        skipped = net.conv_norm(f"{block}.shortcut", x, shortcut.stride) if shortcut else x
+        for at, unit in enumerate(units):
+            x = net.conv_norm(f"{block}.units.{at}", functional.relu(x) if at else x, unit.stride)
+        x = functional.relu(x + skipped)
     return net.linear("head", x.mean([2, 3]))
 
 
@@ -125,7 +126,7 @@ MODELS = {
     workloads.Bags: bags,
     workloads.Gates: gates,
     workloads.Lstm: lstm,
-    workloads.ResNet18: resnet18,
+    workloads.ResNet: resnet,
 }
 
 

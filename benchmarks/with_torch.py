@@ -113,36 +113,115 @@ class Lstm(nn.Module):
 
 
 class ConvNorm(nn.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+    def __init__(self, unit: workloads.Unit) -> None:
         super().__init__()
-        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
-        self.norm = nn.BatchNorm2d(outputs)
+        self.conv = nn.Conv2d(*unit, unit.kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(unit.outputs)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.norm(self.conv(x))
 
 
-class BasicBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+class ResidualBlock(nn.Module):
+    def __init__(self, units: list[workloads.Unit], shortcut: workloads.Unit | None) -> None:
         super().__init__()
-        self.first = ConvNorm(inputs, outputs, 3, stride)
-        self.second = ConvNorm(outputs, outputs, 3, 1)
-        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if stride > 1 else nn.Identity()
+        self.units = nn.ModuleList(map(ConvNorm, units))
+        self.shortcut = ConvNorm(shortcut) if shortcut else nn.Identity()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+        first, *others = self.units
+        y = first(x)
+        for unit in others:
+            y = unit(y.relu_())
+        return y.add_(self.shortcut(x)).relu_()
 
 
-class ResNet18(nn.Module):
-    def __init__(self, sizes: workloads.ResNet18) -> None:
+class ResNet(nn.Module):
+    def __init__(self, sizes: workloads.ResNet) -> None:
         super().__init__()
-        self.stem = ConvNorm(3, 64, 7, 2)
-        self.blocks = nn.Sequential(*(BasicBlock(*block) for block in sizes.blocks()))
-        self.head = nn.Linear(512, sizes.classes)
+        self.stem = ConvNorm(sizes.stem)
+        self.blocks = nn.Sequential(*(ResidualBlock(*block) for block in sizes.blocks()))
+        self.head = nn.Linear(sizes.features, sizes.classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.blocks(functional.max_pool2d(self.stem(x).relu_(), 3, 2, 1))
         return self.head(x.mean((2, 3)))
+
+
+def _with_slopes(function: Callable[[Tensor], tuple], x: Tensor) -> tuple:
+    """Its results, after the gradient of the sum of the first. Only `torch.func` can compile."""
+    if torch.compiler.is_compiling():
+        slopes, found = torch.func.grad(lambda x: ((y := function(x))[0].sum(), y), has_aux=True)(x)
+        return slopes, *found
+    found = function(x if x.requires_grad else (x := x.detach().requires_grad_()))
+    return *torch.autograd.grad(found[0].sum(), x, create_graph=True), *found
+
+
+class Burgers(Mlp):
+    def _solution(self, x: Tensor) -> tuple[Tensor]:
+        *hidden, head = self.layers
+        for layer in hidden:
+            x = layer(x).tanh()
+        return (head(x)[:, 0],)
+
+    def _slopes(self, x: Tensor) -> tuple[Tensor, ...]:
+        slopes, u = _with_slopes(self._solution, x)
+        return slopes[:, 0], slopes[:, 1], u
+
+    def forward(self, x: Tensor) -> Tensor:
+        curves, u_x, u_t, u = _with_slopes(self._slopes, x)
+        residual = u_t + u * u_x - workloads.Burgers.viscosity * curves[:, 0]
+        mismatch = (u + torch.sin(np.pi * x[:, 0])) * (x[:, 1] < workloads.Burgers.start)
+        return (residual**2 + mismatch**2).mean()
+
+
+class DecoderBlock(nn.Module):
+    def __init__(self, sizes: workloads.Decoder) -> None:
+        super().__init__()
+        width, self.sizes = sizes.width, sizes
+        self.norm1, self.norm2 = nn.RMSNorm(width, 1e-5), nn.RMSNorm(width, 1e-5)
+        self.qkv = nn.Linear(width, (sizes.heads + 2 * sizes.groups) * sizes.features, False)
+        self.out = nn.Linear(width, width, False)
+        self.up = nn.Linear(width, 2 * sizes.hidden, False)
+        self.down = nn.Linear(sizes.hidden, width, False)
+        for name in ("keys", "values"):
+            self.register_buffer(name, torch.zeros(1, sizes.groups, sizes.context, sizes.features))
+
+    def forward(self, x: Tensor, place: Tensor, turn: Tensor, seen: Tensor) -> Tensor:
+        def turned(x: Tensor) -> Tensor:
+            (a, b), (cos, sin) = x.float().chunk(2, -1), turn
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(x.dtype)
+
+        heads, groups = self.sizes.heads, self.sizes.groups
+        qkv = self.qkv(self.norm1(x)).view(1, -1, 1, self.sizes.features)
+        self.keys[:, :, place] = turned(qkv[:, heads:-groups])
+        self.values[:, :, place] = qkv[:, -groups:]
+        mixed = functional.scaled_dot_product_attention(
+            turned(qkv[:, :heads]), self.keys, self.values, seen, enable_gqa=True
+        )
+        x = x + self.out(mixed.reshape(x.shape))
+        gate, raised = self.up(self.norm2(x)).chunk(2, -1)
+        return x + self.down(functional.silu(gate) * raised)
+
+
+class Decoder(nn.Module):
+    def __init__(self, sizes: workloads.Decoder) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(sizes.classes, sizes.width)
+        self.blocks = nn.ModuleList(DecoderBlock(sizes) for _ in range(sizes.depth))
+        self.norm = nn.RMSNorm(sizes.width, 1e-5)
+        self.bfloat16()
+        self.register_buffer("count", torch.zeros(1, dtype=torch.int64))
+        self.register_buffer("turns", torch.from_numpy(sizes.rotations()))
+
+    def forward(self, x: Tensor) -> Tensor:
+        place = self.count % len(self.turns)
+        seen = torch.arange(len(self.turns), device=x.device)[None] <= self.count
+        x, turn = self.tokens(x), self.turns[place][0]
+        for block in self.blocks:
+            x = block(x, place, turn, seen)
+        self.count += 1
+        return functional.linear(self.norm(x), self.tokens.weight).float()
 
 
 MODELS = {
@@ -152,7 +231,9 @@ MODELS = {
     workloads.Bags: Bags,
     workloads.Gates: Gates,
     workloads.Lstm: Lstm,
-    workloads.ResNet18: ResNet18,
+    workloads.ResNet: ResNet,
+    workloads.Burgers: Burgers,
+    workloads.Decoder: Decoder,
 }
 
 
@@ -178,16 +259,19 @@ def training_step(
     )
     for name, values in workload.weights():
         model.get_parameter(name).detach().copy_(torch.from_numpy(values))
-    optimizer = _optimizer(model, workload, fused=not compile_update)
+    mixes = workload.bfloat16 and workload.optimizer
 
     def loss_of(x: Tensor, labels: Tensor | None = None) -> Tensor:
         if labels is None:
             return model(x)
-        with torch.autocast(DEVICE, torch.bfloat16) if workload.bfloat16 else nullcontext():
+        with torch.autocast(DEVICE, torch.bfloat16) if mixes else nullcontext():
             return functional.cross_entropy(model(x).flatten(0, -2), labels.flatten())
 
     mode = "reduce-overhead" if workloads.on_gpu() else None  # which means CUDA graphs
     forward = torch.compile(loss_of, mode=mode) if compile_loss else loss_of
+    if not workload.optimizer:
+        return torch.no_grad()(lambda batch: forward(*batch).item())
+    optimizer = _optimizer(model, workload, fused=not compile_update)
     update = torch.compile(optimizer.step) if compile_update else optimizer.step
 
     def step(batch: list[Tensor]) -> float:

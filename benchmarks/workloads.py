@@ -234,42 +234,124 @@ class Lstm(Model):
         return _training_flops(gates * self.features, (gates + self.classes) * self.hidden)
 
 
+class Unit(NamedTuple):
+    """A padded convolution, and a batch norm."""
+
+    inputs: int
+    outputs: int
+    kernel: int
+    stride: int = 1
+
+    def weights(self, name: str) -> Iterator[Weight]:
+        shape = self.outputs, self.inputs, self.kernel, self.kernel
+        yield from _layer(f"{name}.conv", *shape, bias=False)
+        yield from _norm(f"{name}.norm", self.outputs)
+
+    def products(self, side: int) -> int:
+        return math.ceil(side / self.stride) ** 2 * self.inputs * self.outputs * self.kernel**2
+
+
 @dataclass(frozen=True)
-class ResNet18(Model):
-    """The ImageNet architecture: a 7x7 stem, a max-pool, and eight basic blocks."""
+class ResNet(Model):
+    """The ImageNet architecture of 18 or 50 layers: a 7x7 stem, a max-pool, and residual blocks."""
 
     side: int
+    depth: int = 18
     classes: int = 1000
+    stem = Unit(3, 64, 7, 2)
 
-    def blocks(self) -> list[tuple[int, int, int]]:
-        """The channels in and out, and the stride. A block that strides projects its shortcut."""
-        channels = pairwise((64, 64, 64, 128, 128, 256, 256, 512, 512))
-        return [(inputs, outputs, outputs // inputs) for inputs, outputs in channels]
+    @property
+    def features(self) -> int:
+        return 512 if self.depth == 18 else 2048
+
+    def blocks(self) -> Iterator[tuple[list[Unit], Unit | None]]:
+        """The units of each, and the one that projects its shortcut if the shape changes."""
+        inputs = 64
+        for stage, count in enumerate((2, 2, 2, 2) if self.depth == 18 else (3, 4, 6, 3)):
+            width, outputs = 64 << stage, self.features >> 3 - stage
+            for stride in (2 if stage else 1, *[1] * (count - 1)):
+                basic = [Unit(inputs, width, 3, stride), Unit(width, width, 3)]
+                middle = Unit(width, width, 3, stride)
+                bottleneck = [Unit(inputs, width, 1), middle, Unit(width, outputs, 1)]
+                shortcut = Unit(inputs, outputs, 1, stride) if inputs != outputs else None
+                yield basic if self.depth == 18 else bottleneck, shortcut
+                inputs = outputs
 
     def weights(self) -> Iterator[Weight]:
-        def unit(name: str, inputs: int, outputs: int, kernel: int) -> Iterator[Weight]:
-            yield from _layer(f"{name}.conv", outputs, inputs, kernel, kernel, bias=False)
-            yield from _norm(f"{name}.norm", outputs)
-
-        yield from unit("stem", 3, 64, 7)
-        for index, (inputs, outputs, stride) in enumerate(self.blocks()):
-            yield from unit(f"blocks.{index}.first", inputs, outputs, 3)
-            yield from unit(f"blocks.{index}.second", outputs, outputs, 3)
-            if stride > 1:
-                yield from unit(f"blocks.{index}.shortcut", inputs, outputs, 1)
-        yield from _layer("head", self.classes, 512)
+        yield from self.stem.weights("stem")
+        for index, (units, shortcut) in enumerate(self.blocks()):
+            for at, unit in enumerate(units):
+                yield from unit.weights(f"blocks.{index}.units.{at}")
+            yield from shortcut.weights(f"blocks.{index}.shortcut") if shortcut else ()
+        yield from _layer("head", self.classes, self.features)
 
     def inputs(self, rng: Generator, batch: int) -> np.ndarray:
         return _uniform(rng, (batch, 3, self.side, self.side))
 
     def flops(self) -> int:
         """Products with padding count, though a kernel may skip them."""
-        stem = 49 * 3 * 64 * math.ceil(self.side / 2) ** 2
-        side, rest = math.ceil(self.side / 4), 512 * self.classes
-        for inputs, outputs, stride in self.blocks():
-            side = math.ceil(side / stride)
-            rest += side**2 * outputs * (9 * inputs + 9 * outputs + inputs * (stride > 1))
-        return _training_flops(stem, rest)
+        side, rest = math.ceil(self.side / 4), self.features * self.classes
+        for units, shortcut in self.blocks():
+            rest += shortcut.products(side) if shortcut else 0
+            for unit in units:
+                rest, side = rest + unit.products(side), math.ceil(side / unit.stride)
+        return _training_flops(self.stem.products(self.side), rest)
+
+
+@dataclass(frozen=True)
+class Burgers(Mlp):
+    """A physics-informed net of tanh layers for u_t + u u_x = u_xx / (100 pi), on points (x, t).
+
+    The loss is the mean of the squared residual, plus that of `u + sin(pi x)` where t < `start`.
+    """
+
+    classes: int = 0
+    viscosity = 0.01 / math.pi
+    start = -1.5
+
+    def layers(self) -> list[tuple[int, int]]:
+        return list(pairwise((*self.widths, 1)))
+
+
+@dataclass(frozen=True)
+class Decoder(Model):
+    """One step of a Llama in bfloat16, with a cache of keys and values that it fills in a ring.
+
+    The sizes are those of SmolLM2-135M. The loss is that of the next token, and nothing is trained.
+    """
+
+    width: int = 576
+    depth: int = 30
+    heads: int = 9
+    groups: int = 3  # of heads that share their keys and values
+    hidden: int = 1536
+    context: int = 512
+    classes: int = 49152
+
+    @property
+    def features(self) -> int:
+        return self.width // self.heads
+
+    def rotations(self) -> np.ndarray:
+        """For each position, the cosines and the sines that turn each pair of features."""
+        rates = 1e5 ** -np.linspace(0, 1, self.features // 2, endpoint=False)
+        angles = np.outer(np.arange(self.context), rates)
+        return np.stack([np.cos(angles), np.sin(angles)], 1).astype(np.float32)
+
+    def weights(self) -> Iterator[Weight]:
+        width, joined = self.width, (self.heads + 2 * self.groups) * self.features
+        yield Weight("tokens.weight", (self.classes, width), 0.1)
+        for block in (f"blocks.{index}" for index in range(self.depth)):
+            yield Weight(f"{block}.norm1.weight", (width,), 0.1, centre=1.0)
+            yield from _layer(f"{block}.qkv", joined, width, bias=False)
+            yield from _layer(f"{block}.out", width, width, bias=False)
+            yield Weight(f"{block}.norm2.weight", (width,), 0.1, centre=1.0)
+            yield from _layer(f"{block}.up", 2 * self.hidden, width, bias=False)
+            yield from _layer(f"{block}.down", width, self.hidden, bias=False)
+        yield Weight("norm.weight", (width,), 0.1, centre=1.0)
+
+    def inputs(self, rng: Generator, batch: int) -> np.ndarray:
+        return rng.integers(self.classes, size=batch)
 
 
 @dataclass(frozen=True)
@@ -289,11 +371,11 @@ class Workload:
 
     model: Model
     batch_size: int
-    optimizer: Adam | Sgd
+    optimizer: Adam | Sgd | None
     must: float | None = None
     aim: float | None = None
     batches: int = 8  # how many different ones the steps rotate through
-    bfloat16: bool = False  # for the products; all else stays float32
+    bfloat16: bool = False  # for the products and a ResNet's images; all else stays float32
 
     @property
     def flops(self) -> int:
@@ -325,7 +407,7 @@ STANDARD = {
     # The gradients are small: at a usual rate, a wrong one would not show in the next loss.
     "gates": Workload(Gates(4096, 2048), 4096, Sgd(10.0), must=3, aim=8, batches=3),
     "lstm": Workload(Lstm(128, 256, 64), 32, Adam(), must=1),
-    "resnet18": Workload(ResNet18(64), 32, Sgd(1e-3, momentum=0.9), must=1),
+    "resnet18": Workload(ResNet(64), 32, Sgd(1e-3, momentum=0.9), must=1),
 }
 # Sizes that fill no tile or vector.
 ODD = {
@@ -336,6 +418,13 @@ ODD = {
     "lstm-odd": Workload(Lstm(75, 190, 45), 27, Adam()),
 }
 GPT2_SMALL = Transformer(768, 12, 1024, depth=12, classes=50257, gpt2=True)
-GPU = STANDARD | {"gpt2": Workload(GPT2_SMALL, 8, Adam(1e-4), bfloat16=True)}
-GPU_MUST = dict.fromkeys(GPU, 1.0) | dict.fromkeys(("tiny", "mlp", "bags", "gates"), 1.5)
+GPU_SMALL = STANDARD | {"physics": Workload(Burgers((2, 64, 64, 64, 64)), 4096, Adam())}
+GPU_LARGE = {
+    "gpt2": Workload(GPT2_SMALL, 8, Adam(1e-4), bfloat16=True),
+    "resnet50": Workload(ResNet(224, 50), 128, Sgd(1e-3, momentum=0.9), batches=2, bfloat16=True),
+    "decoding": Workload(Decoder(), 1, None, bfloat16=True),
+}
+GPU = GPU_SMALL | GPU_LARGE
+GPU_MUST = dict.fromkeys(GPU, 1.0) | {"decoding": 2.0}
+GPU_MUST |= dict.fromkeys(("tiny", "mlp", "bags", "gates", "physics"), 1.5)
 WORKLOADS = GPU | ODD
