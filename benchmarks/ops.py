@@ -21,14 +21,13 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from op_table import Case, alike, rows
+from op_table import Case, alike, growing, rows
 from op_table.harness import as_list
 
 import opgraph as og
 
-ELEMENTS, MOST_ELEMENTS = 1 << 20, 1 << 25
 SLOWEST_ALLOWED = 2
-KINDS = ("square", "tall", "wide", "many small", "square, float64")
+KINDS = (*growing.KINDS, "square, float64")
 
 rng = np.random.default_rng(0)
 
@@ -80,57 +79,6 @@ def _beside_the_table() -> Iterator[tuple[Case, list[tuple[int, ...]]]]:
         )
 
 
-def _growth(shape: tuple[int, ...], kind: str) -> dict[int, int]:
-    """The factor by which some axes, counted from the end, grow."""
-    room, first = ELEMENTS // math.prod(shape), -len(shape)
-    if len(shape) == 1:
-        return {-1: room} if kind.startswith("square") else {}
-    if kind.startswith("square"):
-        side = math.sqrt(room * shape[-1] * shape[-2])
-        return {axis: int(side / shape[axis]) for axis in (-2, -1)}
-    return {"tall": {first: room}, "wide": {-1: room}, "many small": {first: room // 8, -1: 8}}[
-        kind
-    ]
-
-
-def _grown(arrays: Sequence[np.ndarray], kind: str) -> Iterator[list[np.ndarray]]:
-    """Guesses: the first array grows, and in the others no axes, those in line, or all as long."""
-    shape = arrays[0].shape
-    growth = _growth(shape, kind)
-    tests: list[Callable[[int, int, int], bool]] = [
-        lambda axis, other, rank: other == axis,
-        lambda axis, other, rank: other + rank == axis + len(shape),
-        lambda axis, other, rank: True,
-    ]
-    # A convolution's window and an embedding's table grow last, since that would square the work.
-    stays = arrays[0].dtype.kind == "i" or any(x.ndim > 2 for x in arrays[1:])
-    tests.insert(0 if stays else 2, lambda axis, other, rank: False)
-    for follows in tests if growth else ():
-        factors = [[growth.get(axis, 1) for axis in range(-len(shape), 0)]]
-        for x in arrays[1:]:
-            alike_axes = (
-                [
-                    k
-                    for axis, k in growth.items()
-                    if x.shape[at] == shape[axis] and follows(axis, at, x.ndim)
-                ]
-                for at in range(-x.ndim, 0)
-            )
-            factors.append([next(iter(found), 1) for found in alike_axes])
-        if (
-            max(x.size * math.prod(k) for x, k in zip(arrays, factors, strict=True))
-            <= MOST_ELEMENTS
-        ):
-            yield [_unequal(np.tile(x, k), kind) for x, k in zip(arrays, factors, strict=True)]
-
-
-def _unequal(x: np.ndarray, kind: str) -> np.ndarray:
-    """Floats move a little towards 0, so that they keep their domain but are no ties."""
-    if x.dtype != np.float64:
-        return x
-    return np.asarray(x * rng.uniform(0.9, 1, x.shape), "float64" if "64" in kind else "float32")
-
-
 def _least_time(call: Callable[[], object]) -> float:
     """After a pause in which the other framework's threads fall asleep."""
     time.sleep(0.01)
@@ -151,7 +99,9 @@ def timings(title: str, case: Case, arrays: Sequence[np.ndarray]) -> Iterator[Ti
     with og.program_guard(og.Program()) as program:
         inputs = [og.data(f"x{at}", x.shape, x.dtype) for at, x in enumerate(arrays)]
         outputs = as_list(case.build(*inputs))
-        if any(isinstance(n := math.prod(y.shape), int) and n > MOST_ELEMENTS for y in outputs):
+        if any(
+            isinstance(n := math.prod(y.shape), int) and n > growing.MOST_ELEMENTS for y in outputs
+        ):
             raise ValueError("its result is too large")
         active = [at for at, x in enumerate(arrays) if x.dtype.kind == "f" and at not in case.fixed]
         floats = [at for at, y in enumerate(outputs) if y.dtype.kind == "f"][:1]
@@ -193,12 +143,6 @@ def timings(title: str, case: Case, arrays: Sequence[np.ndarray]) -> Iterator[Ti
         )
 
 
-def _types_in(case: Case, arrays: Sequence[np.ndarray]) -> set[str]:
-    with og.program_guard(og.Program()) as program:
-        case.build(*(og.data(f"x{at}", x.shape, x.dtype) for at, x in enumerate(arrays)))
-    return {op.type for op in program.global_block().ops}
-
-
 def sweep(patterns: Sequence[str]) -> tuple[list[Timing], set[str]]:
     """For each op and kind of shape, the first row that can grow so. Also the ops with none."""
     found: list[Timing] = []
@@ -208,10 +152,10 @@ def sweep(patterns: Sequence[str]) -> tuple[list[Timing], set[str]]:
         arrays = [np.asarray(x) for x in case.inputs]
         if not (case.torch and arrays and arrays[0].ndim and arrays[0].size):
             continue
-        ops = {op for x in patterns for op in fnmatch.filter(_types_in(case, arrays), x)}
+        ops = {op for x in patterns for op in fnmatch.filter(growing.types_in(case, arrays), x)}
         types |= ops
         for kind in (kind for kind in KINDS if any((op, kind) not in done for op in ops)):
-            for guess in _grown(arrays, kind):
+            for guess in growing.grown(arrays, kind):
                 try:
                     found += list(timings(f"{key}, {kind}", case, guess))
                 except (og.Error, RuntimeError, ValueError, IndexError):  # The guess does not fit.

@@ -28,6 +28,7 @@ class Claim:
     place: ClassVar[str]
     # It may fail a run on values that it cannot compute. The run is then repeated without it.
     retries: ClassVar[bool] = False
+    activates: ClassVar[bool] = False  # Its `lower` also takes an `activation` to apply.
     registered: ClassVar[list[Claim]] = []
 
     if TYPE_CHECKING:  # It has a signature of each claim's own.
@@ -75,6 +76,9 @@ class Target:
     chunk_work: int  # the work that pays for starting a chunk, in additions
     most_chunks: int
     summed_rows: int  # the most rows that a chunk of a reduction adds up one by one
+    recomputed_cost: int = (
+        0  # the additions that it does in the time of storing and loading a value
+    )
 
     # What its back end brings.
     # A library that computes its matrix products. It takes strided matrices, and fuses nothing.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from ..compiler.ir.sizes import Classes
@@ -118,27 +119,33 @@ class Executor:
         fed: frozenset[str],
         reuses: bool = True,
     ) -> Plan:
-        if self._driver and self.compile:
-            from .cuda.plan import CUDAPlan
-
-            return CUDAPlan(program, fetches, self._driver, self.tf32, self.return_numpy, fed)
-        if self._driver:
+        driver, described = self._driver, dict
+        if driver and not self.compile:
             from .cuda.reference import CuPyPlan
 
-            return CuPyPlan(program, fetches, self._driver, self.return_numpy, fed)
+            return CuPyPlan(program, fetches, driver, self.return_numpy, fed)
         if not self.compile:
             return Plan(program, fetches, fed)
-        from .cpu.host import host_target, own_cores
-        from .cpu.plan import NativePlan
+        if driver:
+            from .cuda.plan import CUDAPlan
+            from .cuda.runtime.storage import stand_ins
+            from .cuda.target import cuda_target
 
-        target, threads = host_target(), self.threads or own_cores()
+            target, described = cuda_target(driver.capability), partial(stand_ins, driver)
+            new = partial(CUDAPlan, program, fetches, driver, self.tf32, self.return_numpy, fed)
+        else:
+            from .cpu.host import host_target, own_cores
+            from .cpu.plan import NativePlan
+
+            target, threads = host_target(), self.threads or own_cores()
+            new = partial(NativePlan, program, fetches, threads=threads, fed=fed, reuses=reuses)
 
         def compiled(sizes: Classes) -> Plan:
-            return NativePlan(program, fetches, replace(target, sizes=sizes), threads, fed, reuses)
+            return new(replace(target, sizes=sizes))
 
         has_dims = symbols_of(size for x in program.inputs() for size in x.shape)
         # All ranks must run one schedule, whatever their shares of the batch.
         if not has_dims or isinstance(program, ParallelProgram):
             return compiled(())
-        variants = Variants(program, fetches, fed, compiled)
+        variants = Variants(program, fetches, fed, compiled, described)
         return compiled(()) if variants.communicates else variants

@@ -92,6 +92,10 @@ class Schedule:
         elif step.trips is not None:
             self.counted[start] = CountedLoop(step.trips, test + 1, end)
 
+    def due_from(self, undo: Step) -> int:
+        """The position of the step that writes its log. From there on, a failure needs it."""
+        return max(self.lifetimes[x][0] for x in undo.buffers() if x in self.lifetimes)
+
     def with_derived(self, sizes: Mapping[str, int]) -> dict[str, int]:
         """`sizes`, and those of the compiler's own dims that follow from them."""
         known = dict(sizes)

@@ -44,9 +44,11 @@ class Variants(Plan):
         fetches: Sequence[Variable],
         fed: frozenset[str],
         compile: Callable[[Classes], Plan],
+        described: Callable[[Mapping[Any, Any]], Mapping[Any, Any]],
     ) -> None:
+        """`described` gives a feed whose arrays are on the host, and need only the right types."""
         super().__init__(program, fetches, fed)
-        self._compile = compile
+        self._compile, self._described = compile, described
         self._dims = self.symbols | symbols_of(size for x in self.inputs for size in x.shape)
         values = (*self.inputs, *self.states, *(x for op in self.ops for x in op.outputs))
         self._value_sizes = {product(shape) for shape in {x.shape for x in values}}
@@ -54,7 +56,7 @@ class Variants(Plan):
         self._chosen: dict[tuple[Any, ...] | None, Plan] = {}  # by the feed's keys and shapes
 
     def variant_for(self, feed: Mapping[Any, Any]) -> Plan:
-        arrays, sizes = self.check(feed)
+        arrays, sizes = self.check(self._described(feed))
         classes = classes_of(arrays, {name: sizes[name] for name in self._dims & sizes.keys()})
         if all((value_of(size, sizes) or 0) <= SMALL for size in self._value_sizes):
             classes = ()  # Any schedule takes only microseconds, so all such runs share one.

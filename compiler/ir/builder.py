@@ -25,7 +25,6 @@ from ...framework.lowering import Combiner, Indices
 from ...framework.runtime import random
 from ...framework.types.dims import Shape, Size, minimum, product, symbol
 from ...framework.types.dtypes import (
-    FLOAT32,
     FLOAT64,
     INT32,
     INT64,
@@ -40,6 +39,7 @@ from ...ops.reduce.collectives import AllReduce
 from ...ops.tensor.views import flat_index
 from ..target import Target
 from . import expr
+from .contracting import contract
 from .expr import (
     Expr,
     Number,
@@ -53,14 +53,12 @@ from .expr import (
     reads_of,
     widened,
 )
-from .index import Index, Loaded, as_index, count_of, fresh_indices, is_tangled, variables_of
-from .loops import Buffer, ClaimedKernel, Kind, Template
-from .sizes import surely_at_most
-from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
+from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
+from .loops import Buffer, ClaimedKernel, Kind, Strided, Template
+from .stages import Choice, Definition, Item, KernelCall, Region, Sorting, Stage
 
 T = TypeVar("T")
 
-FEW_DOTS = 8  # So few products of contiguous rows are done before their operands would be packed.
 UNROLLED = 9  # A reduction of up to a 3 x 3 window is written out as an elementwise expression.
 MOST_TRIPS = 2**62
 DEEPEST_VIEW = 4  # in indices that are loaded by indices that are loaded
@@ -96,29 +94,30 @@ class StageBuilder:
 
     # Values
 
-    def _stage(self, shape: Shape, dtype: DType, axes: tuple[Index, ...] = ()) -> Stage:
+    def stage(self, shape: Shape, dtype: DType, axes: tuple[Index, ...] = ()) -> Stage:
         name = self.op.outputs[0].name if self.op and self.op.outputs else "value"
         return Stage(shape, dtype, name, len(self.regions) - 1, axes)
 
-    def _add(self, item: Item, stage: Stage, reads: Sequence[Read]) -> Stage:
+    def add(self, item: Item, stage: Stage, reads: Sequence[Read]) -> Stage:
         """Put an item in the outermost region that it can run in, so that no loop repeats it."""
         stage.depth = max([self.regions[-1].floor, *(read.source.depth for read in reads)])
         self.regions[stage.depth].items.append(item)
         return stage
 
-    def _define(self, stage: Stage, value: Expr, **options: Any) -> Definition:
+    def define(self, stage: Stage, value: Expr, **options: Any) -> Definition:
         variables = variables_of(stage.axes) + options.get("reduced", ())
         return Definition(stage, variables, stage.axes, value, self.op, **options)
 
-    def source(self, shape: Shape, buffer: Buffer) -> Stage:
+    def source(self, shape: Shape, buffer: Buffer, order: Sequence[int] | None = None) -> Stage:
         stage = Stage(shape, buffer.dtype, buffer.name, len(self.regions) - 1)
-        stage.lay_out(buffer)
+        stage.lay_out(buffer, order)
         return stage
 
-    def empty(self, shape: Shape, dtype: DType) -> Stage:
-        """A stage with memory of its own, in row-major order."""
-        stage = self.source(shape, Buffer(self._stage(shape, dtype).name, dtype, product(shape)))
-        self._never_inlined.add(stage)
+    def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Stage:
+        """A stage with memory of its own: row-major, or else to be read through a view."""
+        buffer = Buffer(self.stage(shape, dtype).name, dtype, product(shape))
+        stage = self.source(shape, buffer, order)
+        self._never_inlined.update([] if order else [stage])
         return stage
 
     def fetch(self, x: Stage, output: Buffer) -> None:
@@ -134,37 +133,25 @@ class StageBuilder:
 
     def copy(self, x: Stage, target: Stage | None = None, commits: bool = False) -> Stage:
         target = target or self.empty(x.shape, x.dtype)
-        self.regions[-1].items.append(self._define(target, x[target.axes], commits=commits))
+        self.regions[-1].items.append(self.define(target, x[target.axes], commits=commits))
         return target
 
     def compute(self, shape: Shape, element: Callable[[Indices], Expr]) -> Stage:
         axes = fresh_indices(shape)
         value = element(axes)
-        stage = self._stage(shape, value.dtype, axes)
+        stage = self.stage(shape, value.dtype, axes)
         stage.element = number(0, value.dtype) if 0 in shape else value
         plain = stage.element.height <= DEEPEST_VIEW and not is_tangled(stage.element.indices)
         stage.is_view = plain and isinstance(narrowed(stage.element), (Number, Position, Read))
         if stage.is_view:
             return stage
-        return self._add(self._define(stage, value), stage, reads_of([value]))
+        return self.add(self.define(stage, value), stage, reads_of([value]))
 
     def _scalar(self, value: Expr) -> Stage:
         return self.compute((), lambda _: value)
 
-    def _cast(self, x: Stage, dtype: DType) -> Stage:
+    def converted(self, x: Stage, dtype: DType) -> Stage:
         return x if x.dtype == dtype else self.compute(x.shape, lambda i: cast(x[i], dtype))
-
-    def _from_wide_copy(self, x: Expr) -> Expr:
-        """A read of halves as one of a stored float32 copy, which later products share."""
-        if not isinstance(x, Read) or not is_half(x.dtype):
-            return x
-
-        def wide_copy() -> Stage:
-            copy = self._stage(x.source.shape, FLOAT32)
-            copy.element = widened(x.source[copy.axes])
-            return self._add(self._define(copy, copy.element), copy, [x])
-
-        return self.shared(("wide copy", x.source), wide_copy)[x.at]
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` gives, unless it was made under this key in this region or one around it."""
@@ -187,9 +174,9 @@ class StageBuilder:
             """Along an axis where it only repeats, as an expanded index does, once is enough."""
             repeats = [axis.variables.isdisjoint(value.variables) for axis in x.axes]
             shape = tuple(minimum(n, 1) if r else n for n, r in zip(x.shape, repeats, strict=True))
-            stage = self._stage(shape, x.dtype)
+            stage = self.stage(shape, x.dtype)
             found = Rewriter(x.binding(stage.axes))(value)
-            self.regions[-1].items.append(self._define(stage, found))
+            self.regions[-1].items.append(self.define(stage, found))
             return self.compute(
                 x.shape, lambda i: stage[[0 if r else at for at, r in zip(i, repeats, strict=True)]]
             )
@@ -209,7 +196,7 @@ class StageBuilder:
         axes, inner, count = fresh_indices(shape), fresh_indices(extents), product(extents)
         if is_half((value := element(axes, inner)).dtype):
             wide = self.reduce(combiner, shape, extents, lambda i, k: widened(element(i, k)))
-            return self._cast(wide, value.dtype)
+            return self.converted(wide, value.dtype)
         if isinstance(count, int) and 0 < count <= UNROLLED:
             turns = list(itertools.product(*(map(as_index, range(size)) for size in extents)))
             join = functools.partial(apply, combiner) if join is None else join
@@ -220,23 +207,23 @@ class StageBuilder:
             return self.compute(shape, lambda _: expr.neutral(combiner, value.dtype))
         if combiner == "add" and isinstance(value, Number) and value.dtype == INT64:  # a count
             return self.compute(shape, lambda _: apply("multiply", value, self.position(count)))
-        stage = self._stage(shape, value.dtype, axes)
-        definition = self._define(stage, value, combiner=combiner, reduced=variables_of(inner))
-        return self._add(definition, stage, reads_of([value]))
+        stage = self.stage(shape, value.dtype, axes)
+        definition = self.define(stage, value, combiner=combiner, reduced=variables_of(inner))
+        return self.add(definition, stage, reads_of([value]))
 
     def cumulate(self, combiner: Combiner, x: Stage, axis: int) -> Stage:
         if x.shape[axis] == 1 or 0 in x.shape:
             return x
-        stage = self._stage(x.shape, FLOAT64 if is_float(x.dtype) else x.dtype)
+        stage = self.stage(x.shape, FLOAT64 if is_float(x.dtype) else x.dtype)
         i = stage.axes
         start = expr.neutral(combiner, stage.dtype)
         before = expr.guard([i[axis] - 1], stage[replaced(i, axis, i[axis] - 1)], start)
         value = apply(combiner, before, cast(x[i], stage.dtype))
-        self.regions[-1].items.append(self._define(stage, value, ordered=variables_of([i[axis]])))
+        self.regions[-1].items.append(self.define(stage, value, ordered=variables_of([i[axis]])))
         return self.compute(x.shape, lambda i: cast(stage[i], x.dtype))
 
     def concatenate(self, shape: Shape, values: Sequence[Stage], axis: int) -> Stage:
-        stage, start = self._stage(shape, values[0].dtype), 0
+        stage, start = self.stage(shape, values[0].dtype), 0
         for x in values:
             i = fresh_indices(replaced(shape, axis, x.shape[axis]))
             target = replaced(i, axis, i[axis] + start)
@@ -246,40 +233,7 @@ class StageBuilder:
         return stage
 
     def contract(self, x: Stage, y: Stage, labels: tuple[str, str, str], shape: Shape) -> Stage:
-        first, second, result = labels
-        sizes = dict(zip(first, x.shape, strict=True))
-        summed = [label for label in first if label not in result]
-        extents = tuple(sizes[label] for label in summed)
-
-        def factors(outer: Indices, inner: Indices) -> tuple[Expr, Expr]:
-            at = dict(zip([*result, *summed], outer + inner, strict=True))
-            return x[[at[label] for label in first]], y[[at[label] for label in second]]
-
-        axes, inner = fresh_indices(shape), fresh_indices(extents)
-        left, right = map(narrowed, factors(axes, inner))
-        own = [
-            set(variables_of(axes)) & (a.variables - b.variables)
-            for a, b in ((left, right), (right, left))
-        ]
-        dense = all(isinstance(side, Read) for side in (left, right)) and 0 not in shape + extents
-        are_few_dots = (
-            not self.target.product_library
-            and surely_at_most(count_of(own[0] | own[1]), FEW_DOTS)
-            and all(side[-1:] in summed for side in (first, second))
-        )
-        if are_few_dots or not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
-            # With a vector on one side no element is used twice, so tiles would gain nothing.
-            def term(i: Indices, k: Indices) -> Expr:
-                return apply("multiply", *map(widened, factors(i, k)))
-
-            return self._cast(self.reduce("add", shape, extents, term, expr.fused_add), x.dtype)
-        if not self.target.multiplies(left.dtype) or left.dtype != right.dtype:
-            left, right = map(self._from_wide_copy, (left, right))
-        stage = self._stage(shape, computing_dtype(x.dtype), axes)
-        reads = reads_of([left, right])
-        depths = {read.source: read.source.depth for read in reads}
-        item = Product(stage, left, right, variables_of(inner), self.op, depths)
-        return self._cast(self._add(item, stage, reads), x.dtype)
+        return contract(self, x, y, labels, shape)
 
     def scatter(
         self,
@@ -292,8 +246,8 @@ class StageBuilder:
         if 0 in updates.shape:
             return base
         if combiner and is_half(base.dtype):
-            start, terms = (self._cast(x, computing_dtype(x.dtype)) for x in (base, updates))
-            return self._cast(self.scatter(combiner, start, terms, ordered, target), base.dtype)
+            start, terms = (self.converted(x, computing_dtype(x.dtype)) for x in (base, updates))
+            return self.converted(self.scatter(combiner, start, terms, ordered, target), base.dtype)
         stage, i = self.copy(base), fresh_indices(updates.shape)
         stage.overwrites = base
         in_order = variables_of(i[axis] for axis in ordered)
@@ -332,11 +286,17 @@ class StageBuilder:
         return outputs
 
     def kernel(
-        self, template: Template, operands: Mapping[str, Expr], results: Mapping[str, Any]
+        self,
+        template: Template,
+        operands: Mapping[str, Expr],
+        results: Mapping[str, Any],
+        strided: Mapping[str, Strided] | None = None,
     ) -> None:
         """Run a claim's own loops. The `results` are elements of `empty` stages."""
         origins = (self.op,) if self.op else ()
-        self.regions[-1].items.append(ClaimedKernel(template, operands, results, origins))
+        self.regions[-1].items.append(
+            ClaimedKernel(template, operands, results, origins, strided or {})
+        )
 
     # Control flow
 

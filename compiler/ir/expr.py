@@ -112,15 +112,16 @@ class Guard(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Reduction(Expr):
-    """`value` combined over a loop of its own, in order."""
+    """`value` combined over a loop of its own, in order, for as long as it `proceeds`."""
 
     combiner: Combiner
     var: Var
     value: Expr
+    proceeds: Expr | None
 
     @cached_property
     def variables(self) -> frozenset[Var]:
-        return self.value.variables - {self.var}
+        return frozenset().union(*(x.variables for x in self.operands)) - {self.var}
 
 
 @dataclass(frozen=True, eq=False)
@@ -162,8 +163,8 @@ def read(source: Any, indices: Iterable[Index]) -> Read:
     return _intern(Read, source.dtype, source, tuple(indices))
 
 
-def reduction(combiner: Combiner, var: Var, value: Expr) -> Expr:
-    return _intern(Reduction, value.dtype, combiner, var, value)
+def reduction(combiner: Combiner, var: Var, value: Expr, proceeds: Expr | None = None) -> Expr:
+    return _intern(Reduction, value.dtype, combiner, var, value, proceeds)
 
 
 def checked(valid: Expr, value: Expr) -> Expr:
@@ -323,7 +324,7 @@ class Rewriter:
             case Guard():
                 return guard(indices, self(x.value), self(x.otherwise))
             case Reduction():
-                return reduction(x.combiner, x.var, self(x.value))
+                return reduction(x.combiner, x.var, *map(self, x.operands))
             case Checked():
                 return checked(self(x.valid), self(x.value))
         return x

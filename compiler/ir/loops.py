@@ -25,10 +25,10 @@ from typing import Any, ClassVar, Protocol, TypeAlias
 
 from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
-from ...framework.types.dims import Shape, Size
+from ...framework.types.dims import Shape, Size, exact_quotient, is_at_most
 from ...framework.types.dtypes import Array, DType
 from .expr import Checked, Expr, Read, Rewriter, loaded_values, read, reads_of, walk
-from .index import Index, Var
+from .index import Index, Var, flatten
 
 Origins: TypeAlias = tuple[OperatorWithKernel, ...]
 
@@ -69,10 +69,11 @@ class Store:
     value: Expr
     combiner: Combiner | None = None
     starts: bool = False
+    when: Expr | None = None  # Where this is false, nothing is computed or stored.
 
     @property
     def roots(self) -> list[Expr]:
-        return [self.value, *loaded_values([self.index])]
+        return [self.value, *loaded_values([self.index]), *filter(None, [self.when])]
 
     @cached_property
     def reads(self) -> list[Read]:
@@ -87,7 +88,8 @@ class Store:
         return any(isinstance(x, Checked) for x in walk(self.roots))
 
     def rewritten(self, rewrite: Rewriter) -> Store:
-        return replace(self, index=rewrite.index(self.index), value=rewrite(self.value))
+        when = self.when and rewrite(self.when)
+        return replace(self, index=rewrite.index(self.index), value=rewrite(self.value), when=when)
 
 
 @dataclass(frozen=True, eq=False)
@@ -136,6 +138,7 @@ class RowKernel:
     prologue: tuple[Sweep, ...]
     sweeps: tuple[Sweep, ...]
     origins: Origins
+    by_columns: bool = False  # Nothing ties a row's elements together, so chunks may be cut across.
 
     def buffers(self) -> Iterator[Buffer]:
         return _buffers_of(x for sweep in (*self.prologue, *self.sweeps) for x in sweep.stores)
@@ -167,6 +170,7 @@ class Contraction:
     origins: Origins
     b_rows: Buffer | None = None  # A matrix that has b's columns as its rows, if b is its copy.
     streams_b: bool = False  # No kernel of the run has just made it, so it comes from far memory.
+    activation: str = ""  # that a library applies to what the epilogue stores
 
     def buffers(self) -> Iterator[Buffer]:
         yield self.b
@@ -201,22 +205,47 @@ class Template(Protocol):
     @property
     def operations(self) -> Size: ...
 
-    def emit(self, emitter: Any, kernel: ClaimedKernel) -> Size:
-        """Gives the number of chunks."""
+    def emit(self, emitter: Any, kernel: ClaimedKernel) -> Any:
+        """Both the emitter and what this gives are of the back end's own kind."""
         ...
+
+
+@dataclass(frozen=True)
+class Strided:
+    """How a library wants an operand to lie in memory: densely in `order`, the slowest loop first.
+
+    With a `multiple`, any other start and steps will do that are multiples of it, but for the last.
+    """
+
+    order: tuple[Var, ...]
+    multiple: int = 0
+
+    def fits(self, x: Expr) -> bool:
+        loops = [var for var in self.order if var.extent != 1]
+        if not isinstance(x, Read) or x.at[0].terms.keys() != set(loops):
+            return False
+        if not self.multiple:
+            return x.at[0] == flatten(loops)
+        *slow, fast = (x.at[0].terms[var] for var in loops)
+        return fast == 1 and all(
+            exact_quotient(n, self.multiple) is not None and is_at_most(0, n)
+            for n in (*slow, x.at[0].offset)
+        )
 
 
 @dataclass(frozen=True, eq=False)
 class ClaimedKernel:
     """It reads its `operands`, and writes every element of the buffers of its `results`.
 
-    Both are formulas of the template's variables, so it works on arrays of any layout.
+    Both are formulas of the template's variables, so it works on arrays of any layout. An operand
+    that is listed as `strided` is first copied, unless it lies as it should.
     """
 
     template: Template
     operands: Mapping[str, Expr]
     results: Mapping[str, Read]
     origins: Origins
+    strided: Mapping[str, Strided]
 
     def buffers(self) -> Iterator[Buffer]:
         return (x.source for x in reads_of([*self.operands.values(), *self.results.values()]))

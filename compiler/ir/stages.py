@@ -91,7 +91,7 @@ class Definition:
 
 @dataclass(eq=False)
 class Product:
-    """`stage` is the sum of `x * y` over the `inner` variables."""
+    """`stage` is the sum of `x * y` over the `inner` variables, plus a library's `bias`."""
 
     stage: Stage
     x: Expr
@@ -99,6 +99,8 @@ class Product:
     inner: tuple[Var, ...]
     origin: OperatorWithKernel | None
     depths: dict[Stage, int]  # of what it reads, kept since a carry's changes when its loop ends
+    bias: Expr | None = None  # a dense vector along the last axis
+    activation: str = ""  # that the library applies last
 
 
 @dataclass(eq=False)

@@ -115,7 +115,8 @@ class _Printer:
                 tests = " and ".join(f"{self.index(condition)} >= 0" for condition in x.conditions)
                 return f"({self.expr(x.value)} if {tests} else {self.expr(x.otherwise)})"
             case Reduction():
-                return f"{x.combiner}({self.expr(x.value)} for {self._loop(x.var)})"
+                ends = f" while {self.expr(x.proceeds)}" if x.proceeds else ""
+                return f"{x.combiner}({self.expr(x.value)} for {self._loop(x.var)}{ends})"
         assert isinstance(x, Checked)
         return f"checked({self.expr(x.value)}, {self.expr(x.valid)})"
 
@@ -140,7 +141,8 @@ class _Printer:
             define_shared(store.value)
             sign = f"{store.combiner}=" if store.combiner else "="
             target = self._element(store.buffer, store.index)
-            lines.append(f"{target} {sign} {self.expr(store.value)}")
+            when = f"if {self.expr(store.when)}: " if store.when else ""
+            lines.append(f"{when}{target} {sign} {self.expr(store.value)}")
         yield from [*header, *_indented(lines)] if header else lines
 
     def step(self, step: Step) -> Iterator[str]:

@@ -22,13 +22,16 @@ from ...framework.liveness import all_ops
 from ...framework.rewrite import Rule, copy_op, replay, rewrite
 from ...framework.runtime.kernels import UserKernel, user_kernel, user_kernels
 from ...framework.types.shapes import TensorType
+from ...ops.tensor.creation import cast
 from ..target import Claim, Target
+from .epilogues import Epilogues
 
 if TYPE_CHECKING:  # `import opgraph` needs this module, and should not load the loop IR.
     from ..ir.builder import StageBuilder
     from ..ir.stages import Stage
 
 DECOMPOSED, GENERATED = "its decomposition", "generated code"
+EPILOGUE = "the epilogue of the product before it"
 
 
 class Selected(OperatorWithKernel):
@@ -40,6 +43,8 @@ class Selected(OperatorWithKernel):
     def __init__(self, op: OperatorWithKernel, candidate: UserKernel | Claim) -> None:
         vars(self).update(vars(op), type=op.type, random=op.random, selected=candidate.name)
         vars(self)["attribute_names"] = (*op.attribute_names, "selected")
+        if isinstance(candidate, Claim) and candidate.activates:
+            vars(self).update(attribute_names=(*self.attribute_names, "activation"), activation="")
         vars(self)["can_fail"] = op.can_fail or (isinstance(candidate, Claim) and candidate.retries)
         self._op, self.candidate = op, candidate
 
@@ -50,7 +55,8 @@ class Selected(OperatorWithKernel):
         attributes = {name: getattr(self, name) for name in self._op.attribute_names}
         op = self._op.with_attributes(**attributes, inputs=self.inputs, outputs=self.outputs)
         if isinstance(self.candidate, Claim):
-            return self.candidate.lower(b, op, *inputs)
+            more = {"activation": vars(self)["activation"]} if self.candidate.activates else {}
+            return self.candidate.lower(b, op, *inputs, **more)
         return self.result(b.call_kernel(op, [x for x in inputs if x is not None]))
 
 
@@ -72,15 +78,18 @@ def select_kernels(
     depth: int = 0,
 ) -> Block:
     """The graph as primitives and `Selected` ops. The `fixed` inputs are alike in every run."""
-    is_fixed = _FixedValues({x.name for x in fixed})
+    is_fixed, epilogues = _FixedValues({x.name for x in fixed}), Epilogues(source)
 
     def rule(
         op: OperatorWithKernel, inputs: list[Variable], depth: int
     ) -> Sequence[Variable] | None:
         candidate, refusals = _first_candidate(op, target, lambda: list(map(is_fixed, inputs)))
+        joined = None if candidate else _as_epilogue(op, inputs, epilogues, target)
         if decisions is not None:
-            chosen = candidate.name if candidate else _last_resort(op)
+            chosen = candidate.name if candidate else EPILOGUE if joined else _last_resort(op)
             decisions.append(Decision(op, depth, chosen, refusals))
+        if joined:
+            return joined
         if candidate:
             return copy_op(Selected(op, candidate), inputs)
         if isinstance(op, CompositeOp):
@@ -89,6 +98,20 @@ def select_kernels(
         return None if nested is op else copy_op(nested, inputs)
 
     return rewrite(source, partial(rule, depth=depth))
+
+
+def _as_epilogue(
+    op: OperatorWithKernel, inputs: list[Variable], epilogues: Epilogues, target: Target
+) -> list[Variable] | None:
+    """The result of an activation, from the claim on the op before it."""
+    source = epilogues.source_of(op, inputs[0]) if target.product_library and inputs else None
+    before = None if source is None else source.op
+    if not (isinstance(before, Selected) and getattr(before.candidate, "activates", False)):
+        return None
+    if _hidden_kernel(op, target.place):
+        return None
+    (result,) = copy_op(before, before.inputs, activation=op.type)
+    return [cast(result, op.outputs[0].dtype)]
 
 
 def decompose(source: Block) -> Block:

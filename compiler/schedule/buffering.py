@@ -11,6 +11,7 @@ since everything else must still see the old values.
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -20,13 +21,13 @@ from ...framework.types.dims import Size, product
 from ...framework.types.shapes import COMPILERS_DIMS
 from ..ir import expr
 from ..ir.expr import Expr, Read, Rewriter, reads_of
-from ..ir.index import Index, combine, flatten
-from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Sort, Store
+from ..ir.index import Index, Var, combine, count_of, flatten
+from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Sort, Store, Strided
 from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from ..target import Target
 from .in_place import write_in_place
 from .inlining import choose_inlining
-from .layouts import Layouts, choose_layouts
+from .layouts import choose_layouts
 from .nests import (
     Nest,
     in_stripes,
@@ -36,6 +37,8 @@ from .nests import (
     without_divisions,
 )
 from .products import lower_product
+from .scatters import side_by_side
+from .splitting import in_two_steps
 from .transposes import with_the_grain
 
 
@@ -59,8 +62,8 @@ def to_nodes(top: Region, target: Target) -> list[Node]:
 
 class _Buffering:
     def __init__(self, top: Region, target: Target) -> None:
-        self._layouts = choose_layouts(top) if target.vector_bytes else Layouts()
-        self._inlining = choose_inlining(top)
+        self._layouts = choose_layouts(top, target)
+        self._inlining = choose_inlining(top, target)
         self._target = target
         self._reads: dict[tuple[Stage, tuple[Index, ...]], Expr] = {}
         self._open: list[list[Node]] = []  # the nodes of the enclosing regions so far
@@ -98,6 +101,9 @@ class _Buffering:
                         {name: rewrite(x) for name, x in side.items()}
                         for side in (item.operands, item.results)
                     )
+                    for name, wanted in item.strided.items():
+                        if not wanted.fits(operands[name]):
+                            operands[name] = _copied(operands[name], wanted, item, copies, nodes)
                     nodes.append(replace(item, operands=operands, results=results))
                 case KernelCall():
                     inputs, outputs = (
@@ -111,7 +117,12 @@ class _Buffering:
                     condition = _buffer(item.condition)
                     nodes.append(ControlNode(condition, (first, second), item.repeats, item.trips))
         self._open.pop()
-        return [*nodes, *_safe_commits(commits, in_loop=bool(self._open))]
+        nodes += _safe_commits(commits, in_loop=bool(self._open))
+        if not self._target.shares_rows:
+            return nodes
+        return [
+            x for node in nodes for x in (side_by_side(node) if isinstance(node, Nest) else [node])
+        ]
 
     def _definition(self, item: Definition, copies: dict[Hashable, Buffer]) -> list[Nest]:
         stage, rewrite = item.stage, Rewriter({}, self._read)
@@ -135,13 +146,18 @@ class _Buffering:
         if item.undoes:
             return [replace(nest, undoes=True, alone=True)]
         if item.reduced:
-            return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}")
+            return self._reduction(nest)
         if nest.patches:
             return [nest if self._target.shares_rows else in_stripes(nest, self._target.cache_line)]
         if not self._target.vector_bytes:
             return [nest]
         nest, *borders = with_borders_apart(nest) if stage in self._layouts.channels else [nest]
         return [*with_the_grain(nest, copies), *borders]
+
+    def _reduction(self, nest: Nest) -> list[Nest]:
+        if self._target.shares_rows and (steps := in_two_steps(nest, self._target)):
+            return [x for step in steps for x in self._reduction(step)]
+        return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}", self._target)
 
     def _product(self, item: Product, region: Region) -> None:
         x, y = map(Rewriter({}, self._read), (item.x, item.y))
@@ -154,6 +170,30 @@ class _Buffering:
             depth = max(region.floor, *(depths[read.source] for read in nest.store.reads))
             self._open[min(depth, len(self._open) - 1)].append(without_divisions(nest))
         self._open[-1] += nodes
+
+
+def _copied(
+    x: Expr,
+    wanted: Strided,
+    reader: ClaimedKernel,
+    copies: dict[Hashable, Buffer],
+    nodes: list[Node],
+) -> Read:
+    """A read of a dense copy of `x`, which it adds to `nodes` unless `copies` has one."""
+    loops = tuple(var for var in wanted.order if var.extent != 1)
+    anywhere = Rewriter({var: _place(at, var.extent).index for at, var in enumerate(loops)})
+    if (key := (anywhere(x), *(var.extent for var in loops))) not in copies:
+        copies[key] = Buffer("operand", x.dtype, count_of(loops))
+        nodes.append(
+            without_divisions(Nest(loops, Store(copies[key], flatten(loops), x), reader.origins))
+        )
+    return expr.read(copies[key], [flatten(loops)])
+
+
+@functools.lru_cache(maxsize=1024)
+def _place(depth: int, extent: Size) -> Var:
+    """The same variable for all loops of one depth and extent, to compare their formulas by."""
+    return Var(extent)
 
 
 def _buffer(stage: Stage) -> Buffer:

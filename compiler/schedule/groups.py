@@ -23,11 +23,14 @@ from ..ir.loops import CHUNK, Buffer, Contraction, Kind, Origins, RowKernel, Sto
 from ..ir.sizes import few, typical
 from ..target import Target
 from .nests import Nest, merged_loops, sums_too_many, with_reads_replaced
+from .splitting import starves
+from .transposes import across_the_grain
 
 MOST_MEMBERS = 24
 TALLEST = 80  # Bounds an expression that forwarding makes, and with it every recursion over one.
 SHORTEST_CHUNK = 8  # of a reduction, in rows. Each chunk costs a row of partial results.
 LONGEST_SCRATCH = 1 << 18  # in bytes
+BLOCK_COLUMNS = 256  # the most that a warp takes at once
 
 # Why a group refuses a nest, as a listing says it. "It" is the nest.
 FULL = f"that kernel is full, with {MOST_MEMBERS} loops"
@@ -35,6 +38,7 @@ ALONE = "one of them is a copy that rearranges an array, and runs best by itself
 FEW_ROWS = "their loops have too few rows in common to keep the threads busy"
 CROSSES_ROWS = "a row of it needs other rows than its own, which other threads may be computing"
 LONG_SUMS = "one of them sums over its rows in parts, and shared rows would make those too long"
+OTHER_LOOPS = "they go through memory in different orders"
 OTHER_ORDER = "it does not go through the product element by element, in the product's own order"
 
 IsPrivate = Callable[[Buffer], bool]
@@ -86,7 +90,7 @@ class RowGroup:
         enough = self._target.fewest_rows
         fewest = min(enough, max(few(self._rows_of(member)) for member in members))
         if self._target.shares_rows and any(member.ordered for member in members):
-            fewest = enough  # Alone, a scatter is shared out by its targets too.
+            fewest = enough  # Alone, each of its columns gets a thread.
         reason = FEW_ROWS
         for rows in dict.fromkeys([self._row.extent, self._rows_of(nest), *coarser]):
             if small or few(rows) >= fewest:
@@ -104,6 +108,8 @@ class RowGroup:
             return FEW_ROWS
         if any(x.chunks and (rows == 1 or sums_too_many(_terms_per_row(x))) for x in cuts):
             return LONG_SUMS
+        if self._target.shares_rows and (reason := self._refusal_of_teams(members, cuts, rows)):
+            return reason
         if not all(
             _in_row(written, buffer, row) and _in_row(read, buffer, row)
             for at in range(len(cuts) - 1 if same else 1, len(cuts))
@@ -112,6 +118,25 @@ class RowGroup:
         ):
             return CROSSES_ROWS
         self.members, self._row, self._cuts = members, row, cuts
+        return None
+
+    def _refusal_of_teams(
+        self, members: Sequence[Nest], cuts: Sequence[Nest], rows: Size
+    ) -> str | None:
+        """What speaks against these rows where a team of threads takes each."""
+        if any(_terms_per_row(cut) != 1 for cut in cuts):
+            return LONG_SUMS
+        pairs = [(nest, cut) for nest, cut in zip(members, cuts, strict=True) if not nest.is_small]
+        if any(not cut.variables and _divisions(cut) > _divisions(nest) for nest, cut in pairs):
+            return OTHER_LOOPS
+        sweeps = (
+            Sweep(nest.variables, (nest.store,)) for nest, _ in pairs if not nest.store.combiner
+        )
+        turns_tiles = any(map(across_the_grain, sweeps))
+        if turns_tiles or any(starves(rows, _length(cut), self._target) for cut in cuts):
+            first, *others = _sweeps(cuts)  # Only an elementwise kernel does without rows.
+            if others or not _is_untied(first):
+                return OTHER_LOOPS if turns_tiles else FEW_ROWS
         return None
 
     def kernel(self, is_private: IsPrivate, derived: dict[str, Size]) -> RowKernel:
@@ -123,19 +148,61 @@ class RowGroup:
             flat = merged_loops(replace(sweeps[0], variables=(row, *sweeps[0].variables)))
             if len(flat.variables) == 1:  # Nothing tells the rows apart, so one loop does it all.
                 row, sweeps, multiple = flat.variables[0], [flat], 64
-        work = sum(nest.work for nest in self.members)
-        per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
-        least, most = self._target.chunk_work, self._target.most_chunks
-        rows = dims.maximum(ceil_divide(least, per_row), ceil_divide(row.extent, most))
-        if partials and multiple == 1:
-            terms = max(typical(_terms_per_row(cut)) for cut in self._cuts)
-            longest = max(self._target.summed_rows // max(terms, 1), 1)
-            rows = dims.minimum(dims.maximum(rows, SHORTEST_CHUNK), longest)
+        shares = self._target.shares_rows
+        by_columns = shares and multiple == 1 and len(sweeps) == 1 and _is_untied(sweeps[0])
+        rows = (
+            self._block_rows(row, sweeps, by_columns)
+            if shares
+            else self._thread_rows(row, multiple)
+        )
         rows = ceil_divide(rows, multiple) * multiple
         chunks = ceil_divide(row.extent, rows)
         derived.update({nest.chunks: chunks for nest in partials if nest.chunks})
         prologue = tuple(_cleared(nest.store) for nest in partials)
-        return RowKernel(row, rows, chunks, prologue, tuple(sweeps), _origins(self.members))
+        return RowKernel(
+            row, rows, chunks, prologue, tuple(sweeps), _origins(self.members), by_columns
+        )
+
+    def _thread_rows(self, row: Var, multiple: int) -> Size:
+        """The rows of a chunk that one thread runs."""
+        work = sum(nest.work for nest in self.members)
+        per_row = dims.maximum(dims.floor_divide(work, row.extent), 1)
+        least, most = self._target.chunk_work, self._target.most_chunks
+        rows = dims.maximum(ceil_divide(least, per_row), ceil_divide(row.extent, most))
+        if multiple == 1 and any(nest.chunks for nest in self.members):
+            terms = max(typical(_terms_per_row(cut)) for cut in self._cuts)
+            longest = max(self._target.summed_rows // max(terms, 1), 1)
+            rows = dims.minimum(dims.maximum(rows, SHORTEST_CHUNK), longest)
+        return rows
+
+    def _block_rows(self, row: Var, sweeps: Sequence[Sweep], by_columns: bool) -> Size:
+        """The rows of a chunk that a block of threads shares. Its work is counted in elements."""
+        least, most = self._target.chunk_work, self._target.most_chunks
+        if any(row in sweep.variables for sweep in sweeps):
+            return dims.maximum(least, ceil_divide(row.extent, most))
+        width = max([1, *(typical(count_of(sweep.variables)) for sweep in sweeps)])
+        if by_columns:
+            chunks = ceil_divide(most, ceil_divide(width, BLOCK_COLUMNS))
+            return dims.maximum(
+                least // min(2 * width, BLOCK_COLUMNS), ceil_divide(row.extent, chunks)
+            )
+        rows = dims.minimum(ceil_divide(row.extent, most), self._target.summed_rows)
+        return dims.maximum(rows, least // BLOCK_COLUMNS if width <= BLOCK_COLUMNS else 1)
+
+
+def _length(cut: Nest) -> int:
+    """That of its row, or more if each element reads many others."""
+    return max(typical(cut.count) * max(len(cut.store.reads), 1), typical(cut.work) // 16)
+
+
+def _divisions(nest: Nest) -> int:
+    return sum(len(index.divisions()) for index in nest.store.indices)
+
+
+def _is_untied(sweep: Sweep) -> bool:
+    """Whether each of its iterations has elements of its own to write."""
+    own = (store.index.variables.issuperset(sweep.variables) for store in sweep.stores)
+    return bool(sweep.variables) and not sweep.ordered and all(own)
 
 
 def _terms_per_row(cut: Nest) -> Size:

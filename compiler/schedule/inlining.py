@@ -22,6 +22,7 @@ from ..ir.index import Index, count_of, is_tangled
 from ..ir.loops import ClaimedKernel
 from ..ir.sizes import typical
 from ..ir.stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
+from ..target import Target
 
 CHEAP = 5  # Up to this cost, computing a value again is no worse than storing and loading it.
 DEEPEST = 40  # Bounds the size of one expression, and with it every recursion over expressions.
@@ -44,11 +45,11 @@ class Inlining:
     origins: dict[Definition, list[OperatorWithKernel]]  # the ops that each definition computes
 
 
-def choose_inlining(top: Region) -> Inlining:
+def choose_inlining(top: Region, target: Target) -> Inlining:
     """Visit readers before what they read, so that all sites of a stage are known at its turn."""
     items = list(top.walk())
     region_of = {item: region for region, item in items}
-    cheap = _cheap_stages([item for _, item in items])
+    cheap = _cheap_stages([item for _, item in items], target.recomputed_cost)
     sites: dict[Stage, dict[Site, int]] = defaultdict(dict)  # each with the depth of inlining
     stored: set[Stage] = set()
     result = Inlining(set(), set(), defaultdict(list))
@@ -88,7 +89,7 @@ def reads_in(item: Item) -> list[Read]:
         return item.reads()
     if isinstance(item, ClaimedKernel):
         return reads_of(item.operands.values())
-    return reads_of([item.x, item.y]) if isinstance(item, Product) else []
+    return reads_of(filter(None, [item.x, item.y, item.bias])) if isinstance(item, Product) else []
 
 
 def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], nearby: bool) -> bool:
@@ -104,16 +105,18 @@ def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], near
     return nearby and (max(counts) if stage in cheap else sum(counts)) <= 1.5 * size
 
 
-def _cheap_stages(items: Iterable[Item]) -> dict[Stage, bool]:
+def _cheap_stages(items: Iterable[Item], recomputed_cost: int) -> dict[Stage, bool]:
     """The stages that are worth computing more than once, each with whether it reads no array.
 
     Such a stage does little arithmetic, on at most one large input. The work of the stages that
-    only it reads counts as its own, since they will be inlined along with it.
+    only it reads counts as its own, since they will be inlined along with it. Where arithmetic is
+    far quicker than memory, it may also do `recomputed_cost` on no more bytes than its own.
     """
     reads = {item: reads_in(item) for item in items if not isinstance(item, (KernelCall, Choice))}
     readers = Counter(source for found in reads.values() for source in {r.source for r in found})
     summaries: dict[Stage, tuple[int, frozenset[Stage]]] = {}
     cheap: dict[Stage, bool] = {}
+    recomputed: set[Stage] = set()
     for item, found in reads.items():
         if not isinstance(item, Definition) or not item.stage.element:
             continue
@@ -121,12 +124,15 @@ def _cheap_stages(items: Iterable[Item]) -> dict[Stage, bool]:
         large = typical(stage.size) / 2
         for source in {read.source for read in found}:
             absorbed = readers[source] == 1 and typical(source.size) > large
-            if source in summaries and (absorbed or cheap.get(source)):
+            if source in summaries and (absorbed or cheap.get(source) or source in recomputed):
                 cost += summaries[source][0]
                 sources |= summaries[source][1]
             else:
                 sources.add(source)
-        summaries[stage] = cost, frozenset(sources if cost <= CHEAP else ())
-        if cost <= CHEAP and sum(typical(source.size) > large for source in sources) <= 1:
-            cheap[stage] = not sources
+        summaries[stage] = cost, frozenset(sources if cost <= max(CHEAP, recomputed_cost) else ())
+        sizes = [source.dtype.itemsize for source in sources if typical(source.size) > large]
+        if recomputed_cost >= max(cost, 1) and sum(sizes) <= stage.dtype.itemsize:
+            recomputed.add(stage)
+        if stage in recomputed or (cost <= CHEAP and len(sizes) <= 1):
+            cheap[stage] = not sources and cost <= CHEAP
     return cheap

@@ -18,9 +18,11 @@ from typing import NamedTuple
 
 from ..ir.expr import Expr, Read, Rewriter, read
 from ..ir.index import ZERO, Index, Remainder, Var, count_of, variables_of
-from ..ir.loops import Buffer
+from ..ir.loops import Buffer, ClaimedKernel
 from ..ir.sizes import typical
 from ..ir.stages import Definition, Item, Product, Region, Stage
+from ..target import Target
+from .inlining import reads_in
 from .nests import SHORTEST_LAST_AXIS
 
 FEWEST_READS = 8  # of each element of an array, for a copy of it to pay
@@ -43,18 +45,19 @@ class _Convolution(NamedTuple):
     is_certain: bool  # One of a single tap, along a single axis, may as well be a matrix product.
 
 
-def choose_layouts(top: Region) -> Layouts:
-    items = [item for _, item in top.walk() if isinstance(item, Definition | Product)]
+def choose_layouts(top: Region, target: Target) -> Layouts:
+    kinds = Definition | ClaimedKernel if target.product_library else Definition | Product
+    items = [item for _, item in top.walk() if isinstance(item, kinds)]
     layouts, waiting = Layouts(), deque[Stage]()
 
-    def mark(item: Definition | Product, channel: Var | None, only: Stage | None = None) -> None:
+    def mark(item: Item, channel: Var | None, only: Stage | None = None) -> None:
         for stage, at in _accesses(item) if channel else ():
             # The last axis of a sequence of tokens is no news, and leads out of the images.
             axes = at if len(at) > 3 else at[:-1]
             axis = next((axis for axis, x in enumerate(axes) if _finest(x) is channel), None)
             if axis is None or stage in layouts.channels or only not in (None, stage):
                 continue
-            if typical(stage.shape[axis]) >= SHORTEST_LAST_AXIS:
+            if typical(stage.shape[axis]) >= SHORTEST_LAST_AXIS or isinstance(item, ClaimedKernel):
                 layouts.channels[stage] = axis
                 waiting.extend([] if stage.buffer else [stage])
 
@@ -68,8 +71,12 @@ def choose_layouts(top: Region) -> Layouts:
     for item in items:
         if isinstance(item, Product) and (found := _as_convolution(item)) and found.is_certain:
             convolve(item, found)
+        if isinstance(item, ClaimedKernel):
+            for name, wanted in item.strided.items():
+                if isinstance(x := item.operands[name], Read) and not wanted.multiple:
+                    mark(item, wanted.order[-1], x.source)
     users: dict[Stage, list[tuple[Definition | Product, Sequence[Index]]]] = defaultdict(list)
-    for item in items if waiting else ():
+    for item in (x for x in items if waiting and isinstance(x, Definition | Product)):
         for stage, at in _accesses(item):
             users[stage].append((item, at))
     while waiting:
@@ -87,9 +94,11 @@ def choose_layouts(top: Region) -> Layouts:
     return layouts
 
 
-def _accesses(item: Definition | Product) -> list[tuple[Stage, Sequence[Index]]]:
+def _accesses(item: Item) -> list[tuple[Stage, Sequence[Index]]]:
     if isinstance(item, Definition):
         return [(item.stage, item.target), *((x.source, x.at) for x in item.reads())]
+    if not isinstance(item, Product):
+        return [(x.source, x.at) for x in reads_in(item)]
     operands = (x for x in (item.x, item.y) if isinstance(x, Read))
     return [(item.stage, item.stage.axes), *((x.source, x.at) for x in operands)]
 

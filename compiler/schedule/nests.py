@@ -27,6 +27,7 @@ from ..ir.expr import Expr, Guard, Number, Read, Rewriter, cost_of
 from ..ir.index import Index, Loaded, Quotient, Var, count_of, flatten, unflatten
 from ..ir.loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 from ..ir.sizes import few, surely_at_most, typical
+from ..target import Target
 
 SHORTEST_ROW = 128  # In shorter ones, finding a row's addresses takes as long as its work.
 SHORTEST_LAST_AXIS = 8
@@ -131,18 +132,30 @@ def sums_too_many(terms: Size) -> bool:
     return not surely_at_most(terms, MOST_SUMMED_ROWS)
 
 
-def without_divisions(nest: Nest) -> Nest:
-    """Split each loop whose variable is divided by something that divides its extent."""
-    if nest.tiled:
-        return nest
-    for atom in (atom for index in nest.store.indices for atom in index.divisions()):
+def _divided(variables: Sequence[Var], stores: Iterable[Store]) -> tuple[Var, Size, Size] | None:
+    """A loop whose variable is divided by a factor of its extent, and the two factors."""
+    for atom in (atom for x in stores for index in x.indices for atom in index.divisions()):
         for var, scale in atom.dividend.terms.items():
-            if isinstance(var, Var) and var in nest.variables:
+            if isinstance(var, Var) and var in variables:
                 inner = exact_quotient(atom.divisor, scale)
                 outer = inner and dims.is_at_most(0, inner) and exact_quotient(var.extent, inner)
                 if inner and outer and 1 not in (inner, outer):
-                    return without_divisions(nest.split(var, inner, outer))
-    return nest
+                    return var, inner, outer
+    return None
+
+
+def without_divisions(nest: Nest) -> Nest:
+    found = None if nest.tiled else _divided(nest.variables, [nest.store])
+    return without_divisions(nest.split(*found)) if found else nest
+
+
+def split_loops(sweep: Sweep) -> Sweep:
+    """`without_divisions`, for a sweep in which nothing goes in order."""
+    while not sweep.ordered and (found := _divided(sweep.variables, sweep.stores)):
+        var, parts, at = found[0], (Var(found[2]), Var(found[1])), sweep.variables.index(found[0])
+        variables = (*sweep.variables[:at], *parts, *sweep.variables[at + 1 :])
+        sweep = replace(sweep.rewritten(Rewriter({var: flatten(parts)})), variables=variables)
+    return sweep
 
 
 def with_borders_apart(nest: Nest) -> list[Nest]:
@@ -250,6 +263,8 @@ def _typical_strides(index: Index) -> dict[Var, float]:
             found = {atom: 1.0}
         elif isinstance(atom, Loaded):
             found = dict.fromkeys(atom.variables, 1.0)
+            if isinstance(atom.value, Read):  # Then the indices are gone through in their order.
+                found |= _typical_strides(atom.value.at[0])
         else:
             divisor = max(typical(atom.divisor), 1) if isinstance(atom, Quotient) else 1
             found = {v: max(s / divisor, 1) for v, s in _typical_strides(atom.dividend).items()}
@@ -269,20 +284,21 @@ def reduced_over(combiner: Combiner, variables: Sequence[Var], value: Expr) -> E
     return expr.cast(value, dtype)
 
 
-def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
+def reduction_nests(nest: Nest, chunks: str, target: Target) -> list[Nest]:
     """Choose how a reduction runs, from where its reduced loops lie in memory order."""
     store, combiner = nest.store, nest.store.combiner
     assert combiner is not None
     kept = [var for var in nest.variables if var in store.index.variables]
     reduced = [var for var in nest.variables if var not in kept]
     width, depth = count_of(kept), count_of(reduced)
-    if kept and surely_at_most(width, 4) and typical(depth) > 8 * SMALL and len(reduced) > 1:
+    is_thin = surely_at_most(width, 4) and typical(depth) > 8 * SMALL and len(reduced) > 1
+    if kept and is_thin and not target.shares_rows:
         # So few rows would leave threads idle, so the outermost reduced loop is cut up instead.
         others = (var for var in nest.variables if var is not reduced[0])
         nest = replace(nest, variables=(reduced[0], *others))
     along_rows, leads = nest.variables[-1] in reduced, nest.variables[0] in reduced
     if along_rows:
-        if nest.is_small or not leads:
+        if nest.is_small or not leads or (kept and target.shares_rows):
             return [replace(nest, variables=(*kept, *reduced), store=replace(store, starts=True))]
     elif (
         not leads
@@ -290,7 +306,11 @@ def reduction_nests(nest: Nest, chunks: str) -> list[Nest]:
         or surely_at_most(depth, 32)
         or (typical(depth) <= 64 and typical(width) >= 4 * SMALL)
     ):
-        value = reduced_over(combiner, reduced, store.value)
+        value = store.value
+        if target.shares_rows and typical(width) <= 2 * SMALL:  # A warp can share only one loop.
+            value = Rewriter(unflatten((whole := Var(depth)).index, reduced))(value)
+            reduced = [whole]
+        value = reduced_over(combiner, reduced, value)
         return [replace(nest, variables=tuple(kept), store=Store(store.buffer, store.index, value))]
     # Each chunk of rows reduces into a row of its own, and a second nest combines those.
     leading = list(itertools.takewhile(reduced.__contains__, nest.variables))

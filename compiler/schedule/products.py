@@ -85,6 +85,9 @@ def lower_product(
         added = reduced_over("add", [part], expr.read(result, [flatten([part, element])]))
         after = [Nest((element,), Store(whole, element.index, added), form.origins)]
     total = Buffer("total", stage.dtype, 0, Kind.SCRATCH)
+    value = expr.read(total, [column.index])
+    if isinstance(product.bias, Read):
+        value = expr.apply("add", value, expr.read(product.bias.source.buffer, [column.index]))
     moving = [var for var in (part, *(x.flat for x in outer), column) if var.extent != 1]
     kernel = Contraction(
         *(part, batch, row, column, inner),
@@ -96,9 +99,10 @@ def lower_product(
         panel_stride=panels.panel_stride,
         inner_stride=panels.inner_stride,
         total=total,
-        epilogue=(Store(result, flatten(moving), expr.read(total, [column.index])),),
+        epilogue=(Store(result, flatten(moving), value),),
         origins=form.origins,
         b_rows=panels.rows,
+        activation=product.activation,
     )
     return form.copies, [kernel, *after]
 

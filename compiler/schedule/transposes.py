@@ -3,7 +3,7 @@
 In `y[i, j] = x[j, i] + z[i, j]`, neighbouring iterations of the inner loop read elements of `x`
 that are a whole row apart, which we call reading across its *grain*. So `x` is first transposed by
 a nest of its own, which a back end runs on small square tiles in registers. The sum then reads that
-copy.
+copy. A GPU needs no copy, since a block can turn a tile in its shared memory.
 """
 
 from __future__ import annotations
@@ -13,13 +13,15 @@ from dataclasses import replace
 
 from ...framework.types.dims import ceil_divide
 from ..ir import expr
-from ..ir.expr import Expr, Guard, Read, reads_of, walk
+from ..ir.expr import Expr, Guard, Read, Reduction, reads_of, walk
 from ..ir.index import Var, count_of, flatten, unflatten
-from ..ir.loops import TILE, Buffer, Store
+from ..ir.loops import TILE, Buffer, Store, Sweep
 from ..ir.sizes import surely_at_most, typical
 from .nests import Nest, with_reads_replaced
 
 FEWEST_ELEMENTS = 1024
+FEWEST_IN_TILES, SHORTEST_SIDE = 1 << 15, 16  # for a GPU
+FAR = 32  # Elements that lie so many bytes apart are loaded separately.
 STRIPE = 16  # One row of a transposing copy takes whole cache lines of this many elements.
 
 
@@ -78,3 +80,32 @@ def _transposing_copy(read: Read, loops: list[Var], reader: Nest) -> Nest | None
     copy = Buffer(f"{read.source.name}.transposed", read.dtype, count_of(loops))
     nest = Nest(tuple(loops), Store(copy, flatten(loops), read), reader.origins[:1])
     return tiled(nest, run, loops[max(map(loops.index, run)) + 1 :])
+
+
+def across_the_grain(sweep: Sweep) -> tuple[Var, list[Read]] | None:
+    """Reads that are contiguous along another loop than the last, which the stores follow."""
+    if sweep.ordered or len(sweep.variables) < 2 or any(store.when for store in sweep.stores):
+        return None
+    *others, last = sweep.variables
+    if typical(last.extent) < SHORTEST_SIDE or typical(count_of(sweep.variables)) < FEWEST_IN_TILES:
+        return None
+    strided = [
+        x
+        for x in _certain_reads(sweep)
+        if abs(typical(x.at[0].stride(last) or 0)) * x.dtype.itemsize >= FAR
+    ]
+    for var in (var for var in others if typical(var.extent) >= SHORTEST_SIDE):
+        if reads := [x for x in strided if x.at[0].stride(var) == 1]:
+            return var, reads
+    return None
+
+
+def _certain_reads(sweep: Sweep) -> list[Read]:
+    """The reads that every iteration makes, and so may make early."""
+    seen: dict[Expr, None] = {}
+    stack = [root for store in sweep.stores for root in store.roots]
+    while stack:
+        if (x := stack.pop()) not in seen:
+            seen[x] = None
+            stack += () if isinstance(x, (Guard, Reduction)) else x.children
+    return [x for x in seen if isinstance(x, Read)]

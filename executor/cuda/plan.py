@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 import numpy as np
 
@@ -21,9 +22,8 @@ from .codegen.assembler import Assembly
 from .codegen.emitter import FAILED
 from .runtime.driver import DeviceArray, Driver
 from .runtime.graphs import DeviceExecution, Graphs
-from .runtime.storage import allocate, borrowed_feeds, on_host, replica_of, to_host
+from .runtime.storage import allocate, borrowed_feeds, on_host, replica_of, stand_in, to_host
 from .runtime.workspace import Layout, Workspace, lay_out
-from .target import cuda_target
 
 MOST_KEPT = 128  # forms of feed, and sets of graphs
 UNFINISHED = -1  # in the host's copy of the failure flag, until the last graph overwrites it
@@ -40,6 +40,12 @@ class _Form:
     shapes: list[tuple[int, ...] | None]  # of the fetches, or None where the run decides it
 
 
+class _States(NamedTuple):
+    scope: weakref.ref[Scope]
+    version: int
+    addresses: dict[Buffer, int]
+
+
 class CUDAPlan(CompiledPlan):
     """Compiled once. New sizes or addresses cost new graphs."""
 
@@ -50,14 +56,15 @@ class CUDAPlan(CompiledPlan):
         driver: Driver,
         tf32: bool,
         return_numpy: bool,
-        fed: frozenset[str] = frozenset(),
-        target: Target | None = None,
+        fed: frozenset[str],
+        target: Target,
     ) -> None:
-        super().__init__(program, fetches, target or cuda_target(), fed)
-        with compiling():
+        super().__init__(program, fetches, target, fed)
+        with compiling(target.sizes):
             self.assembly = Assembly(self.loops, self.target, tf32)
         self._driver, self._tf32, self._return_numpy = driver, tf32, return_numpy
         self._forms, self._graphs = Recent[_Form](MOST_KEPT), Recent[Graphs](MOST_KEPT)
+        self._states: _States | None = None
         with driver.active():
             self._workspace = Workspace(self.assembly, driver)
 
@@ -76,17 +83,25 @@ class CUDAPlan(CompiledPlan):
             for buffer, shape in zip(self.loops.outputs, form.shapes, strict=True):
                 if shape is not None and not self._return_numpy:
                     own[buffer] = allocate(driver, shape, buffer.dtype)
-            states = {}
-            for state in self.states:
-                buffer, replica = self._buffers[state], replica_of(driver, scope, state)
-                replica.ahead |= buffer in self.assembly.written
-                states[buffer] = replica.address
+            states = self._addresses_of_states(scope)
             workspace.outgoing(self.loops.key, ())[...] = signed(self.key(scope))
             workspace.outgoing(FAILED, ())[...] = 0
             execution = DeviceExecution(workspace, self._late_checks, own, states, self._graphs)
             if not self._execute(execution, scope):
                 return self._after_failure(feed, scope)
             return [self._fetch(execution, at, shape) for at, shape in enumerate(form.shapes)]
+
+    def _addresses_of_states(self, scope: Scope) -> dict[Buffer, int]:
+        """While the scope's version stands, the host has neither changed nor read back any."""
+        known = self._states
+        if not (known and known.scope() is scope and known.version == scope.version):
+            addresses = {}
+            for state in self.states:
+                buffer, replica = self._buffers[state], replica_of(self._driver, scope, state)
+                replica.ahead |= buffer in self.assembly.written
+                addresses[buffer] = replica.address
+            known = self._states = _States(weakref.ref(scope), scope.version, addresses)
+        return known.addresses
 
     def _take_feeds(self, feed: Mapping[Any, Any]) -> tuple[_Form, dict[Buffer, DeviceArray]]:
         """Stage the feeds that are on the host, and give those that are not."""
@@ -105,7 +120,7 @@ class CUDAPlan(CompiledPlan):
         """The feeds as declared. One on the device that needs a cast goes through the host."""
         usable = {key: x for key, x in lent.items() if x.dtype == self._declared_dtype(key)}
         moved = {key: to_host(self._driver, x) for key, x in lent.items() if key not in usable}
-        stand_ins = {k: np.broadcast_to(np.zeros((), x.dtype), x.shape) for k, x in usable.items()}
+        stand_ins = {key: stand_in(x) for key, x in usable.items()}
         arrays, sizes = self.check({**feed, **moved, **stand_ins})
         checked = dict(zip(feed, arrays.values(), strict=True))
         inputs = dict(zip(feed, map(self._buffers.get, arrays), strict=True))
@@ -143,7 +158,7 @@ class CUDAPlan(CompiledPlan):
     def _execute(self, execution: DeviceExecution, scope: Scope) -> bool:
         """Tell whether all went well. The last graph makes all updates, so none can be cut off."""
         flag = self._workspace.incoming(FAILED, ())
-        flag[...] = UNFINISHED
+        flag[...], self._workspace.unreached[...] = UNFINISHED, 1
         try:
             execution.run(self.observer)
         finally:
@@ -152,6 +167,8 @@ class CUDAPlan(CompiledPlan):
             finally:  # An interrupt comes only once the wait is over.
                 if flag == 0:
                     self.count_run(scope)
+                elif self.assembly.undo:
+                    execution.undo(ended=flag != UNFINISHED)
         return bool(flag == 0)
 
 

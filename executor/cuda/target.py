@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 from ...compiler.target import Target, claims_on
+from .claims.attention import CudnnAttention
+
+MULTIPROCESSORS = 132  # of an H100
 
 
-def cuda_target() -> Target:
+def cuda_target(capability: int = 90) -> Target:
+    usable = (x for x in claims_on("cuda") if capability >= 80 or not isinstance(x, CudnnAttention))
     return Target(
         place="cuda",
         triple="nvptx64-nvidia-cuda",
@@ -13,10 +17,12 @@ def cuda_target() -> Target:
         dot_products=("int8", "bfloat16", "float16"),
         shared_memory=48 << 10,
         shares_rows=True,
-        fewest_rows=128,
-        chunk_work=4096,
-        most_chunks=1024,
-        summed_rows=128,
+        fewest_rows=2 * MULTIPROCESSORS,
+        chunk_work=2048,
+        most_chunks=8 * MULTIPROCESSORS,
+        summed_rows=1024,
+        recomputed_cost=64,
         product_library="cuBLAS",
-        claims=claims_on("cuda"),
+        undoes=True,
+        claims=tuple(usable),
     )

@@ -5,16 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from ...compiler.ir.loops import (
-    Contraction,
-    Control,
-    HostCall,
-    Kernel,
-    LoopProgram,
-    RowKernel,
-    Sort,
-    all_steps,
-)
+from ...compiler.ir.loops import Contraction, Control, HostCall, Kernel, LoopProgram, all_steps
 from ...compiler.ir.text import format_origins, format_program, kind_of
 from ...compiler.passes.selection import DECOMPOSED, GENERATED, Decision
 from ...compiler.schedule.boundaries import Boundary, boundaries
@@ -29,7 +20,7 @@ from ..cpu.host import host_target
 from ..cpu.runtime import jit
 from ..cuda.codegen.assembler import Assembly
 from ..cuda.codegen.prelude import module_text
-from ..cuda.runtime.driver import compile_ptx
+from ..cuda.runtime.nvrtc import compile_ptx
 from ..cuda.target import cuda_target
 from ..plan import Plan
 
@@ -124,11 +115,14 @@ def _cpu_code(loops: LoopProgram, target: Target, stage: str) -> str:
 def _cuda_code(loops: LoopProgram, target: Target, stage: str) -> str:
     """One module, with the indices of 32 bits that all but the largest arrays get."""
     assembly, users = Assembly(loops, target), defaultdict[str, list[str]](list)
-    for step in (step for step in assembly.steps if isinstance(step, (RowKernel, Sort))):
-        for source in assembly.all_sources(step):
+    libraries = defaultdict[str | None, list[str]](list)
+    for step in (step for step in assembly.steps if isinstance(step, Kernel)):
+        for source in (sources := assembly.sources_of(step)):
             users[source.text(wide=False)].append(_ops(step))
+        if not sources:
+            library = target.product_library if isinstance(step, Contraction) else "cuDNN"
+            libraries[library].append(_ops(step))
     text, names = module_text(list(users))
-    products = [_ops(step) for step in _steps(loops) if isinstance(step, Contraction)]
-    named = [*zip(names, users.values(), strict=True), (target.product_library, products)]
+    named = [*zip(names, users.values(), strict=True), *libraries.items()]
     head = "".join(f"// {name}: {ops}\n" for name, found in named for ops in found)
     return head + (text if stage == "cuda" else compile_ptx(text, target.processor))

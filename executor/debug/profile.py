@@ -20,6 +20,7 @@ from ...compiler.ir.loops import (
     RowKernel,
     Store,
 )
+from ...compiler.ir.sizes import typical
 from ...compiler.ir.text import format_origins, kind_of
 from ...framework import Program, Variable
 from ...framework.types import dims
@@ -90,14 +91,15 @@ def profile(
     for number, found in calls.items():
         step, last_sizes = found[-1]
         words = kind_of(step, last_sizes), format_origins(step.origins)
-        totals = (sum(dims.evaluate(count, sizes) for _, sizes in found) for count in _work(step))
+        counts = work_of(step)[:2]
+        totals = (sum(dims.evaluate(count, sizes) for _, sizes in found) for count in counts)
         median = statistics.median(seconds[number][1:])
         kernels.append(KernelProfile(number, *words, len(found), median, *totals))
     return Profile(kernels, events, arena_bytes)
 
 
-def _work(step: Kernel | HostCall) -> tuple[Size, Size]:
-    """Its operations and its bytes, for one call."""
+def work_of(step: Kernel | HostCall) -> tuple[Size, Size, Size]:
+    """For one call: its operations, its bytes, and the elements of its largest buffer."""
     operations: Size = 0
     accesses: dict[Buffer, Size] = defaultdict(int)
     groups: list[tuple[Size, Sequence[Store]]] = []  # of stores, each with how often it runs
@@ -121,8 +123,10 @@ def _work(step: Kernel | HostCall) -> tuple[Size, Size]:
                 accesses[x.source] += count * count_of(reduced & x.variables)
             elif isinstance(x, (Apply, Reduction)) and x.dtype.kind == "f":
                 operations += count * count_of(reduced & x.variables)
-    return operations, sum(
-        dims.minimum(buffer.size, accesses.get(buffer, buffer.size)) * buffer.dtype.itemsize
-        for buffer in set(step.buffers())
+    used = {
+        buffer: dims.minimum(buffer.size, accesses.get(buffer, buffer.size))
+        for buffer in step.buffers()
         if buffer.kind is not Kind.SCRATCH
-    )
+    }
+    moved = sum(count * buffer.dtype.itemsize for buffer, count in used.items())
+    return operations, moved, max(used.values(), key=typical, default=0)

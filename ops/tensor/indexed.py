@@ -70,7 +70,7 @@ class IndexedOp(OperatorWithKernel):
             )
         if self.whole:
             return (slice(None),) * self.axis + (index,)
-        return replaced(xp.indices(index.shape, sparse=True), self.axis, index)
+        return replaced(xp.ix_(*map(xp.arange, index.shape)), self.axis, index)
 
     def _locator(self, b: Builder, x: Value, index: Value) -> Any:
         """The function from the indices of a selected element to its indices in `x`."""

@@ -1,6 +1,7 @@
 """The script for a machine with a GPU carries on past failures, and the GPU's table is right."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -22,18 +23,23 @@ def test_a_stage_ends_in_one_of_four_ways(tmp_path):
 
 def test_figures_are_gathered_past_failures(tmp_path):
     class Canned(on_gpu.Stages):
-        def run(self, name, arguments, seconds):
-            if name != "mlp-0":
-                return "FAILED"
+        def run(self, name, arguments, seconds, untried):
             figures = {"opgraph": {"rounds": [1e-3, 2e-3, 9e-3]}, "jax": {"rounds": [4e-3]}}
             saved = {"workloads": {"mlp": {"figures": figures}}}
             Path(arguments[-1].removeprefix("--json=")).write_text(json.dumps(saved))
-            return "ok"
+            return "FAILED"
 
-    assert on_gpu.run_benchmarks(Canned(tmp_path, "", 600))[:2] == [
-        ["step: tiny", "FAILED", ""],
-        ["step: mlp", "ok, FAILED", "opgraph 2 ms, jax 4 ms"],
+    assert on_gpu.run_timings(Canned(tmp_path, "", 600), "gpu-small", "jax", "") == [
+        ["gpu-small", "FAILED", ""],
+        ["  mlp", "", "opgraph 2 ms, jax 4 ms"],
     ]
+
+
+def test_each_stage_picks_some_tests():
+    for file, words, _ in on_gpu.TESTS.values():
+        assert re.search(
+            rf"def test_\w*{words}", (on_gpu.ROOT / f"tests/gpu/test_{file}.py").read_text()
+        )
 
 
 def test_the_table_holds_each_workload_to_its_target():

@@ -26,11 +26,25 @@ SCALED_DOWN = {
     "compiler.schedule.nests.SMALL": 4,
     "compiler.schedule.products.LEAST_PER_PART": 8,
     "compiler.schedule.transposes.FEWEST_ELEMENTS": 16,
+    "compiler.schedule.transposes.FEWEST_IN_TILES": 16,
+    "compiler.schedule.transposes.SHORTEST_SIDE": 2,
     "executor.cpu.claims.winograd.FEWEST_CHANNELS": 1,
     "executor.cpu.claims.winograd.SHORTEST_SIDE": 1,
     "executor.cpu.codegen.contraction.CHUNK_WORK": 100,
     "executor.cpu.codegen.contraction.DEEPEST": 8,
-    "executor.cuda.codegen.rows.MOST_BLOCKS": 3,
+    "compiler.ir.contracting.THIN": 2,
+    "compiler.schedule.scatters.FEW_STEPS": 1,
+    "compiler.schedule.scatters.PIECE": 3,
+    "compiler.schedule.splitting.LONG_ROW": 4,
+    "compiler.schedule.splitting.LONGEST_ROW": 8,
+    "compiler.schedule.splitting.MANY_ELEMENTS": 16,
+    "compiler.schedule.splitting.SHORTEST_OWN": 2,
+    "compiler.schedule.splitting.SHORTEST_SHARED": 4,
+    "executor.cuda.claims.scans.SHORT": 2,
+    "executor.cuda.claims.selection.SMALLEST_GROUP": 1,
+    "executor.cuda.codegen.elements.ENOUGH_THREADS": 1,
+    "executor.cuda.codegen.elements.MOST_BLOCKS": 3,
+    "executor.cuda.codegen.teams.MANY_ROWS": 4,
 }
 SCALED_DOWN_TARGET = {"chunk_work": 100, "fewest_rows": 2, "first_cache": 0, "shared_memory": 342}
 VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse4": (16, 16), "neon": (16, 32)}
@@ -123,7 +137,7 @@ def _settings(sketch):
     machine, gpu = (replace(x, **changes) for x in (machine_for(sketch.machine), cuda_target()))
     with ExitStack() as stack:
         stack.enter_context(mock.patch.object(host, "host_target", lambda: machine))
-        stack.enter_context(mock.patch("opgraph.executor.cuda.plan.cuda_target", lambda: gpu))
+        stack.enter_context(mock.patch("opgraph.executor.cuda.target.cuda_target", lambda _: gpu))
         for name, value in SCALED_DOWN.items() if "scaled_down" in sketch.traits else ():
             stack.enter_context(mock.patch(f"opgraph.{name}", value))
         yield

@@ -11,6 +11,7 @@ from opgraph.executor.compiled import CompiledPlan
 from opgraph.executor.cuda import target
 from opgraph.executor.cuda.codegen.assembler import Assembly
 from opgraph.executor.cuda.runtime import driver
+from opgraph.executor.cuda.runtime.nvrtc import resources
 
 from .emulator import Emulator
 
@@ -36,3 +37,14 @@ def kernel_texts(program, fetches, wide=False):
     """The row kernels of a plan, without running it."""
     plan = CompiledPlan(program, [program.var(x) for x in fetches], target.cuda_target())
     return [source.text(wide) for source in Assembly(plan.loops, plan.target).sources.values()]
+
+
+_accepted = set()
+
+
+def nvrtc_accepts(texts):
+    """NVIDIA's compiler makes code of them for an H100. Many recur, so each is compiled once."""
+    new = [text for text in dict.fromkeys(texts) if text not in _accepted]
+    found = resources(new, "sm_90")
+    _accepted.update(new)
+    return all(x.registers for x in found.values())

@@ -7,6 +7,8 @@ waited for. Threads, blocks and independent calls run in ascending or in descend
 
 import ctypes
 import functools
+import importlib
+import inspect
 import math
 import re
 import subprocess
@@ -16,9 +18,19 @@ from pathlib import Path
 
 import numpy as np
 
+import opgraph as og
 from opgraph.executor.cuda.codegen.prelude import module_text
-from opgraph.executor.cuda.runtime.calls import STREAMS, Clear, Copy, Gemm, Launch
+from opgraph.executor.cuda.runtime.calls import (
+    STREAMS,
+    Attending,
+    Clear,
+    Copy,
+    Gemm,
+    Launch,
+    Neural,
+)
 from opgraph.executor.distributed.ranks import ranks
+from opgraph.ops.neural.convolution import Conv, ConvTranspose, ConvWeight
 
 HERE = Path(__file__).parent
 FLAGS = [
@@ -32,6 +44,12 @@ FLAGS = [
 ]
 TRAPS = ["-fsanitize=alignment,signed-integer-overflow", "-fsanitize-undefined-trap-on-error"]
 JUNK, FENCE = 0xFF, 256  # as a float, NaN
+
+ACTIVATIONS = {
+    "": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+}
 
 _kernels = {}  # by their texts
 
@@ -91,8 +109,62 @@ def _gemm(call):
     b = _matrices(call.b, call.batch, call.k, call.n).astype(a.dtype)
     if call.tf32 and call.a.dtype == np.float32:
         a, b = ((x.view("uint32") & 0xFFFFE000).view("float32") for x in (a, b))
+    bias = (
+        call.bias
+        and _bytes_at(call.bias, call.m * call.c.dtype.itemsize).view(call.c.dtype)[:, None]
+    )
     with np.errstate(all="ignore"):
-        _matrices(call.c, call.batch, call.m, call.n)[...] = a @ b
+        _matrices(call.c, call.batch, call.m, call.n)[...] = ACTIVATIONS[call.activation](
+            a @ b + bias
+        )
+
+
+def _neural(call):
+    """cuDNN's rules for layouts, and its results, by way of opgraph's own reference kernels."""
+    arrays, operation = {}, call.operation
+    for x, address in zip(call.tensors, call.addresses, strict=True):
+        steps = np.array(x.strides) * x.dtype.itemsize
+        size = int(steps @ (np.array(x.shape) - 1)) + x.dtype.itemsize
+        arrays[x.name] = np.ndarray(x.shape, x.dtype, _bytes_at(address, size), 0, tuple(steps))
+        assert address % 16 == 0 and len(x.shape) >= 4 and min(x.shape) > 0
+        if not isinstance(operation, Attending):
+            assert np.moveaxis(arrays[x.name], 1, -1).flags.c_contiguous
+        elif x.name != "log_total":
+            assert x.strides[-1] == 1 and not any(steps[:-1] % 16)
+    with og.program_guard(og.Program()) as program:
+        given = {x.name: arrays[x.name].astype("float32") for x in call.tensors if not x.is_result}
+        x = {name: og.data(name, array.shape) for name, array in given.items()}
+        found = (_attention if isinstance(operation, Attending) else _convolution)(
+            operation, x, arrays
+        )
+    results = og.Executor(compile=False).run(program, given, [*found.values()])
+    with np.errstate(all="ignore"):
+        for name, result in zip(found, results, strict=True):
+            arrays[name][...] = result
+
+
+def _convolution(operation, x, arrays):
+    geometry = {name: getattr(operation, name) for name in ("stride", "padding", "dilation")}
+    geometry["groups"] = arrays["image"].shape[1] // arrays["weight"].shape[1]
+    if "result" not in x:
+        return {"result": Conv(**geometry)(x["image"], x["weight"], None)}
+    if "image" not in x:
+        op = ConvTranspose(lengths=arrays["image"].shape[2:], **geometry)
+        return {"image": op(x["result"], x["weight"], None)}
+    op = ConvWeight(kernel_size=arrays["weight"].shape[2:], **geometry)
+    return {"weight": op(x["image"], x["result"])}
+
+
+def _attention(operation, x, arrays):
+    inputs, options = [x["query"], x["key"], x["value"]], vars(operation)
+    out = og.scaled_dot_product_attention(*inputs, enable_gqa=True, **options)
+    if "cotangent" not in x:
+        return {"out": out, "log_total": og.sum(x["query"], -1, keepdims=True)}
+    # The adjoints must be handed just what the attention gave for the same operands.
+    marks = arrays["query"].astype("float32").sum(-1, keepdims=True)
+    np.testing.assert_allclose(arrays["log_total"], marks, 1e-4, 1e-4)
+    adjoints = og.gradients([out], inputs, [x["cotangent"]])
+    return dict(zip(("for_query", "for_key", "for_value"), adjoints, strict=True))
 
 
 class OnDevice:
@@ -103,6 +175,28 @@ class OnDevice:
 
     def __dlpack_device__(self):
         return 2, self._device
+
+
+class LikeCupy:
+    """NumPy, with only those functions and arguments that the real CuPy has."""
+
+    def __init__(self, *path):
+        self._path = path
+
+    def _in(self, module):
+        return functools.reduce(getattr, self._path, importlib.import_module(module))
+
+    def __getattr__(self, name):
+        inner = LikeCupy(*self._path, name)
+        inner._in("cupy")
+        return found if isinstance(found := inner._in("numpy"), type) else inner
+
+    def __call__(self, *arguments, **options):
+        if hasattr(real := self._in("cupy"), "nin"):  # a ufunc
+            assert len(arguments) == real.nin and options.keys() <= {"dtype", "out", "casting"}
+        else:
+            inspect.signature(real).bind(*arguments, **options)
+        return self._in("numpy")(*arguments, **options)
 
 
 class _LateLink:
@@ -122,7 +216,7 @@ class _LateLink:
 
 
 class Emulator:
-    xp, device = np, 0
+    xp, device, capability = LikeCupy(), 0, 90
 
     def __init__(self, descending=False, capacity=1 << 32):
         self.descending, self.capacity = descending, capacity
@@ -178,7 +272,6 @@ class Emulator:
             [at for at, node in enumerate(nodes) if node.stream == stream][::-1]
             for stream in range(STREAMS)
         ]
-        assert all(node.stream == 0 for node in nodes if isinstance(node.call, Gemm))
         done = {}
         while len(done) < len(nodes):
             ready = [q for q in queues if q and all(at in done for at in nodes[q[-1]].waits)]
@@ -200,6 +293,8 @@ class Emulator:
                     self.run_kernel(call)
                 case Gemm():
                     _gemm(call)
+                case Neural():
+                    _neural(call)
                 case Copy():
                     ctypes.memmove(call.target, call.source, call.size)
                 case Clear():

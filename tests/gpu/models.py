@@ -12,7 +12,7 @@ from with_opgraph import prepare, training_program
 
 def _built(workload):
     """The program, its loss, and feeds of which the last is a smaller batch, if one is allowed."""
-    last = None if isinstance(workload.model, w.Gates) else workload.batch_size - 1
+    last = None if isinstance(workload.model, w.Gates | w.Decoder) else workload.batch_size - 1
     batches = [workload.batch(0), workload.batch(0), workload.batch(1), workload.batch(2, last)]
     return *training_program(workload), list(map(prepare, batches))
 
@@ -27,5 +27,7 @@ _WORKLOADS = {
     "bags": w.Workload(w.Bags(500, 16, 5, 24), 40, w.Sgd(1.0)),
     "gates": w.Workload(w.Gates(130, 512), 130, w.Sgd(10.0)),
     "lstm": w.Workload(w.Lstm(6, 16, 7), 5, w.Adam()),
+    "physics": w.Workload(w.Burgers((2, 20, 20)), 200, w.Adam()),
+    "decoding in bfloat16": w.Workload(w.Decoder(96, 2, 6, 2, 64, 40, 100), 1, None, bfloat16=True),
 }
 MODELS = {name: partial(_built, workload) for name, workload in _WORKLOADS.items()}

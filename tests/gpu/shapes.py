@@ -48,31 +48,53 @@ def attention(query, key, value):
     return og.scaled_dot_product_attention(query, key, value, is_causal=True)
 
 
-def convolution(x, weight):
-    return og.max_pool2d(og.conv2d(x, weight, stride=2, padding=1), 2)
+def depthwise(x, weight):
+    return og.max_pool2d(og.conv2d(x, weight, stride=2, padding=1, groups=3), 2)
+
+
+def mirrored(x):
+    powers = og.exp(x - og.max(x, 1, keepdims=True))
+    return og.sum(og.sin(og.tan(og.sinh(powers))) * og.flip(og.sin(og.tan(og.sinh(powers))), 1), 1)
+
+
+def running_sums(fed):
+    return [og.cumsum(fed(70, 300), axis) for axis in (0, 1)] + [og.cumprod(1 + fed(3, 90) / 9, 1)]
 
 
 SHAPES = {
-    "wide accesses": (
-        with_gradients(lambda x, b: og.tanh(x + b), ["n", 512], [512], n=37),
-        "Pack<",
+    "wide accesses": (with_gradients(lambda x, b: og.tanh(x + b), [300, 512], [512]), "Pack<"),
+    "elements left over": (lambda fed: [og.exp(fed(140_003))], "% 4"),
+    "a guard that some lanes fail": (
+        lambda fed: [og.pad(fed(300, 512)[:, :509], [0, 3])],
+        "else LANES",
     ),
     "odd and transposed": (with_gradients(lambda x, y: x.T * y, [51, 43], [43, 51]), "%"),
-    "halves": (halves, "Pack<float16>"),
-    "small types": (small_types, "Pack<unsigned char>"),
-    "softmax, a thread a row": (with_gradients(og.softmax, [300, 3]), "expf"),
-    "softmax, a warp a row": (with_gradients(og.softmax, ["n", 50], n=11), "across<32>"),
-    "softmax, a block a row": (with_gradients(og.softmax, [5, 1001]), "__shared__.*across<128>"),
-    "rows too long for the chip": (with_gradients(og.softmax, [3, 20_000]), "across<512>"),
+    "tiles": (
+        with_gradients(lambda x, y: og.transpose(x, [2, 1, 0]) * y, [70, 5, 99], [99, 5, 70]),
+        "tile",
+    ),
+    "halves": (halves, "Pack<bfloat16, 8>"),
+    "small types": (small_types, "Pack<unsigned char, 8>"),
+    "softmax, a thread a row": (with_gradients(og.softmax, [300, 3]), "threadIdx.x % 1;"),
+    "softmax, a warp a row": (with_gradients(og.softmax, [300, 100]), "across<32>"),
+    "softmax, a block a row": (with_gradients(og.softmax, [5, 1000]), "held.*across<256>"),
+    "rows in shared memory": (lambda fed: [mirrored(fed(300, 1400))], "__shared__"),
+    "rows too long for the chip": (lambda fed: [mirrored(fed(3, 20_001))], "across<1024>"),
     "rows of a named length": (with_gradients(og.softmax, [200, "n"], n=333), "double.*across<"),
-    "layer norm": (with_gradients(layer_norm, ["n", 512], [512], [512], n=70), "Pack<.*across<"),
-    "column sums": (lambda fed: [og.sum(fed("n", 130, n=900), 0)], "across<32>"),
+    "layer norm": (with_gradients(layer_norm, [300, 512], [512], [512]), "Pack<.*partial"),
+    "narrow layer norm": (
+        with_gradients(layer_norm, ["n", 10], [10], [10], n=700),
+        "across_teams<32, 8>",
+    ),
+    "column sums": (lambda fed: [og.sum(fed("n", 130, n=900), 0)], "across_teams.*across<32>"),
+    "sums of few columns": (lambda fed: [og.sum(fed(9000, 3), 0)], "across_teams<4, 64>"),
     "two-stage sum": (lambda fed: [og.sum(fed(70_001)), og.max(fed(9, 8192))], "op_minimum<I>"),
+    "split rows": (lambda fed: [og.sum(fed(2, 70_001), 1), og.max(fed(3, 90_000, 2), 1)], ">= 0"),
     "a few long rows": (lambda fed: [og.mean(fed(300, 2, 150), [0, 2])], "across<"),
-    "batch norm": (with_gradients(batch_norm, ["n", 6, 9, 9], n=10), "across<"),
-    "scatter": (embedding, "continue"),
-    "scatter of elements": (scatter_elements, "continue"),
-    "running sums": (lambda fed: [og.cumsum(fed(40, 300), axis) for axis in (0, 1)], "double"),
-    "attention": (with_gradients(attention, *[["n", 3, 40, 8]] * 3, n=2), "across<32>"),
-    "windows": (with_gradients(convolution, ["n", 3, 13, 13], [8, 3, 3, 3], n=3), ">= 0"),
+    "batch norm": (with_gradients(batch_norm, ["n", 6, 18, 18], n=10), "across<"),
+    "scatter": (embedding, "break"),
+    "scatter of elements": (scatter_elements, "break"),
+    "running sums": (running_sums, "double"),
+    "attention": (with_gradients(attention, *[["n", 3, 40, 8]] * 3, n=2), "across<"),
+    "windows": (with_gradients(depthwise, ["n", 3, 13, 13], [6, 1, 3, 3], n=3), ">= 0"),
 }

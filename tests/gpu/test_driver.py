@@ -1,67 +1,30 @@
-"""Holds the driver to the real CuPy and cuBLAS, as far as that can be done without a GPU."""
+"""Holds the driver to the real CuPy and NVIDIA's bindings, as far as that needs no GPU."""
 
 import ast
 import ctypes
 import functools
 import inspect
 import re
-from pathlib import Path
 from unittest import mock
 
 import cupy
 import numpy as np
 import pytest
+from cuda.bindings import driver as api
+from nvmath.bindings import cublasLt
 
 import opgraph as og
 from gpu.emulator import Emulator
-from opgraph.executor.cuda.runtime import driver
-from opgraph.executor.cuda.runtime.calls import Clear, Copy, Gemm, Launch, Matrices, Node
+from opgraph.executor.cuda.runtime import cublas, driver, nvrtc
+from opgraph.executor.cuda.runtime.calls import STREAMS, Clear, Copy, Gemm, Launch, Matrices, Node
 from opgraph.framework.types.dtypes import bfloat16
 
 
-@functools.cache
-def header(name):
-    """Only NVIDIA's wheels are known to have the headers beside the libraries."""
-    library = "cublas" if name.startswith("cublas") else "cudart"
-    path = Path(driver.load_library(library)).parents[1] / "include" / name
-    return path.read_text() if path.exists() else pytest.skip(f"there is no {path}")
-
-
-def declared(function):
-    """The types and names of the parameters of a function of cuBLAS."""
-    listed = re.search(rf"\b{function}\((.*?)\);", header("cublas_api.h"), re.DOTALL)[1]
-    return [tuple(parameter.strip().rsplit(" ", 1)) for parameter in listed.split(",")]
-
-
-@pytest.mark.parametrize("function", driver.CUBLAS_SIGNATURES)
-def test_a_signature_is_that_of_the_header(function):
-    def ctype(name):
-        if name.endswith("*") or name in ("cublasHandle_t", "cudaStream_t"):
-            return ctypes.c_void_p
-        sized = {"int64_t": ctypes.c_int64, "long long int": ctypes.c_int64}
-        return {**sized, "size_t": ctypes.c_size_t}.get(name, ctypes.c_int)
-
-    expected = [ctype(name) for name, _ in declared(function)]
-    assert list(getattr(driver.open_cublas(), function).argtypes) == expected
-
-
-def test_the_constants_are_those_of_the_headers():
-    text = "".join(map(header, ("cublas_api.h", "library_types.h", "driver_types.h")))
-    types = {"float32": "32F", "float64": "64F", "float16": "16F", "bfloat16": "16BF"}
-    ours = {f"CUDA_R_{types[name]}": value for name, value in driver.DATA_TYPES.items()}
-    for name in ("COMPUTE_32F", "COMPUTE_64F", "COMPUTE_32F_FAST_TF32", "GEMM_DEFAULT"):
-        ours[f"CUBLAS_{name}"] = getattr(driver, name)
-    ours["CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION"] = (
-        driver.DISALLOW_REDUCED_PRECISION_REDUCTION
-    )
-    ours |= {"cudaErrorNoDevice": driver.ERROR_NO_DEVICE, "CUBLAS_OP_N": 0, "CUBLAS_OP_T": 1}
-    assert {name: int(re.search(rf"\b{name} *= *(-?\d+)", text)[1]) for name in ours} == ours
-
-
-def test_every_name_that_the_driver_uses_is_in_cupy():
+def test_every_name_that_the_driver_uses_is_in_its_library():
     roots = {"self._cuda": cupy.cuda, "self._runtime": cupy.cuda.runtime, "self.xp": cupy}
-    roots |= {"cupy": cupy, "nvrtc": cupy.cuda.nvrtc}
-    nodes = ast.walk(ast.parse(inspect.getsource(driver)))
+    roots |= {"cupy": cupy, "nvrtc": cupy.cuda.nvrtc, "self._api": api, "api": api}
+    roots |= {"lt": cublasLt, "self._lt": cublasLt}
+    nodes = ast.walk(ast.parse("".join(map(inspect.getsource, (driver, nvrtc, cublas)))))
     used = {ast.unparse(node) for node in nodes if isinstance(node, ast.Attribute)}
     checked = [
         functools.reduce(getattr, name.removeprefix(f"{root}.").split("."), module)
@@ -69,7 +32,7 @@ def test_every_name_that_the_driver_uses_is_in_cupy():
         for root, module in roots.items()
         if name.startswith(f"{root}.") and "(" not in name
     ]
-    assert len(checked) > 25
+    assert len(checked) > 40
     assert issubclass(cupy.cuda.memory.OutOfMemoryError, MemoryError)
 
 
@@ -80,25 +43,77 @@ def test_the_emulator_has_the_drivers_methods():
             assert parameters == list(inspect.signature(method).parameters)[1:], name
 
 
+def test_the_emulator_refuses_what_cupy_would():
+    xp = Emulator.xp
+    assert xp.lib.stride_tricks.sliding_window_view(xp.arange(3), 2).tolist() == [[0, 1], [1, 2]]
+    with pytest.raises(TypeError, match="sparse"):
+        xp.indices((2, 2), sparse=True)
+    with pytest.raises(AttributeError):
+        xp.matrix  # noqa: B018
+
+
 @pytest.fixture
 def recorded():
-    """A driver on stand-ins with CuPy's and cuBLAS's signatures, and the calls that they get."""
+    """A driver of GPU 3 on stand-ins with the real signatures, and the calls that they get."""
     log, fake = mock.MagicMock(), mock.MagicMock()
-    streams = [mock.create_autospec(cupy.cuda.Stream, instance=True) for _ in range(4)]
+    streams = [mock.create_autospec(cupy.cuda.Stream, instance=True) for _ in range(STREAMS)]
     for number, stream in enumerate(streams):
         stream.ptr = 100 + number
         stream.record.side_effect = lambda event: event
         log.attach_mock(stream, f"stream{number}")
     fake.cuda.Stream.side_effect = streams
     fake.cuda.Event.side_effect = (f"event{number}" for number in range(99))
+    fake.cuda.Device.return_value.compute_capability = "90"
     fake.cuda.runtime = mock.create_autospec(cupy.cuda.runtime)
     fake.cuda.runtime.CUDARuntimeError = cupy.cuda.runtime.CUDARuntimeError
-    for name in driver.CUBLAS_SIGNATURES:
-        getattr(log.cublas, name).return_value = 0
-    with mock.patch.object(driver, "open_cublas", lambda: log.cublas):
-        made = driver.Driver(fake, 0)
-    log.reset_mock()
-    return made, log
+    fake.empty = lambda shape, dtype: mock.Mock(size=shape[0], **{"data.ptr": 4096})
+    log.context.return_value, log.start.return_value = (0, api.CUcontext(0)), (api.CUresult(0),)
+    calls = {
+        "cuCtxGetCurrent": log.context,
+        "cuCtxSetCurrent": log.restore,
+        "cuLaunchKernelEx": log.start,
+    }
+    with mock.patch.multiple(api, **calls):
+        made = driver.Driver(fake, 3)
+        log.reset_mock()
+        yield made, log
+
+
+@pytest.mark.parametrize("before", [0, 77], ids=["no context", "another GPU's"])
+def test_only_a_context_that_was_there_is_gone_back_to(recorded, before):
+    made, log = recorded
+    log.context.return_value = 0, api.CUcontext(before)
+    with made.active():
+        pass
+    assert {call.args for call in made._runtime.setDevice.mock_calls} == {(3,)}
+    assert [int(call.args[0]) for call in log.restore.mock_calls] == [before] * bool(before)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """Stands in for cuBLASLt's functions. Calls are noted by the real names of parameters."""
+    described, calls = [{}], {}
+
+    def stand_in(name):
+        names = re.findall(r"(\w+)[,)]", getattr(cublasLt, name).__doc__.splitlines()[0])
+
+        def call(*arguments):
+            given = calls[name] = dict(zip(names, arguments, strict=True))
+            if name.endswith("set_attribute"):
+                value = int.from_bytes(ctypes.string_at(*arguments[2:]), "little")
+                described[arguments[0]][given["attr"].name] = value
+            for scalar in ("alpha", "beta") * (name == "matmul"):
+                given[scalar] = ctypes.string_at(given[scalar], 4 + 4 * described[1]["scale_type"])
+            if name.endswith("_create"):
+                described.append(given)
+            return len(described) - 1
+
+        return call
+
+    names = "create|matmul|.*(desc|layout|preference)_(create|destroy|set_attribute)|.*_heuristic"
+    for name in [x for x in dir(cublasLt) if re.fullmatch(names, x)]:
+        monkeypatch.setattr(cublasLt, name, stand_in(name))
+    return described, calls
 
 
 @pytest.mark.parametrize(
@@ -111,39 +126,42 @@ def recorded():
     ],
 )
 def test_a_product_gives_each_parameter_its_value(
-    recorded, dtype, result, batch, tf32, types, compute
+    recorded, products, dtype, result, batch, tf32, types, compute
 ):
-    made, log = recorded
-    a = Matrices(1000, np.dtype(dtype), True, 11, 12)
-    b = Matrices(2000, np.dtype(dtype), False, 21, 22)
-    c = Matrices(3000, np.dtype(result), False, 31, 32)
-    made.capture([Node(Gemm(a, b, c, 3, 4, 5, batch, tf32), 0, ())])
-    ((function, arguments, _),) = log.cublas.method_calls
-    given = dict(zip((name for _, name in declared(function)), arguments, strict=True))
-    scalars = [given.pop(name)._obj for name in ("alpha", "beta")]
-    assert [(x.value, ctypes.sizeof(x)) for x in scalars] == [(n, c.dtype.itemsize) for n in (1, 0)]
-    expected = {
-        "transa": 1,
-        "transb": 0,
-        "m": 3,
-        "n": 4,
-        "k": 5,
-        "computeType": compute,
-        "algo": -1,
-    }
-    expected |= {"A": 1000, "Atype": types[0], "lda": 11, "B": 2000, "Btype": types[0], "ldb": 21}
-    expected |= {"C": 3000, "Ctype": types[1], "ldc": 31, "handle": made._handle}
-    if batch > 1:
-        expected |= {"strideA": 12, "strideB": 22, "strideC": 32, "batchCount": batch}
-    assert given == expected
+    (made, _), (described, calls) = recorded, products
+    a = Matrices(1024, np.dtype(dtype), True, 11, 12)
+    b = Matrices(2048, np.dtype(dtype), False, 256, 512)
+    c = Matrices(3072, np.dtype(result), False, 256, 512)
+    made.capture([Node(Gemm(a, b, c, 3, 4, 5, batch, tf32, 32, "relu"), 2, ())])
+    given = calls["matmul"]
+    assert [np.frombuffer(given[x], result) for x in ("alpha", "beta")] == [1, 0]
+    assert [given[x] for x in ("a", "b", "c", "d", "workspace", "stream")] == [
+        1024,
+        2048,
+        3072,
+        3072,
+        4096,
+        102,
+    ]
+    operation = {"compute_type": compute, "scale_type": types[1], "TRANSA": 1, "TRANSB": 0}
+    assert described[given["compute_desc"]] == operation | {"EPILOGUE": 6, "BIAS_POINTER": 32}
+    for name, x, kind, shape in zip(
+        "abd", (a, b, c), (types[0], *types), [(5, 3), (5, 4), (3, 4)], strict=True
+    ):
+        strides = [batch, x.stride] * (batch > 1)
+        assert [*described[given[f"{name}desc"]].values()] == [kind, *shape, x.leading, *strides]
+    preference = described[calls["matmul_algo_get_heuristic"]["preference"]]
+    assert [preference[f"MIN_ALIGNMENT_{x}_BYTES"] for x in "ABD"] == [a.dtype.itemsize, 256, 32]
 
 
-def test_a_capture_forks_and_joins_its_streams(recorded):
+def test_a_capture_forks_and_joins_its_streams(recorded, untried):
     made, log = recorded
-    made._kernels["text"] = kernel = mock.Mock()
+    made._kernels["text"] = mock.Mock(ptr=55)
     launch = Launch("text", 7, 128, (2**40, -1))
-    made.capture([Node(Copy(1, 2, 3), 0, ()), Node(launch, 2, (0,)), Node(Clear(4, 5), 0, (1,))])
-    assert [(name, *arguments) for name, arguments, _ in log.mock_calls] == [
+    made.capture(
+        [Node(Copy(1, 2, 3), 0, ()), Node(launch, 2, (0,), True), Node(Clear(4, 5), 0, (1,))]
+    )
+    assert [(name, *arguments) for name, arguments, _ in log.mock_calls if "." in name] == [
         ("stream0.begin_capture",),
         ("stream0.record", "event0"),
         ("stream2.wait_event", "event0"),
@@ -155,17 +173,21 @@ def test_a_capture_forks_and_joins_its_streams(recorded):
         ("stream0.wait_event", "event3"),
         ("stream0.end_capture",),
     ]
-    kernel.assert_called_once_with((7,), (128,), (2**40, -1), stream=made._streams[2])
-    assert {type(argument) for argument in kernel.call_args[0][2]} == {np.int64}
+    config, function, (arguments, types), _ = log.start.call_args.args
+    assert (config.gridDimX, config.blockDimX, int(config.hStream), config.numAttrs) == (
+        7,
+        128,
+        102,
+        1,
+    )
+    assert (function, arguments, types) == (55, (2**40, -1), (ctypes.c_int64,) * 2)
 
 
 def test_a_failed_capture_is_ended_and_named(recorded):
     made, log = recorded
-    log.cublas.cublasGemmEx_64.return_value = 15
-    log.cublas.cublasGetStatusString = driver.open_cublas().cublasGetStatusString
-    x = Matrices(0, np.dtype("float32"), False, 1, 1)
-    with pytest.raises(og.DeviceError, match=r"cublasGemmEx_64 failed on GPU 0: .*not supported"):
-        made.capture([Node(Gemm(x, x, x, 1, 1, 1, 1, False), 0, ())])
+    made._kernels["text"], log.start.return_value = mock.Mock(), (api.CUresult(1),)
+    with pytest.raises(og.DeviceError, match=r"GPU 3 cannot launch a kernel: .*INVALID_VALUE"):
+        made.capture([Node(Launch("text", 1, 32, ()), 0, ())])
     log.stream0.end_capture.assert_called_once()
 
 

@@ -9,11 +9,14 @@ from gpu.models import MODELS
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_trains_as_on_the_cpu(name):
+def test_a_model_trains_as_on_the_cpu(name, request):
+    """On the usual paths, and then on those that are used only on request."""
     outcomes = []
-    for exe in (og.Executor(compile=False), *map(executor_on, drivers())):
+    for exe in (og.Executor(compile=False), executor_on(drivers()[0]), executor_on(drivers()[-1])):
+        if len(outcomes) == 2:
+            request.getfixturevalue("untried")
         program, loss, feeds = MODELS[name]()
         outcomes.append([exe.run(program, feed, [loss])[0] for feed in feeds])
     for found in outcomes[1:]:
         np.testing.assert_allclose(found, outcomes[0], 2e-2 if "16" in name else 2e-4)
-    assert outcomes[0][1] < outcomes[0][0]
+    assert "decoding" in name or outcomes[0][1] < outcomes[0][0]

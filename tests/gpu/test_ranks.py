@@ -15,8 +15,10 @@ from distributed.jobs import run_checks
 import opgraph as og
 from gpu.devices import REAL
 from opgraph.executor.cuda.runtime import driver
+from opgraph.executor.cuda.runtime.libraries import load_library
+from opgraph.executor.cuda.runtime.nccl import NCCL_UNIQUE_ID_BYTES, Nccl
 
-KEY = bytes(range(driver.NCCL_UNIQUE_ID_BYTES))
+KEY = bytes(range(NCCL_UNIQUE_ID_BYTES))
 
 
 def test_a_job_of_two_ranks():
@@ -45,7 +47,7 @@ def link():
     )
     stand_ins = {"NcclCommunicator": log.make, "groupStart": log.start, "groupEnd": log.end}
     with mock.patch.multiple(nccl, **stand_ins):
-        made = driver.Nccl(fake, 1, 3, lambda _: np.frombuffer(KEY, "uint8"))
+        made = Nccl(fake, 1, 3, lambda _: np.frombuffer(KEY, "uint8"))
         log.make.assert_called_once_with(3, KEY, 1)
         assert real.__doc__.startswith("NcclCommunicator(int ndev, bytes commId, int rank,")
 
@@ -106,14 +108,14 @@ def test_all_gather_of_unequal_parts(link):
 
 
 def test_the_length_of_an_id_is_that_of_the_header():
-    path = Path(driver.load_library("nccl")).parents[1] / "include" / "nccl.h"
+    path = Path(load_library("nccl")).parents[1] / "include" / "nccl.h"
     found = re.search(r"#define NCCL_UNIQUE_ID_BYTES (\d+)", path.read_text())
-    assert int(found[1]) == driver.NCCL_UNIQUE_ID_BYTES
+    assert int(found[1]) == NCCL_UNIQUE_ID_BYTES
 
 
 def test_without_nccl_a_job_says_so():
     with mock.patch.object(nccl, "available", False), pytest.raises(og.DeviceError, match="NCCL"):
-        driver.Nccl(cupy, 0, 2, None)
+        Nccl(cupy, 0, 2, None)
 
 
 @pytest.mark.parametrize(("asked", "gpus", "given"), [(0, 4, 2), (0, 1, 0), (3, 4, 3)])

@@ -12,6 +12,7 @@ from gpu.devices import REAL, drivers, emulated_only, executor_on
 from gpu.emulator import Emulator, OnDevice
 from opgraph.executor.cuda.runtime import graphs as replay
 from opgraph.executor.cuda.runtime.calls import Clear, Task, overlapped
+from opgraph.executor.debug.listing import listing
 
 
 @pytest.fixture(params=[True, False], ids=["compiled", "uncompiled"])
@@ -85,6 +86,41 @@ def test_a_bad_index_is_the_cpus_error_and_changes_nothing(program, doubling, ex
         assert len(messages) == 1
     exe.run(program, {"ids": [1, 9, 2]})
     assert (scope.step, scope["state"][0]) == (2, 4)
+
+
+@pytest.fixture
+def cached(program):
+    """A cache that is written at `place` and then read at `pick`, and a late dim after that."""
+    cache = og.create_global_var([50, 4], 1.0, name="cache")
+    place, pick = (og.data(name, [2], "int64") for name in ("place", "pick"))
+    new = og.assign(cache, og.index_add(cache, 0, place, og.ones([2, 4])))
+    picked = og.index_select(new, 0, pick + og.cast(og.amax(new) > 1e9, "int64"))
+    return picked, og.masked_select(picked, picked > 1)
+
+
+@pytest.mark.parametrize("fetched", [0, 1], ids=["one graph", "several"])
+@pytest.mark.parametrize("bad", ["place", "pick"])
+def test_a_cache_is_written_early_and_put_back(program, doubling, cached, gpu, fetched, bad):
+    feed, fetches = {"place": [7, 7], "pick": [7, 8]}, [cached[fetched]]
+    assert "if the run fails" in listing(program, fetches, "loops", "cuda")
+    assert gpu.run(program, feed, fetches)[0].max() == 3
+    with pytest.raises(og.RunError, match="index 50 is out of range"):
+        gpu.run(program, feed | {bad: [3, 50]}, fetches)
+    assert (program.scope["cache"].sum(), program.scope["state"][0]) == (208, 2)
+    assert gpu.run(program, feed, fetches)[0].max() == 5
+
+
+@emulated_only
+def test_an_interrupt_puts_a_cache_back(program, cached, device, monkeypatch):
+    def interrupted(graph):
+        monkeypatch.undo()
+        device.launch(graph)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(device, "launch", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        executor_on(device).run(program, {"place": [7, 9], "pick": [7, 8]}, [cached[1]])
+    assert device.launches == 2 and (program.scope["cache"] == 1).all()
 
 
 def test_a_failure_ends_a_loop_that_it_would_make_endless(program, gpu):

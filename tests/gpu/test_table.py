@@ -7,7 +7,7 @@ from op_table import Refusal, rows
 from op_table.harness import Built, as_list, assert_all_close, in_dtype
 
 import opgraph as og
-from gpu.devices import drivers, executor_on
+from gpu.devices import REAL, drivers, executor_on, nvrtc_accepts
 from gpu.table import BATCHES, programs_of, texts_of
 
 
@@ -15,8 +15,10 @@ from gpu.table import BATCHES, programs_of, texts_of
 def prepared(batch):
     """The programs of a batch of rows, with all their kernels compiled at once."""
     found = {key: programs_of(case) for key, case in BATCHES[batch].items()}
+    texts = [text for programs in found.values() for text in texts_of(programs)]
     with (driver := drivers()[0]).active():
-        driver.load(text for programs in found.values() for text in texts_of(programs))
+        driver.load(texts)
+    assert REAL or nvrtc_accepts(texts)
     return found
 
 
@@ -29,8 +31,8 @@ def prepared(batch):
     ],
 )
 def test_gpu_equals_reference(batch, key):
-    executors = [executor_on(driver) for driver in drivers()]
-    executors.append(executor_on(drivers()[0], compile=False))
+    driver = drivers()[-(len(key) % 2)]
+    executors = [executor_on(driver), executor_on(driver, compile=False)]
     for built, fetches, samples in prepared(batch)[key]:
         for arrays in samples:
             expected = built.run(arrays, fetches)

@@ -1,6 +1,7 @@
 """`opgraph show` and `opgraph profile` for a GPU, and the claims of its target."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from opgraph.tools.main import main
 @pytest.fixture
 def saved(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    y = og.softmax(og.nn.Linear(20, 16)(og.data("x", ["n", 20])))
+    y = og.softmax(og.nn.Linear(20, 24)(og.data("x", ["n", 20])))
     og.sort(y).values.named("y")
     og.save(program, "model.opg")
 
@@ -31,19 +32,29 @@ def saved(program, tmp_path, monkeypatch):
         ("graph", "contract("),
         ("loops", "contraction row"),
         ("cuda", "// cuBLAS: linear at "),
-        ("cuda", "__global__ void __launch_bounds__(128)\nkernel0("),
-        ("ptx", ".visible .entry kernel3("),
+        ("cuda", "__global__ void __launch_bounds__(32)\nkernel_"),
+        ("ptx", ".visible .entry kernel_"),
     ],
 )
 def test_each_stage_is_shown_without_a_gpu(saved, stage, words):
     assert words in CliRunner().invoke(main, f"show model.opg --stage {stage} --device cuda").stdout
 
 
+def test_the_kernels_are_estimated_without_a_gpu(saved):
+    line = "show model.opg --device cuda --batch-size 4000"
+    product, softmax, *_ = json.loads(CliRunner().invoke(main, f"{line} --json").stdout)["kernels"]
+    assert (product["kind"], product["operations"]) == ("product 4000x24x20", 2 * 4000 * 24 * 20)
+    assert softmax["blocks"] * softmax["threads"] == 4000 * 32 and softmax["registers"] > 8
+    assert re.search(
+        r"estimate(?s:.*)\n +1,000 +128 .* softmax", CliRunner().invoke(main, line).stdout
+    )
+
+
 def test_a_step_is_profiled(saved, device):
     with using(device):
         said = CliRunner().invoke(main, "profile model.opg --device cuda --runs 2 --json").stdout
     kernels = json.loads(said)["kernels"]
-    assert [x["kind"] for x in kernels] == ["product 32x16x20", "rows", "sort", "rows"]
+    assert [x["kind"] for x in kernels] == ["product 32x24x20", "rows", "sort", "rows"]
     assert all(x["seconds"] > 0 and x["calls"] == 1 for x in kernels)
 
 

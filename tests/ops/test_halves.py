@@ -1,6 +1,7 @@
 """Ops in float16 and bfloat16, against float64 on the same inputs."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -109,9 +110,9 @@ def test_a_kernel_of_the_users_gets_float32(program, exe, half):
 
 @pytest.mark.parametrize("multiplies_halves", [False, True])
 def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
-    x, w = og.data("x", [8, 3, 6, 6], half), og.data("w", [16, 3, 3, 3], half)
+    x, w = og.data("x", [8, 20, 6, 6], half), og.data("w", [24, 20, 3, 3], half)
     y = og.softmax(og.relu(og.conv2d(x, w, padding=1)), 1)
-    target = cuda_target() if multiplies_halves else host_target()
+    target = replace(cuda_target(), claims=()) if multiplies_halves else host_target()
     graph = optimize(
         prune(program.global_block(), [x, w], [y, *og.gradients(y, [x, w], y)]), target
     )
@@ -119,7 +120,7 @@ def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
     products = [step for step in steps if isinstance(step, Contraction)]
     operand = half if multiplies_halves else "float32"
     assert len(products) == 3
-    assert all(p.a.dtype == p.b.dtype == operand and p.total.dtype == "float32" for p in products)
+    assert all(p.a.dtype == p.b.dtype == p.total.dtype == operand for p in products)
     sweeps = [sweep for step in steps if isinstance(step, RowKernel) for sweep in step.sweeps]
     for store in (store for sweep in sweeps for store in sweep.stores):
         assert not (store.combiner and is_half(store.buffer.dtype))

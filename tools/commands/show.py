@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import importlib.util
 import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import click
@@ -14,10 +16,10 @@ from ...framework.context import Role
 from ...framework.io.files import holds_state
 from ...framework.io.text import format_block
 from ...framework.runtime.place import place_named
-from ...framework.types.dims import evaluate_shape
+from ...framework.types.dims import evaluate_shape, symbols_of
 from ..model import load_model, step_of
-from ..options import device_option, json_option, model_parameters, step_options
-from ..terminal import counted, say, say_json, say_table
+from ..options import count_option, device_option, json_option, model_parameters, step_options
+from ..terminal import counted, note, say, say_json, say_table
 
 
 @click.command()
@@ -32,6 +34,9 @@ from ..terminal import counted, say, say_json, say_table
 )
 @device_option
 @step_options
+@count_option(
+    "--batch-size", "With --device cuda: the size of each named dim.", default=32, show_default=True
+)
 @json_option
 def show(
     model: Path,
@@ -41,11 +46,13 @@ def show(
     device: str,
     fetches: tuple[str, ...],
     test: bool,
+    batch_size: int,
     as_json: bool,
 ) -> None:
     """List a saved program's inputs, outputs, parameters and ops.
 
-    MODEL is a .opg, .onnx, .pb or .pbtxt file.
+    MODEL is a .opg, .onnx, .pb or .pbtxt file. With --device cuda it lists instead the kernels of a
+    step, and estimates how well each would use a GPU. That needs none.
 
     \b
     Examples:
@@ -53,6 +60,7 @@ def show(
       opgraph show custom.pbtxt --plugin my_ops --summary --json
       opgraph show digits.opg --stage loops --test --fetch logits
       opgraph show digits.opg --stage cuda --device cuda
+      opgraph show digits.opg --device cuda --batch-size 4096
     """
     program = load_model(model, plugins)
     if stage and as_json:
@@ -62,10 +70,11 @@ def show(
 
         say(listing(*step_of(program, fetches, test), stage, place_named(device).kind))
         return
+    if place_named(device).kind == "cuda":
+        _show_estimates(*step_of(program, fetches, test), batch_size, as_json)
+        return
     if fetches or test:
         raise click.UsageError("--fetch and --test choose the step for --stage; add that option")
-    if device != "cpu":
-        raise click.UsageError("--device chooses the device for --stage; add that option")
     if as_json:
         say_json(_described(program, holds_state(model), summary))
         return
@@ -79,6 +88,30 @@ def show(
     if others := [x for x in program.states() if not isinstance(x, Parameter)]:
         _show_state("Other state", others)
     _show_ops(program, summary)
+
+
+def _show_estimates(
+    program: Program, fetches: Sequence[Variable], size: int, as_json: bool
+) -> None:
+    from ...executor.debug.estimate import estimates
+
+    names = symbols_of(size for x in program.inputs() for size in x.shape)
+    compiles = importlib.util.find_spec("cupy") is not None
+    found = estimates(program, fetches, dict.fromkeys(names, size), compiles)
+    if not compiles:
+        note("Registers and spills are left out, since only CuPy's NVRTC can count them.")
+    if as_json:
+        return say_json({"kernels": list(map(asdict, found))})
+    rows: list[Sequence[str]] = [
+        ("blocks", "threads", "serial", "scattered", "registers", "spills", "MB", "kernel", "ops")
+    ]
+    for x in found:
+        counts = x.blocks, x.threads, x.serial, x.scattered, x.registers, x.spilled_bytes
+        shown = (
+            f"{n:,}" if x.threads and (compiles or at < 4) else "" for at, n in enumerate(counts)
+        )
+        rows.append((*shown, f"{x.bytes / 1e6:.3f}", x.kind, x.ops))
+    return say_table("An estimate of each launch on an H100; nothing was run", rows)
 
 
 def _described(program: Program, has_state: bool, summary: bool) -> dict[str, object]:

@@ -9,6 +9,7 @@ from ....compiler.ir.expr import Expr, apply, cast, number
 from ....compiler.ir.index import Var
 from ....compiler.ir.sizes import surely_at_most
 from ....compiler.ir.stages import Stage
+from ....compiler.ir.terms import equal, less, shift_right, subtract, where
 from ....compiler.target import Claim
 from ....framework.lowering import Indices
 from ....framework.types.dims import Size, product
@@ -17,7 +18,6 @@ from ....framework.types.shapes import replaced
 from ....ops.reduce.ordering import Topk
 from ....ops.reduce.quantiles import Median, MedianOfAll
 from ....ops.tensor.views import indices_in, reshaped
-from ..codegen.functions.terms import equal, less, shift_right, subtract, where
 from ..codegen.sorting import Select
 
 NOTHING = "there may be nothing to select"

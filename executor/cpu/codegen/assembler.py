@@ -133,8 +133,8 @@ class Assembly(Schedule):
         self._arguments: list[int] = []
         code = [self._instruction(at, counts_step) for at in range(len(self.steps))]
         # The undo steps follow, the latest first. Each has the position from which on it is due.
-        undo: Sequence[Any] = sorted(emitted.undo, key=self._due_from, reverse=True)
-        self.undo = {at: self._due_from(x) for at, x in enumerate(undo, len(code) + 1)}
+        undo: Sequence[Any] = sorted(emitted.undo, key=self.due_from, reverse=True)
+        self.undo = {at: self.due_from(x) for at, x in enumerate(undo, len(code) + 1)}
         code += [_STOP, *map(self._launch, self.undo, undo), _STOP]
         self.late_formulas = self.by_late_dim(
             ((slot, x), x.symbols) for slot, x in self.formulas if not isinstance(x, int)
@@ -143,9 +143,6 @@ class Assembly(Schedule):
         self._code = np.array(code, INT64)
         self._code[self._code[:, 0] == Opcode.LAUNCH, 3] += self._argument_table.ctypes.data
         self.address: int = self._code.ctypes.data
-
-    def _due_from(self, step: Step) -> int:
-        return max(self.lifetimes[x][0] for x in step.buffers() if x in self.lifetimes)
 
     def slot(self, key: Hashable) -> int:
         if key not in self.slots:

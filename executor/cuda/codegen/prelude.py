@@ -1,5 +1,6 @@
 """The CUDA C that every module of kernels begins with. It includes no header."""
 
+import hashlib
 from collections.abc import Sequence
 
 # A plain template serves the integers; overloads serve bools and floats. Integers wrap around, so
@@ -11,7 +12,19 @@ typedef unsigned long long u64;
 
 struct float16 { unsigned short bits; };
 struct bfloat16 { unsigned short bits; };
-template <class T> struct alignas(sizeof(T) < 4 ? 4 * sizeof(T) : 16) Pack { T at[4]; };
+template <class T, int N> struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Pack { T at[N]; };
+#define LANES(count) _Pragma("unroll") for (int k = 0; k < count; ++k)
+
+// A kernel may be launched while those before it still run. A load of constant data could be moved
+// above the wait, but not above a branch on the clock.
+DEVICE bool earlier_kernels_have_ended() {
+  u64 clock = 1;
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 %0, %%clock64;"
+               : "=l"(clock) : : "memory");
+#endif
+  return clock != ~0ULL;
+}
 
 #ifdef __CUDACC_RTC__
 DEVICE float half_to_float(unsigned short bits) {
@@ -30,7 +43,12 @@ DEVICE float widen(bfloat16 x) { return __int_as_float((int)((unsigned)x.bits <<
 DEVICE float16 to_float16(float x) { return {float_to_half(x)}; }
 DEVICE bfloat16 to_bfloat16(float x) {
   unsigned bits = (unsigned)__float_as_int(x);
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.bf16x2.f32 %0, %1, %1;" : "=r"(bits) : "f"(x));
+  return {(unsigned short)bits};
+#else
   return {(unsigned short)(x != x ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16)};
+#endif
 }
 template <class T> DEVICE i64 to_integer(T x) {
   return x < (T)0x1p63 && x > (T)-0x1p63 ? (i64)x : (i64)(1ULL << 63);
@@ -95,9 +113,9 @@ template <class T> DEVICE T op_pow(T x, T y) {
 FLOAT_FUNCTIONS(float, f)
 FLOAT_FUNCTIONS(double, )
 
-// Combines x over a warp, or over a block of TEAM threads, in a fixed order. All get the result.
+// Combines x over TEAM threads of a warp, or over a block, in a fixed order. All get the result.
 template <int TEAM, class T, class Combine> DEVICE T across(T x, Combine combine) {
-  for (int distance = 16; distance; distance >>= 1)
+  for (int distance = TEAM < 32 ? TEAM / 2 : 16; distance; distance >>= 1)
     x = combine(x, (T)__shfl_xor_sync(0xffffffffu, +x, distance));
   if constexpr (TEAM > 32) {
     __shared__ T of_warp[TEAM / 32];
@@ -109,11 +127,25 @@ template <int TEAM, class T, class Combine> DEVICE T across(T x, Combine combine
   }
   return x;
 }
+
+// Combines x over the threads of the same rank in all teams. The first team gets the result.
+template <int TEAM, int TEAMS, class T, int N, class Combine>
+DEVICE void across_teams(T (&x)[N], Combine combine) {
+  for (int distance = TEAM; distance < 32; distance *= 2)
+    LANES(N) x[k] = combine(x[k], (T)__shfl_xor_sync(0xffffffffu, +x[k], distance));
+  __shared__ T of_warp[TEAM * TEAMS / 32][N][32];
+  LANES(N) of_warp[threadIdx.x / 32][k][threadIdx.x % 32] = x[k];
+  __syncthreads();
+  if (threadIdx.x < TEAM)
+    for (int warp = 1; warp < TEAM * TEAMS / 32; ++warp)
+      LANES(N) x[k] = combine(x[k], of_warp[warp][k][threadIdx.x]);
+  __syncthreads();
+}
 """
 
 
 def module_text(kernels: Sequence[str]) -> tuple[str, list[str]]:
     """One module of several definitions of KERNEL, and the names that they have in it."""
-    names = [f"kernel{number}" for number in range(len(kernels))]
+    names = [f"kernel_{hashlib.sha256(text.encode()).hexdigest()[:12]}" for text in kernels]
     named = (text.replace("KERNEL", name, 1) for text, name in zip(kernels, names, strict=True))
     return "\n".join([PRELUDE, *named]), names

@@ -5,145 +5,156 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ....compiler.ir.expr import Expr, Reduction, walk
-from ....compiler.ir.index import Index, Loaded, count_of
-from ....compiler.ir.loops import CHUNK, Buffer, Kind, RowKernel, Sweep
-from ....compiler.ir.sizes import typical
-from ....compiler.target import Target
+from ....compiler.ir.index import Index, Var, count_of
+from ....compiler.ir.loops import CHUNK, Buffer, Kind, RowKernel, Store, Sweep
+from ....compiler.schedule.nests import split_loops
 from ....framework.types import dims
 from ....framework.types.dims import Size, ceil_divide
-from .emitter import WARP, Emitter, Source
-from .scalars import stored_type
-from .sweeps import PACK, LoopSplit, Span, SweepWriter, Team, packs, reduces
-
-THREADS = 256  # of a block
-MOST_BLOCKS = 1 << 16  # Beyond these, each block takes several turns.
-ENOUGH_THREADS = 1 << 17  # to fill a large GPU
-FEW_ELEMENTS = 1 << 13  # With no more than these, each can have a warp for its reductions.
-LOCAL_BYTES = 256  # the scratch of a thread that has a row to itself
+from .elements import blocks_for, by_elements
+from .emitter import WARP, Emitter, Lanes, Source, across, combining
+from .scalars import stored_type, type_of
+from .sweeps import Running, Span, SweepWriter, Team, lanes_for, reduces, running_dtype, write_store
+from .teams import Teams
 
 
-def row_source(kernel: RowKernel) -> Source:
-    """`kernel` must have been through `with_fitting_scratch`."""
-    e = Emitter()
-    if any(s.buffer.kind is Kind.STATE for sweep in kernel.sweeps for s in sweep.stores):
-        e.line(f"if ({e.failure_flag()}) return;")
-    first, *others = kernel.sweeps
-    if others or kernel.prologue or reduces(first) or _scratch(kernel):
-        return _by_rows(e, kernel)
-    if not _is_flat(kernel) and kernel.row.extent != 1:
+def row_source(kernel: RowKernel, gated: frozenset[Buffer] = frozenset()) -> Source:
+    """`kernel` must have been through `with_fitting_scratch`. For `gated`, see `Emitter`."""
+    e, (first, *others) = Emitter(gated), kernel.sweeps
+    if any(store.buffer in gated for sweep in kernel.sweeps for store in sweep.stores):
+        e.line(f"const bool failed = {e.failure_flag()};")
+    has_scratch = any(buffer.kind is Kind.SCRATCH for buffer in kernel.buffers())
+    if others or kernel.prologue or reduces(first) or has_scratch:
+        return _RowWriter(e, Teams(kernel)).write()
+    if kernel.row not in first.variables and kernel.row.extent != 1:
         first = replace(first, variables=(kernel.row, *first.variables))
-    return _by_elements(e, first)
+    return by_elements(e, split_loops(first))
 
 
-def _blocks(count: Size, per_block: int) -> Size:
-    return dims.minimum(ceil_divide(count, per_block), MOST_BLOCKS)
+class _RowWriter:
+    def __init__(self, e: Emitter, teams: Teams) -> None:
+        self._e, self._teams, self._kernel = e, teams, teams.kernel
+        self._number = e.let("I", f"threadIdx.x / {teams.size}")  # of the team, in its block
+        barrier = "__syncwarp();" if teams.size == WARP else "__syncthreads();"
+        needed = teams.communicates and teams.size > 1 and not self._kernel.by_columns
+        rank = e.let("I", f"threadIdx.x % {teams.size}")
+        self._team = Team(rank, teams.size, teams.size, barrier * needed)
+        self._partials: dict[Buffer, Running] = {}
+        self._one_lane = "[k]" if teams.lanes > 1 else "[0]"
 
-
-def _by_elements(e: Emitter, sweep: Sweep) -> Source:
-    """Nothing ties the elements of a row together, so the whole grid is one team."""
-    count = count_of(LoopSplit.of(sweep).spread)
-    nodes = walk(root for store in sweep.stores for root in store.roots)
-    long_reductions = any(isinstance(x, Reduction) and typical(x.var.extent) >= WARP for x in nodes)
-    e.shares_reductions = long_reductions and not sweep.ordered and typical(count) <= FEW_ELEMENTS
-    per_block = THREADS // WARP if e.shares_reductions else THREADS
-    rank = e.let("I", f"blockIdx.x * {per_block} + threadIdx.x / {THREADS // per_block}")
-    team = Team(rank, f"(I)gridDim.x * {per_block}", 1)
-    packed, owners = not long_reductions and packs(sweep, THREADS), _owners(sweep, count)
-    SweepWriter(e, sweep, team, packed, owners=owners).write()
-    blocks = _blocks(count * (owners[1] if owners else 1), per_block * (PACK if packed else 1))
-    return e.finish(blocks, THREADS, communicates=e.shares_reductions)
-
-
-def _owners(sweep: Sweep, count: Size) -> tuple[Expr, int] | None:
-    """A scatter's position, and among how many threads to deal out its values.
-
-    Each of them looks at all updates in order, so the sums need no atomics and never vary.
-    """
-    for atom in sweep.stores[0].index.terms:
-        if isinstance(atom, Loaded) and not sweep.ordered.isdisjoint(atom.variables):
-            steps = typical(count_of(sweep.ordered))
-            wanted = min(ENOUGH_THREADS // max(typical(count), 1), typical(atom.size), steps)
-            return (atom.value, 1 << wanted.bit_length() - 1) if wanted > 1 else None
-    return None
-
-
-def _is_flat(kernel: RowKernel) -> bool:
-    return kernel.row in kernel.sweeps[0].variables
-
-
-def _chunks(kernel: RowKernel) -> Size:
-    """Only partial results tie rows together. Without them, each row is a chunk."""
-    return kernel.chunks if kernel.prologue else kernel.row.extent
-
-
-def _team_size(kernel: RowKernel) -> int:
-    """One thread, a warp or a block."""
-    counts = [count_of(LoopSplit.of(sweep).spread) for sweep in kernel.sweeps]
-    widest = typical(kernel.rows_per_chunk) if _is_flat(kernel) else max(map(typical, counts))
-    many = typical(_chunks(kernel)) >= 1024 and not kernel.prologue
-    if widest <= 4:
-        return 1
-    if widest <= 64 or (many and widest <= 512):
-        return WARP
-    return 128 if widest <= 1024 else THREADS if many or widest <= 4096 else 512
-
-
-def _scratch(kernel: RowKernel) -> list[Buffer]:
-    return [buffer for buffer in dict.fromkeys(kernel.buffers()) if buffer.kind is Kind.SCRATCH]
-
-
-def with_fitting_scratch(kernel: RowKernel, target: Target) -> RowKernel:
-    """Give rows of scratch that may not fit on the chip their place in the arena back."""
-    team = _team_size(kernel)
-    shared = target.shared_memory * 3 // 4  # Reductions need the rest.
-    room = LOCAL_BYTES if team == 1 else shared * team // max(team, THREADS // 2)
-    spilled: dict[Buffer, tuple[Buffer, Index]] = {}
-    for buffer in _scratch(kernel):
-        size = buffer.size * buffer.dtype.itemsize
-        if isinstance(size, int) and size <= room:
-            room -= size
-        else:
-            all_rows = Buffer(buffer.name, buffer.dtype, buffer.size * kernel.row.extent)
-            spilled[buffer] = all_rows, kernel.row.index * buffer.size
-    return replace(kernel, sweeps=tuple(sweep.moved(spilled) for sweep in kernel.sweeps))
-
-
-def _by_rows(e: Emitter, kernel: RowKernel) -> Source:
-    size = _team_size(kernel)
-    threads = max(size, THREADS // 2)
-    teams = threads // size
-    team = Team(e.let("I", f"threadIdx.x % {size}"), str(size), size)
-    for buffer in _scratch(kernel):
-        name, length = e.fresh("scratch"), max(int(buffer.size), 1)
-        declared = f"__align__(16) {stored_type(buffer.dtype)} {name}"
-        e.line(
-            f"__shared__ {declared}[{teams}][{length}];" if size > 1 else f"{declared}[{length}];"
+    def write(self) -> Source:
+        e, kernel, teams = self._e, self._kernel, self._teams
+        self._declare()
+        strips: Size = (
+            ceil_divide(teams.width, teams.size * teams.lanes) if kernel.by_columns else 1
         )
-        e.local[buffer] = f"{name}[threadIdx.x / {size}]" if size > 1 else name
-
-    def run(sweeps: Sequence[Sweep], span: Span | None = None) -> None:
-        for sweep in sweeps:
-            with e.block():
-                SweepWriter(e, sweep, team, size > 1 and packs(sweep, size), span).write()
-            if size > 1:
-                e.line("__syncwarp();" if size == WARP else "__syncthreads();")
-
-    first = f"blockIdx.x * {teams} + threadIdx.x / {size}"
-    with e.loop(first, e.size(_chunks(kernel)), f"(I)gridDim.x * {teams}") as chunk:
-        if not kernel.prologue:
-            e.know({kernel.row: chunk})
-            run(kernel.sweeps)
-        else:
-            e.know({CHUNK: chunk})
-            run(kernel.prologue)
-            length, rows = e.size(kernel.rows_per_chunk), e.size(kernel.row.extent)
-            start = e.let("I", f"{chunk} * {length}")
-            stop = e.let("I", f"op_minimum<I>({start} + {length}, {rows})")
-            if _is_flat(kernel):
-                run(kernel.sweeps, Span(start, stop, kernel.rows_per_chunk))
+        count, per_block = (
+            (kernel.chunks * strips, 1) if kernel.prologue else (kernel.row.extent, teams.count)
+        )
+        blocks = blocks_for(count, per_block)
+        first = f"(I)blockIdx.x * {per_block}" + f" + {self._number}" * (per_block > 1)
+        turns = ceil_divide(count, dims.maximum(blocks, 1) * per_block)
+        with e.loop(first, e.size(count), f"(I)gridDim.x * {per_block}", turns, 1) as at:
+            if kernel.prologue:
+                self._chunk(at, strips)
             else:
-                with e.loop(start, stop) as row:
-                    e.know({kernel.row: row})
-                    run(kernel.sweeps)
-    return e.finish(_blocks(_chunks(kernel), teams), threads, communicates=True)
+                self._row(at)
+        return e.finish(blocks, teams.size * teams.count, teams.communicates)
+
+    def _declare(self) -> None:
+        e, teams = self._e, self._teams
+        for buffer, is_row in teams.held.items():
+            name = e.fresh("held")
+            e.line(f"{type_of(buffer.dtype)} {name}{f'[{teams.turns}][{teams.lanes}]' * is_row};")
+            e.held[buffer] = name + f"[turn]{self._one_lane}" * is_row
+        for buffer in teams.scratch:
+            name, unit = e.fresh("scratch"), 16 // buffer.dtype.itemsize
+            length = max(ceil_divide(buffer.size, unit), 1) * unit
+            declared = f"__align__(16) {stored_type(buffer.dtype)} {name}"
+            if teams.size == 1:
+                e.line(f"{declared}[{length}];")
+            else:
+                e.line(f"__shared__ {declared}[{teams.count}][{length}];")
+            e.local[buffer] = name if teams.size == 1 else f"{name}[{self._number}]"
+
+    def _row(self, at: str) -> None:
+        self._e.know({self._kernel.row: at})
+        if self._teams.size == 1:
+            self._e.across_threads = self._kernel.row
+        self._run(self._kernel.sweeps)
+
+    def _run(self, sweeps: Sequence[Sweep], span: Span | None = None) -> None:
+        e, teams = self._e, self._teams
+        for sweep in sweeps:
+            team, e.shares_reductions = self._team, sweep in teams.shared
+            lanes, turns = teams.lanes, teams.turns
+            if sweep not in teams.unrolled:
+                lanes, turns = lanes_for(sweep, teams.most_lanes(sweep)), 0
+            if e.shares_reductions:
+                team = replace(team, rank=f"({team.rank} / {WARP})", count=teams.size // WARP)
+            with e.block():
+                SweepWriter(e, sweep, team, lanes, span, turns, self._partials).write()
+            if team.barrier:
+                e.line(team.barrier)
+
+    def _chunk(self, at: str, strips: Size) -> None:
+        """A block takes a chunk, or a strip of its columns. Its teams take turns at the rows."""
+        e, kernel, teams = self._e, self._kernel, self._teams
+        if kernel.by_columns:
+            strip = f"(I)((U){at} % (U){e.size(strips)}) * {teams.size}"
+            self._team = Team(e.let("I", f"{strip} + {self._team.rank}"), strips * teams.size)
+            at = e.let("I", f"(U){at} / (U){e.size(strips)}")
+        e.know({CHUNK: at})
+        names = {store: self._start(store) for store in teams.partials}
+        self._run([x for x in kernel.prologue if x.stores[0].buffer not in self._partials])
+        length = kernel.rows_per_chunk
+        start = e.let("I", f"{at} * {e.size(length)}")
+        stop = e.let("I", f"op_minimum<I>({start} + {e.size(length)}, {e.size(kernel.row.extent)})")
+        if teams.is_flat:
+            self._run(kernel.sweeps, Span(start, stop, length))
+        else:
+            turns, unrolled = ceil_divide(length, teams.count), 2 if kernel.by_columns else 1
+            with e.loop(
+                f"{start} + {self._number}", stop, str(teams.count), turns, unrolled
+            ) as row:
+                self._row(row)
+        for store, name in names.items():
+            self._finish(store, name)
+
+    def _start(self, store: Store) -> str:
+        """The name of the registers for a partial result."""
+        assert store.combiner
+        e, teams, name = self._e, self._teams, self._e.fresh("partial")
+        is_total, terms = store.index == CHUNK.index, self._kernel.rows_per_chunk
+        if is_total and not teams.is_flat:
+            terms *= count_of(next(x for x in self._kernel.sweeps if store in x.stores).variables)
+        threads = teams.count * (teams.size if is_total else 1)
+        dtype = running_dtype(store, ceil_divide(terms, threads))
+        first = e.start(store.combiner, dtype)
+        if is_total:
+            self._partials[store.buffer] = Running(first, dtype)
+            return first
+        e.line(f"{type_of(dtype)} {name}[{teams.turns}][{teams.lanes}];")
+        each = f"{name}[k / {teams.lanes}][k % {teams.lanes}]"
+        e.line(f"LANES({teams.turns * teams.lanes}) {each} = {first};")
+        self._partials[store.buffer] = Running(f"{name}[turn]{self._one_lane}", dtype)
+        return name
+
+    def _finish(self, store: Store, name: str) -> None:
+        """Combine the teams' partial results, and store them."""
+        assert store.combiner
+        e, teams, dtype = self._e, self._teams, self._partials[store.buffer].dtype
+        if store.index == CHUNK.index:
+            total = e.let("auto", across(teams.size * teams.count, store.combiner, dtype, name))
+            e.line(f"if (threadIdx.x == 0) {e.element(store.buffer, store.index, True)} = {total};")
+            return
+        column, combine = Var(teams.width), combining(store.combiner, dtype)
+        e.line("#pragma unroll")
+        with e.block(f"for (int turn = 0; turn < {teams.turns}; ++turn)", teams.turns):
+            if teams.count > 1:
+                e.line(f"across_teams<{teams.size}, {teams.count}>({name}[turn], {combine});")
+            first = e.let("I", f"({self._team.rank} + turn * {teams.size}) * {teams.lanes}")
+            with e.block(f"if ({self._number} == 0 && {first} < {e.size(teams.width)})"):
+                e.know({column: f"({first} + k)" if teams.lanes > 1 else first})
+                e.lanes = Lanes(column, teams.lanes) if teams.lanes > 1 else None
+                whole = Store(store.buffer, Index({CHUNK: teams.width, column: 1}), store.value)
+                write_store(e, whole, self._partials[store.buffer].name)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ....framework.types.dtypes import DType
 
-STREAMS = 4
+STREAMS = 8
 
+DeviceArray: TypeAlias = Any  # a cupy.ndarray
 Extent: TypeAlias = tuple[int, int]  # a first address, and the one after the last
 
 
@@ -46,6 +47,46 @@ class Gemm:
     k: int
     batch: int
     tf32: bool
+    bias: int = 0  # the address of `m` values that are added to each column, if there are any
+    activation: str = ""  # "relu" or "gelu", after the bias
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An array as cuDNN takes it, with strides in elements."""
+
+    name: str
+    dtype: DType
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    is_result: bool
+
+
+@dataclass(frozen=True)
+class Convolving:
+    """It ties together the tensors `image`, `weight` and `result`, and gives any one of them."""
+
+    stride: tuple[int, ...]
+    padding: tuple[tuple[int, int], ...]
+    dilation: tuple[int, ...]
+    tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Attending:
+    """Attention, or its adjoints if there is a `cotangent` among the tensors."""
+
+    scale: float
+    is_causal: bool
+
+
+@dataclass(frozen=True)
+class Neural:
+    """A call of cuDNN."""
+
+    operation: Convolving | Attending
+    tensors: tuple[Tensor, ...]
+    addresses: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -63,7 +104,7 @@ class Clear:
     size: int
 
 
-Call: TypeAlias = Launch | Gemm | Copy | Clear
+Call: TypeAlias = Launch | Gemm | Neural | Copy | Clear
 
 
 @dataclass(frozen=True)
@@ -80,6 +121,7 @@ class Node:
     call: Call
     stream: int
     waits: tuple[int, ...]
+    early: bool = False  # It may be launched while the one before runs, since its code waits.
 
 
 def copy_task(target: int, source: int, size: int) -> Task:
@@ -89,8 +131,7 @@ def copy_task(target: int, source: int, size: int) -> Task:
 def overlapped(tasks: Sequence[Task]) -> list[Node]:
     """Deal tasks out to streams, keeping any two in order if one writes what the other uses.
 
-    It goes by addresses, since buffers share the arena. Products stay on stream 0, with cuBLAS's
-    one workspace.
+    It goes by addresses, since buffers share the arena.
     """
     extents = (extent for task in tasks for extent in (*task.reads, *task.writes))
     edges = sorted({address for extent in extents for address in extent})
@@ -107,9 +148,9 @@ def overlapped(tasks: Sequence[Task]) -> list[Node]:
         needs = np.hstack([np.full((STREAMS, 1), -1), *earlier]).max(1).tolist()
         continued = [s for s in range(STREAMS) if needs[s] == tails[s] >= 0]
         stream = max(continued, key=tails.__getitem__, default=tails.index(min(tails)))
-        stream = 0 if isinstance(task.call, Gemm) else stream
         waits = tuple(need for s, need in enumerate(needs) if s != stream and need >= 0)
-        nodes.append(Node(task.call, stream, waits))
+        early = tails[stream] >= 0 and isinstance(tasks[tails[stream]].call, Launch | Gemm)
+        nodes.append(Node(task.call, stream, waits, early and not waits))
         tails[stream] = number
         for cells in writes:
             wrote[stream, cells] = number

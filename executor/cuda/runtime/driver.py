@@ -1,4 +1,4 @@
-"""Every call to CuPy, NVRTC, cuBLAS and NCCL. The rest knows only addresses and calls.
+"""One GPU, through CuPy and NVIDIA's driver. The rest knows only addresses and calls.
 
 All work goes to CuPy's current stream, and a run waits for it before it returns. So arrays that
 callers lend or get, and CuPy's memory pool, need no ordering beyond that stream's own.
@@ -8,106 +8,33 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
-import importlib
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from ctypes import c_int, c_int64, c_size_t, c_void_p
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ....framework.errors import DeviceError
 from ....framework.runtime.job import current_job
 from ....framework.types.dtypes import UINT8, Array, DType
-from ...cache import DiskCache, cache_folder
-from ..codegen.prelude import module_text
-from .calls import STREAMS, Call, Clear, Copy, Gemm, Launch, Node
+from ..untried import not_asked_for
+from . import cublas
+from .calls import STREAMS, Clear, Copy, DeviceArray, Gemm, Launch, Neural, Node
+from .cudnn import Cudnn
+from .libraries import bindings, import_cupy
+from .nccl import Nccl
+from .nvrtc import compile_kernels
 
-DeviceArray: TypeAlias = Any  # a cupy.ndarray
-
-INSTALL = 'run pip install ".[cuda]" in the folder of opgraph\'s source'
-# Contracted multiplications would let one value differ between two kernels that compute it.
-NVRTC_OPTIONS = (
-    "--std=c++17",
-    "--disable-warnings",
-    "--fmad=false",
-    "--ftz=false",
-    "--prec-div=true",
-    "--prec-sqrt=true",
-)
 ALIGNMENT = 16  # what a kernel's widest access needs
-CUBLAS_WORKSPACE = 32 << 20  # what cuBLAS asks for on Hopper
-
-# From cublas_api.h, library_types.h and driver_types.h.
-DATA_TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}
-COMPUTE_32F, COMPUTE_64F, COMPUTE_32F_FAST_TF32 = 68, 70, 77
-GEMM_DEFAULT = -1
-DISALLOW_REDUCED_PRECISION_REDUCTION = 16
-ERROR_NO_DEVICE = 100
-NCCL_UNIQUE_ID_BYTES = 128  # from nccl.h
-
-_SHAPE = [c_void_p, c_int, c_int, c_int64, c_int64, c_int64]  # handle, transa, transb, m, n, k
-_MATRIX = [c_void_p, c_int, c_int64]  # address, type, leading dimension
-_BATCH = [*_MATRIX, c_int64]  # and stride
-CUBLAS_SIGNATURES = {
-    "cublasCreate_v2": [c_void_p],
-    "cublasSetStream_v2": [c_void_p, c_void_p],
-    "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],
-    "cublasSetMathMode": [c_void_p, c_int],
-    "cublasGemmEx_64": [*_SHAPE, c_void_p, *_MATRIX * 2, c_void_p, *_MATRIX, c_int, c_int],
-    "cublasGemmStridedBatchedEx_64": [
-        *(*_SHAPE, c_void_p, *_BATCH * 2, c_void_p, *_BATCH),
-        *(c_int64, c_int, c_int),
-    ],
-}
+ERROR_NO_DEVICE = 100  # from driver_types.h
+EARLY_STARTS = 90  # the first compute capability on which a kernel may start before the last ends
 
 
-def import_cupy() -> Any:
-    try:
-        return importlib.import_module("cupy")
-    except ImportError as error:
-        cause = str(error).strip().splitlines()[0]
-        raise DeviceError(f"CUDAPlace needs CuPy ({cause}); {INSTALL}") from error
-
-
-def load_library(name: str) -> str:
-    """The path of one of NVIDIA's libraries, found and loaded as CuPy does it."""
-    pathfinder = importlib.import_module("cuda.pathfinder")
-    try:
-        return pathfinder.load_nvidia_dynamic_lib(name).abs_path
-    except pathfinder.DynamicLibNotFoundError as error:
-        raise DeviceError(f"CUDAPlace needs NVIDIA's library {name}; {INSTALL}") from error
-
-
-def compile_ptx(text: str, architecture: str) -> str:
-    import_cupy()
-    load_library("nvrtc")
-    return compile_module(text, architecture, ptx=True).decode()
-
-
-def compile_module(text: str, architecture: str, ptx: bool = False) -> bytes:
-    """A cubin or PTX. It needs no GPU. CuPy's own functions would flush subnormals to zero."""
-    nvrtc = import_cupy().cuda.nvrtc
-    program = nvrtc.createProgram(text, "kernels.cu", (), ())
-    try:
-        nvrtc.compileProgram(program, (f"--gpu-architecture={architecture}", *NVRTC_OPTIONS))
-        return nvrtc.getPTX(program) if ptx else nvrtc.getCUBIN(program)
-    except nvrtc.NVRTCError as error:
-        log = nvrtc.getProgramLog(program)
-        raise DeviceError(f"NVRTC cannot compile for {architecture}: {error}\n{log}") from error
-    finally:
-        nvrtc.destroyProgram(program)
-
-
-def open_cublas() -> ctypes.CDLL:
-    library = ctypes.CDLL(load_library("cublas"))
-    for name, types in CUBLAS_SIGNATURES.items():
-        getattr(library, name).argtypes = types
-    library.cublasGetStatusString.restype = ctypes.c_char_p
-    return library
+class Graph(NamedTuple):
+    captured: Any
+    needs: object  # what its calls point into
 
 
 @functools.cache
@@ -127,7 +54,6 @@ def open_driver(device: int) -> Driver:
             f"there is no GPU number {device}: this process sees {count}, numbered from 0; "
             "check CUDA_VISIBLE_DEVICES, or use CPUPlace()"
         )
-    load_library("nvrtc")
     if (own := device or current_job().local_rank % count) != device:  # 0 means the rank's own.
         return open_driver(own)
     return Driver(cupy, device)
@@ -139,33 +65,42 @@ class Driver:
     def __init__(self, cupy: Any, device: int) -> None:
         self.xp, self.device = cupy, device
         self._cuda, self._runtime = cupy.cuda, cupy.cuda.runtime
+        self._api = bindings("cuda.bindings.driver", "cuda-bindings")
         self._lock = threading.RLock()
         self._kernels: dict[str, Any] = {}
         self._nccl: Nccl | None = None
-        self._cache = DiskCache(cache_folder())
         with self.active():
-            self._architecture = f"sm_{self._cuda.Device(device).compute_capability}"
-            # These only ever capture.
+            self.capability = int(self._cuda.Device(device).compute_capability)
+            # These only ever capture. The libraries' calls on each share a workspace.
             self._streams = [self._cuda.Stream(non_blocking=True) for _ in range(STREAMS)]
-            self._workspace = self.empty((CUBLAS_WORKSPACE,), UINT8)
-            self._library, self._handle = open_cublas(), c_void_p()
-            self._cublas("cublasCreate_v2", ctypes.byref(self._handle))
-            self._cublas("cublasSetMathMode", self._handle, DISALLOW_REDUCED_PRECISION_REDUCTION)
-            # In this order, since setting the stream resets the workspace.
-            self._cublas("cublasSetStream_v2", self._handle, self._streams[0].ptr)
-            address = self.address(self._workspace)
-            self._cublas("cublasSetWorkspace_v2", self._handle, address, CUBLAS_WORKSPACE)
+            self._workspaces = [self.empty((0,), UINT8)] * STREAMS
+
+    @functools.cached_property
+    def _cublas(self) -> cublas.Cublas:
+        return cublas.Cublas()
+
+    @functools.cached_property
+    def _cudnn(self) -> Cudnn:
+        return Cudnn()
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """One thread at a time, with this GPU as the current one."""
+        """One thread at a time, with this GPU as the current one.
+
+        A thread that had no GPU keeps this one. Going back to number 0 would make a context there.
+        """
+        _, before = self._api.cuCtxGetCurrent()
         try:
-            with self._lock, self._cuda.Device(self.device):
+            with self._lock:
+                self._runtime.setDevice(self.device)
                 yield
         except self._cuda.memory.OutOfMemoryError as error:
             raise DeviceError(f"GPU {self.device}: {error} Use a smaller batch.") from error
         except (self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError) as error:
             raise DeviceError(f"GPU {self.device} failed: {error}") from error
+        finally:
+            if int(before):
+                self._api.cuCtxSetCurrent(before)
 
     # Memory
 
@@ -211,30 +146,36 @@ class Driver:
     # Work
 
     def load(self, texts: Iterable[str]) -> None:
-        """Compile the kernels that are new, as one module."""
+        """Compile the kernels that are new."""
         if new := [text for text in dict.fromkeys(texts) if text not in self._kernels]:
-            text, names = module_text(new)
-            parts = (text, self._architecture, NVRTC_OPTIONS, self._cuda.nvrtc.getVersion())
-            key = hashlib.sha256(repr(parts).encode()).hexdigest()
-            if (cubin := self._cache.get(key)) is None:
-                self._cache.put(key, cubin := compile_module(text, self._architecture))
-            module = self._cuda.Module()
-            module.load(cubin)
-            self._kernels.update(zip(new, map(module.get_function, names), strict=True))
+            for cubin, names in compile_kernels(new, f"sm_{self.capability}"):
+                (module := self._cuda.Module()).load(cubin)
+                self._kernels |= {text: module.get_function(name) for text, name in names.items()}
 
-    def capture(self, nodes: Sequence[Node]) -> Any:
+    def capture(self, nodes: Sequence[Node]) -> Graph:
         """A CUDA graph. Its kernels must have been loaded."""
+        prepared = {x.call: self._prepare(x) for x in nodes if isinstance(x.call, Gemm | Neural)}
         origin = self._streams[0]
         origin.begin_capture()
         try:
-            self._issue_all(nodes)
+            self._issue_all(nodes, prepared)
         except BaseException:
             with suppress(self._runtime.CUDARuntimeError):
                 origin.end_capture()
             raise
-        return origin.end_capture()
+        return Graph(origin.end_capture(), (prepared, *self._workspaces))
 
-    def _issue_all(self, nodes: Sequence[Node]) -> None:
+    def _prepare(self, node: Node) -> Any:
+        """Do what a library's call needs, and a capture forbids."""
+        if isinstance(node.call, Neural):
+            size = (found := self._cudnn.prepare(node.call)).get_workspace_size()
+        else:
+            size, found = cublas.WORKSPACE, self._cublas
+        if size > self._workspaces[node.stream].size:
+            self._workspaces[node.stream] = self.empty((size,), UINT8)
+        return found
+
+    def _issue_all(self, nodes: Sequence[Node], prepared: dict[Any, Any]) -> None:
         """Other streams join the capture by waiting for an event of it, and must be waited for."""
 
         def mark(stream: Any) -> Any:
@@ -249,49 +190,43 @@ class Driver:
             stream = self._streams[node.stream]
             for earlier in node.waits:
                 stream.wait_event(events[earlier])
-            self._issue(node.call, stream)
+            self._issue(node, stream.ptr, prepared)
             if number in awaited:
                 events[number] = mark(stream)
         for stream in others:
             origin.wait_event(mark(stream))
 
-    def _issue(self, call: Call, stream: Any) -> None:
-        match call:
+    def _issue(self, node: Node, stream: int, prepared: dict[Any, Any]) -> None:
+        workspace = self.address(self._workspaces[node.stream])
+        match call := node.call:
             case Launch():
-                arguments = tuple(map(np.int64, call.arguments))
-                self._kernels[call.text]((call.blocks,), (call.threads,), arguments, stream=stream)
+                is_offered = self.capability >= EARLY_STARTS and not not_asked_for("early")
+                self._start(call, stream, node.early and is_offered)
             case Copy():
                 kind = self._runtime.memcpyDefault
-                self._runtime.memcpyAsync(call.target, call.source, call.size, kind, stream.ptr)
+                self._runtime.memcpyAsync(call.target, call.source, call.size, kind, stream)
             case Clear():
-                self._runtime.memsetAsync(call.target, 0, call.size, stream.ptr)
+                self._runtime.memsetAsync(call.target, 0, call.size, stream)
             case Gemm():
-                self._gemm(call)
+                self._cublas.multiply(call, workspace, stream)
+            case Neural():
+                self._cudnn.issue(prepared[call], call, workspace, stream)
 
-    def _gemm(self, call: Gemm) -> None:
-        """On stream 0. cuBLAS reads alpha and beta during the call, in the type of the sum."""
-        double, batched = call.c.dtype.name == "float64", call.batch > 1
-        tf32 = call.tf32 and call.a.dtype.name == "float32"
-        compute = COMPUTE_64F if double else COMPUTE_32F_FAST_TF32 if tf32 else COMPUTE_32F
-        alpha, beta = map(ctypes.c_double if double else ctypes.c_float, (1, 0))
-        a, b, c = (
-            (x.address, DATA_TYPES[x.dtype.name], x.leading, *[x.stride] * batched)
-            for x in (call.a, call.b, call.c)
-        )
-        self._cublas(
-            "cublasGemmStridedBatchedEx_64" if batched else "cublasGemmEx_64",
-            *(self._handle, int(call.a.transposed), int(call.b.transposed), call.m, call.n, call.k),
-            *(ctypes.byref(alpha), *a, *b, ctypes.byref(beta), *c),
-            *(*[call.batch] * batched, compute, GEMM_DEFAULT),
-        )
+    def _start(self, call: Launch, stream: int, early: bool) -> None:
+        api, ids = self._api, self._api.CUlaunchAttributeID
+        config, attribute = api.CUlaunchConfig(), api.CUlaunchAttribute()
+        attribute.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        config.gridDimX, config.blockDimX = call.blocks, call.threads
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        config.hStream, config.attrs, config.numAttrs = stream, [attribute], int(early)
+        arguments = call.arguments, (ctypes.c_int64,) * len(call.arguments)
+        (status,) = api.cuLaunchKernelEx(config, self._kernels[call.text].ptr, arguments, 0)
+        if status:
+            raise DeviceError(f"GPU {self.device} cannot launch a kernel: {status.name}")
 
-    def _cublas(self, name: str, *arguments: Any) -> None:
-        if status := getattr(self._library, name)(*arguments):
-            cause = self._library.cublasGetStatusString(status).decode()
-            raise DeviceError(f"{name} failed on GPU {self.device}: {cause}")
-
-    def launch(self, graph: Any) -> None:
-        graph.launch()
+    def launch(self, graph: Graph) -> None:
+        graph.captured.launch()
 
     def synchronize(self) -> None:
         self.finish_collectives()
@@ -308,53 +243,3 @@ class Driver:
         """Make later work wait for them."""
         if self._nccl:
             self._cuda.get_current_stream().wait_event(self._nccl.stream.record())
-
-
-class Nccl:
-    """What `Mpi` does, for arrays on a GPU. Each call is only started, on a stream of its own."""
-
-    def __init__(
-        self, cupy: Any, rank: int, size: int, from_first: Callable[[Array], Array]
-    ) -> None:
-        self._cuda, self._nccl = cupy.cuda, importlib.import_module("cupy.cuda.nccl")
-        if not self._nccl.available:
-            raise DeviceError(f"ranks on GPUs need NVIDIA's library NCCL; {INSTALL}")
-        self.stream = self._cuda.Stream(non_blocking=True)
-        key = bytes(NCCL_UNIQUE_ID_BYTES) if rank else self._nccl.get_unique_id()
-        key = from_first(np.frombuffer(key, UINT8)).tobytes()
-        try:
-            self._link = self._nccl.NcclCommunicator(size, key, rank)
-        except self._nccl.NcclError as error:
-            raise DeviceError(
-                f"NCCL cannot join the {size} ranks, each of which needs a GPU of its own: {error}"
-            ) from error
-
-    def _begin(self) -> int:
-        self.stream.wait_event(self._cuda.get_current_stream().record())
-        return self.stream.ptr
-
-    def _sum_of(self, x: DeviceArray) -> tuple[int, int]:
-        return getattr(self._nccl, f"NCCL_{x.dtype.name.upper()}"), self._nccl.NCCL_SUM
-
-    def all_reduce(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
-        self._link.allReduce(x.data.ptr, out.data.ptr, x.size, *self._sum_of(x), self._begin())
-
-    def reduce_scatter(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
-        ends = x.data.ptr, out.data.ptr
-        self._link.reduceScatter(*ends, out.size, *self._sum_of(x), self._begin())
-
-    def broadcast(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int], src: int) -> None:
-        ends = x.data.ptr, out.data.ptr
-        self._link.broadcast(*ends, x.nbytes, self._nccl.NCCL_UINT8, src, self._begin())
-
-    def all_gather(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
-        """NCCL gathers only equal parts. Others are a group of broadcasts."""
-        source, target, stream = x.data.ptr, out.data.ptr, self._begin()
-        if len(set(counts)) == 1:
-            return self._link.allGather(source, target, x.nbytes, self._nccl.NCCL_UINT8, stream)
-        self._nccl.groupStart()
-        for rank, size in enumerate(count * x.itemsize for count in counts):
-            if size:
-                self._link.broadcast(source, target, size, self._nccl.NCCL_UINT8, rank, stream)
-            target += size
-        self._nccl.groupEnd()

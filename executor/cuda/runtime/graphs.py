@@ -20,10 +20,11 @@ from ....framework.types.dtypes import Array
 from ...cache import Recent
 from ...execution import FAILURE, Execution, LateChecks
 from ...schedule import Edge, Jump, JumpUnless
-from ..codegen.assembler import Assembly, Evaluate, evaluator
+from ..codegen.assembler import Assembly, evaluator
 from ..codegen.emitter import FAILED
+from ..codegen.neural import Evaluate
 from ..reference import DeviceRun, has_gpu_kernel, start_collective
-from .calls import Launch, Task, overlapped
+from .calls import Clear, Launch, Task, overlapped
 from .driver import DeviceArray
 from .storage import allocate
 from .workspace import Workspace
@@ -99,8 +100,25 @@ class DeviceExecution(Execution):
         if single and isinstance(jump := steps[start], Jump):
             return None, jump.to
         tasks, stop = self._tasks(start, start + 1 if single else len(steps), evaluator(self.sizes))
+        if self._assembly.undo and stop < len(steps):
+            tasks.append(Task(Clear(self._workspace.unreached.ctypes.data + stop, 1), [], []))
+        return self._graph(tasks), stop
+
+    def _graph(self, tasks: list[Task]) -> Any:
         self._driver.load(task.call.text for task in tasks if isinstance(task.call, Launch))
-        return self._driver.capture(overlapped(tasks)) if tasks else None, stop
+        return self._driver.capture(overlapped(tasks)) if tasks else None
+
+    def undo(self, ended: bool) -> None:
+        """Put back the state that a failed run has written early. All its work must be done."""
+        assembly, value = self._assembly, evaluator(self.sizes)
+        stops = np.flatnonzero(self._workspace.unreached == 0)
+        reached = len(assembly.steps) if ended else stops.max(initial=0)
+        due = (step for step in assembly.undo if assembly.due_from(step) < reached)
+        if graph := self._graph(
+            [x for step in due for x in assembly.tasks(step, value, self._addresses)]
+        ):
+            self._driver.launch(graph)
+            self._driver.synchronize()
 
     def _tasks(self, at: int, end: int, value: Evaluate) -> tuple[list[Task], int]:
         """The tasks of the steps from `at` to `end`, or to one that needs the host, and where."""

@@ -55,6 +55,7 @@ def replica_of(driver: Driver, scope: Scope, state: State) -> Replica:
                 driver.download(target, address)
 
         replica = scope.replicas[state.name] = Replica(driver, array, address, read_into)
+        scope.version += 1  # Plans on another GPU may know the address of the one before.
     if replica.behind:
         driver.upload(replica.address, scope.storage(state))
         replica.behind = False
@@ -77,6 +78,17 @@ def borrowed_feeds(driver: Driver, feed: Mapping[Any, Any]) -> dict[Any, DeviceA
         except (BufferError, RuntimeError, TypeError, ValueError) as error:
             raise FeedError(f"the feed for {key} cannot be shared by DLPack: {error}") from error
     return found
+
+
+def stand_ins(driver: Driver, feed: Mapping[Any, Any]) -> dict[Any, Any]:
+    """The feed, with an array of the same shape and dtype for each that is on the device."""
+    with driver.active():
+        lent = borrowed_feeds(driver, feed)
+    return {**feed, **{key: stand_in(x) for key, x in lent.items()}}
+
+
+def stand_in(x: DeviceArray) -> Array:
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
 
 
 def on_host(driver: Driver, feed: Mapping[Any, Any]) -> dict[Any, Any]:

@@ -18,6 +18,9 @@ from .driver import Driver
 from .storage import allocate, to_device
 
 ALIGNMENT = 256  # cuBLAS picks its kernels by the alignment of addresses, up to this.
+UNSHARED = (
+    1 << 20
+)  # Smaller buffers share no bytes, which would keep small kernels from overlapping.
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +52,9 @@ def lay_out(assembly: Assembly, sizes: Mapping[str, int], staged: Collection[Buf
 
     sent = append([*(b for b in program.inputs if b in staged), program.key, FAILED], 0)
     received = append([b for b in program.outputs if b in staged], sent)
-    placed, arena = place_buffers(assembly.lifetimes, room_for(assembly.lifetimes))
+    rooms, always = room_for(assembly.lifetimes), (0, len(assembly.steps) + len(assembly.undo))
+    lives = {b: always if size <= UNSHARED else assembly.lifetimes[b] for b, size in rooms.items()}
+    placed, arena = place_buffers(lives, rooms)
     offsets.update((buffer, received + offset) for buffer, offset in placed.items())
     return Layout(known, offsets, sent, received, received + arena)
 
@@ -65,6 +70,8 @@ class Workspace:
         self._literals = {b: to_device(driver, b.array) for b in used if b.array is not None}
         self._block, self._capacity = None, 0
         self._outbox = self._inbox = np.empty(0, UINT8)
+        # For each position, 0 once a graph that ends there has run. The undo steps go by it.
+        self.unreached = driver.pinned(len(assembly.steps)) if assembly.undo else np.empty(0, UINT8)
         self.bases = (0, 0, 0)  # the addresses of the block, the outbox and the inbox
 
     def use(self, layout: Layout) -> None:

@@ -129,7 +129,7 @@ def test_each_reason_is_given(program, words):
 
 
 def test_only_a_library_keeps_a_product_from_its_activation(program):
-    y = og.relu(x(256, 256) @ x(256, 16))
+    y = og.relu(x(256, 256) @ x(256, 32))
     assert "cuBLAS computes that product" in reasons(program, y, "cuda")
     assert "computes that product" not in reasons(program, y)
 

@@ -95,7 +95,6 @@ def test_a_step_in_test_mode_writes_no_state(opgraph):
         ("--stage ptx", "the device cpu has no stage ptx; use --device cuda"),
         ("--stage llvm --device cuda", "use --device cpu"),
         ("--stage loops --device tpu", "must be cpu, cuda or cuda:N"),
-        ("--device cuda", "chooses the device for --stage"),
     ],
 )
 def test_a_stage_needs_its_device(opgraph, options, words):

@@ -7,33 +7,28 @@ from typing import ClassVar
 
 from .....compiler.ir.index import ZERO, Var, count_of
 from .....compiler.ir.loops import ClaimedKernel, Sweep
+from .....compiler.ir.terms import multiply, subtract
 from .....framework.types.dims import Size
 from ..emitter import Emitter
 from ..functions.exponential import exp_up_to_one
-from ..functions.terms import multiply, subtract
 from ..llvm import Value
 from ..strips import ROWS
 from ..sweeps import ANY_EXTENT, emit_sweep
-from .blocks import NOTHING, Blocks, Loops, Matrix, put
+from .blocks import NOTHING, BlockLoops, Blocks, Matrix, put
 
 
 @dataclass(frozen=True, eq=False)
-class AttendAdjoints(Loops):
+class AttendAdjoints(BlockLoops):
     """The gradients of `Attend`. Each `part` takes some blocks of a group's queries.
 
-    More operands: `cotangent`, `shift`, `share`, and `mean`, which is `cotangent . out`.
     Results: `for_query`, optionally `for_bias`, and each part's `for_key` and `for_value`. Those
     two are row-major, with `ROWS` rows to spare and whole panels of columns.
     """
 
     name: ClassVar[str] = "attention's adjoints"
+    products: ClassVar[tuple[int, int]] = (3, 2)
     most_queries: ClassVar[int] = 32 * ROWS
     part: Var
-
-    @property
-    def operations(self) -> Size:
-        features = 3 * self.feature.extent + 2 * self.value_feature.extent
-        return 2 * count_of([self.group, self.query, self.key]) * features
 
     def emit(self, emitter: Emitter, kernel: ClaimedKernel) -> Size:
         _Backward(emitter, self, kernel).emit()
@@ -112,9 +107,7 @@ class _Backward(Blocks):
         weight = multiply(
             exp_up_to_one(subtract(self.score(first), given["shift"])), given["share"]
         )
-        for_score = self.if_visible(
-            multiply(weight, subtract(self.dropped(second), given["mean"])), 0
-        )
+        for_score = self.for_score(weight, second)
         stores = [put(first, self.dropped(weight)), put(second, for_score)]
         if "for_bias" in self.results:
             stores.append(put(self.results["for_bias"], for_score))

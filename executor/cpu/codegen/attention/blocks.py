@@ -16,10 +16,10 @@ from .....compiler.ir.index import ZERO, Index, Var
 from .....compiler.ir.loops import TILE, Buffer, ClaimedKernel, Kind, Store, Sweep
 from .....framework.lowering import Combiner
 from .....framework.types import dims
-from .....framework.types.dims import Shape, Size, ceil_divide
+from .....framework.types.dims import Size, ceil_divide
 from .....framework.types.dtypes import FLOAT32, INT64
+from ....attention import Loops, Scoring
 from ..emitter import Emitter
-from ..functions.terms import add, multiply, where
 from ..llvm import Value, constant
 from ..strips import ROWS, Strip
 from ..sweeps import Span, emit_sweep
@@ -29,19 +29,8 @@ NOTHING = expr.number(0, FLOAT32)
 
 
 @dataclass(frozen=True, eq=False)
-class Loops:
-    """The variables in which the operands and the results of both kernels are given."""
-
+class BlockLoops(Loops):
     most_queries: ClassVar[int]  # of a block. They pay for packing the keys.
-    group: Var
-    query: Var
-    key: Var
-    feature: Var
-    value_feature: Var
-
-    @property
-    def extents(self) -> Shape:
-        return tuple(var.extent for var in (self.group, self.query, self.key, self.feature))
 
     @property
     def height(self) -> Size:
@@ -83,8 +72,8 @@ def put(place: Read, value: Expr, combiner: Combiner | None = None) -> Store:
     return Store(place.source, place.at[0], value, combiner)
 
 
-class Blocks:
-    def __init__(self, e: Emitter, loops: Loops, kernel: ClaimedKernel, per_key: int) -> None:
+class Blocks(Scoring):
+    def __init__(self, e: Emitter, loops: BlockLoops, kernel: ClaimedKernel, per_key: int) -> None:
         """Each key of a block takes `per_key` floats of scratch."""
         self.e, self.f, self.loops = e, e.f, loops
         self.given, self.results = kernel.operands, kernel.results
@@ -249,13 +238,3 @@ class Blocks:
         corner, place = self.address(b[self.column, ZERO]), self.address(sums[self.row, ZERO])
         depth = self.f.sub(seen[1], seen[0])
         self.multiply(self.address(tile), (stride, 1), depth, b, corner, place, sums.stride)
-
-    def score(self, dot: Expr) -> Expr:
-        score = add(dot, self.given["bias"]) if "bias" in self.given else dot
-        return self.if_visible(score, -math.inf)
-
-    def if_visible(self, x: Expr, otherwise: float) -> Expr:
-        return where(self.given["visible"], x, otherwise) if "visible" in self.given else x
-
-    def dropped(self, x: Expr) -> Expr:
-        return multiply(x, self.given["dropout"]) if "dropout" in self.given else x

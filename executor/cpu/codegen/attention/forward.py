@@ -8,35 +8,26 @@ from typing import ClassVar
 
 from .....compiler.ir import expr
 from .....compiler.ir.expr import Expr, Rewriter
-from .....compiler.ir.index import Var, count_of
+from .....compiler.ir.index import Var
 from .....compiler.ir.loops import ClaimedKernel, Sweep
+from .....compiler.ir.terms import divide, equal, multiply, subtract, where
 from .....framework.types.dims import Size
 from .....framework.types.dtypes import FLOAT32
 from ..emitter import Emitter
 from ..functions.exponential import exp_up_to_one
-from ..functions.terms import divide, equal, multiply, subtract, where
 from ..llvm import Value
 from ..strips import ROWS
 from ..sweeps import emit_sweep
-from .blocks import NOTHING, Blocks, Loops, Matrix, put, scratch
+from .blocks import NOTHING, BlockLoops, Blocks, Matrix, put, scratch
 
 
 @dataclass(frozen=True, eq=False)
-class Attend(Loops):
-    """For each group (a head of an example), the softmax-weighted sum of the values.
-
-    Operands: `query` (scaled), `key`, `value`; `first` and `last`, between which a query's keys
-    lie; and optionally `bias`, `visible` and `dropout`, for each query and key.
-    Results: `out`, and for each query the `shift` and the `share` that make weights of its scores.
-    """
+class Attend(BlockLoops):
+    """For each group (a head of an example), the softmax-weighted sum of the values."""
 
     name: ClassVar[str] = "attention"
+    products: ClassVar[tuple[int, int]] = (1, 1)
     most_queries: ClassVar[int] = 96 * ROWS
-
-    @property
-    def operations(self) -> Size:
-        features = self.feature.extent + self.value_feature.extent
-        return 2 * count_of([self.group, self.query, self.key]) * features
 
     def emit(self, emitter: Emitter, kernel: ClaimedKernel) -> Size:
         _Forward(emitter, self, kernel).emit()

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from .....compiler.ir.expr import Apply, Expr, apply, cast, number
-from .....framework.types.dtypes import FLOAT32, FLOAT64, is_float
-from . import exponential, trigonometry
-from .terms import (
+from .....compiler.ir.terms import (
     absolute,
     add,
     bits,
@@ -28,6 +26,8 @@ from .terms import (
     where,
     with_sign_of,
 )
+from .....framework.types.dtypes import FLOAT32, FLOAT64, is_float
+from . import exponential, trigonometry
 
 
 def _fmod(x: Expr, y: Expr) -> Expr:

@@ -7,8 +7,7 @@ import math
 import numpy as np
 
 from .....compiler.ir.expr import Expr, cast
-from .....framework.types.dtypes import FLOAT32, FLOAT64, INT32
-from .terms import (
+from .....compiler.ir.terms import (
     absolute,
     add,
     at_most,
@@ -36,6 +35,7 @@ from .terms import (
     where,
     with_sign_of,
 )
+from .....framework.types.dtypes import FLOAT32, FLOAT64, INT32
 
 # Each from the constant term up. Those of float32 are minimax fits, and those of float64 Taylor or
 # Chebyshev series.

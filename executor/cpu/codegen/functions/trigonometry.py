@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 
 from .....compiler.ir.expr import Expr, cast, number
-from .....framework.types.dtypes import FLOAT64
-from .terms import (
+from .....compiler.ir.terms import (
     absolute,
     add,
     bits,
@@ -26,6 +25,7 @@ from .terms import (
     where,
     with_sign_of,
 )
+from .....framework.types.dtypes import FLOAT64
 
 LARGEST_ANGLE = 1e6  # Beyond it, the multiples of the parts below are not exact.
 

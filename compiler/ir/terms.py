@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from .....compiler.ir.expr import Expr, apply, cast, number
-from .....framework.types.dtypes import FLOAT32, FLOAT64, INT32, INT64, Number
+from ...framework.types.dtypes import FLOAT32, FLOAT64, INT32, INT64, Number
+from .expr import Expr, apply, cast, number
 
 T = TypeVar("T")
 Term = Expr | Number
