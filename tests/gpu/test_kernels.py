@@ -189,6 +189,11 @@ def test_products_of_thin_and_empty_matrices(fed, agree, sizes):
     agree(x @ y, *og.gradients([x @ y], [x, y], [fed("m", "n", **named)]))
 
 
+def test_a_large_batch_of_products_takes_several_calls(fed, agree, monkeypatch):
+    monkeypatch.setattr(assembler, "MOST_MATRICES", 3)
+    agree(fed(7, 20, 17) @ fed(7, 17, 18))
+
+
 def test_tf32_is_used_only_on_request(program, device):
     x = og.data("x", [256, 256])
     feed, product = {"x": np.eye(256, dtype="float32") * np.float32(1 + 2**-15)}, x @ x

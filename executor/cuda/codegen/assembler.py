@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from ....compiler.ir.index import Index, Var
 from ....compiler.ir.loops import (
@@ -27,6 +28,8 @@ from .neural import CudnnCall, Evaluate, Placed
 from .rows import row_source
 from .sorting import FIRST_RUN, sort_passes, spares_of
 from .teams import with_fitting_scratch
+
+MOST_MATRICES = 65535  # in one call of cuBLASLt
 
 
 class Assembly(Schedule):
@@ -80,8 +83,8 @@ class Assembly(Schedule):
 
         placed = Placed(value, addresses, self._tf32)
         if isinstance(kernel, Contraction):
-            call = _product(kernel, placed)
-            return [task(call, kernel.buffers(), [kernel.epilogue[0].buffer])] if call else []
+            result = kernel.epilogue[0].buffer
+            return [task(x, kernel.buffers(), [result]) for x in _product(kernel, placed)]
         if isinstance(kernel, ClaimedKernel) and isinstance(kernel.template, CudnnCall):
             results = [x.source for x in kernel.results.values()]
             return [
@@ -100,16 +103,16 @@ def is_wide(source: Source, value: Evaluate) -> bool:
     return any(abs(value(size)) >= LARGEST_NARROW for size in source.magnitudes)
 
 
-def _product(kernel: Contraction, placed: Placed) -> Gemm | Clear | None:
+def _product(kernel: Contraction, placed: Placed) -> list[Gemm | Clear]:
     """cuBLAS goes by columns, so it is asked for the transposed result: b' times a'."""
     value, addresses, tf32 = placed
     loops = (kernel.batch, kernel.row, kernel.column, kernel.inner)
     batch, rows, columns, inner = (value(var.extent) for var in loops)
     result = kernel.epilogue[0].buffer
     if not batch * rows * columns:
-        return None
+        return []
     if not inner:
-        return Clear(addresses[result], batch * rows * columns * result.dtype.itemsize)
+        return [Clear(addresses[result], batch * rows * columns * result.dtype.itemsize)]
 
     def matrices(buffer: Buffer, index: Index, down: Var, across: Var) -> Matrices:
         step, leading = (value(index.terms[var]) for var in (down, across))
@@ -121,13 +124,19 @@ def _product(kernel: Contraction, placed: Placed) -> Gemm | Clear | None:
 
     b = Index({kernel.column: kernel.panel_stride, kernel.inner: kernel.inner_stride})
     biases = [addresses[x.source] for x in kernel.epilogue[0].reads if x.source is not kernel.total]
-    return Gemm(
+    operands = (
         matrices(kernel.b, b + kernel.b_start, kernel.column, kernel.inner),
         matrices(kernel.a.source, kernel.a.at[0], kernel.inner, kernel.row),
         Matrices(addresses[result], result.dtype, False, columns, rows * columns),
-        *(columns, rows, inner, batch, tf32, *biases),
-        activation=kernel.activation,
     )
+    calls: list[Gemm | Clear] = []
+    for first in range(0, batch, MOST_MATRICES):
+        x, y, out = (
+            replace(x, address=x.address + first * x.stride * x.dtype.itemsize) for x in operands
+        )
+        sizes = columns, rows, inner, min(batch - first, MOST_MATRICES)
+        calls.append(Gemm(x, y, out, *sizes, tf32, *biases, activation=kernel.activation))
+    return calls
 
 
 def evaluator(sizes: Mapping[str, int]) -> Evaluate:
