@@ -23,10 +23,9 @@ from .codegen.emitter import FAILED
 from .runtime.driver import DeviceArray, Driver
 from .runtime.graphs import DeviceExecution, Graphs
 from .runtime.storage import allocate, borrowed_feeds, on_host, replica_of, stand_in, to_host
-from .runtime.workspace import Layout, Workspace, lay_out
+from .runtime.workspace import UNFINISHED, Layout, Workspace, lay_out
 
 MOST_KEPT = 128  # forms of feed, and sets of graphs
-UNFINISHED = -1  # in the host's copy of the failure flag, until the last graph overwrites it
 
 _Inputs: TypeAlias = dict[Any, Buffer | None]  # by the feed's key, or None if it is not needed
 
@@ -158,7 +157,7 @@ class CUDAPlan(CompiledPlan):
     def _execute(self, execution: DeviceExecution, scope: Scope) -> bool:
         """Tell whether all went well. The last graph makes all updates, so none can be cut off."""
         flag = self._workspace.incoming(FAILED, ())
-        flag[...], self._workspace.unreached[...] = UNFINISHED, 1
+        flag[...] = self._workspace.marks[...] = UNFINISHED
         try:
             execution.run(self.observer)
         finally:

@@ -144,7 +144,8 @@ def test_the_op_table(kind):
             except og.Error:  # The guess does not fit.
                 continue
             fetches = built.outputs + built.differentiate(built.outputs)[1]
-            lines += [f"{key}: {x}" for x in faults(estimates(built.program, fetches, {}, False))]
+            found = estimates(built.program, fetches, {}, compiles=kind == "square")
+            lines += [f"{key}: {x}" for x in faults(found)]
             count += 1
             break
     assert count > 100 and not lines, "\n".join(lines)

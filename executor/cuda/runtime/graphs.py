@@ -24,10 +24,10 @@ from ..codegen.assembler import Assembly, evaluator
 from ..codegen.emitter import FAILED
 from ..codegen.neural import Evaluate
 from ..reference import DeviceRun, has_gpu_kernel, start_collective
-from .calls import Clear, Launch, Task, overlapped
+from .calls import Launch, Task, copy_task, overlapped
 from .driver import DeviceArray
 from .storage import allocate
-from .workspace import Workspace
+from .workspace import UNFINISHED, Workspace
 
 MOST_UNROLLED = 4096  # calls of a loop whose trips all go into the graph around it
 
@@ -101,7 +101,8 @@ class DeviceExecution(Execution):
             return None, jump.to
         tasks, stop = self._tasks(start, start + 1 if single else len(steps), evaluator(self.sizes))
         if self._assembly.undo and stop < len(steps):
-            tasks.append(Task(Clear(self._workspace.unreached.ctypes.data + stop, 1), [], []))
+            mark = self._workspace.marks.ctypes.data + stop
+            tasks.append(copy_task(mark, self._addresses[FAILED], 1))
         return self._graph(tasks), stop
 
     def _graph(self, tasks: list[Task]) -> Any:
@@ -111,7 +112,7 @@ class DeviceExecution(Execution):
     def undo(self, ended: bool) -> None:
         """Put back the state that a failed run has written early. All its work must be done."""
         assembly, value = self._assembly, evaluator(self.sizes)
-        stops = np.flatnonzero(self._workspace.unreached == 0)
+        stops = np.flatnonzero(self._workspace.marks != UNFINISHED)
         reached = len(assembly.steps) if ended else stops.max(initial=0)
         due = (step for step in assembly.undo if assembly.due_from(step) < reached)
         if graph := self._graph(

@@ -18,6 +18,7 @@ from .driver import Driver
 from .storage import allocate, to_device
 
 ALIGNMENT = 256  # cuBLAS picks its kernels by the alignment of addresses, up to this.
+UNFINISHED = -1  # in a host's copy of the failure flag, until a graph overwrites it
 UNSHARED = (
     1 << 20
 )  # Smaller buffers share no bytes, which would keep small kernels from overlapping.
@@ -70,8 +71,10 @@ class Workspace:
         self._literals = {b: to_device(driver, b.array) for b in used if b.array is not None}
         self._block, self._capacity = None, 0
         self._outbox = self._inbox = np.empty(0, UINT8)
-        # For each position, 0 once a graph that ends there has run. The undo steps go by it.
-        self.unreached = driver.pinned(len(assembly.steps)) if assembly.undo else np.empty(0, UINT8)
+        # A graph that ends early copies the failure flag to its position here, for the undo steps.
+        self.marks = (driver.pinned(len(assembly.steps)) if assembly.undo else self._inbox).view(
+            "b"
+        )
         self.bases = (0, 0, 0)  # the addresses of the block, the outbox and the inbox
 
     def use(self, layout: Layout) -> None:
