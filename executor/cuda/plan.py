@@ -63,6 +63,7 @@ class CUDAPlan(CompiledPlan):
             self.assembly = Assembly(self.loops, self.target, tf32)
         self._driver, self._tf32, self._return_numpy = driver, tf32, return_numpy
         self._forms, self._graphs = Recent[_Form](MOST_KEPT), Recent[Graphs](MOST_KEPT)
+        self._draws = any(self.loops.key in step.buffers() for step in self.loops.steps)
         self._states: _States | None = None
         with driver.active():
             self._workspace = Workspace(self.assembly, driver)
@@ -83,7 +84,8 @@ class CUDAPlan(CompiledPlan):
                 if shape is not None and not self._return_numpy:
                     own[buffer] = allocate(driver, shape, buffer.dtype)
             states = self._addresses_of_states(scope)
-            workspace.outgoing(self.loops.key, ())[...] = signed(self.key(scope))
+            if self._draws:
+                workspace.outgoing(self.loops.key, ())[...] = signed(self.key(scope))
             workspace.outgoing(FAILED, ())[...] = 0
             execution = DeviceExecution(workspace, self._late_checks, own, states, self._graphs)
             if not self._execute(execution, scope):

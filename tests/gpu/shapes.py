@@ -61,6 +61,12 @@ def running_sums(fed):
     return [og.cumsum(fed(70, 300), axis) for axis in (0, 1)] + [og.cumprod(1 + fed(3, 90) / 9, 1)]
 
 
+def moments(fed):
+    """Each has its own sum over the teams, and together they would not fit in shared memory."""
+    x = fed("n", 64, n=40)
+    return [og.sum(x**power, 0) for power in range(1, 8)]
+
+
 SHAPES = {
     "wide accesses": (with_gradients(lambda x, b: og.tanh(x + b), [300, 512], [512]), "Pack<"),
     "elements left over": (lambda fed: [og.exp(fed(140_003))], "% 4"),
@@ -87,6 +93,7 @@ SHAPES = {
         "across_teams<32, 8>",
     ),
     "column sums": (lambda fed: [og.sum(fed("n", 130, n=900), 0)], "across_teams.*across<32>"),
+    "many column sums": (moments, "(across_teams.*){7}"),
     "sums of few columns": (lambda fed: [og.sum(fed(9000, 3), 0)], "across_teams<4, 64>"),
     "two-stage sum": (lambda fed: [og.sum(fed(70_001)), og.max(fed(9, 8192))], "op_minimum<I>"),
     "split rows": (lambda fed: [og.sum(fed(2, 70_001), 1), og.max(fed(3, 90_000, 2), 1)], ">= 0"),

@@ -128,12 +128,19 @@ template <int TEAM, class T, class Combine> DEVICE T across(T x, Combine combine
   return x;
 }
 
+// Shared memory that all callers of one size use in turn, so that it does not grow with them.
+template <int BYTES>
+DEVICE void* common_room() {
+  __shared__ u64 room[BYTES / 8];
+  return room;
+}
+
 // Combines x over the threads of the same rank in all teams. The first team gets the result.
 template <int TEAM, int TEAMS, class T, int N, class Combine>
 DEVICE void across_teams(T (&x)[N], Combine combine) {
   for (int distance = TEAM; distance < 32; distance *= 2)
     LANES(N) x[k] = combine(x[k], (T)__shfl_xor_sync(0xffffffffu, +x[k], distance));
-  __shared__ T of_warp[TEAM * TEAMS / 32][N][32];
+  auto of_warp = (T(*)[N][32])common_room<TEAM * TEAMS * N * sizeof(T)>();
   LANES(N) of_warp[threadIdx.x / 32][k][threadIdx.x % 32] = x[k];
   __syncthreads();
   if (threadIdx.x < TEAM)
