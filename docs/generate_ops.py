@@ -39,6 +39,7 @@ TOPICS = {
     "Distances and directions": "distances",
     "Activations": "activations softmax",
     "Dense layers, attention and embeddings": "dense attention embeddings",
+    "Generating text": "positions cache tokens",
     "Convolution, pooling and resizing": (
         "convolution pooling adaptive_pooling interpolation sampling"
     ),

@@ -179,9 +179,10 @@ class State(Variable):
     """
 
     update_in_test = False
+    carried = False  # whether a loop that writes it passes it on from trip to trip
     feedable = False  # A feed of its name stands in for its value, in that run alone.
     aliases: tuple[str, ...] = ()  # the other names of a tied weight, which a file may use
-    persistent: bool | None = None  # if it is from PyTorch, whether it is in the `state_dict`
+    persistent: bool | None = None  # False for a cache, and what PyTorch's `state_dict` lacks
 
     # A block without inputs that computes the first value, that value itself, or a function that
     # reads it from a file. It is None where the value was an array and the file holds no state.

@@ -3,6 +3,7 @@
 # isort: off
 from .layers.activations import PReLU
 from .layers.attention import MultiHeadAttention, MultiheadAttention
+from .layers.cache import KVCache
 from .layers.containers import ModuleDict, ModuleList, Sequential
 from .layers.convolution import Conv1d, Conv2d, Conv3d
 from .layers.convolution import ConvTranspose1d, ConvTranspose2d, ConvTranspose3d

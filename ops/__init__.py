@@ -8,6 +8,9 @@ where it has more to say than its function does.
 from .control import markers
 from .control.branches import cond
 from .control.loops import scan, while_loop
+from .language.cache import cached_attention
+from .language.positions import rotary_embedding
+from .language.tokens import sample_token
 from .linalg.contraction import matmul
 from .linalg.dense import linear
 from .linalg.distances import cdist, cosine_similarity, normalize

@@ -255,7 +255,8 @@ class Module(metaclass=_NamesWhenBuilt):
     # Values
 
     def _states(self) -> dict[str, State]:
-        return {path: x for path, x in self._walk("", set()) if isinstance(x, State)}
+        states = {path: x for path, x in self._walk("", set()) if isinstance(x, State)}
+        return {path: x for path, x in states.items() if x.persistent is not False}
 
     def state_dict(self) -> dict[str, Array]:
         """Copies of the parameters and running statistics, by their paths from this layer."""

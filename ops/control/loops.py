@@ -5,8 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ...framework import Block, Variable, op_function, register
-from ...framework.context import building_with, default_main_program, dtype_or_default
+from ...framework import Block, State, Variable, op_function, register
+from ...framework.context import (
+    building_with,
+    current_block,
+    default_main_program,
+    dtype_or_default,
+)
 from ...framework.errors import ArgumentError, ProgramError, ShapeError
 from ...framework.lowering import Builder, Index, Value
 from ...framework.runtime.interpreter import Run
@@ -18,6 +23,7 @@ from ..math.weak import is_number, weakly_typed
 from ..operands import as_variable
 from ..tensor.checks import bind_dim
 from ..tensor.creation import cast
+from ..tensor.state import Assign, chain_assign, pending_value
 from .blocks import (
     PREDICATE,
     ControlFlowOp,
@@ -25,6 +31,8 @@ from .blocks import (
     as_type,
     bound_in,
     call_back,
+    read_in,
+    remove_inputs,
     set_outputs,
     share_captures,
     trace_tree,
@@ -185,11 +193,14 @@ class _Carries:
     decides nothing, as with a clock `t + 0.1`, it has the default dtype. In a loop that works in
     float64 that would lose digits, so there it is carried as float64, and the user's code gets it
     weakly typed (see `math/weak.py`).
+
+    State that the body writes by `carry_assign` is carried too, after the user's own carries.
     """
 
     def __init__(self, first: Sequence[Any]) -> None:
         self._first, self._exact = first, set[int]()
         self.values = [as_variable(x) for x in first]
+        self._states: list[State] = []
 
     def shown(self, values: Sequence[Variable]) -> list[Variable]:
         """The carries, and whatever follows them, as the user's code gets them."""
@@ -215,9 +226,37 @@ class _Carries:
             retries -= 1
         with building_with(block=block):
             results = [cast(x, FLOAT64) if at in self._exact else x for at, x in enumerate(results)]
+        results += self._carry_state(block)
         types = [*(x.type for x in self.values), *(None for _ in leaves(y))]
         set_outputs(block, [*results, *leaves(y)], types)
+        remove_inputs(block, self._captured_state(block) - read_in(block))
         return block, y
+
+    def finished(self, outputs: Sequence[Variable]) -> list[Variable]:
+        """Assign the carried state its last values, and give the user's carries."""
+        for state, last in zip(self._states, outputs[len(self._first) :], strict=False):
+            chain_assign(state, lambda _, last=last: last)
+        return self.shown(outputs[: len(self._first)])
+
+    def _carry_state(self, block: Block) -> list[Variable]:
+        """Make carries of the body's writes of carried state, and give their next values."""
+        results = []
+        for written, op in list(block.writes.items()):
+            state = block.origin(written)
+            if isinstance(state, State) and state.carried and isinstance(op, Assign) and op.chained:
+                first = current_block().resolve(pending_value(state))
+                carry = block.resolve(first)
+                del block.captures[first]
+                block.inputs = [x for x in block.inputs if x is not carry]
+                block.inputs.insert(len(self.values), carry)
+                block.remove([op])
+                self.values.append(first)
+                self._states.append(state)
+                results.append(op.inputs[1])
+        return results
+
+    def _captured_state(self, block: Block) -> set[Variable]:
+        return {x for x in block.captures.values() if block.origin(x) in set(self._states)}
 
     def _retype(self, block: Block, results: Sequence[Any]) -> bool:
         """Give the numbers the types that this trace calls for, and tell whether any changed."""
@@ -287,12 +326,12 @@ def scan(
     block, y = carries.trace(flat_step, slices)
     outputs = Scan(
         step=block,
-        carries=len(first),
+        carries=len(carries.values),
         sequences=len(sequences),
         length=sequences[0].shape[0] if length is None else as_size(length),
         reverse=bool(reverse),
     )(*carries.values, *sequences, *block.captures)
-    return tree_like(init, carries.shown(outputs)), tree_like(y, outputs[len(first) :])
+    return tree_like(init, carries.finished(outputs)), tree_like(y, outputs[len(carries.values) :])
 
 
 @op_function
@@ -321,4 +360,4 @@ def while_loop(
     set_outputs(condition, [holds], [None])
     captured = share_captures(step, condition)
     loop = WhileLoop(condition=condition, step=step, carries=len(carries.values))
-    return tree_like(first, carries.shown(loop(*carries.values, *captured)))
+    return tree_like(first, carries.finished(loop(*carries.values, *captured)))

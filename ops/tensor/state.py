@@ -157,3 +157,13 @@ def chain_assign(state: Variable, update: Callable[[Variable], Variable]) -> Var
     assert isinstance(write, Assign)
     write.chained = earlier is None or (isinstance(earlier, Assign) and earlier.chained)
     return value
+
+
+def carry_assign(state: State, update: Callable[[Variable], Variable]) -> Variable:
+    """A `chain_assign` that may also stand in a loop, where each trip builds on the last."""
+    state.carried = True
+    if current_block().parent is not None and _earlier_write(state) is None:
+        # A loop replaces what the state is already given, but must leave plain reads alone.
+        with building_with(block=state.block):
+            chain_assign(state, identity)
+    return chain_assign(state, update)

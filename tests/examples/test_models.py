@@ -1,11 +1,9 @@
 """The examples that build a model, each at a small size."""
 
-import json
 import runpy
 from pathlib import Path
 
 import numpy as np
-import pytest
 from safetensors.numpy import save_file
 
 import opgraph as og
@@ -27,28 +25,19 @@ def test_the_gan_learns_its_distribution():
     np.testing.assert_allclose(example["train"](example["build"](), 2000), [2, 0.5], atol=0.15)
 
 
-def test_gpt2_loads_weights_by_name_and_continues_what_it_learned(tmp_path):
-    example = runpy.run_path(EXAMPLES / "gpt2.py")
-    config = {"vocab_size": 7, "n_positions": 8, "n_embd": 16, "n_head": 2, "n_layer": 1}
-    program, exe = og.Program(), og.Executor(compile=False)
-    text = np.array([np.arange(start, start + 9) % 7 for start in range(7)])
-    with og.program_guard(program):
-        model = example["GPT2"](config)
-        logits = og.linear(model(og.constant(text[:, :-1])), model.wte.weight)
-        loss = og.cross_entropy(og.reshape(logits, [-1, 7]), text[:, 1:].ravel())
-        og.optimizer.Adam(1e-2).minimize(loss)
-    for _ in range(40):
-        exe.run(program)
-    weights = {f"transformer.{name}": value for name, value in model.state_dict().items()}
-    assert weights["transformer.h.0.mlp.c_fc.weight"].shape == (16, 64)
-    files = tmp_path / "config.json", tmp_path / "model.safetensors"
-    files[0].write_text(json.dumps(config))
-    save_file(weights, files[1])
+LLAMA = {"vocab_size": 11, "hidden_size": 32, "intermediate_size": 24, "num_hidden_layers": 2}
+LLAMA |= {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
+LLAMA |= {"rope_theta": 100, "rms_norm_eps": 1e-5}
 
-    loaded = example["load"](*files)
-    assert example["generate"](loaded, [3, 4], 9) == [3, 4, 5, 6, 0, 1, 2, 3, 4, 5, 6]
 
-    del weights["transformer.ln_f.bias"]
-    save_file(weights, files[1])
-    with pytest.raises(ValueError, match=r"lacks transformer\.ln_f\.bias"):
-        example["load"](*files)
+def test_a_llama_loads_weights_by_name_and_its_cache_changes_no_token(tmp_path):
+    example, rng = runpy.run_path(EXAMPLES / "generate.py"), np.random.default_rng(0)
+    program = example["build"](LLAMA, 32)
+    weights = {x.name: rng.standard_normal(x.shape, "float32") for x in program.parameters()}
+    assert weights["model.layers.1.self_attn.k_proj.weight"].shape == (16, 32)
+    save_file(weights, tmp_path / "model.safetensors")
+    og.load_state(program, tmp_path / "model.safetensors")
+    text = [3, 4, *example["generate"](program, [3, 4], 12)]
+    (logits,) = og.Executor(compile=False).run(program, {"ids": [text], "start": 0}, ["logits"])
+    assert logits[0, 1:-1].argmax(-1).tolist() == text[2:] and len(set(text)) > 3
+    assert list(example["generate"](program, [3, 4], 12, end=text[2])) == []

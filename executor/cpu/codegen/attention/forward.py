@@ -98,7 +98,7 @@ class _Forward(Blocks):
 
     def _raise_peaks(self) -> None:
         """For the strip's rows at once."""
-        shift, row = _shift_for(self._new_peak), Var(ROWS)
+        shift, row = shift_for(self._new_peak), Var(ROWS)
         shrink = exp_up_to_one(subtract(self._peak, shift))
         stores = (
             *(put(self._shift, shift), put(self._shrink, shrink)),
@@ -108,16 +108,19 @@ class _Forward(Blocks):
         self.sweep(row, *(store.rewritten(in_strip) for store in stores))
 
     def _finish(self) -> None:
-        loops, total = self.loops, self._total
-        share = divide(1, where(equal(total, 0), 1, total))  # A query may see no key.
+        loops, share = self.loops, share_for(self._total)
         found = multiply(self._sums[self.row, loops.value_feature.index], share)
         self.sweep(loops.value_feature, put(self.results["out"], found))
         stores = (
-            put(self.results["shift"], _shift_for(self._peak)),
+            put(self.results["shift"], shift_for(self._peak)),
             put(self.results["share"], share),
         )
         emit_sweep(self.e, Sweep((), stores))
 
 
-def _shift_for(peak: Expr) -> Expr:
+def shift_for(peak: Expr) -> Expr:
     return where(equal(peak, -math.inf), 0, peak)
+
+
+def share_for(total: Expr) -> Expr:
+    return divide(1, where(equal(total, 0), 1, total))  # A query may see no key.

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from op_table import integers, normal, uniform
-from op_table.exported import Exported
+from op_table.exported import Exported, run_session
 
 import opgraph as og
 
@@ -55,13 +55,17 @@ def test_oscillator_with_two_derivatives_in_its_loss():
     assert_matches(trained(example("oscillator")["build"](10), feeds[0]), ["u", "loss"], feeds)
 
 
-def test_gpt2():
-    config = {"vocab_size": 11, "n_positions": 8, "n_embd": 16, "n_head": 2, "n_layer": 2}
-    with og.program_guard(og.Program()) as program:
-        model = example("gpt2")["GPT2"](config)
-        hidden = model(og.data("ids", ["batch", "length"], "int64"))
-        fetches = [og.linear(x, model.wte.weight) for x in (hidden, hidden[:, -1])]
-    assert_matches(program, fetches, [{"ids": integers(0, 11, *s)} for s in ((1, 1), (3, 8))])
+def test_a_llama():
+    config = {"vocab_size": 11, "hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
+    config |= {"num_attention_heads": 2, "num_key_value_heads": 1, "tie_word_embeddings": True}
+    program = example("generate")["build"](config | {"rope_theta": 100, "rms_norm_eps": 1e-5}, 8)
+    session, exe = Exported(program, ["logits"]).session, og.Executor(compile=False)
+    caches = {x.name: np.zeros(x.shape) for x in session.get_inputs() if ".cache." in x.name}
+    for start, length in (0, 5), (5, 1), (6, 2):
+        feed = {"ids": integers(0, 11, 1, length), "start": np.array(start)}
+        found = run_session(session, feed | caches)
+        caches = {name: found[f"{name}.next"] for name in caches}
+        np.testing.assert_allclose(found["logits"], *exe.run(program, feed, ["logits"]), atol=1e-5)
 
 
 def test_custom_op_matches_its_kernel():

@@ -1,0 +1,1 @@
+"""What a language model needs in order to generate text."""
