@@ -34,7 +34,7 @@ test-ranks: $(VENV)/.has-test  ## Try data parallelism on every model compiled, 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
 	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu
 
-test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda $(VENV)/.has-cudnn  ## Run the op table and models on a real GPU
+test-gpu: $(VENV)/.has-test $(VENV)/.has-cuda  ## Run the op table and models on a real GPU
 	OPGRAPH_TEST_GPU=1 $(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu \
 		--ignore=tests/gpu/test_nvrtc.py
 

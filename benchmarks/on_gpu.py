@@ -50,7 +50,7 @@ class Stages:
         paths = os.pathsep.join(filter(None, [path, os.environ.get("PYTHONPATH")]))
         self._environment = {**os.environ, "PYTHONPATH": paths, "OPGRAPH_TEST_GPU": "1"}
 
-    def run(self, name: str, arguments: list[str], seconds: float, untried: str = "") -> str:
+    def run(self, name: str, arguments: list[str], seconds: float) -> str:
         """Runs Python, and gives "ok", "FAILED", "out of time" or "not run"."""
         if (seconds := min(seconds, self._end - time.monotonic())) < 1:
             return "not run"
@@ -58,7 +58,7 @@ class Stages:
             child = subprocess.Popen(
                 [sys.executable, "-P", "-u", *arguments],
                 cwd=ROOT,
-                env={**self._environment, "OPGRAPH_CUDA_UNTRIED": untried},
+                env=self._environment,
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -95,11 +95,11 @@ def run_tests(stages: Stages, names: Sequence[str], seconds: float) -> list[list
         return list(pool.map(run, names))
 
 
-def run_timings(stages: Stages, name: str, peers: str, untried: str) -> list[list[str]]:
+def run_timings(stages: Stages, name: str, peers: str) -> list[list[str]]:
     (saved := stages.folder / f"{name}.json").unlink(missing_ok=True)
-    options = ["--device=cuda", f"--peers={peers}", "--rounds=3", "--seconds=0.15"]
+    options = ["--device=cuda", f"--peers={peers}", "--starts=1", "--rounds=5", "--seconds=0.15"]
     outcome = stages.run(
-        name, ["benchmarks/run.py", name, *options, f"--json={saved}"], stages.seconds, untried
+        name, ["benchmarks/run.py", name, *options, f"--json={saved}"], stages.seconds
     )
     rows = [[name, outcome, stages.last_line(name) * (outcome != "ok")]]
     with contextlib.suppress(OSError, ValueError):  # The outcome says why there is none.
@@ -119,9 +119,6 @@ def main() -> int:
     parser.add_argument(
         "--peers", default=",".join(PEERS), help="those to time beside opgraph, or none"
     )
-    parser.add_argument(
-        "--untried", default="cudnn,epilogues,early", help="the optional paths to time with"
-    )
     options = parser.parse_args()
     if unknown := set(options.stages) - set(known):
         parser.error(f"no stage is named {min(unknown)}; there are {', '.join(known)}")
@@ -133,11 +130,7 @@ def main() -> int:
         Path(path, "opgraph").symlink_to(ROOT)  # Makes this checkout importable as it is.
         stages = Stages(options.logs.resolve(), path, options.seconds)
         rows = run_tests(stages, tests, options.seconds * (TESTS_SHARE if timings else 1))
-        rows += [
-            row
-            for name in timings
-            for row in run_timings(stages, name, options.peers, options.untried)
-        ]
+        rows += [row for name in timings for row in run_timings(stages, name, options.peers)]
     print(f"\nThe logs are in {options.logs}.\n")
     for name, outcome, details in rows:
         print(f"{name:14} {outcome:12} {details}")

@@ -23,13 +23,13 @@ def test_a_stage_ends_in_one_of_four_ways(tmp_path):
 
 def test_figures_are_gathered_past_failures(tmp_path):
     class Canned(on_gpu.Stages):
-        def run(self, name, arguments, seconds, untried):
+        def run(self, name, arguments, seconds):
             figures = {"opgraph": {"rounds": [1e-3, 2e-3, 9e-3]}, "jax": {"rounds": [4e-3]}}
             saved = {"workloads": {"mlp": {"figures": figures}}}
             Path(arguments[-1].removeprefix("--json=")).write_text(json.dumps(saved))
             return "FAILED"
 
-    assert on_gpu.run_timings(Canned(tmp_path, "", 600), "gpu-small", "jax", "") == [
+    assert on_gpu.run_timings(Canned(tmp_path, "", 600), "gpu-small", "jax") == [
         ["gpu-small", "FAILED", ""],
         ["  mlp", "", "opgraph 2 ms, jax 4 ms"],
     ]

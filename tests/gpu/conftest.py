@@ -2,19 +2,12 @@ import pytest
 from fuzz.fixtures import fed, feed, program  # noqa: F401
 
 from gpu.devices import drivers, executor_on
-from opgraph.executor.cuda.untried import PATHS, VARIABLE
 
 
 @pytest.fixture
 def device():
     """A driver: the GPU's, or an emulator that runs threads and independent calls backwards."""
     return drivers()[-1]
-
-
-@pytest.fixture
-def untried(monkeypatch):
-    """Asks for all the paths that are used only on request."""
-    monkeypatch.setenv(VARIABLE, ",".join(PATHS))
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ def test_a_product_gives_each_parameter_its_value(
     assert [preference[f"MIN_ALIGNMENT_{x}_BYTES"] for x in "ABD"] == [a.dtype.itemsize, 256, 32]
 
 
-def test_a_capture_forks_and_joins_its_streams(recorded, untried):
+def test_a_capture_forks_and_joins_its_streams(recorded):
     made, log = recorded
     made._kernels["text"] = mock.Mock(ptr=55)
     launch = Launch("text", 7, 128, (2**40, -1))

@@ -45,10 +45,8 @@ def faults(found):
 
 
 @pytest.mark.parametrize("name", GPU)
-def test_a_model(name, request):
+def test_a_model(name):
     workload = GPU[name]
-    if workload.bfloat16:
-        request.getfixturevalue("untried")
     if name in ("gpt2", "decoding"):  # Their layers are all alike.
         workload = replace(workload, model=replace(workload.model, depth=1))
     program, loss = training_program(workload)

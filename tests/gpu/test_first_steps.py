@@ -42,12 +42,11 @@ def test_cublas(driver):
     assert to_host(driver, arrays[2]).tolist() == (a @ b.T).tolist()
 
 
-@pytest.mark.parametrize("paths", ["", "early"])
-def test_a_capture_of_several_streams(driver, monkeypatch, paths):
-    monkeypatch.setenv("OPGRAPH_CUDA_UNTRIED", paths)
+@pytest.mark.parametrize("early", [False, True])
+def test_a_capture_of_several_streams(driver, early):
     arrays, host = [to_device(driver, np.ones(32, "float32")) for _ in range(2)], driver.pinned(128)
     x, y = map(driver.address, arrays)
-    count = [Node(Launch(ADD, 1, 32, (y, y, 1)), 1, (), early=True)] * 50
+    count = [Node(Launch(ADD, 1, 32, (y, y, 1)), 1, (), early)] * 50
     nodes = [Node(Clear(x, 128), 0, ()), Node(Launch(ADD, 1, 32, (y, x, 2)), 1, (0,)), *count]
     run(driver, *nodes, Node(Copy(host.ctypes.data, y, 128), 0, (len(nodes) - 1,)), times=2)
     assert host.view("float32").tolist() == [52] * 32

@@ -5,7 +5,7 @@ import pytest
 
 import opgraph as og
 from gpu.devices import executor_on
-from opgraph.executor.cuda.claims import products
+from opgraph.executor.cuda.claims import convolution, products
 from opgraph.executor.cuda.runtime.calls import Gemm, Neural
 from opgraph.executor.debug.listing import listing
 
@@ -13,7 +13,7 @@ TOLERANCES = {"float32": 2e-5, "float16": 4e-3, "bfloat16": 3e-2}  # of the larg
 
 
 @pytest.fixture
-def calls_of(program, feed, fed, device, monkeypatch, untried):
+def calls_of(program, feed, fed, device, monkeypatch):
     """Checks a function in a dtype, with its gradients, and gives the libraries' calls."""
 
     def check(function, shapes, dtype, **sizes):
@@ -50,7 +50,8 @@ CONVOLUTIONS = {
 
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_a_convolution(calls_of, name, dtype):
+def test_a_convolution(calls_of, monkeypatch, name, dtype):
+    monkeypatch.setattr(convolution, "MOST_WINDOW_BYTES", 0)
     function, *shapes = CONVOLUTIONS[name]
     calls = calls_of(function, shapes, dtype, n=3)
     assert {x.name for call in calls for x in call.tensors if x.is_result} == {
@@ -98,9 +99,7 @@ def test_attention_reads_its_heads_where_a_product_left_them(calls_of):
 
 @pytest.mark.parametrize("mixed", [False, True], ids=["halves", "amp"])
 @pytest.mark.parametrize("name", ["relu", "gelu"])
-def test_a_product_applies_its_activation_and_keeps_a_nan(
-    program, fed, feed, gpu, untried, name, mixed
-):
+def test_a_product_applies_its_activation_and_keeps_a_nan(program, fed, feed, gpu, name, mixed):
     x, weight, bias = fed("n", 32, n=40), fed(48, 32) / 6, fed(48)
     feed[x.name][3, 0], dtype = np.nan, "float32" if mixed else "float16"
     hidden = og.linear(*(og.cast(v, dtype) for v in (x, weight, bias)))
@@ -124,13 +123,14 @@ def test_a_product_that_another_op_reads_keeps_its_activation_apart(calls_of):
     assert [(bool(x.bias), x.activation) for x in calls] == [(True, ""), (False, ""), (False, "")]
 
 
-def test_a_path_is_used_only_on_request(program, fed, monkeypatch):
-    y = og.conv2d(fed(2, 8, 5, 5), fed(8, 8, 3, 3))
-    monkeypatch.setenv("OPGRAPH_CUDA_UNTRIED", "early, epilogues")
-    assert "not cuDNN: no GPU has passed it yet" in listing(program, [y], "kernels", "cuda")
-    monkeypatch.setenv("OPGRAPH_CUDA_UNTRIED", "cudn")
-    with pytest.raises(og.ArgumentError, match="names 'cudn'; it takes some of cudnn,"):
-        listing(program, [y], "kernels", "cuda")
+@pytest.mark.parametrize(
+    ("dtype", "batch", "claimed"), [("float32", 2, 0), ("float32", 128, 1), ("float16", 2, 1)]
+)
+def test_a_float32_convolution_goes_to_cudnn_only_if_its_windows_are_large(
+    program, dtype, batch, claimed
+):
+    y = og.conv2d(og.data("x", [batch, 64, 56, 56], dtype), og.data("w", [8, 64, 3, 3], dtype))
+    assert listing(program, [y], "kernels", "cuda").count("): cuDNN") == claimed
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

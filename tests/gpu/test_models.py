@@ -9,12 +9,9 @@ from gpu.models import MODELS
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_trains_as_on_the_cpu(name, request):
-    """On the usual paths, and then on those that are used only on request."""
+def test_a_model_trains_as_on_the_cpu(name):
     outcomes = []
-    for exe in (og.Executor(compile=False), executor_on(drivers()[0]), executor_on(drivers()[-1])):
-        if len(outcomes) == 2:
-            request.getfixturevalue("untried")
+    for exe in (og.Executor(compile=False), *map(executor_on, drivers())):
         program, loss, feeds = MODELS[name]()
         outcomes.append([exe.run(program, feed, [loss])[0] for feed in feeds])
     for found in outcomes[1:]:

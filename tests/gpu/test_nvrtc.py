@@ -4,7 +4,7 @@ import pytest
 
 import opgraph as og
 from gpu.devices import kernel_texts, nvrtc_accepts
-from gpu.shapes import SHAPES
+from gpu.shapes import SHAPES, attention, with_gradients
 from opgraph.compiler.ir.loops import Buffer, Sort
 from opgraph.executor.cuda.codegen.sorting import sort_passes, spares_of
 from opgraph.framework.types.dtypes import INT64
@@ -17,6 +17,11 @@ def test_every_shape_of_kernel_with_indices_of_64_bits(program, fed):
     keys = Buffer("keys", INT64, 100)
     passes = sort_passes(sort := Sort(keys, keys, 1, 2000, ()), spares_of(sort), 1, 2000)
     assert nvrtc_accepts([*texts, *(source.text(True) for source in passes)])
+
+
+def test_tiled_attention(program, fed):
+    texts = kernel_texts(program, with_gradients(attention, *[[1, 512, 8]] * 3)(fed))
+    assert "auto dots" in "".join(texts) and nvrtc_accepts(texts)
 
 
 def test_an_error_is_reported_with_the_compilers_words():

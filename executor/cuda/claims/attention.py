@@ -20,7 +20,6 @@ from ...attention import Heads
 from ..codegen.attention import Attend, ForKeys, ForQueries
 from ..codegen.neural import CudnnCall
 from ..runtime.calls import Attending
-from ..untried import not_asked_for
 
 FEWEST_QUERIES, MOST_FEATURES = 16, 128
 # With fewer keys, products by cuBLAS are quicker although they store the scores.
@@ -49,7 +48,7 @@ class CudnnAttention(Claim):
         if op.is_causal and query.shape[-2] != key.shape[-2]:
             return "its causal mask must be square"
         is_plain = op.scale is None or 0 < op.scale < math.inf
-        return not_asked_for("cudnn") if is_plain else "its scale must be positive"
+        return None if is_plain else "its scale must be positive"
 
     def lower(self, b: StageBuilder, op: AttentionOp, *inputs: Stage) -> Stage | list[Stage]:
         known = dict[str, Stage](zip(("query", "key", "value"), inputs, strict=False))

@@ -8,6 +8,7 @@ from ....compiler.ir.builder import StageBuilder
 from ....compiler.ir.expr import apply
 from ....compiler.ir.index import Index, Var
 from ....compiler.ir.loops import Strided
+from ....compiler.ir.sizes import typical
 from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
 from ....framework.types.dims import Shape, product
@@ -15,7 +16,9 @@ from ....framework.types.dtypes import FLOAT32, is_half
 from ....ops.neural.convolution import Conv, ConvOp, ConvTranspose, ConvWeight
 from ..codegen.neural import CudnnCall
 from ..runtime.calls import Convolving
-from ..untried import not_asked_for
+
+# Without tensor cores, copying the windows for cuBLAS is quicker than cuDNN, but takes memory.
+MOST_WINDOW_BYTES = 256 << 20
 
 # Which of the image, the weight and the result are an op's two inputs, and which is its output.
 _ROLES = {
@@ -45,8 +48,12 @@ class CudnnConv(Claim):
         windows = op.windows([int(size) for size in kernel])
         if not all(0 <= pad < w.span for w in windows for pad in (w.before, w.after)):
             return "its padding crops the image, or fills whole windows"
-        is_empty = any(0 in shape for shape in shapes.values())
-        return "an array is empty" if is_empty else not_asked_for("cudnn")
+        if any(0 in shape for shape in shapes.values()):
+            return "an array is empty"
+        batch, _, *pixels = shapes["result"]
+        copied = typical(product([batch, *pixels, op.groups, ins, *kernel])) * dtype.itemsize
+        is_small = dtype == FLOAT32 and copied <= MOST_WINDOW_BYTES
+        return "in float32 a product is quicker, and its windows are few" if is_small else None
 
     def lower(
         self, b: StageBuilder, op: ConvOp, x: Stage, y: Stage, bias: Stage | None = None

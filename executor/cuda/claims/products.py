@@ -15,7 +15,6 @@ from ....framework.types.dims import Shape, Size, product
 from ....framework.types.dtypes import is_half
 from ....ops.linalg.contraction import Contract
 from ....ops.linalg.dense import Linear
-from ..untried import not_asked_for
 
 ALIGNMENT, PADDED = 8, 64  # An axis whose size is no multiple of the first is padded to the second.
 SHORTEST_PADDED, LEAST_WORK = 512, 1 << 30
@@ -38,7 +37,7 @@ class WithEpilogue(Claim):
             return f"it needs multiples of {ALIGNMENT} features"
         if typical(product(x.shape[:-1])) <= THIN:
             return "with so few rows a generated kernel is quicker"
-        return not_asked_for("epilogues")
+        return None
 
     def lower(
         self, b: StageBuilder, op: Linear, x: Stage, weight: Stage, bias: Stage, activation: str

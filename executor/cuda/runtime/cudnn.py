@@ -24,8 +24,8 @@ UNWANTED = (
 
 class Cudnn:
     def __init__(self) -> None:
-        load_library("cudnn", "cudnn")
-        self._cudnn = bindings("cudnn", "nvidia-cudnn-frontend", "cudnn")
+        load_library("cudnn")
+        self._cudnn = bindings("cudnn", "nvidia-cudnn-frontend")
         self._handle = self._cudnn.create_handle()
         self._graphs = Recent[Any](MOST_GRAPHS)
 

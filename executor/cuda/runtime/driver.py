@@ -19,7 +19,6 @@ import numpy as np
 from ....framework.errors import DeviceError
 from ....framework.runtime.job import current_job
 from ....framework.types.dtypes import UINT8, Array, DType
-from ..untried import not_asked_for
 from . import cublas
 from .calls import STREAMS, Clear, Copy, DeviceArray, Gemm, Launch, Neural, Node
 from .cudnn import Cudnn
@@ -200,8 +199,7 @@ class Driver:
         workspace = self.address(self._workspaces[node.stream])
         match call := node.call:
             case Launch():
-                is_offered = self.capability >= EARLY_STARTS and not not_asked_for("early")
-                self._start(call, stream, node.early and is_offered)
+                self._start(call, stream, node.early and self.capability >= EARLY_STARTS)
             case Copy():
                 kind = self._runtime.memcpyDefault
                 self._runtime.memcpyAsync(call.target, call.source, call.size, kind, stream)

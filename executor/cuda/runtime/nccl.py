@@ -11,7 +11,7 @@ import numpy as np
 from ....framework.errors import DeviceError
 from ....framework.types.dtypes import UINT8, Array
 from .calls import DeviceArray
-from .libraries import install
+from .libraries import INSTALL
 
 NCCL_UNIQUE_ID_BYTES = 128  # from nccl.h
 
@@ -24,7 +24,7 @@ class Nccl:
     ) -> None:
         self._cuda, self._nccl = cupy.cuda, importlib.import_module("cupy.cuda.nccl")
         if not self._nccl.available:
-            raise DeviceError(f"ranks on GPUs need NVIDIA's library NCCL; {install()}")
+            raise DeviceError(f"ranks on GPUs need NVIDIA's library NCCL; {INSTALL}")
         self.stream = self._cuda.Stream(non_blocking=True)
         key = bytes(NCCL_UNIQUE_ID_BYTES) if rank else self._nccl.get_unique_id()
         key = from_first(np.frombuffer(key, UINT8)).tobytes()

@@ -18,6 +18,7 @@ from .libraries import import_cupy, load_library
 OPTIONS = (
     "--std=c++17",
     "--disable-warnings",
+    "--device-as-default-execution-space",  # NVRTC 13.0 takes a generic lambda for the host's.
     "--fmad=false",
     "--ftz=false",
     "--prec-div=true",
