@@ -3,7 +3,9 @@
 import sys as _sys
 
 from . import nn
+from .compiler.transforms.adapters import add_adapters
 from .compiler.transforms.amp import amp
+from .compiler.transforms.quantize import quantize
 from .executor.debug.divergence import compare_executors
 from .executor.debug.gradient_check import check_gradients
 from .executor.debug.numerics import check_numerics

@@ -132,7 +132,8 @@ class Block:
             if found is not None:
                 block.relabel(found, name)
         if is_state:
-            self.program.scope.rename(old, name)
+            for scope in dict.fromkeys(block.program.scope for block in blocks):
+                scope.rename(old, name)
 
     def reads(self, variable: Variable) -> bool:
         """Whether an op reads it, or will: one whose blocks are being built."""

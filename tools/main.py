@@ -16,6 +16,7 @@ from .commands.convert import convert
 from .commands.debug import debug
 from .commands.draw import draw
 from .commands.profile import profile
+from .commands.quantize import quantize
 from .commands.run import run
 from .commands.show import show
 from .commands.train import train
@@ -108,7 +109,8 @@ def _describe(error: Exception) -> str:
 @click.group(
     cls=_Commands,
     commands=[
-        *map(_refusing_extra_words, (run, train, show, profile, check, debug, draw, convert))
+        _refusing_extra_words(command)
+        for command in (run, train, show, profile, check, debug, draw, convert, quantize)
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
