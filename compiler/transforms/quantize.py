@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -58,8 +58,10 @@ def quantize(program: Program, weights: str = "int8", activations: str | None = 
         small.scope[state] = test.scope.peek(source.vars[state.name])  # pyright: ignore[reportArgumentType]
     narrow = {}
     with building_with(block=block, role=Role.FORWARD, name_scope=""):
-        for x, turned in chosen.items():
-            weight = _stored(x, test.scope.peek(x), turned, weights)
+        for x, kinds in chosen.items():
+            # A table that also gives the logits loses too much in 4 bits.
+            format = "int8" if weights == "int4" and {Embedding, Linear} <= {*kinds} else weights
+            weight = _stored(x, test.scope.peek(x), kinds[0] is Matmul, format)
             values[x] = weight.widened(x)
             narrow[values[x]] = weight
         widening = list(block.ops)
@@ -88,26 +90,27 @@ def _captures(op: OperatorWithKernel, block: Block) -> Iterator[tuple[int, Varia
     return enumerate(block.inputs[first:], len(op.inputs) - len(block.inputs) + first)
 
 
-def _weight_reads(block: Block) -> Iterator[tuple[Variable, bool]]:
-    """What the ops take as weights, each with whether it lies as [in, out]."""
+def _weight_reads(block: Block) -> Iterator[tuple[Variable, type]]:
+    """What the ops take as weights, each with the kind of op."""
     for op in block.ops:
         if isinstance(op, ControlFlowOp):
             for inner in op.blocks():
                 outer = {x: op.inputs[at] for at, x in _captures(op, inner)}
-                yield from ((outer[x], turned) for x, turned in _weight_reads(inner) if x in outer)
+                yield from ((outer[x], kind) for x, kind in _weight_reads(inner) if x in outer)
         elif isinstance(op, Conv) or (
             isinstance(op, (Linear, Matmul, Embedding)) and op.inputs[1].ndim == 2
         ):
-            yield op.inputs[1], isinstance(op, Matmul)
+            yield op.inputs[1], type(op)
 
 
-def _chosen(block: Block) -> dict[State, bool]:
-    chosen: dict[State, bool] = {}
-    for x, turned in _weight_reads(block):
+def _chosen(block: Block) -> dict[State, list[type]]:
+    """The weights to quantize, each with its readers' kinds. The first decides how it lies."""
+    chosen: dict[State, list[type]] = {}
+    for x, kind in _weight_reads(block):
         if isinstance(x, State) and x.dtype == FLOAT32 and not (x.feedable or x in block.writes):
-            rows, *others = map(int, x.shape[::-1] if turned else x.shape)
+            rows, *others = map(int, x.shape[::-1] if kind is Matmul else x.shape)
             if rows and math.prod(others) >= GROUP:
-                chosen.setdefault(x, turned)
+                chosen.setdefault(x, []).append(kind)
     if not chosen:
         raise ProgramError(
             "the program has nothing to quantize: no dense layer, embedding or convolution has "
@@ -121,6 +124,10 @@ class _Weight:
     codes: Variable
     scales: Variable | None
     turned: bool  # Its rows are the columns of the original.
+
+    def moved(self, values: Values) -> _Weight:
+        scales = None if self.scales is None else values[self.scales]
+        return _Weight(values[self.codes], scales, self.turned)
 
     def widened(self, like: Variable) -> Variable:
         length = like.shape[0] if self.turned else math.prod(map(int, like.shape[1:]))
@@ -164,13 +171,8 @@ def _rewrite(source: Block, values: Values, narrow: dict[Variable, _Weight], rou
         def nested(inner: Block) -> Block:
             block, own = empty_like(inner, ids=current_block().ids)
             passed = {x: block.add_input(x.name, x.type) for x in extra}
-            inside = {
-                own[x]: replace(
-                    weight, codes=passed[weight.codes], scales=passed.get(weight.scales)
-                )  # pyright: ignore[reportArgumentType]
-                for at, x in _captures(op, inner)
-                if (weight := narrow.get(inputs[at]))
-            }
+            known = ((own[x], narrow.get(inputs[at])) for at, x in _captures(op, inner))
+            inside = {x: weight.moved(passed) for x, weight in known if weight}
             with building_with(block=block):
                 _rewrite(inner, own, inside, rounds)
             block.outputs = [own[x] for x in inner.outputs]

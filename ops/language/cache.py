@@ -48,6 +48,10 @@ class CachedAttention(CompositeOp):
         op = Attention(scale=self.scale, enable_gqa=True)
         return op(query, where(filled, keys, 0), where(filled, values, 0), visible)
 
+    def test_form(self, *inputs: Variable) -> Variable:
+        """It stays whole, so that a back end can still claim it."""
+        return CachedAttention(scale=self.scale)(*inputs)
+
 
 @op_function
 def cached_attention(

@@ -3,6 +3,7 @@
 import json
 import runpy
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
@@ -46,3 +47,22 @@ def test_logits(exe, program, peer, ids):
 def test_greedy_text(program, peer, ids):
     expected = peer.generate(torch.tensor([ids]), max_new_tokens=40, do_sample=False)
     assert ids + list(EXAMPLE["generate"](program, ids, 40)) == expected[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations", "most"),
+    [("int8", None, 1.01), ("int8", "int8", 1.06), ("int4", None, 1.3), ("bfloat16", None, 1.0001)],
+)
+def test_the_perplexity_of_a_quantized_model(program, weights, activations, most):
+    """On the first 1,024 tokens of the Python manual's page on special methods."""
+    text = " ".join(topics["specialnames"].split()[:1024])
+    ids = AutoTokenizer.from_pretrained(MODEL).encode(text)
+
+    def perplexity(model):
+        (logits,) = og.Executor().run(model, {"ids": [ids[:1024]], "start": 0}, ["logits"])
+        targets = torch.tensor(ids[1:1025])
+        return torch.nn.functional.cross_entropy(torch.from_numpy(logits[0]), targets).exp().item()
+
+    ratio = perplexity(og.quantize(program, weights, activations)) / perplexity(program)
+    print(f"perplexity: {ratio - 1:+.1%}")
+    assert ratio < most

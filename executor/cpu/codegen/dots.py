@@ -14,14 +14,15 @@ from typing import ClassVar
 from ....compiler.ir.expr import reads_of
 from ....compiler.ir.index import Var, count_of
 from ....compiler.ir.loops import ClaimedKernel
-from ....compiler.ir.sizes import surely_at_most
+from ....compiler.ir.sizes import surely_at_most, typical
 from ....framework.types.dims import Shape, Size, ceil_divide
 from ....framework.types.dtypes import FLOAT32
 from .emitter import Emitter, Lanes
 from .llvm import Function, Value, constant
 
 ROWS, COLUMNS = 96, 48  # of a chunk
-TILES_AHEAD = 2  # how early the weights are asked for
+FEWEST_CHUNKS = 8  # One row uses each weight once, so its chunks are long, which streams best.
+AHEAD = 4096  # how many bytes early the weights are asked for
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +48,15 @@ class Dots:
         return 2 * count_of([self.row, self.column, self.group, self.half, self.lane])
 
     def emit(self, emitter: Emitter, kernel: ClaimedKernel) -> Size:
-        e, f, across = emitter, emitter.f, ceil_divide(self.column.extent, COLUMNS)
+        e, f, columns = emitter, emitter.f, int(self.column.extent)
+        height, width, breadth = 4, e.target.registers // 8, COLUMNS
+        if surely_at_most(self.row.extent, 1):
+            height, width, breadth = 1, 4, 4 * -(-columns // (4 * FEWEST_CHUNKS))
+        across = ceil_divide(columns, breadth)
         top = f.mul(f.binary("udiv", e.chunk, e.size(across)), ROWS)
-        left = f.mul(f.binary("urem", e.chunk, e.size(across)), COLUMNS)
+        left = f.mul(f.binary("urem", e.chunk, e.size(across)), breadth)
         bottom = f.min(f.add(top, ROWS), e.size(self.row.extent))
-        right = f.min(f.add(left, COLUMNS), e.size(self.column.extent))
-        height = 1 if surely_at_most(self.row.extent, 1) else 4
-        width = 4 if height == 1 else e.target.registers // 8
+        right = f.min(f.add(left, breadth), columns)
 
         def tile(first: Value, count: int, stop: Value) -> list[Value]:
             """A short one repeats its last member."""
@@ -82,7 +85,7 @@ class Dots:
 
         with f.loop(0, e.limit(self.group.extent)) as group, e.scope({self.group: group}):
             if len(rows) == 1:
-                self._prefetch(e, kernel, [f.add(x, TILES_AHEAD * len(columns)) for x in columns])
+                self._prefetch(e, kernel, columns, group)
             scales = each("scale", self.column, columns) if "scale" in given else {}
             for half, lane in itertools.product(range(2), range(0, length, count)):
                 step = {self.half: constant(half), self.lane: constant(lane)}
@@ -95,11 +98,17 @@ class Dots:
             with e.scope({self.row: row, self.column: column}):
                 e.store(out.source, out.at[0], _sum_of_lanes(f, total.get()))
 
-    def _prefetch(self, e: Emitter, kernel: ClaimedKernel, columns: Sequence[Value]) -> None:
-        (codes,) = reads_of([kernel.operands["code"]])
-        for column in columns:
-            with e.scope({self.column: column, self.half: constant(0), self.lane: constant(0)}):
-                e.f.prefetch(e.address(codes.source, e.first_lane(codes.at[0])))
+    def _prefetch(
+        self, e: Emitter, kernel: ClaimedKernel, columns: Sequence[Value], group: Value
+    ) -> None:
+        """As many bytes as a turn uses, but in the order of memory."""
+        f, (codes,) = e.f, reads_of([kernel.operands["code"]])
+        size = typical(codes.at[0].stride(self.group) or 0) * codes.dtype.itemsize * len(columns)
+        first = dict.fromkeys((self.group, self.half, self.lane), constant(0))
+        with e.scope(first | {self.column: columns[0]}):
+            start = e.address(codes.source, e.first_lane(codes.at[0]))
+        for offset in range(AHEAD, AHEAD + size, e.target.cache_line):
+            f.prefetch(f.offset(start, "i8", f.add(f.mul(group, size), offset)))
 
 
 def _added(f: Function, total: Value, x: Value, code: Value, scale: Value | None) -> Value:

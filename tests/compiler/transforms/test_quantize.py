@@ -74,7 +74,7 @@ def test_rows_that_are_zero_or_not_finite(program, exe):
 
 @pytest.mark.parametrize("weights", ["int8", "int4", "bfloat16"])
 def test_a_tied_table_in_a_loop_is_never_widened_in_memory(program, tmp_path, weights):
-    table = og.create_parameter([300, 64], name="w", initializer=representable(300, 64, weights))
+    table = og.create_parameter([300, 64], name="w", initializer=representable(300, 64, "int8"))
 
     def step(token, _):
         logits = og.linear(og.embedding(token, table), table)

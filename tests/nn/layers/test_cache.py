@@ -96,6 +96,7 @@ def test_a_loop_passes_it_from_trip_to_trip(program, exe, tmp_path, loop, prompt
     mixed = loop(lambda at: attended((prompt + at)[None])[:, :, 0] + og.sum(cache.keys), 6)
     og.save(program.clone(for_test=True), tmp_path / "loop.opg")
     loaded = og.load(tmp_path / "loop.opg")
+    assert "= cached_attention(" in str(loaded)
     expected = attention(*TEXT, is_causal=True, enable_gqa=True)[:, :, prompt : prompt + 6]
     (found,) = exe.run(loaded, {}, [mixed.name])
     np.testing.assert_allclose(np.moveaxis(found, 0, 2), expected, atol=1e-5)
