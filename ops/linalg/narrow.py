@@ -11,7 +11,7 @@ from __future__ import annotations
 from ...framework import CompositeOp, Gradients, Variable, register
 from ...framework.errors import DTypeError, ShapeError
 from ...framework.types.dims import Size, ceil_divide, product
-from ...framework.types.dtypes import FLOAT32, INT8, computing_dtype, is_float, is_half
+from ...framework.types.dtypes import FLOAT32, INT8, DType, computing_dtype, is_float, is_half
 from ..math.elementwise import where
 from ..math.logic import bitwise_left_shift, bitwise_right_shift
 from ..math.rounding import round
@@ -26,14 +26,16 @@ from .dense import linear
 GROUP = 32
 
 
-def widened_rows(codes: Variable, scales: Variable | None, length: Size) -> Variable:
-    """The first `length` weights of each row as float32. The rows may have several axes."""
+def widened_rows(
+    codes: Variable, scales: Variable | None, length: Size, dtype: DType = FLOAT32
+) -> Variable:
+    """The first `length` weights of each row, in `dtype`. The rows may have several axes."""
     if codes.shape[-1] != GROUP:
         halves = bitwise_left_shift(codes, 4), codes
         codes = concat([bitwise_right_shift(x, 4) for x in halves], -1)
-    weights = cast(codes, FLOAT32)
+    weights = cast(codes, dtype)
     if scales is not None:
-        weights = weights * reshape(cast(scales, FLOAT32), (*scales.shape, 1))
+        weights = weights * reshape(cast(scales, dtype), (*scales.shape, 1))
     rows = reshape(weights, (*codes.shape[:-2], codes.shape[-2] * GROUP))
     return slice_axis(rows, rows.ndim - 1, 0, length)
 
@@ -55,7 +57,7 @@ class NarrowProduct(CompositeOp):
         self.require_equal(x.shape[1], codes.shape[1] * GROUP, what)
         require_shape(self, scales, codes.shape[:2], "scales")
         x = x if is_wide else cast(x, FLOAT32)
-        return linear(x, cast(widened_rows(codes, scales, x.shape[1]), x.dtype))
+        return linear(x, widened_rows(codes, scales, x.shape[1], x.dtype))
 
 
 @register
@@ -91,4 +93,4 @@ class NarrowLinear(CompositeOp):
     def grad(
         self, g: Variable, out: Variable, x: Variable, codes: Variable, scales: Variable | None
     ) -> Gradients:
-        return matmul(g, cast(widened_rows(codes, scales, x.shape[-1]), g.dtype)), None, None
+        return matmul(g, widened_rows(codes, scales, x.shape[-1], g.dtype)), None, None

@@ -37,7 +37,7 @@ def by_four_bits(x, codes):
     return x @ (((nibbles + 8) % 16 - 8) * SCALES[..., None]).reshape(3, -1)[:, :33].T
 
 
-SCALES = np.array([[1, 2], [-4, 1], [0, 2]], "float32") / 16
+SCALES = np.array([[1, 2], [-4, 1], [0, 2]]) / 16
 QUERY, KEYS, VALUES = normal(2, 4, 2, 4), normal(2, 2, 6, 4), normal(2, 2, 6, 3)
 POSITIONS = np.array([[1, 2], [4, 3]])
 STALE, SEEN_LATER = (np.where(np.arange(6)[:, None] == at, INF, VALUES) for at in (5, 2))
