@@ -1,5 +1,6 @@
 """Fixtures that every folder of tests shares."""
 
+import gc
 import os
 import tempfile
 
@@ -18,6 +19,12 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="opgraph-kernels-")
         config.add_cleanup(folder.cleanup)
         os.environ["OPGRAPH_CACHE_DIR"] = folder.name
+
+
+def pytest_collection_finish():
+    """Thousands of tests and their tables stay alive, and each full collection would walk them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(params=[True, False], ids=["compiled", "uncompiled"])
