@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -64,6 +65,11 @@ def _loss_of(program: Program) -> Variable:
 def note_if_untrained(path: Path, program: Program) -> None:
     if program.states() and not holds_state(path):
         note(f"{path} holds a graph only, so it runs with freshly initialised parameters")
+
+
+def require_another_file(model: Path, output: Path, verb: str) -> None:
+    if os.path.exists(output) and os.path.samefile(model, output):
+        raise ArgumentError(f"{output} is the file to {verb}; write to another")
 
 
 def load_model(path: Path, plugins: Iterable[str]) -> Program:

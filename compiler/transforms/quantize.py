@@ -186,10 +186,8 @@ def _rewrite(source: Block, values: Values, narrow: dict[Variable, _Weight], rou
         if not isinstance(op, (Linear, Matmul, Embedding)):
             return None
         x, wide, *bias = inputs
-        if not (weight := narrow.get(wide)) or (wide.ndim, weight.turned) != (
-            2,
-            type(op) is Matmul,
-        ):
+        weight = narrow.get(wide)
+        if not weight or wide.ndim != 2 or weight.turned != isinstance(op, Matmul):
             return None
         if isinstance(op, Embedding):
             return [weight.looked_up(op, x, wide)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 import click
@@ -14,7 +13,7 @@ from ...framework.context import Role
 from ...framework.errors import ArgumentError
 from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx
 from ...interop.onnx.exporter import export
-from ..model import fetches_in, load_model
+from ..model import fetches_in, load_model, require_another_file
 from ..options import PATH, fetch_option, model_parameters
 from ..terminal import counted, note, say
 
@@ -49,8 +48,7 @@ def convert(
     if fetches and not inference:
         raise click.UsageError("--fetch chooses what --inference keeps; add that option")
     program = saved = load_model(model, plugins)
-    if os.path.exists(output) and os.path.samefile(model, output):
-        raise ArgumentError(f"{output} is the file to convert; write to another")
+    require_another_file(model, output, "convert")
     kept = []
     if inference:
         program = saved.clone(for_test=True)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 
 import click
@@ -11,7 +10,7 @@ from ...compiler.transforms import quantize as quantizing
 from ...compiler.transforms.codes import FORMATS
 from ...executor.saving import save
 from ...framework.errors import ArgumentError
-from ..model import load_model, note_if_untrained
+from ..model import load_model, note_if_untrained, require_another_file
 from ..options import PATH, model_parameters
 from ..terminal import say
 
@@ -40,8 +39,7 @@ def quantize(
     if output.suffix.lower() != ".opg":
         raise ArgumentError(f"only a .opg file holds narrow weights, and {output} is none")
     program = load_model(model, plugins)
-    if os.path.exists(output) and os.path.samefile(model, output):
-        raise ArgumentError(f"{output} is the file to quantize; write to another")
+    require_another_file(model, output, "quantize")
     note_if_untrained(model, program)
     save(quantizing.quantize(program, weights, activations), output)
     say(f"Wrote {output}: {output.stat().st_size:,} bytes, from {model.stat().st_size:,}")
