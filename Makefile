@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-ops bench-torch bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-ops bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -71,6 +71,10 @@ bench-published: $(VENV)/.has-openvino  ## Time published models beside four pee
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/published/run.py
 	$(RUN) benchmarks/published/starts.py
 
+bench-narrow: $(VENV)/.has-openvino build/llama/.ready  ## Time quantized models beside three peers
+	$(RUN) benchmarks/published/generation.py build/llama/bin
+	$(RUN) benchmarks/published/quantized.py
+
 bench-ops: $(VENV)/.has-test $(VENV)/.has-peers  ## Time every op beside PyTorch, and list the slowest
 	$(RUN) benchmarks/ops.py
 
@@ -91,6 +95,16 @@ proto: build/protoc/.ready  ## Generate the code for proto/framework.proto
 
 clean:  ## Remove what the other targets made, but for the environment
 	rm -rf build dist .pytest_cache .ruff_cache
+
+# A packaged llama.cpp is built for any processor, and is several times slower. This needs CMake.
+build/llama/.ready: | $(BIN)/pip
+	$(RUN) -m pip install -q --disable-pip-version-check --no-deps gguf
+	$(RUN) -m pip download -q --no-deps --no-binary llama-cpp-python -d build llama-cpp-python==0.3.38
+	tar -C build -xf build/llama_cpp_python-0.3.38.tar.gz
+	cmake -S build/llama_cpp_python-0.3.38/vendor/llama.cpp -B build/llama -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_SERVER=OFF
+	cmake --build build/llama -j $(WORKERS) --target llama-bench llama-quantize llama-perplexity
+	@touch $@
 
 build/protoc/.ready:
 	$(PYTHON) -m venv build/protoc

@@ -5,11 +5,11 @@ import sys as _sys
 from . import nn
 from .compiler.transforms.adapters import add_adapters
 from .compiler.transforms.amp import amp
-from .compiler.transforms.quantize import quantize
 from .executor.debug.divergence import compare_executors
 from .executor.debug.gradient_check import check_gradients
 from .executor.debug.numerics import check_numerics
 from .executor.executor import Executor
+from .executor.quantizing import quantization_report, quantize
 from .executor.saving import save
 from .framework.backward import append_backward, gradients
 from .framework.block import Block

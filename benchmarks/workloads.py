@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -417,6 +417,8 @@ ODD = {
     "gates-odd": Workload(Gates(3001, 2002), 3001, Sgd(10.0), batches=3),
     "lstm-odd": Workload(Lstm(75, 190, 45), 27, Adam()),
 }
+# For a CPU that has instructions for bfloat16.
+MIXED = {"transformer-amp": replace(STANDARD["transformer"], bfloat16=True, must=1.2, aim=None)}
 GPT2_SMALL = Transformer(768, 12, 1024, depth=12, classes=50257, gpt2=True)
 GPU_SMALL = STANDARD | {"physics": Workload(Burgers((2, 64, 64, 64, 64)), 4096, Adam())}
 GPU_LARGE = {
@@ -427,4 +429,4 @@ GPU_LARGE = {
 GPU = GPU_SMALL | GPU_LARGE
 GPU_MUST = dict.fromkeys(GPU, 1.0) | {"decoding": 2.0}
 GPU_MUST |= dict.fromkeys(("tiny", "mlp", "bags", "gates", "physics"), 1.5)
-WORKLOADS = GPU | ODD
+WORKLOADS = GPU | ODD | MIXED

@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from ..framework import OperatorWithKernel
 from ..framework.types.dims import Size, ceil_divide
-from ..framework.types.dtypes import DType
+from ..framework.types.dtypes import DType, is_half
 from .ir.sizes import Classes, surely_at_most
+from .microkernel import Microkernel
 
 
 class Claim:
@@ -61,8 +62,8 @@ class Target:
     features: str = ""
     vector_bytes: int = 0  # the width of a vector register
     registers: int = 0  # how many of those there are
-    # The dtypes narrower than float32 that it has instructions to multiply and sum.
-    dot_products: tuple[str, ...] = ()
+    # Its ways to multiply narrow types as they are, the quickest first.
+    microkernels: tuple[Microkernel, ...] = ()
 
     # Memory on the chip.
     cache_line: int = 0
@@ -101,11 +102,13 @@ class Target:
         return self.vector_bytes // max(dtype.itemsize, 4)
 
     def multiplies(self, dtype: DType) -> bool:
-        """Whether a product takes operands of a narrow dtype as they are, and not as float32.
+        """Whether a product takes two halves of this dtype as they are, and not as float32."""
+        return is_half(dtype) and bool(self.product_library or self.microkernel(dtype))
 
-        Only a library does, since the products that we generate use no dot-product instruction.
-        """
-        return self.product_library is not None and dtype.name in self.dot_products
+    def microkernel(
+        self, b: DType, fits: Callable[[Microkernel], bool] = bool
+    ) -> Microkernel | None:
+        return next((x for x in self.microkernels if x.b == b and fits(x)), None)
 
     def panel_width(self, dtype: DType, columns: Size) -> int:
         """How many of a product's columns are summed at once, in registers.

@@ -8,10 +8,13 @@ from functools import partial
 from typing import Any
 
 from ..compiler.ir.sizes import Classes
+from ..compiler.transforms.amp import halves_in
 from ..framework import Program, Variable
+from ..framework.context import warn_at_user_line
 from ..framework.errors import ArgumentError
 from ..framework.hints.calls import checks_calls
 from ..framework.hints.public import shows
+from ..framework.liveness import needed_ops
 from ..framework.program import require_program
 from ..framework.runtime.kernels import registrations
 from ..framework.runtime.place import CPUPlace, CUDAPlace, Place
@@ -138,6 +141,12 @@ class Executor:
             from .cpu.plan import NativePlan
 
             target, threads = host_target(), self.threads or own_cores()
+            for half in halves_in(needed_ops(program.global_block().ops, fetches)):
+                if not target.multiplies(half):
+                    warn_at_user_line(
+                        f"this CPU has no instructions to multiply {half}, so mixed precision gains "
+                        "no speed here: products round as they would on a GPU, but run in float32"
+                    )
             new = partial(NativePlan, program, fetches, threads=threads, fed=fed, reuses=reuses)
 
         def compiled(sizes: Classes) -> Plan:

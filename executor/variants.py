@@ -13,6 +13,7 @@ from ..framework.runtime.scope import Scope
 from ..framework.types.dims import Dim, product, symbols_of
 from ..framework.types.dtypes import Array, is_float
 from .cache import Recent
+from .feeds import checked_feeds
 from .plan import Plan
 from .schedule import value_of
 
@@ -53,7 +54,7 @@ class Variants(Plan):
         values = (*self.inputs, *self.states, *(x for op in self.ops for x in op.outputs))
         self._value_sizes = {product(shape) for shape in {x.shape for x in values}}
         self.compiled = Recent[Plan](MOST_VARIANTS)
-        self._chosen: dict[tuple[Any, ...] | None, Plan] = {}  # by the feed's keys and shapes
+        self._chosen: dict[tuple[Any, ...], Plan] = {}  # by the feed's keys and shapes
 
     def variant_for(self, feed: Mapping[Any, Any]) -> Plan:
         arrays, sizes = self.check(self._described(feed))
@@ -68,7 +69,10 @@ class Variants(Plan):
         try:
             form = (*feed, *map(_shape_of, feed.values()))
         except AttributeError:  # A list or a number is among them.
-            form = None
-        if form is None or (plan := self._chosen.get(form)) is None:
+            form = (
+                *feed,
+                *map(_shape_of, checked_feeds(self.program, self._described(feed)).values()),
+            )
+        if (plan := self._chosen.get(form)) is None:
             plan = self._chosen[form] = self.variant_for(feed)
         return plan.run(feed, scope)

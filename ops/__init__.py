@@ -11,6 +11,7 @@ from .control.loops import scan, while_loop
 from .language.cache import cached_attention
 from .language.positions import rotary_embedding
 from .language.tokens import sample_token
+from .linalg import narrow as _narrow
 from .linalg.contraction import matmul
 from .linalg.dense import linear
 from .linalg.distances import cdist, cosine_similarity, normalize

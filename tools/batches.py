@@ -29,8 +29,8 @@ def run_in_batches(
     axes = {x: _joining_axis(x, symbols) for x in fetches if x in varying}
 
     def run(start: int, stop: int) -> dict[Variable, Array]:
-        part = {x.name: _rows(feed[x.name], axis, start, stop) for x, axis in inputs.items()}
-        return dict(zip(fetches, executor.run(program, {**feed, **part}, names), strict=True))
+        found = executor.run(program, _batch(feed, inputs, start, stop), names)
+        return dict(zip(fetches, found, strict=True))
 
     parts = [run(0, size)]
     if count > size:
@@ -45,6 +45,17 @@ def run_in_batches(
         np.concatenate([part[x] for part in parts], axes[x]) if x in axes else parts[0][x]
         for x in fetches
     ]
+
+
+def batches_of(program: Program, feed: Mapping[str, Array], size: int) -> list[dict[str, Array]]:
+    inputs = _batch_axes([program.var(name) for name in feed])
+    return [_batch(feed, inputs, at, at + size) for at in range(0, _row_count(inputs, feed), size)]
+
+
+def _batch(
+    feed: Mapping[str, Array], axes: Mapping[Variable, int], start: int, stop: int
+) -> dict[str, Array]:
+    return {**feed, **{x.name: _rows(feed[x.name], axis, start, stop) for x, axis in axes.items()}}
 
 
 def with_rows(program: Program, feed: Mapping[str, Array], names: Sequence[str]) -> list[str]:

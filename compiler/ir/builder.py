@@ -53,9 +53,9 @@ from .expr import (
     reads_of,
     widened,
 )
-from .index import Index, Loaded, as_index, fresh_indices, is_tangled, variables_of
+from .index import Index, Loaded, Var, as_index, fresh_indices, is_tangled, variables_of
 from .loops import Buffer, ClaimedKernel, Kind, Strided, Template
-from .stages import Choice, Definition, Item, KernelCall, Region, Sorting, Stage
+from .stages import Choice, Definition, Item, KernelCall, Product, Region, Sorting, Stage
 
 T = TypeVar("T")
 
@@ -147,6 +147,13 @@ class StageBuilder:
             return stage
         return self.add(self.define(stage, value), stage, reads_of([value]))
 
+    def defined(self, shape: Shape, element: Callable[[Indices], Expr], **options: Any) -> Stage:
+        """Like `compute`, but never a view."""
+        value = element(axes := fresh_indices(shape))
+        stage = self.stage(shape, value.dtype, axes)
+        stage.element = value
+        return self.add(self.define(stage, value, **options), stage, reads_of([value]))
+
     def _scalar(self, value: Expr) -> Stage:
         return self.compute((), lambda _: value)
 
@@ -234,6 +241,11 @@ class StageBuilder:
 
     def contract(self, x: Stage, y: Stage, labels: tuple[str, str, str], shape: Shape) -> Stage:
         return contract(self, x, y, labels, shape)
+
+    def product(self, stage: Stage, x: Expr, y: Expr, inner: tuple[Var, ...], **more: Any) -> Stage:
+        item = Product(stage, x, y, inner, self.op, {}, **more)
+        item.depths = {read.source: read.source.depth for read in item.reads()}
+        return self.add(item, stage, item.reads())
 
     def scatter(
         self,

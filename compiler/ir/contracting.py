@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...framework.lowering import Indices
 from ...framework.types.dims import Shape, product
-from ...framework.types.dtypes import FLOAT32, computing_dtype, is_float, is_half
+from ...framework.types.dtypes import computing_dtype, is_float, is_half
 from . import expr
-from .expr import Expr, Read, apply, narrowed, reads_of, widened
+from .expr import Expr, Read, apply, narrowed, widened
 from .index import Index, Var, count_of, fresh_indices, variables_of
+from .narrow import codes_at, from_wide_copy, is_stored, narrow_product
 from .sizes import surely_at_most, typical
-from .stages import Product, Stage
+from .stages import Stage
 
 if TYPE_CHECKING:
     from .builder import StageBuilder
@@ -40,38 +41,50 @@ def contract(
         for a, b in ((left, right), (right, left))
     ]
     dense = all(isinstance(side, Read) for side in (left, right)) and 0 not in shape + extents
-    if b.target.product_library:
-        thin = any(surely_at_most(count_of(side), THIN) for side in (*own, variables_of(inner)))
+    steps, target = variables_of(inner), b.target
+    if target.product_library:
+        thin = any(surely_at_most(count_of(side), THIN) for side in (*own, steps))
         are_few_dots = thin and typical(product([*shape, *extents])) <= BRIEF_PRODUCT
     else:
         along_rows = all(side[-1:] in summed for side in (first, second))
         are_few_dots = along_rows and surely_at_most(count_of(own[0] | own[1]), FEW_DOTS)
-    if are_few_dots or not (dense and is_float(x.dtype) and all(own) and variables_of(inner)):
+    stage = b.stage(shape, computing_dtype(x.dtype), axes)
+    may_tile = dense and bool(steps) and not are_few_dots
+    if may_tile and not target.product_library and (found := _narrow(b, stage, left, right, steps)):
+        return b.converted(found, x.dtype)
+    has_tiles = is_float(x.dtype) or (x.dtype.itemsize >= 4 and not target.product_library)
+    if not (may_tile and has_tiles and all(own)):
         # With a vector on one side no element is used twice, so tiles would gain nothing.
         def term(i: Indices, k: Indices) -> Expr:
             return apply("multiply", *map(widened, factors(i, k)))
 
         return b.converted(b.reduce("add", shape, extents, term, expr.fused_add), x.dtype)
-    dtype = x.dtype  # A library rounds its sums by itself.
-    if not b.target.multiplies(left.dtype) or left.dtype != right.dtype:
-        left, right = (_from_wide_copy(b, side) for side in (left, right))
-        dtype = computing_dtype(dtype)
-    stage = b.stage(shape, dtype, axes)
-    return b.converted(_product(b, stage, left, right, variables_of(inner)), x.dtype)
+    assert isinstance(left, Read) and isinstance(right, Read)
+    if left.dtype != right.dtype or not target.multiplies(left.dtype):
+        loops = *variables_of(axes), *steps
+        left, right = (from_wide_copy(b, side, loops) for side in (left, right))
+    elif target.product_library:  # It rounds its sums by itself.
+        stage.dtype = x.dtype
+    return b.converted(b.product(stage, left, right, steps), x.dtype)
 
 
-def _product(
-    b: StageBuilder,
-    stage: Stage,
-    x: Expr,
-    y: Expr,
-    inner: tuple[Var, ...],
-    bias: Expr | None = None,
-    activation: str = "",
-) -> Stage:
-    reads = reads_of(filter(None, [x, y, bias]))
-    depths = {read.source: read.source.depth for read in reads}
-    return b.add(Product(stage, x, y, inner, b.op, depths, bias, activation), stage, reads)
+def _narrow(b: StageBuilder, result: Stage, x: Any, y: Any, inner: tuple[Var, ...]) -> Stage | None:
+    """The side that is packed stays narrow. That is the weights, or else the second."""
+    if not (codes_at(x) or codes_at(y)):
+        return None
+    weights = [bool((codes := codes_at(side)) and is_stored(codes.code)) for side in (x, y)]
+    if weights == [True, False]:
+        x, y = y, x
+    rows, columns = (one.variables - other.variables for one, other in ((x, y), (y, x)))
+    # A single row pays only for weights that are packed once and for all.
+    if not columns or not (rows or (any(weights) and y.source.codes)):
+        return None
+    if x.dtype == y.dtype and b.target.multiplies(x.dtype):
+        return None
+    are_integers = all(
+        (codes := codes_at(side)) and not is_half(codes.code.dtype) for side in (x, y)
+    )
+    return narrow_product(b, result, x, y, inner) if any(weights) or are_integers else None
 
 
 def dense(b: StageBuilder, x: Stage, weight: Stage, bias: Stage, activation: str = "") -> Stage:
@@ -89,17 +102,4 @@ def dense(b: StageBuilder, x: Stage, weight: Stage, bias: Stage, activation: str
 
     left, right = stored(x, *rows, inner), stored(weight, column, inner)
     added = (b.copy(bias) if bias.is_view else bias)[[column]]
-    return _product(b, stage, left, right, variables_of([inner]), added, activation)
-
-
-def _from_wide_copy(b: StageBuilder, x: Expr) -> Expr:
-    """A read of halves as one of a stored float32 copy, which later products share."""
-    if not isinstance(x, Read) or not is_half(x.dtype):
-        return x
-
-    def wide_copy() -> Stage:
-        copy = b.stage(x.source.shape, FLOAT32)
-        copy.element = widened(x.source[copy.axes])
-        return b.add(b.define(copy, copy.element), copy, [x])
-
-    return b.shared(("wide copy", x.source), wide_copy)[x.at]
+    return b.product(stage, left, right, variables_of([inner]), bias=added, activation=activation)

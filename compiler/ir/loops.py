@@ -27,6 +27,7 @@ from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
 from ...framework.types.dims import Shape, Size, exact_quotient, is_at_most
 from ...framework.types.dtypes import Array, DType
+from ..microkernel import Microkernel
 from .expr import Checked, Expr, Read, Rewriter, loaded_values, read, reads_of, walk
 from .index import Index, Var, flatten
 
@@ -150,6 +151,7 @@ class Contraction:
 
     `a` is read in place, at an index whose terms each depend on one of the variables. `b` lies in
     panels of `panel_width` columns, at `b_start + panel * panel_stride + inner * inner_stride`.
+    `inner` counts the steps of the `microkernel`, and `a` is the first element of a step.
     The sum is cut into parts of `inner_per_part`, and `epilogue` reads a part's sum from `total`.
     """
 
@@ -168,12 +170,19 @@ class Contraction:
     total: Buffer
     epilogue: tuple[Store, ...]
     origins: Origins
+    microkernel: Microkernel
+    scales: Buffer | None = None  # One for each column and step. They lie as the words of `b` do.
     b_rows: Buffer | None = None  # A matrix that has b's columns as its rows, if b is its copy.
     streams_b: bool = False  # No kernel of the run has just made it, so it comes from far memory.
     activation: str = ""  # that a library applies to what the epilogue stores
 
+    @property
+    def length(self) -> Size:
+        """How many products each sum has."""
+        return self.inner.extent * self.microkernel.depth
+
     def buffers(self) -> Iterator[Buffer]:
-        yield self.b
+        yield from filter(None, [self.b, self.scales])
         yield from (x.source for x in reads_of([self.a, *loaded_values([self.b_start])]))
         yield from _buffers_of(self.epilogue)
 

@@ -19,9 +19,28 @@ from ...framework import OperatorWithKernel
 from ...framework.lowering import Combiner
 from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import DType
+from ..microkernel import Microkernel
 from .expr import Expr, Read, Rewriter, loaded_values, read, reads_of
 from .index import Index, Var, as_index, fresh_indices
 from .loops import Buffer, ClaimedKernel, Kind
+
+
+@dataclass(frozen=True)
+class Codes:
+    """A value as `(code - zero) * scale`, or 0 where one of the `bounds` is negative."""
+
+    code: Expr
+    zero: Expr | None = None
+    scale: Expr | None = None
+    bounds: tuple[Index, ...] = ()
+
+    @property
+    def settings(self) -> list[Expr]:
+        return [x for x in (self.zero, self.scale) if x]
+
+    def rewritten(self, rewrite: Rewriter) -> Codes:
+        zero, scale = (x and rewrite(x) for x in (self.zero, self.scale))
+        return Codes(rewrite(self.code), zero, scale, tuple(map(rewrite.index, self.bounds)))
 
 
 @dataclass(eq=False)
@@ -38,6 +57,7 @@ class Stage:
     buffer: Buffer | None = None
     strides: tuple[Size, ...] = ()
     overwrites: Stage | None = None  # it is this stage with some elements changed
+    codes: Codes | None = None  # at `axes`, if it is dequantized
 
     def __post_init__(self) -> None:
         self.axes = self.axes or fresh_indices(self.shape)
@@ -84,6 +104,7 @@ class Definition:
     scatters: bool = False  # changes some elements of what an earlier definition gave
     commits: bool = False  # overwrites state or a carry, after all else in its region has read it
     undoes: bool = False  # runs only after a failure, to put back state that was written early
+    is_brief: bool = False  # too large to keep, so each run makes it even if it never changes
 
     def reads(self) -> list[Read]:
         return reads_of([self.value, *loaded_values(self.target)])
@@ -101,6 +122,11 @@ class Product:
     depths: dict[Stage, int]  # of what it reads, kept since a carry's changes when its loop ends
     bias: Expr | None = None  # a dense vector along the last axis
     activation: str = ""  # that the library applies last
+    microkernel: Microkernel | None = None  # if the operands are narrow. It takes `y` as its `b`.
+    scales: Expr | None = None  # for its steps
+
+    def reads(self) -> list[Read]:
+        return reads_of(filter(None, [self.x, self.y, self.bias, self.scales]))
 
 
 @dataclass(eq=False)

@@ -41,8 +41,8 @@ def kind_of(step: Kernel | HostCall, sizes: Mapping[str, int]) -> str:
         return "x".join(str(n) if isinstance(n, int) else f"({n})" for n in known)
 
     if isinstance(step, Contraction):
-        loops = [step.batch] * (step.batch.extent != 1) + [step.row, step.column, step.inner]
-        return f"product {times(var.extent for var in loops)}"
+        loops = [step.batch] * (step.batch.extent != 1) + [step.row, step.column]
+        return f"product {times([*(var.extent for var in loops), step.length])}"
     if isinstance(step, ClaimedKernel):
         return f"{step.template.name} {times(step.template.extents)}"
     if isinstance(step, HostCall):
@@ -166,7 +166,8 @@ class _Printer:
             self._names.update(loops)
             extents = ", ".join(self._loop(var) for var in loops if var.extent != 1)
             yield f"contraction {extents}:  # {format_origins(step.origins)}"
-            yield f"  total = sum({self.expr(step.a)} * {step.b.name})"
+            how = step.microkernel.instruction and f" by {step.microkernel.instruction}"
+            yield f"  total = sum({self.expr(step.a)} * {step.b.name}){how}"
             yield from _indented(self.sweep(Sweep((), step.epilogue)))
         elif isinstance(step, ClaimedKernel):
             yield f"{kind_of(step, {})}:  # {format_origins(step.origins)}"

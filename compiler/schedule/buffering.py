@@ -143,6 +143,8 @@ class _Buffering:
         nest = without_divisions(
             Nest(tuple(order), store, origins, frozenset(item.ordered), item.commits, item.scatters)
         )
+        if item.is_brief:
+            nest = replace(nest, is_brief=True)
         if item.undoes:
             return [replace(nest, undoes=True, alone=True)]
         if item.reduced:
@@ -160,14 +162,14 @@ class _Buffering:
         return reduction_nests(nest, f"{COMPILERS_DIMS}{next(self._numbers)}", self._target)
 
     def _product(self, item: Product, region: Region) -> None:
-        x, y = map(Rewriter({}, self._read), (item.x, item.y))
+        rewrite, convolution = Rewriter({}, self._read), self._layouts.convolutions.get(item)
+        x, y, scales = rewrite(item.x), rewrite(item.y), item.scales and rewrite(item.scales)
         assert isinstance(x, Read) and isinstance(y, Read)
-        copies, nodes = lower_product(
-            item, x, y, self._target, self._layouts.convolutions.get(item)
-        )
+        copies, nodes = lower_product(item, x, y, scales, self._target, convolution)
         depths = {stage.buffer: depth for stage, depth in item.depths.items()}
         for nest in copies:  # Weights are packed once, outside the loops that use them.
-            depth = max(region.floor, *(depths[read.source] for read in nest.store.reads))
+            own = [depths[read.source] for read in nest.store.reads] or [len(self._open)]
+            depth = max(region.floor, *own)
             self._open[min(depth, len(self._open) - 1)].append(without_divisions(nest))
         self._open[-1] += nodes
 

@@ -17,7 +17,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ...framework import OperatorWithKernel
-from ..ir.expr import Checked, Guard, Read, Rewriter, cost_of, reads_of, walk
+from ..ir.expr import Checked, Guard, Read, Rewriter, cost_of, loaded_values, reads_of, walk
 from ..ir.index import Index, count_of, is_tangled
 from ..ir.loops import ClaimedKernel
 from ..ir.sizes import typical
@@ -64,7 +64,11 @@ def choose_inlining(top: Region, target: Target) -> Inlining:
         stage, uses = item.stage, sites[item.stage]
         if not (uses or stage in stored or stage.buffer or isinstance(item.value, Checked)):
             continue
-        nearby = all(region_of[site.root] is region for site in uses)
+        # Even in a loop, the rows that are looked up in a narrow table are widened one by one.
+        nearby = all(
+            region_of[site.root] is region or (stage.codes and loaded_values(site.at))
+            for site in uses
+        )
         if stage.element and stage not in stored and _inlines(stage, uses, cheap, nearby):
             result.inlined.add(stage)
             guarded = any(isinstance(x, Guard) for x in walk([item.value]))
@@ -89,7 +93,7 @@ def reads_in(item: Item) -> list[Read]:
         return item.reads()
     if isinstance(item, ClaimedKernel):
         return reads_of(item.operands.values())
-    return reads_of(filter(None, [item.x, item.y, item.bias])) if isinstance(item, Product) else []
+    return item.reads() if isinstance(item, Product) else []
 
 
 def _inlines(stage: Stage, uses: dict[Site, int], cheap: dict[Stage, bool], nearby: bool) -> bool:

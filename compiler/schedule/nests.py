@@ -23,7 +23,7 @@ from ...framework.types import dims
 from ...framework.types.dims import Size, exact_quotient
 from ...framework.types.dtypes import FLOAT32, FLOAT64
 from ..ir import expr
-from ..ir.expr import Expr, Guard, Number, Read, Rewriter, cost_of
+from ..ir.expr import Expr, Guard, Read, Rewriter, cost_of
 from ..ir.index import Index, Loaded, Quotient, Var, count_of, flatten, unflatten
 from ..ir.loops import CHUNK, Buffer, Kind, Origins, Store, Sweep
 from ..ir.sizes import few, surely_at_most, typical
@@ -45,6 +45,7 @@ class Nest:
     commits: bool = False
     scatters: bool = False
     undoes: bool = False
+    is_brief: bool = False  # See `Definition.is_brief`.
     alone: bool = False  # It prepares an operand, so it runs by itself, just before that is needed.
     tiled: bool = False  # See `Sweep.tiled`.
     chunks: str | None = None  # If each chunk makes a partial result: the dim that counts them.
@@ -164,13 +165,15 @@ def with_borders_apart(nest: Nest) -> list[Nest]:
     The inside is then plainly elementwise, so the kernel that makes the array can write it there.
     """
     padded = nest.store.value
-    if not isinstance(padded, Guard) or not isinstance(padded.otherwise, Number) or nest.is_small:
+    if not isinstance(padded, Guard) or nest.is_small:
         return [nest]
     margins: dict[Var, list[int]] = {}
     for condition in padded.conditions:
         least, terms = condition.bounds[0], [*condition.terms.items()]
         match terms:
-            case [(Var() as var, 1 | -1 as step)] if isinstance(least, int):
+            case [(Var() as var, 1 | -1 as step)] if (
+                isinstance(least, int) and var not in padded.otherwise.variables
+            ):
                 margin = margins.setdefault(var, [0, 0])
                 margin[step < 0] = max(margin[step < 0], -least)
             case _:

@@ -6,23 +6,28 @@ becomes one loop, so that every product looks like a batch of `a @ b`.
 
 Our own kernel reads `a` where it lies, and wants `b` as *panels*: strips of a few columns, which it
 loads as vectors. A library such as cuBLAS wants two strided matrices. An operand that is not in the
-right form is copied first. Where the result is too small to share among threads, a long inner sum
-is cut into *parts*, which are added up afterwards.
+right form is copied first. A microkernel for narrow types takes several elements of the inner loop
+in a step, and those of `a` must then lie side by side. Where the result is too small to share among
+threads, a long inner sum is cut into *parts*, which are added up afterwards.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from ...framework.types import dims
 from ...framework.types.dims import Size, ceil_divide, exact_quotient, is_at_most
+from ...framework.types.dtypes import INT16, is_half
 from ..ir import expr
-from ..ir.expr import Read, Rewriter
+from ..ir.expr import Expr, Read, Rewriter
 from ..ir.index import ZERO, Index, Var, count_of, flatten, unflatten, variables_of
 from ..ir.loops import Buffer, Contraction, Kind, Store
 from ..ir.sizes import surely_at_most, typical
 from ..ir.stages import Product
+from ..ir.terms import both, either, shift_left
+from ..microkernel import Microkernel
 from ..target import Target
 from .nests import SHORTEST_LAST_AXIS, Nest, memory_order, reduced_over
 from .transposes import tiled
@@ -52,25 +57,37 @@ class _Panels:
 
 
 def lower_product(
-    product: Product, x: Read, y: Read, target: Target, convolution: tuple[bool, Var] | None
+    product: Product,
+    x: Read,
+    y: Read,
+    scales: Expr | None,
+    target: Target,
+    convolution: tuple[bool, Var] | None,
 ) -> tuple[list[Nest], list[Contraction | Nest]]:
     """The copies of the operands `x` and `y`, and what computes the product. Lays out its stage.
 
     For `convolution`, see `Layouts.convolutions`.
     """
-    stage, (a, b) = product.stage, _orient(variables_of(product.stage.axes), x, y)
-    if convolution:
-        a, b = (x, y) if convolution[0] else (y, x)
-    elif not target.product_library and _is_better_turned(product, a, b):
-        a, b = b, a
-    form = _MatrixForm(product, a, b, convolution and convolution[1])
-    batch, row, column, inner = (group.flat for group in form.groups)
-    width = target.panel_width(stage.dtype, column.extent)
+    stage, how = product.stage, product.microkernel
+    if how or convolution:
+        a, b = (x, y) if how or (convolution and convolution[0]) else (y, x)
+    else:
+        a, b = _orient(variables_of(stage.axes), x, y)
+        if not target.product_library and _is_better_turned(product, a, b):
+            a, b = b, a
+    how = how or target.microkernel(b.dtype) or Microkernel(a.dtype, b.dtype, stage.dtype)
+    form, packed_scales = _MatrixForm(product, a, b, convolution and convolution[1]), None
+    width = how.width or target.panel_width(stage.dtype, form.columns.flat.extent)
     if target.product_library:
         a = form.as_matrices(a, form.rows)
         panels = form.where_it_lies(form.as_matrices(b, form.columns))
-    else:
+    elif how.depth == 1:
         a, panels = form.separable(a), form.in_place(b, width) or form.packed(b, width)
+    else:
+        a, width = form.in_steps(a, how.depth), max(width, target.lanes(stage.dtype))
+        panels = form.packed(b, width, how)
+        packed_scales = form.packed(scales, width).buffer if isinstance(scales, Read) else None
+    batch, row, column, inner = (group.flat for group in form.groups)
 
     whole = result = Buffer(stage.name, stage.dtype, stage.size)
     # A grouped convolution is a batch of products, whose results lie side by side in each pixel.
@@ -101,6 +118,8 @@ def lower_product(
         total=total,
         epilogue=(Store(result, flatten(moving), value),),
         origins=form.origins,
+        microkernel=how,
+        scales=packed_scales,
         b_rows=panels.rows,
         activation=product.activation,
     )
@@ -117,14 +136,18 @@ class _MatrixForm:
         self.batches = _Loops([v for v in outer if v in b.variables & a.variables])
         self.rows = _Loops(memory_order([v for v in outer if v not in b.variables], [a]))
         self.inner = _Loops(memory_order(product.inner, [a]))
-        self.groups = self.batches, self.rows, self.columns, self.inner
         self.origins = (product.origin,) if product.origin else ()
         self.copies: list[Nest] = []
-        bindings = (unflatten(group.flat.index, group.variables) for group in self.groups)
-        self._as_flat = Rewriter({var: at for found in bindings for var, at in found.items()})
+        self._within = Var(1)  # a step
+        self._in_steps: Callable[[Expr], Expr] = lambda x: x
+
+    @property
+    def groups(self) -> tuple[_Loops, ...]:
+        return self.batches, self.rows, self.columns, self.inner
 
     def index(self, x: Read) -> Index:
-        return self._as_flat.index(x.at[0])
+        bindings = (unflatten(group.flat.index, group.variables) for group in self.groups)
+        return Rewriter({var: at for found in bindings for var, at in found.items()}).index(x.at[0])
 
     def _copied(self, x: Read, slow: _Loops, fast: _Loops) -> Read:
         variables = (*self.batches.variables, *slow.variables, *fast.variables)
@@ -137,6 +160,31 @@ class _MatrixForm:
         groups = [set(group.variables) for group in self.groups]
         fits = all(any(atom.variables <= group for group in groups) for atom in a.at[0].terms)
         return a if fits else self._copied(a, self.rows, self.inner)
+
+    def in_steps(self, a: Read, depth: int) -> Read:
+        """Let the inner loops count steps of `depth` neighbours. Gives the first of each in `a`."""
+        a, old, self._within = self.separable(a), self.inner, Var(depth)
+        *slow, fast = old.variables
+        if a.at[0].stride(fast) == 1 and (count := exact_quotient(fast.extent, depth)):
+            self.inner = _Loops([*slow, step := Var(count)])
+            self._in_steps = Rewriter({fast: flatten([step, self._within])})
+            return expr.read(a.source, [Rewriter({fast: step.index * depth}).index(a.at[0])])
+        self.inner = _Loops([step := Var(ceil_divide(old.flat.extent, depth))])
+        place = flatten([step, self._within])
+        rewrite, inside = Rewriter(unflatten(place, old.variables)), old.flat.extent - 1 - place
+        self._in_steps = lambda x: expr.guard([inside], rewrite(x), expr.number(0, x.dtype))
+        outer, length = [*self.batches.variables, *self.rows.variables], step.extent * depth
+        copy = Buffer(f"{a.source.name}.copy", a.dtype, count_of(outer) * length)
+        start, tail = flatten(outer) * length, Var(length - old.flat.extent)
+        parts = [
+            (old.variables, start, a),
+            ([tail], start + old.flat.extent, expr.number(0, a.dtype)),
+        ]
+        for loops, first, value in parts[: 1 if tail.extent == 0 else 2]:
+            store = Store(copy, first + flatten(loops), value)
+            nest, rows = Nest((*outer, *loops), store, self.origins), self.rows.variables[-1:]
+            self.copies.append((value is a and rows and tiled(nest, rows, loops[-1:])) or nest)
+        return expr.read(copy, [start + step.index * depth])
 
     def as_matrices(self, x: Read, own: _Loops) -> Read:
         """`x` if it is evenly spaced matrices with contiguous rows or columns, or such a copy."""
@@ -162,27 +210,50 @@ class _MatrixForm:
         near = abs(typical(stride)) * b.source.dtype.itemsize <= WIDEST_IN_PLACE
         return replace(self.where_it_lies(b), panel_stride=width) if near else None
 
-    def packed(self, b: Read, width: int) -> _Panels:
+    def _word(self, b: Expr, number: Index, how: Microkernel | None) -> Expr:
+        """One of a step's words. Without a microkernel, it is the step's first element."""
+        b = self._in_steps(b)
+        if not how or how.per_word == 1:
+            return Rewriter({self._within: number})(b)
+
+        def part(at: int) -> Expr:
+            x = Rewriter({self._within: number * how.per_word + at})(b)
+            bits = expr.cast(expr.cast(x, INT16, "bitcast") if is_half(x.dtype) else x, how.word)
+            return shift_left(both(bits, 2**how.bits - 1), how.shift(at))
+
+        return functools.reduce(either, map(part, range(how.per_word)))
+
+    def packed(self, b: Read, width: int, how: Microkernel | None = None) -> _Panels:
         """Copy b into panels of `width` columns, each contiguous, the last padded with zeros."""
-        batches, columns, inner = self.batches, self.columns, self.inner
+        batches, columns, word = self.batches, self.columns, Var(how.words if how else 1)
+        inner = [*self.inner.variables, *[word] * (word.extent != 1)]
         panel, lane = Var(ceil_divide(columns.flat.extent, width)), Var(width)
         panels = [panel] * (panel.extent != 1)
         column = flatten([*panels, lane])
         inside = [column * -1 + columns.flat.extent - 1]
-        value = Rewriter(unflatten(column, columns.variables))(b)
-        layout = [*batches.variables, *panels, *inner.variables, lane]
-        packed = Buffer(f"{b.source.name}.packed", b.dtype, count_of(layout))
-        store = Store(packed, flatten(layout), expr.guard(inside, value, expr.number(0, b.dtype)))
-        steps = memory_order(inner.variables, [b])
+        words = self._word(b, word.index if word in inner else ZERO, how)
+        value = Rewriter(unflatten(column, columns.variables))(words)
+        layout = [*batches.variables, *panels, *inner, lane]
+        packed = Buffer(f"{b.source.name}.packed", value.dtype, count_of(layout))
+        store = Store(
+            packed, flatten(layout), expr.guard(inside, value, expr.number(0, value.dtype))
+        )
+        steps = memory_order(inner, expr.reads_of([words]))
         nest = Nest((*batches.variables, *panels, *steps, lane), store, self.origins, alone=True)
         if b.at[0].stride(columns.variables[-1]) == 1:  # Then the source is read in its own order.
             self.copies.append(replace(nest, variables=(*batches.variables, *steps, *panels, lane)))
         else:
             self.copies.append(tiled(nest, steps, [lane]) or nest)
-        stride = inner.flat.extent * width
-        start, matrix = batches.flat.index * (panel.extent * stride), [columns.flat, inner.flat]
-        is_whole = self.index(b) == flatten(matrix) and b.source.size == count_of(matrix)
-        return _Panels(packed, start, stride, width, b.source if is_whole else None)
+        stride, matrix = (
+            count_of(inner) * width,
+            [*columns.variables, *self.inner.variables, self._within],
+        )
+        as_rows = expr.read(
+            b.source, [Rewriter({} if how else {self._within: ZERO}).index(flatten(matrix))]
+        )
+        is_whole = self._in_steps(b) is as_rows and b.source.size == count_of(matrix)
+        start, rows = batches.flat.index * (panel.extent * stride), b.source if is_whole else None
+        return _Panels(packed, start, stride, word.extent * width, rows)
 
 
 def _orient(outer: Sequence[Var], x: Read, y: Read) -> tuple[Read, Read]:
@@ -228,7 +299,8 @@ def _parts(batch: Var, row: Var, column: Var, inner: Var) -> Size:
     """Into how many parts to cut a long sum, when the result alone is too small to share out."""
     result = count_of([batch, row, column])
     if (
-        not surely_at_most(result, ENOUGH_TILES * PER_TILE)
+        row.extent == 1
+        or not surely_at_most(result, ENOUGH_TILES * PER_TILE)
         or typical(inner.extent) < 2 * LEAST_PER_PART
     ):
         return 1

@@ -9,15 +9,17 @@ graph, at compile time.)
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 
 from ...framework.types import dims
 from ...framework.types.dims import Size
-from ..ir.expr import Expr, Reduction, Rewriter, loaded_values, read, walk
+from ...framework.types.dtypes import as_dtype
+from ..ir.expr import Expr, Reduction, Rewriter, cast, loaded_values, position, read, walk
 from ..ir.index import Index
 from ..ir.loops import Buffer, Contraction, Kind
-from .buffering import Node
+from ..ir.terms import shift_right
+from .buffering import ControlNode, Node
 from .fusion import effects
 from .nests import Nest
 
@@ -41,7 +43,7 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
             return False
         if not all(is_fixed(buffer) or buffer is target for buffer in touched[node][0]):
             return False
-        if isinstance(node, Nest) and node.store.can_fail:
+        if isinstance(node, Nest) and (node.store.can_fail or node.is_brief):
             return False
         return dims.symbols_of(_sizes(node)) <= {*chunk_counts, getattr(node, "chunks", None)}
 
@@ -53,29 +55,43 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
     once = {node for buffer in prepared for node in writers[buffer]}
     rest = [node for node in nodes if node not in once]
     kept = dict.fromkeys(b for node in rest for b in touched[node][0] if b in prepared)
-    rest = [
-        replace(node, streams_b=True) if isinstance(node, Contraction) and node.b in kept else node
-        for node in rest
-    ]
-    return [node for node in nodes if node in once], _with_packed_lookups(rest), tuple(kept)
+    return [node for node in nodes if node in once], _with_kept_weights(rest, kept), tuple(kept)
 
 
-def _with_packed_lookups(nodes: list[Node]) -> list[Node]:
+def _with_kept_weights(nodes: list[Node], kept: Container[Buffer]) -> list[Node]:
     """An embedding that is tied to a product reads the packed weight, so one copy is enough."""
-    products = {x.b_rows: x for x in nodes if isinstance(x, Contraction) and x.streams_b}
+
+    def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+        for node in nodes:
+            regions = node.regions if isinstance(node, ControlNode) else ()
+            yield from (node, *(x for region in regions for x in walk(region)))
+
+    products = {x.b_rows: x for x in walk(nodes) if isinstance(x, Contraction) and x.b in kept}
 
     def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
         if not (k := products.get(buffer)) or not loaded_values(at):
             return read(buffer, at)
-        row, step, width = at[0] // k.inner.extent, at[0] % k.inner.extent, k.panel_width
-        return read(k.b, [row // width * k.panel_stride + step * k.inner_stride + row % width])
+        how, width = k.microkernel, k.panel_width
+        row, place = at[0] // (length := k.inner.extent * how.depth), at[0] % length
+        word = read(
+            k.b, [row // width * k.panel_stride + place // how.per_word * width + row % width]
+        )
+        if how.per_word == 1:
+            return word
+        moved = shift_right(word, cast(position(place % how.per_word * how.bits), word.dtype))
+        return cast(cast(moved, as_dtype(f"int{how.bits}")), how.b, "bitcast")
 
-    return [
-        replace(x, store=x.store.rewritten(Rewriter({}, on_read)))
-        if isinstance(x, Nest) and any(y.source in products for y in x.store.reads)
-        else x
-        for x in nodes
-    ]
+    def changed(x: Node) -> Node:
+        match x:
+            case ControlNode():
+                return replace(x, regions=tuple([*map(changed, part)] for part in x.regions))
+            case Contraction() if x.b in kept:
+                return replace(x, streams_b=True)
+            case Nest() if any(y.source in products for y in x.store.reads):
+                return replace(x, store=x.store.rewritten(Rewriter({}, on_read)))
+        return x
+
+    return [*map(changed, nodes)]
 
 
 def _sizes(node: Nest | Contraction) -> Iterator[Size]:

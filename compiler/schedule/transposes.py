@@ -12,6 +12,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from ...framework.types.dims import ceil_divide
+from ...framework.types.dtypes import BOOL
 from ..ir import expr
 from ..ir.expr import Expr, Guard, Read, Reduction, reads_of, walk
 from ..ir.index import Var, count_of, flatten, unflatten
@@ -29,12 +30,12 @@ def tiled(nest: Nest, along_source: Sequence[Var], along_target: Sequence[Var]) 
     """A copy in the form for tiles, given the loops that run through each side contiguously."""
     source, target = Var(count_of(along_source)), Var(count_of(along_target))
     fills_tiles = all(surely_at_most(TILE, var.extent) for var in (source, target))
-    if nest.store.buffer.dtype.itemsize != 4 or not fills_tiles:
+    if nest.store.buffer.dtype.itemsize > 4 or nest.store.buffer.dtype == BOOL or not fills_tiles:
         return None
     binding = unflatten(source.index, along_source) | unflatten(target.index, along_target)
     others = [var for var in nest.variables if var not in binding]
     nest = replace(nest.rewritten([*others, source, target], binding), alone=True, tiled=True)
-    reads_in_order = all(read.at[0].stride(source) == 1 for read in nest.store.reads)
+    reads_in_order = all(read.at[0].stride(source) in (1, 2) for read in nest.store.reads)
     if nest.store.index.stride(target) != 1 or not reads_in_order:
         return None
     width = STRIPE * (16 if surely_at_most(target.extent, 4 * STRIPE) else 1)

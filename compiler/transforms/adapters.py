@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
 from ... import ops
-from ...framework import OperatorWithKernel, Parameter, Program, State, Variable
-from ...framework.clone import empty_clone, join_family, rewrite_and_derive
+from ...framework import OperatorWithKernel, Program, State, Variable
+from ...framework.clone import empty_clone, join_family
 from ...framework.context import building_with
 from ...framework.declare import create_parameter
 from ...framework.errors import ArgumentError, NotFoundError, ProgramError
@@ -17,7 +17,7 @@ from ...framework.rewrite import copy_op
 from ...framework.types.shapes import as_int
 from ...ops.linalg.contraction import Matmul
 from ...ops.linalg.dense import Linear
-from ...ops.linalg.narrow import NarrowLinear
+from .layers import layers_of, rewrite_layers
 
 
 @checked
@@ -35,39 +35,35 @@ def add_adapters(
     if program.objectives:
         raise ProgramError("the program already trains its weights; give a test clone of it")
     source, (adapted, values) = program.global_block(), empty_clone(program)
-    names = {op: name for op in source.ops if (name := _weight_name(op))}
-    chosen = {op: name for op, name in names.items() if fnmatchcase(name, pattern)}
-    if not chosen:
-        known = ", ".join([*dict.fromkeys(names.values())][:8]) or "none"
+    dense = [x for x in layers_of(source) if isinstance(x.op, (Linear, Matmul))]
+    dense = [x for x in dense if x.is_narrow or isinstance(x.weight, State)]
+    if not (chosen := [x for x in dense if fnmatchcase(x.name, pattern)]):
+        known = ", ".join([*dict.fromkeys(x.name for x in dense)][:8]) or "none"
         raise NotFoundError(
-            f"no dense layer outside loops and branches has a weight named {pattern!r}; "
-            f"the first names are: {known}"
+            f"no dense layer has a weight named {pattern!r}; the first names are: {known}"
         )
     for parameter in adapted.parameters():
         parameter.trainable = False
-    adapters: dict[str, tuple[Parameter, Parameter]] = {}
+    places: dict[OperatorWithKernel, int] = {}  # of each one's first adapter
 
-    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable] | None:
-        if not (name := chosen.get(op)):
-            return None
-        x, (y,) = inputs[0], copy_op(op, inputs)
-        if name not in adapters:
-            adapters[name] = (
-                create_parameter([rank, x.shape[-1]], x.dtype, f"{name}.lora_a"),
-                create_parameter([y.shape[-1], rank], x.dtype, f"{name}.lora_b", 0),
-            )
-        down, up = adapters[name]
+    def rule(
+        op: OperatorWithKernel, inputs: list[Variable], adapters: Sequence[Variable]
+    ) -> list[Variable]:
+        x, (y,), (down, up) = inputs[0], copy_op(op, inputs), adapters[places[op] :][:2]
         return [y + ops.linear(ops.linear(x, down) * (1 if alpha is None else alpha / rank), up)]
 
     with program_guard(adapted), building_with(name_scope=""):
-        rewrite_and_derive(source, source.ops, values, rule)
+        adapters, known, free = [], {}, adapted.global_block().free_name
+        for layer in chosen:
+            taken = layer.op.inputs[1]
+            key = (layer.weight, layer.turned) if layer.is_whole else layer.op
+            places[layer.op] = known.setdefault(key, len(adapters))
+            if places[layer.op] == len(adapters):
+                outs, ins = taken.shape[::-1] if isinstance(layer.op, Matmul) else taken.shape
+                adapters += [
+                    create_parameter([rank, ins], taken.dtype, free(f"{layer.name}.lora_a")),
+                    create_parameter([outs, rank], taken.dtype, free(f"{layer.name}.lora_b"), 0),
+                ]
+        rewrite_layers(source, values, places.__contains__, rule, adapters)
     join_family(program, adapted)
     return adapted
-
-
-def _weight_name(op: OperatorWithKernel) -> str | None:
-    """A quantized weight goes by the name that it had before."""
-    if isinstance(op, NarrowLinear):
-        return op.inputs[1].name.removesuffix(".codes")
-    is_dense = isinstance(op, (Linear, Matmul)) and op.inputs[1].ndim == 2
-    return op.inputs[1].name if is_dense and isinstance(op.inputs[1], State) else None

@@ -12,17 +12,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from ...framework import Block, OperatorWithKernel, Program, Variable
-from ...framework.clone import copy_objectives, empty_clone, join_family, rewrite_and_derive
-from ...framework.context import Role, building_with, current_block
+from ...framework import OperatorWithKernel, Program, Variable
+from ...framework.clone import copy_objectives, empty_clone, join_family
+from ...framework.context import Role, building_with
 from ...framework.errors import ArgumentError, DTypeError, ProgramError
 from ...framework.hints.calls import checked
+from ...framework.liveness import all_ops
 from ...framework.program import require_program
-from ...framework.rewrite import Values, empty_like, rebuild_op
+from ...framework.rewrite import rebuild_op
 from ...framework.types.dtypes import (
     FLOAT16,
     FLOAT32,
@@ -33,9 +34,9 @@ from ...framework.types.dtypes import (
     is_half,
 )
 from ...framework.types.shapes import as_int
-from ...ops.control.blocks import ControlFlowOp
 from ...ops.math.scaling import ScaleGradient
-from ...ops.tensor.creation import cast, identity
+from ...ops.tensor.creation import Cast, cast, identity
+from .layers import rewrite_layers
 from .loss_scale import HIGHEST, LOWEST, SCALE, declare_scale, skip_overflows
 
 
@@ -58,8 +59,9 @@ def amp(
     mixed, values = empty_clone(program)
     block = mixed.global_block()
     with building_with(block=block, role=Role.FORWARD, name_scope=""):
-        scale = declare_scale(loss_scale, growth_interval) if half == FLOAT16 else None
-        _mix(program.global_block(), values, half, scale)
+        scale = [declare_scale(loss_scale, growth_interval)] if half == FLOAT16 else []
+        rule = functools.partial(_in_halves, half=half)
+        rewrite_layers(program.global_block(), values, _is_lowered, rule, scale)
     copy_objectives(program, mixed, values)
     skip_overflows(block)
     join_family(program, mixed)
@@ -83,54 +85,34 @@ def _check(program: Program, half: DType, scale: float | None, interval: int | N
         raise ArgumentError(f"growth_interval must be a count of at least 1, not {interval}")
 
 
+def halves_in(ops: Iterable[OperatorWithKernel]) -> set[DType]:
+    """The dtypes to which these ops, or those inside them, round float32 just to multiply it."""
+    operands = (op.inputs[:2] for op in all_ops(ops) if op.is_product)
+    return {
+        pair[0].dtype
+        for pair in operands
+        if all(
+            is_half(x.dtype) and isinstance(x.op, Cast) and x.op.inputs[0].dtype == FLOAT32
+            for x in pair
+        )
+    }
+
+
 def _is_lowered(op: OperatorWithKernel) -> bool:
     floats = {x.dtype for x in op.inputs if is_float(x.dtype)}
     return op.is_product and op.role is Role.FORWARD and floats == {FLOAT32}
 
 
-def _holds_products(op: OperatorWithKernel) -> bool:
-    return isinstance(op, ControlFlowOp) and any(
-        _is_lowered(inner) or _holds_products(inner) for block in op.blocks() for inner in block.ops
-    )
-
-
-def _mix(source: Block, values: Values, half: DType, scale: Variable | None) -> None:
-    """Fill the current block. `scale` is a variable of that block, or None for no scaling."""
+def _in_halves(
+    op: OperatorWithKernel, inputs: list[Variable], scale: Sequence[Variable], half: DType
+) -> list[Variable]:
+    """`scale` has one variable, or none for no scaling."""
 
     def border(x: Variable, inverse: bool) -> Variable:
-        return x if scale is None else ScaleGradient(inverse=inverse)(x, scale)
+        return ScaleGradient(inverse=inverse)(x, *scale) if scale else x
 
-    def nested(inner: Block) -> Block:
-        block, values = empty_like(inner, ids=current_block().ids)
-        own_scale = None if scale is None else block.add_input(SCALE, scale.type)
-        with building_with(block=block):
-            _mix(inner, values, half, own_scale)
-        block.outputs = [values[x] for x in inner.outputs]
-        return block
-
-    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable] | None:
-        if _holds_products(op):  # Its blocks capture the scale as one more input.
-            return rebuild_op(op.with_blocks(nested), inputs if scale is None else [*inputs, scale])
-        if not _is_lowered(op):
-            return None
-        halves = [cast(border(x, True), half) if is_float(x.dtype) else x for x in inputs]
-        return [
-            border(cast(x, FLOAT32), False) if is_half(x.dtype) else identity(x)
-            for x in rebuild_op(op, halves)
-        ]
-
-    match = functools.partial(_match_inner_values, values=values)
-    rewrite_and_derive(source, source.ops, values, rule, after_deriving=match)
-
-
-def _match_inner_values(gradients: Sequence[Variable], values: Values) -> None:
-    """Pair the terms that old and new gradients are sums of. A sparse update reads those."""
-    pending = list(gradients)
-    while pending:
-        x = pending.pop()
-        old, new = x.op, values[x].op
-        if old and old.linear_inputs and new and new.type == old.type:
-            for before, after in zip(old.inputs, new.inputs, strict=True):
-                if before not in values and before.type == after.type:
-                    values[before] = after
-                    pending.append(before)
+    halves = [cast(border(x, True), half) if is_float(x.dtype) else x for x in inputs]
+    return [
+        border(cast(x, FLOAT32), False) if is_half(x.dtype) else identity(x)
+        for x in rebuild_op(op, halves)
+    ]

@@ -1,48 +1,34 @@
-"""Rounds a matrix of weights to the codes and scales that `ops/linalg/narrow.py` describes."""
+"""Rounds weights to the codes and scales that `ops/linalg/narrow.py` describes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-
 import numpy as np
 
-from ...framework.types.dtypes import FLOAT32, INT8, Array, as_dtype, bfloat16
-from ...ops.linalg.narrow import GROUP
+from ...framework.types.dtypes import FLOAT32, INT8, UINT8, Array, bfloat16
 
-Encoded = tuple[Array, Array | None]  # the codes and the scales
-
-
-def _rounded(groups: Array, scales: Array, lowest: int, highest: int) -> Array:
-    divisors = np.where(scales == 0, 1, scales).astype(FLOAT32)[..., None]
-    return np.clip(np.rint(groups / divisors), lowest, highest).astype(INT8)
+FORMATS = ("int8", "int4", "bfloat16", "float16")
+GROUP = 32  # neighbours that share a scale in 4 bits
+MIDDLE = 8  # the code of 0 in 4 bits
 
 
-def _eight_bits(groups: Array) -> Encoded:
-    scales = np.abs(groups).max((1, 2))[:, None] / 127
-    return _rounded(groups, scales, -127, 127), scales
+def _rounded(x: Array, scales: Array, lowest: int, highest: int) -> Array:
+    return np.clip(np.rint(x / np.where(scales == 0, 1, scales).astype(FLOAT32)), lowest, highest)
 
 
-def _four_bits(groups: Array) -> Encoded:
-    """A group's largest weight gets the code -8, whatever its sign, so that no code is wasted."""
-    largest = np.take_along_axis(groups, np.abs(groups).argmax(2, keepdims=True), 2)[..., 0]
+def in_eight_bits(weight: Array, axis: int) -> tuple[Array, Array]:
+    """The codes, and a scale for each position along `axis`."""
+    others = tuple(x for x in range(weight.ndim) if x != axis)
+    scales = np.abs(weight).max(others, keepdims=True) / 127
+    return _rounded(weight, scales, -127, 127).astype(INT8), scales
+
+
+def in_four_bits(rows: Array) -> tuple[Array, Array]:
+    """Two codes in each byte, and a scale for each group. Rows are padded to whole groups.
+
+    A group's largest weight gets the lowest code, whatever its sign, so that no code is wasted.
+    """
+    groups = np.pad(rows, [(0, 0), (0, -rows.shape[1] % GROUP)]).reshape(len(rows), -1, GROUP)
+    largest = np.take_along_axis(groups, np.abs(groups).argmax(2, keepdims=True), 2)
     scales = (largest / -8).astype(bfloat16())
-    low, high = np.split(_rounded(groups, scales, -8, 7), 2, axis=2)
-    return low & 15 | high << 4, scales
-
-
-def _halves(groups: Array, dtype: str) -> Encoded:
-    return groups.astype(as_dtype(dtype)), None
-
-
-FORMATS: dict[str, Callable[[Array], Encoded]] = {
-    "int8": _eight_bits,
-    "int4": _four_bits,
-    "bfloat16": partial(_halves, dtype="bfloat16"),
-    "float16": partial(_halves, dtype="float16"),
-}
-
-
-def encoded(matrix: Array, format: str) -> Encoded:
-    padded = np.pad(matrix, [(0, 0), (0, -matrix.shape[1] % GROUP)])
-    return FORMATS[format](padded.reshape(len(matrix), -1, GROUP))
+    codes = (_rounded(groups, scales, -8, 7) + MIDDLE).astype(UINT8).reshape(len(rows), -1)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales[..., 0]

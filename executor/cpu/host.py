@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import math
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,18 +18,13 @@ from ...framework.errors import DeviceError
 from ...framework.runtime.allocation import control_groups, words_in
 from ...framework.runtime.job import current_job
 from . import claims as claims
+from .codegen.products.instructions import microkernels_for
 
 # For each value of OPGRAPH_ISA: a feature that shows that the host has it, and LLVM's name for it.
 X86_LEVELS = {
     "avx512": ("avx512vl", "x86-64-v4"),
     "avx2": ("avx2", "x86-64-v3"),
     "sse4": ("sse4.2", "x86-64-v2"),
-}
-# For each narrow dtype, the features of x86 and of Arm that bring a dot product of it.
-DOT_PRODUCTS = {
-    "int8": ("avx512vnni", "avxvnni", "amx-int8", "dotprod"),
-    "bfloat16": ("avx512bf16", "amx-bf16", "bf16"),
-    "float16": ("amx-fp16", "fp16fml"),
 }
 CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
@@ -46,16 +43,19 @@ def _target(level: str) -> Target:
             f"OPGRAPH_ISA is {level!r}, but this CPU offers {', '.join(offered) or 'no choice'}"
         )
     best = level or next(iter(offered), "")
-    dot_products = (name for name, signs in DOT_PRODUCTS.items() if any(map(features.get, signs)))
+    vector_bytes = {"avx512": 64, "avx2": 32}.get(best, 16)
+    usable = {"ssse3"} if level else {name for name, is_there in features.items() if is_there}
+    if "amx-tile" in usable and not _may_use_tiles():
+        usable = {name for name in usable if not name.startswith("amx")}
     line, first, second = cache_sizes()
     return Target(
         place="cpu",
         triple=triple,
         processor=X86_LEVELS[level][1] if level else llvm.get_host_cpu_name(),
         features="" if level else features.flatten(),
-        vector_bytes={"avx512": 64, "avx2": 32}.get(best, 16),
+        vector_bytes=vector_bytes,
         registers=32 if best == "avx512" or not triple.startswith("x86") else 16,
-        dot_products=() if level else tuple(dot_products),
+        microkernels=microkernels_for(usable, vector_bytes),
         cache_line=line,
         first_cache=first,
         second_cache=second,
@@ -65,6 +65,14 @@ def _target(level: str) -> Target:
         summed_rows=MOST_SUMMED_ROWS,
         keeps_setup=True,
         undoes=True,
+    )
+
+
+def _may_use_tiles() -> bool:
+    """Linux saves AMX's registers only for a process that asks it to."""
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return sys.platform == "linux" and not ctypes.CDLL(None).syscall(
+        arch_prctl, request_permission, tile_data
     )
 
 

@@ -26,6 +26,7 @@ from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Array, DType
 from ..cache import Recent
 from ..compiled import Compiled, CompiledPlan
+from ..feeds import checked_feeds
 from ..schedule import bytes_of
 from .codegen.assembler import STEP, Assembly, emit_program
 from .plan_cache import PlanCache
@@ -162,6 +163,9 @@ class NativePlan(CompiledPlan):
 
     def _prepare(self, session: _Session, feed: Mapping[Any, Any], scope: Scope) -> None:
         """Check the feeds in full, and set the session up for ones like them."""
+        feed = dict(zip(feed, checked_feeds(self.program, feed).values(), strict=True))
+        if session.scope is scope and _take_feeds(session, feed):  # It only had to be converted.
+            return
         workspace, session.scope = session.workspace, None
         arrays, sizes = self.check(feed)
         other_bytes = scope.bytes_to_initialize(

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler.ir.loops import Buffer, Control, HostCall, Kind, LoopProgram, all_steps
+from ...compiler.microkernel import Microkernel
 from ...compiler.target import Target
 from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.liveness import all_ops
@@ -26,13 +27,24 @@ from ..compiled import Compiled
 from ..plan import Plan
 from ..records import Unwritable, from_json, to_json
 from .codegen.assembler import Source
-from .codegen.contraction import Tiling
-from .codegen.strips import Strip
+from .codegen.products.contraction import Tiling
+from .codegen.products.strips import Strip
 
 FEWEST_OPS = 400  # with the parts of composites
 LARGEST = 16 << 20  # in bytes
 
-_CLASSES = (Compiled, LoopProgram, Control, HostCall, Source, Buffer, Kind, Tiling, Strip)
+_CLASSES = (
+    Compiled,
+    LoopProgram,
+    Control,
+    HostCall,
+    Source,
+    Buffer,
+    Kind,
+    Tiling,
+    Strip,
+    Microkernel,
+)
 _PACKAGE = __name__.partition(".")[0]
 
 

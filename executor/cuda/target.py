@@ -14,7 +14,6 @@ def cuda_target(capability: int = 90) -> Target:
         place="cuda",
         triple="nvptx64-nvidia-cuda",
         processor="sm_90",  # for listings: a run compiles the same source for the GPU that it has
-        dot_products=("int8", "bfloat16", "float16"),
         shared_memory=48 << 10,
         shares_rows=True,
         fewest_rows=2 * MULTIPROCESSORS,

@@ -15,7 +15,7 @@ from ...framework.errors import ArgumentError
 from ...framework.io.text import printable
 from ..compiled import loop_program, optimized_graph
 from ..cpu.codegen.assembler import emit_kernel
-from ..cpu.codegen.strips import Strip
+from ..cpu.codegen.products.strips import Strip
 from ..cpu.host import host_target
 from ..cpu.runtime import jit
 from ..cuda.codegen.assembler import Assembly
@@ -90,7 +90,9 @@ def _format_target(target: Target) -> str:
         and f"{target.registers} of {target.vector_bytes} bytes",
         "caches": " and ".join(f"{size} KiB" for size in caches),
         "shared memory": target.shared_memory and f"{target.shared_memory >> 10} KiB",
-        "dot-product instructions": ", ".join(target.dot_products),
+        "dot-product instructions": ", ".join(
+            dict.fromkeys(x.instruction for x in target.microkernels)
+        ),
         "library for products": target.product_library,
         "claims": ", ".join(f"{claim.name} for {claim.op.type}" for claim in target.claims),
     }

@@ -107,9 +107,9 @@ def work_of(step: Kernel | HostCall) -> tuple[Size, Size, Size]:
         groups = [(count_of({step.row, *s.variables}), s.stores) for s in step.sweeps]
     if isinstance(step, Contraction):
         groups = [(count_of([step.part, step.batch, step.row, step.column]), step.epilogue)]
-        operations = 2 * count_of([step.batch, step.row, step.column, step.inner])
-        accesses[step.a.source] += count_of([step.batch, step.row, step.inner])
-        accesses[step.b] += count_of([step.batch, step.column, step.inner])
+        operations = 2 * count_of([step.batch, step.row, step.column]) * step.length
+        accesses[step.a.source] += count_of([step.batch, step.row]) * step.length
+        accesses[step.b] += count_of([step.batch, step.column, step.inner]) * step.microkernel.words
     if isinstance(step, ClaimedKernel):
         operations = step.template.operations
     for count, stores in groups:

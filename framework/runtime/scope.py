@@ -78,9 +78,9 @@ class Scope:
         self._changes[names] = self.version + 1
         self.version += 1
 
-    def changed_since(self, version: int, names: frozenset[str]) -> bool:
+    def changed_since(self, version: int) -> frozenset[str]:
         changes = self._changes.copy().items()  # Another thread may be adding one.
-        return any(at > version and not names.isdisjoint(group) for group, at in changes)
+        return frozenset().union(*(group for group, at in changes if at > version))
 
     def declare(self, state: State) -> None:
         """Tie a name to its type, and check a value that was set before that was known."""

@@ -1,96 +1,151 @@
-"""Dense layers whose weights are stored in few bits. `og.quantize` builds them.
+"""Integers that stand for floats. `og.quantize` builds these ops, and so do quantized ONNX models.
 
-Each row of a weight is padded with zeros and cut into *groups* of 32. Its *codes* are
-[rows, groups, 32] halves or int8, or else [rows, groups, 16] int8 that hold two signed 4-bit
-numbers each: element j in the low bits, and element j + 16 in the high ones. A weight is its code
-times a *scale*. The scales are [rows, 1] or [rows, groups], and halves need none.
+A *code* stands for `(code - zero) * scale`. Scales and zeros are single numbers, or have the rank
+of the codes and broadcast to them. With a `block`, that many neighbours along `axis` share one.
+Products of dequantized values are ordinary ops, in which the compiler finds the codes again.
 """
 
 from __future__ import annotations
 
-from ...framework import CompositeOp, Gradients, Variable, register
-from ...framework.errors import DTypeError, ShapeError
-from ...framework.types.dims import Size, ceil_divide, product
-from ...framework.types.dtypes import FLOAT32, INT8, DType, computing_dtype, is_float, is_half
+from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, register
+from ...framework.errors import ArgumentError, DTypeError, ShapeError
+from ...framework.labels import AxisLabels, labels_beside
+from ...framework.lowering import Builder, Indices, Scalar, Value
+from ...framework.types.dims import ceil_divide
+from ...framework.types.dtypes import (
+    FLOAT32,
+    INT32,
+    UINT8,
+    Array,
+    ArrayModule,
+    DType,
+    computing_dtype,
+    extreme,
+    is_float,
+    is_half,
+    is_integer,
+)
+from ...framework.types.shapes import TensorType, as_axis, replaced
 from ..math.elementwise import where
-from ..math.logic import bitwise_left_shift, bitwise_right_shift
+from ..math.piecewise import clip
 from ..math.rounding import round
-from ..neural.options import require_shape
+from ..neural.options import given
 from ..reduce import reduction
-from ..tensor.creation import cast
-from ..tensor.joining import concat
-from ..tensor.views import pad_axis, reshape, slice_axis
-from .contraction import matmul
-from .dense import linear
-
-GROUP = 32
+from ..tensor.creation import cast, iota
+from ..tensor.indexed import index_select
 
 
-def widened_rows(
-    codes: Variable, scales: Variable | None, length: Size, dtype: DType = FLOAT32
-) -> Variable:
-    """The first `length` weights of each row, in `dtype`. The rows may have several axes."""
-    if codes.shape[-1] != GROUP:
-        halves = bitwise_left_shift(codes, 4), codes
-        codes = concat([bitwise_right_shift(x, 4) for x in halves], -1)
-    weights = cast(codes, dtype)
-    if scales is not None:
-        weights = weights * reshape(cast(scales, dtype), (*scales.shape, 1))
-    rows = reshape(weights, (*codes.shape[:-2], codes.shape[-2] * GROUP))
-    return slice_axis(rows, rows.ndim - 1, 0, length)
+class CodingOp(CompositeOp):
+    dtype: DType  # of the result
+    axis: int = 0
+    block: int = 0
 
-
-@register
-class NarrowProduct(CompositeOp):
-    """`x @ weight.T`, for rows that are padded as the weight's are. Rows of int8 give float32."""
-
-    type = "narrow_product"
-
-    def decompose(self, x: Variable, codes: Variable, scales: Variable | None) -> Variable:
-        what = f"{self.type} cannot apply the codes {codes} to {x}"
-        lengths = (GROUP, GROUP // 2) if codes.dtype == INT8 else (GROUP,)
-        if x.ndim != 2 or codes.ndim != 3 or codes.shape[2] not in lengths:
+    def spread(self, x: Variable, values: Variable) -> Variable:
+        """Scales or zeros, in a shape that broadcasts to `x`."""
+        what = f"{self.type} cannot apply {values} to {x}"
+        if self.block < 0 or (self.block and not 0 <= self.axis < x.ndim):
+            raise ArgumentError(f"{what} in blocks of {self.block} along axis {self.axis}")
+        if values.ndim not in (0, x.ndim):
             raise ShapeError(what)
-        is_wide = is_float(x.dtype) and not is_half(x.dtype)
-        if not (x.dtype == codes.dtype == INT8 or (is_wide and codes.dtype.itemsize <= 2)):
-            raise DTypeError(what)
-        self.require_equal(x.shape[1], codes.shape[1] * GROUP, what)
-        require_shape(self, scales, codes.shape[:2], "scales")
-        x = x if is_wide else cast(x, FLOAT32)
-        return linear(x, widened_rows(codes, scales, x.shape[1], x.dtype))
+        for axis, (size, length) in enumerate(zip(values.shape, x.shape, strict=False)):
+            if size != 1:
+                is_cut = self.block and axis == self.axis
+                self.require_equal(
+                    size, ceil_divide(length, self.block) if is_cut else length, what
+                )
+        if not (self.block and values.ndim) or values.shape[self.axis] == 1:
+            return values
+        return index_select(values, self.axis, iota(x.shape[self.axis]) // self.block)
 
 
 @register
-class NarrowLinear(CompositeOp):
-    """`x @ weight.T`. With `rounds`, each row of `x` is first scaled to int8.
+class Quantize(CodingOp):
+    """The nearest codes, or at a tie the even ones. NaN gets the lowest."""
 
-    Gradients pass that rounding unchanged, and reach only `x`.
+    type = "quantize_linear"
+
+    def decompose(self, x: Variable, scales: Variable, zeros: Variable | None) -> Variable:
+        if not (is_float(x.dtype) and is_float(scales.dtype) and is_integer(self.dtype)):
+            raise DTypeError(f"it quantizes floats to integers, and not {x} to {self.dtype}")
+        if zeros is not None and zeros.dtype != self.dtype:
+            raise DTypeError(f"codes of {self.dtype} cannot have the zero {zeros}")
+        low, high = (extreme(self.dtype, highest=end) for end in (False, True))
+        steps = round(x / self.spread(x, scales))
+        steps = steps if zeros is None else steps + self.spread(x, zeros)
+        steps = where(steps > low, steps, low)
+        return cast(where(steps < high, steps, high), self.dtype)
+
+
+@register
+class Dequantize(CodingOp):
+    """What the codes stand for. Halves stand for themselves."""
+
+    type = "dequantize_linear"
+
+    def decompose(
+        self, codes: Variable, scales: Variable | None, zeros: Variable | None
+    ) -> Variable:
+        fits = zeros is None or (zeros.dtype == codes.dtype and is_integer(codes.dtype))
+        fits &= scales is None or (is_float(scales.dtype) and is_float(self.dtype))
+        if not (
+            fits and (is_integer(codes.dtype) or (is_half(codes.dtype) and self.dtype == FLOAT32))
+        ):
+            parts = " and ".join(map(str, given(codes, scales, zeros)))
+            raise DTypeError(f"{self.type} cannot make {self.dtype} of {parts}")
+        steps = codes if zeros is None else cast(codes, INT32) - self.spread(codes, zeros)
+        steps = cast(steps, wide := computing_dtype(self.dtype))
+        if scales is not None:
+            steps = steps * cast(self.spread(codes, scales), wide)
+        return cast(steps, self.dtype)
+
+
+@register
+class RoundToBytes(CompositeOp):
+    """`x` with the precision of uint8 codes. Gradients pass unchanged.
+
+    Without a scale, or a zero, the elements along `axes` get those that just cover them and 0. If
+    one of them is then not finite, all become NaN.
     """
 
-    type = "narrow_linear"
-    rounds: bool = False
+    type = "round_to_bytes"
+    axes: tuple[int, ...] = ()
 
-    def decompose(self, x: Variable, codes: Variable, scales: Variable | None) -> Variable:
-        if not x.ndim or not is_float(x.dtype) or (scales is not None and scales.ndim != 2):
-            raise ShapeError(f"{self.type} cannot apply the codes {codes} to {x}")
-        *batch, length = x.shape
-        rows, factors = reshape(cast(x, computing_dtype(x.dtype)), (product(batch), length)), []
-        if self.rounds:
-            step = reduction.max(abs(rows), 1, keepdims=True) / 127
-            # An infinity makes the factor NaN, whatever integer stands for it.
-            factors.append(step + (step - step))
-            steps = round(rows / step)
-            rows = cast(where(abs(steps) <= 127, steps, 0), INT8)
-        if scales is not None and scales.shape[1] == 1:  # They can wait until after the sum.
-            factors.append(reshape(cast(scales, FLOAT32), scales.shape[:1]))
-            scales = None
-        padded = pad_axis(rows, 1, 0, ceil_divide(length, GROUP) * GROUP)
-        found = NarrowProduct()(padded, codes, scales)
-        for factor in factors:
-            found = found * factor
-        return reshape(cast(found, x.dtype), (*batch, codes.shape[0]))
+    def decompose(self, x: Variable, scale: Variable | None, zero: Variable | None) -> Variable:
+        if scale is None:
+            low, high = (
+                reduce(x, self.axes, keepdims=True) for reduce in (reduction.min, reduction.max)
+            )
+            scale = clip(high, min=0) / 255 - (low := clip(low, max=0)) / 255
+            scale = scale + (scale - scale)
+            zero = Quantize(dtype=UINT8)(-low, scale, None) if zero is None else zero
+        return Dequantize(dtype=x.dtype)(Quantize(dtype=UINT8)(x, scale, zero), scale, zero)
 
-    def grad(
-        self, g: Variable, out: Variable, x: Variable, codes: Variable, scales: Variable | None
-    ) -> Gradients:
-        return matmul(g, widened_rows(codes, scales, x.shape[-1], g.dtype)), None, None
+    def grad(self, g: Variable, out: Variable, x: Variable, *_: Variable | None) -> Gradients:
+        return g, None, None
+
+
+@register
+class UnpackNibbles(OperatorWithKernel):
+    """Each byte as two numbers of 4 bits along the last axis, the low one first."""
+
+    type = "unpack_nibbles"
+
+    def axis_labels(self) -> AxisLabels:
+        return labels_beside(self, self.inputs[0].ndim - 1)
+
+    def infer(self, x: Variable) -> TensorType:
+        if not is_integer(x.dtype) or x.dtype.itemsize != 1:
+            raise DTypeError(f"{self.type} needs int8 or uint8, not {x}")
+        axis = as_axis(-1, x.ndim)
+        return TensorType(replaced(x.shape, axis, 2 * x.shape[axis]), x.dtype)
+
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return (xp.stack([x << 4, x], -1) >> 4).reshape(*x.shape[:-1], 2 * x.shape[-1])
+
+    def lower(self, b: Builder, x: Value) -> Value:
+        def element(i: Indices) -> Scalar:
+            lift = b.cast(b.position(4 - i[-1] % 2 * 4), x.dtype)
+            high = b.apply("bitwise_left_shift", x[(*i[:-1], i[-1] // 2)], lift)
+            return b.apply("bitwise_right_shift", high, b.number(4, x.dtype))
+
+        return b.compute(self.outputs[0].shape, element)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from unittest import mock
 
 import numpy as np
+from instructions import modelled, with_unit
 from op_table.harness import op_types
 from verifying import plans_of, verify_every_pass
 
@@ -30,8 +31,8 @@ SCALED_DOWN = {
     "compiler.schedule.transposes.SHORTEST_SIDE": 2,
     "executor.cpu.claims.winograd.FEWEST_CHANNELS": 1,
     "executor.cpu.claims.winograd.SHORTEST_SIDE": 1,
-    "executor.cpu.codegen.contraction.CHUNK_WORK": 100,
-    "executor.cpu.codegen.contraction.DEEPEST": 8,
+    "executor.cpu.codegen.products.contraction.CHUNK_WORK": 100,
+    "executor.cpu.codegen.products.routine.DEEPEST": 8,
     "compiler.ir.contracting.THIN": 2,
     "compiler.schedule.scatters.FEW_STEPS": 1,
     "compiler.schedule.scatters.PIECE": 3,
@@ -47,7 +48,6 @@ SCALED_DOWN = {
     "executor.cuda.codegen.teams.MANY_ROWS": 4,
 }
 SCALED_DOWN_TARGET = {"chunk_work": 100, "fewest_rows": 2, "first_cache": 0, "shared_memory": 342}
-VECTOR_UNITS = {"avx512": (64, 32), "avx2": (32, 16), "sse4": (16, 16), "neon": (16, 32)}
 
 
 def check(sketch, gpu=None):
@@ -74,7 +74,9 @@ def check(sketch, gpu=None):
                 check_gradients(step, made.derivatives * made.is_smooth, tally)
     plans = [plan for plan in plans_of(made.program) if hasattr(plan, "loops")]
     tally["programs with a setup"] = int(any(plan.loops.setup for plan in plans))
-    tally["programs with Winograd's method"] = int(any(plan.claims for plan in plans))
+    tally["programs with Winograd's method"] = int(
+        any(x.name == "winograd" for plan in plans for x in plan.claims)
+    )
     return tally
 
 
@@ -127,8 +129,7 @@ def machine_for(name):
             else replace(host._target(name), claims=host_target().claims)
         )
     except og.DeviceError:
-        vector_bytes, registers = VECTOR_UNITS[name]
-        return replace(host.host_target(), vector_bytes=vector_bytes, registers=registers)
+        return with_unit(host.host_target(), name)
 
 
 @contextmanager
@@ -136,6 +137,8 @@ def _settings(sketch):
     changes = SCALED_DOWN_TARGET if "scaled_down" in sketch.traits else {}
     machine, gpu = (replace(x, **changes) for x in (machine_for(sketch.machine), cuda_target()))
     with ExitStack() as stack:
+        if machine.features and sketch.machine != "host":  # It is the host in another's place.
+            stack.enter_context(modelled())
         stack.enter_context(mock.patch.object(host, "host_target", lambda: machine))
         stack.enter_context(mock.patch("opgraph.executor.cuda.target.cuda_target", lambda _: gpu))
         for name, value in SCALED_DOWN.items() if "scaled_down" in sketch.traits else ():

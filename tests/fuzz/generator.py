@@ -116,6 +116,16 @@ class Generator:
     def like(self, sample, shape):
         return self._data(Input(tuple(shape), sample.dtype, False, sample=sample))
 
+    def codes(self, shape, dtype, kind):
+        """Integers from all of their range, or mostly near its lowest."""
+        ends, generator = np.iinfo(dtype), np.random.default_rng(self.pick(range(999)))
+        spread = generator.random(997) ** self.pick([1, 1, 30]) * (ends.max + 1 - ends.min)
+        sample = (spread.astype(int) + ends.min).astype(dtype)
+        if kind == "data" or dims.symbols_of(shape) or self.count(shape) > self.most_elements:
+            return self.like(sample, shape)
+        array = np.resize(sample, shape)
+        return og.constant(array) if kind == "constant" else _global_var(shape, dtype, array)
+
     def weights(self, shape):
         """Often a parameter that is never updated, with arithmetic on it that the setup can do."""
         if dims.symbols_of(shape) or self.chance(0.55):

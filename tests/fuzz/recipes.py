@@ -2,11 +2,15 @@
 
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 import opgraph as og
 from opgraph.framework.types import dims
-from opgraph.framework.types.dtypes import is_float
+from opgraph.framework.types.dtypes import FLOAT32, is_float
 from opgraph.framework.types.shapes import replaced
+from opgraph.ops.linalg.narrow import Dequantize, UnpackNibbles
 
 RECIPES, WEIGHTS = {}, {}  # by name
 
@@ -286,6 +290,45 @@ def square_product(g):
     axis = g.pick([0, 1])
     b = g.weights([a.shape[axis]] * 2)
     return _product(g, a, ["ab,ca->cb", "ab,bc->ac"][axis], b, [*a.shape, a.shape[axis]])
+
+
+def _coded(g, shape, kind):
+    """What codes stand for. The scales are whole, and finite as they must be."""
+    shape, dtype = list(shape), g.pick(["int8", "int8", "uint8", "uint8", "int16"])
+    in_pairs = dtype != "int16" and isinstance(shape[-1], int) and g.chance(0.25)
+    codes = g.codes(
+        replaced(shape, len(shape) - 1, (shape[-1] + 1) // 2) if in_pairs else shape, dtype, kind
+    )
+    codes = UnpackNibbles()(codes)[..., : shape[-1]] if in_pairs else codes
+    axis, block = g.pick([0, 0, 1, *range(len(shape))]) % len(shape), g.pick([0, 0, 0, 3, 8, 32])
+    sizes = replaced([1] * len(shape), axis, dims.ceil_divide(shape[axis], block or 1))
+    sizes = sizes if g.chance(0.4 if kind == "data" else 0.8) else []
+    scales = og.cast(
+        g.codes(sizes, "int8", kind) % 5 - 2, g.pick(["float32", "float32", "bfloat16"])
+    )
+    zeros = g.pick([None, None, None, np.iinfo(dtype).min, 8, 127, 128 * (dtype == "uint8"), "any"])
+    if zeros is not None:
+        zeros = g.codes(sizes, dtype, kind) if zeros == "any" else og.full([], zeros, dtype)
+    return Value(Dequantize(dtype=FLOAT32, axis=axis, block=block)(codes, scales, zeros), True)
+
+
+@recipe(5)
+def narrow(g):
+    """A dense layer or a convolution with narrow weights, on codes or on floats."""
+    length, outputs = g.pick([g.size(), 32, 64, 96]), g.pick([g.size(), 9, 33])
+    window = [g.pick([1, 2, 3]) for _ in range(g.pick([0, 0, 0, 1, 2]))]
+    shape = [g.size(), length, *(g.pick(range(3, 8)) for _ in window)]
+    a = _coded(g, shape, "data") if g.chance(0.65) else g.shaped(shape)
+    turned = not window and g.chance(0.4)
+    shape = [length, outputs] if turned else [outputs, length, *window]
+    b = _coded(g, shape, g.pick(["frozen", "frozen", "constant", "data"]))
+    if g.count([*a.shape, outputs, *window]) > 50 * g.most_elements:
+        raise Unfit
+    convolution = partial(
+        [og.conv1d, og.conv2d][len(window) - 1], padding=g.pick([0, 1]), stride=g.pick([1, 2])
+    )
+    function = convolution if window else og.matmul if turned else og.linear
+    return Value(function(og.cast(a.x, "float32"), b.x), a.whole)
 
 
 def _image(g):

@@ -287,6 +287,7 @@ RULES = {
     **dict.fromkeys(["equal", "not_equal"], equality),
     **{rule.__name__: rule for rule in (where, check, gather, scatter, contract, argsort)},
     "cast": elementwise,
+    "unpack_nibbles": lambda op, x: Ball.of(in_float64(op, x.mid), x.radius.repeat(2, -1) * 256),
 }
 
 

@@ -17,7 +17,7 @@ SMALL = (2, 2, 3, 3, 1, 4, 4, 5, 6, 7, 8, 9, 10, 12)
 MEDIUM = (13, 15, 16, 17, 24, 31, 32, 33, 48, 63, 64, 65, 96, 127, 128, 130)
 LARGE = (191, 193, 256, 383, 385, 513, 770, 1025, 2048, 2049, 4100, 9000, 40000)
 FLOATS = ["float32"] * 8 + ["float64", "float32 float64", "float32 float16", "float32 bfloat16"]
-MACHINES = ("host", "avx2", "sse4", "avx512", "neon")
+MACHINES = ("host", "avx2", "sse4", "avx512", "amx", "neon")
 TRAITS = {  # with their chances, in tenths
     "named": 5,  # Some sizes are named dims.
     "aliases": 2,  # Some dims are equal, but only the run shows it.

@@ -68,7 +68,7 @@ def exp_is_good_to_only_five_digits(patch):
 
 
 def the_setup_goes_stale(patch):
-    patch(og.Scope, "changed_since", lambda *_: False)
+    patch(og.Scope, "changed_since", lambda *_: frozenset())
     return WRONG_VALUE
 
 

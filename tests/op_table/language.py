@@ -1,11 +1,10 @@
-"""Rows for rotary embeddings, attention over a cache, sampling, and narrow weights."""
+"""Rows for rotary embeddings, attention over a cache, and sampling."""
 
 import numpy as np
 
 import opgraph as og
-from opgraph.ops.linalg.narrow import NarrowLinear
 
-from . import INF, Case, integers, normal
+from . import INF, Case, normal
 from .attention import attention
 from .functional import refused
 
@@ -32,12 +31,6 @@ def likeliest_two(outputs, inputs):
     assert (np.argsort(-inputs[0])[:, :2] == outputs[0][:, None]).any(1).all()
 
 
-def by_four_bits(x, codes):
-    nibbles = np.concatenate([codes % 16, codes // 16 % 16], -1)
-    return x @ (((nibbles + 8) % 16 - 8) * SCALES[..., None]).reshape(3, -1)[:, :33].T
-
-
-SCALES = np.array([[1, 2], [-4, 1], [0, 2]]) / 16
 QUERY, KEYS, VALUES = normal(2, 4, 2, 4), normal(2, 2, 6, 4), normal(2, 2, 6, 3)
 POSITIONS = np.array([[1, 2], [4, 3]])
 STALE, SEEN_LATER = (np.where(np.arange(6)[:, None] == at, INF, VALUES) for at in (5, 2))
@@ -72,13 +65,6 @@ ROWS = [
         None,
         smooth=False,
         verify=likeliest_two,
-    ),
-    Case(
-        "narrow_linear",
-        lambda x, codes: NarrowLinear()(x, codes, og.constant(SCALES)),
-        [normal(1, 33), integers(-128, 128, 3, 2, 16).astype("int8")],
-        by_four_bits,
-        covers=["narrow_product"],
     ),
     refused("rotary_embedding/odd", [normal(1, 1, 2, 3), [0, 1]], ["even number of features"]),
     refused("rotary_embedding/axes", [normal(2, 4), [0, 1]], ["[batch, heads, length, features]"]),

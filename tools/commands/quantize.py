@@ -6,12 +6,17 @@ from pathlib import Path
 
 import click
 
-from ...compiler.transforms import quantize as quantizing
 from ...compiler.transforms.codes import FORMATS
+from ...executor import quantizing
 from ...executor.saving import save
 from ...framework.errors import ArgumentError
+from ...framework.io.atomic import check_writable
+from ...framework.io.text import printable
+from ...interop.onnx.exporter import to_onnx
+from ..batches import batches_of
+from ..feeds import feed_options, read_feeds
 from ..model import load_model, note_if_untrained, require_another_file
-from ..options import PATH, model_parameters
+from ..options import PATH, count_option, model_parameters
 from ..terminal import say
 
 
@@ -22,24 +27,48 @@ from ..terminal import say
 @click.option(
     "--activations",
     type=click.Choice(["int8"]),
-    help="Also scale each row of a dense layer's input to int8, as the program runs.",
+    help="Also round the layers' inputs to 8 bits, each row by its own range.",
 )
+@click.option("--calibrate", is_flag=True, help="Take each input's range from the feeds instead.")
+@feed_options
+@count_option("--batch-size", "Run N rows at a time. Default: all rows at once.")
 def quantize(
-    model: Path, plugins: tuple[str, ...], output: Path, weights: str, activations: str | None
+    model: Path,
+    plugins: tuple[str, ...],
+    output: Path,
+    weights: str,
+    activations: str | None,
+    calibrate: bool,
+    feeds: tuple[str, ...],
+    header: bool | None,
+    batch_size: int | None,
 ) -> None:
     """Write a program in test mode, with its weights in fewer bits.
 
-    MODEL is a .opg or .onnx file, and OUTPUT a .opg file.
+    MODEL and OUTPUT are .opg or .onnx files. With feeds, it prints each layer's error.
 
     \b
     Examples:
       opgraph quantize digits.opg small.opg
-      opgraph quantize digits.opg tiny.opg --weights int4 --activations int8
+      opgraph quantize digits.opg tiny.opg --weights int4 --feed x=images.npy
+      opgraph quantize digits.opg fast.onnx --activations int8 --calibrate --feed x=images.npy
     """
-    if output.suffix.lower() != ".opg":
-        raise ArgumentError(f"only a .opg file holds narrow weights, and {output} is none")
+    if (suffix := output.suffix.lower()) not in (".opg", ".onnx"):
+        raise ArgumentError(f"only .opg and .onnx files hold narrow weights, and {output} is none")
+    if calibrate and not (feeds and activations):
+        raise click.UsageError("--calibrate needs --activations int8, and data from --feed")
     program = load_model(model, plugins)
     require_another_file(model, output, "quantize")
+    check_writable(output)
     note_if_untrained(model, program)
-    save(quantizing.quantize(program, weights, activations), output)
+    batches = None
+    if feed := read_feeds(program, feeds, header):
+        batches = batches_of(program, feed, batch_size) if batch_size else [feed]
+    small = quantizing.quantize(program, weights, activations, batches if calibrate else None)
+    for line in str(quantizing.quantization_report(program, small, batches)).split("\n"):
+        say(printable(line))
+    if suffix == ".onnx":
+        to_onnx(small, output, small.outputs())
+    else:
+        save(small, output)
     say(f"Wrote {output}: {output.stat().st_size:,} bytes, from {model.stat().st_size:,}")

@@ -17,7 +17,7 @@ from ....ops.neural.attention import Attention, AttentionAdjoints, AttentionOp
 from ...attention import Heads
 from ..codegen.attention.backward import AttendAdjoints
 from ..codegen.attention.forward import Attend
-from ..codegen.strips import ROWS
+from ..codegen.products.strips import ROWS
 
 FEWEST_QUERIES = 8  # Fewer do not pay for packing the keys.
 FEWEST_KEYS = 192  # With fewer, storing the scores is quicker than computing them twice.

@@ -22,6 +22,7 @@ from ....compiler.ir.index import Index
 from ....compiler.ir.sizes import typical
 from ....compiler.ir.stages import Stage
 from ....compiler.target import Claim
+from ....compiler.transforms.layers import Layer
 from ....framework.lowering import Indices
 from ....framework.types.dims import ceil_divide, is_at_most, product
 from ....framework.types.dtypes import FLOAT32, INT64
@@ -43,6 +44,8 @@ def _refusal(op: ConvOp, is_fixed: bool) -> str | None:
         return "it is for 3 x 3 windows, with no stride or dilation"
     if result.dtype != FLOAT32:
         return "it is for float32"
+    if Layer(op, weight, False).traced().is_narrow:
+        return "it would widen the weight in memory"
     fewest = FEWEST_CHANNELS * (1 if is_fixed else 2)
     if not all(
         is_at_most(fewest, size) for size in (weight.shape[0] // op.groups, weight.shape[1])

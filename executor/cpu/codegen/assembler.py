@@ -29,11 +29,12 @@ from ....framework.types.dtypes import INT64
 from ...schedule import Edge, Jump, JumpUnless, Schedule, value_of
 from ..runtime import jit
 from ..runtime.driver import FIRST_FREE_SLOT, SCRATCH_STRIDE, Opcode, runtime_for
-from .contraction import ContractionEmitter, Tiling
 from .emitter import Emitter
 from .llvm import module_text
+from .products.contraction import ContractionEmitter, Tiling
+from .products.single_row import emit_single_row
+from .products.strips import Strip
 from .sorting import emit_sort
-from .strips import Strip
 from .sweeps import emit_row_kernel
 
 STEP = object()  # the key of the slot that holds the address of the scope's step
@@ -71,6 +72,8 @@ def emit_kernel(kernel: Kernel, target: Target) -> Source:
     if isinstance(kernel, RowKernel):
         emit_row_kernel(e, kernel)
         chunks = kernel.chunks
+    elif isinstance(kernel, Contraction) and kernel.row.extent == 1:
+        chunks = emit_single_row(e, kernel)
     elif isinstance(kernel, Contraction):
         chunks = (ContractionEmitter(e, kernel).emit(), "chunks")
     elif isinstance(kernel, ClaimedKernel):

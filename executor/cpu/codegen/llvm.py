@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
 from ....framework.types.dtypes import DType, Number
@@ -146,6 +146,9 @@ class Function:
     def convert(self, operator: str, x: Value, element: str) -> Value:
         return self.emit(element, x.lanes, f"{operator} {x} to {type_of(element, x.lanes)}")
 
+    def reinterpret(self, x: Value, element: str, lanes: int) -> Value:
+        return self.emit(element, lanes, f"bitcast {x} to {type_of(element, lanes)}")
+
     def call(
         self, callee: str | Value, element: str, *arguments: Value | int, lanes: int = 1
     ) -> Value:
@@ -271,12 +274,13 @@ class Function:
 
     @contextmanager
     def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
+        is_entered = isinstance(start, int) and isinstance(stop, int) and start < stop
         match start, stop, step:
             case int(), int(), int() if start < stop <= start + step:  # a single turn
                 yield constant(start)
                 return
         counter, body = self.cell(start), self.new_label()
-        with self.when(self.compare("slt", _value(start), stop)):
+        with nullcontext() if is_entered else self.when(self.compare("slt", _value(start), stop)):
             self.place(body)
             current = counter.get()
             yield current

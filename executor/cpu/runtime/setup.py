@@ -6,6 +6,7 @@ So the plans of a scope share a packed weight, whatever they fetch and whatever 
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Callable, Hashable, Mapping
@@ -90,11 +91,11 @@ class SetupResults:
     def refresh(self, scope: Scope) -> None:
         with scope.preparing:
             version = scope.version
+            changed = functools.cache(scope.changed_since)
             stale = {
                 buffer
                 for buffer, x in self._results.items()
-                if x.version != version
-                and (x.version is None or scope.changed_since(x.version, x.names))
+                if x.version is None or not changed(x.version).isdisjoint(x.names)
             }
             if stale:
                 self._run(stale, scope)

@@ -18,6 +18,7 @@ from ....ops.control.blocks import ControlFlowOp
 from ....ops.tensor.creation import identity
 from . import conditions
 from .graph import Graph, Value
+from .quantized import with_four_bit_products
 from .translate import Translator, run_key
 
 
@@ -35,6 +36,7 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
         needed = prune(block, list(values), fetches)
         if any(isinstance(op, ControlFlowOp) for op in needed.ops):  # A gradient repeats its loop.
             needed = trim(merge_equal_ops(merge_loops(needed)))
+        needed = with_four_bit_products(needed)
         fed: dict[Variable, Value] = {x: values[x] for x in inputs if x in read}
         _bind_dims(graph, fed)
         for x, value in fed.items():

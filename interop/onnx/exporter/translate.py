@@ -17,7 +17,7 @@ from ....ops.control.blocks import PREDICATE
 from ....ops.control.branches import Cond
 from ....ops.control.loops import Scan, WhileLoop
 from ....ops.tensor.checks import BindDim, Check
-from . import composites, elementwise, movement, reductions  # noqa: F401  (They fill RULES.)
+from . import composites, elementwise, movement, quantized, reductions  # noqa: F401  (They fill RULES.)
 from .conditions import add_outputs, require, require_true
 from .draws import mixed
 from .graph import Graph, Value

@@ -30,6 +30,7 @@ class _Encoder:
     def __init__(self, fixed: list[Value]) -> None:
         self.names = {value: value.name for value in fixed}
         self.taken, self.counts = set(self.names.values()), Counter[str]()
+        self.domains: set[str] = set()
         self.large: list[tuple[onnx.TensorProto, Array]] = []
 
     def name(self, value: Value | None, kind: str = "") -> str:
@@ -59,7 +60,10 @@ class _Encoder:
         return helper.make_tensor_value_info(self.name(value), dtype, shape)
 
     def _node(self, proto: onnx.NodeProto, node: Node) -> None:
-        proto.op_type = node.kind
+        domain, _, proto.op_type = node.kind.rpartition(".")
+        if domain:
+            proto.domain = domain
+            self.domains.add(domain)
         proto.input.extend(map(self.name, node.inputs))
         proto.output.extend(self.name(value, node.kind) for value in node.outputs)
         proto.name = proto.output[0]
@@ -93,6 +97,7 @@ def write(graph: Graph, weights: Mapping[Value, Array], path: Path) -> None:
     )
     encoder = _Encoder([*graph.inputs, *weights, *graph.outputs])
     encoder.graph(model.graph, graph, "main")
+    model.opset_import.extend(helper.make_opsetid(name, 1) for name in sorted(encoder.domains))
     for value, array in weights.items():
         encoder.tensor(model.graph.initializer.add(name=value.name), array)
     # Data lengthens the length fields of all the messages around it, which 1024 bytes cover.

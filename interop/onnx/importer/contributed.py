@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,9 +33,10 @@ def contributed(
 ) -> Callable[[C], C]:
     """Decorator: register a converter together with the schema of its op.
 
-    `signature` reads like `"x bias? scale:V ids:int cache! -> y"`. A name with `?` is optional. One
-    with `!` is refused, and the converter does not get it. Names share one float type unless they
-    have another letter, `int` or `any`. An attribute is given by its default, or else by its type.
+    `signature` reads like `"x bias? scale:V ids:int cache! -> y"`. A name with `?` is optional,
+    and one with `*` repeats. One with `!` is refused, and the converter does not get it. Names
+    share one float type unless they have another letter, `int` or `any`. An attribute is given by
+    its default, or else by its type.
     """
     inputs, outputs = (side.split() for side in signature.split("->"))
     formal = [_parameter(text) for text in inputs + outputs]
@@ -54,10 +54,11 @@ def contributed(
     def add(convert: C) -> C:
         @converter(qualified(domain, op_type), since=0)
         def _(node: Node, *values: Value) -> Any:
-            for text, x in zip(inputs, values, strict=True):
+            named = [*zip(inputs + inputs[-1:] * len(values), values, strict=False)]
+            for text, x in named:
                 if x is not None and text.endswith("!"):
                     raise ArgumentError(f"its input {text[:-1]} is not supported")
-            return convert(node, *itertools.compress(values, ("!" not in x for x in inputs)))
+            return convert(node, *(x for text, x in named if "!" not in text))
 
         return convert
 
@@ -65,12 +66,14 @@ def contributed(
 
 
 def _parameter(text: str) -> OpSchema.FormalParameter:
-    name, _, kind = text.replace("!", ":any").removesuffix("?").partition(":")
+    name, _, kind = text.replace("!", ":any").rstrip("?*").partition(":")
     options = OpSchema.FormalParameterOption
+    marks = {"?": options.Optional, "!": options.Optional, "*": options.Variadic}
     return OpSchema.FormalParameter(
         name,
         f"{kind} {name}" if kind in _TYPES else kind or "T",
-        param_option=options.Optional if text[-1] in "?!" else options.Single,
+        param_option=marks.get(text[-1], options.Single),
+        is_homogeneous=text[-1] != "*",
     )
 
 

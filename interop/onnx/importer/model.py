@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -18,14 +19,15 @@ from ....framework.errors import DTypeError, Error, FileError, Location
 from ....framework.io.stored import Aside, StoredArray
 from ....framework.program import program_guard
 from ....framework.types.dims import Size
-from ....framework.types.dtypes import Array
+from ....framework.types.dtypes import INT8, UINT8, Array
+from ....ops.linalg.narrow import UnpackNibbles
 from ....ops.tensor.checks import check
 from . import schemas
 from .forks import Attempt, best_of
 from .graph import NONSENSE, Graph, cause
 from .inputs import declare_input, has_open_shape, inputs_with_defaults, lists_all_weights
 from .known_values import KnownValues, as_array
-from .reading import TensorReader, dtype_of
+from .reading import FOUR_BITS, TensorReader, dtype_of
 from .source import Source
 from .stacks import only_tensors
 from .weights import Roles
@@ -99,6 +101,7 @@ class Model:
         self.constants, self.settings = KnownValues(self.defaults), KnownValues(self.starts)
         self.joint_sizes: dict[Size, set[Size]] = {}  # a broadcast size, and its parts
         self.named: set[Variable] = set()  # those that have their names from the model
+        self.nibbles: set[Variable] = set()  # those that have 4 bits in the model
         self.attempt = attempt
         self.assumptions: defaultdict[Block, list[Variable]] = defaultdict(list)
         self.called_bytes = self.nested_nodes = 0
@@ -152,10 +155,22 @@ class Model:
     def initializer(self, tensor: onnx.TensorProto, place: Hashable) -> Variable:
         if (key := (place, tensor.name)) in self._state:
             return self._state[key]
+        if tensor.data_type in FOUR_BITS and self.roles.are_codes(tensor.name):
+            return self._unpacked(tensor, place)
         array = self.tensors.read(tensor)
         if place or tensor.name not in self.optional:
             return self.stored(tensor.name, array, place)
         return self._optional_input(self.optional[tensor.name], array)
+
+    def _unpacked(self, tensor: onnx.TensorProto, place: Hashable) -> Variable:
+        """A tensor of 4 bits as one of 8, which is stored in pairs."""
+        pairs, shape = self.tensors.read(tensor, in_pairs=True), tuple(tensor.dims)
+        if shape and not shape[-1] % 2:
+            pairs = pairs.reshape(*shape[:-1], shape[-1] // 2)
+        codes = UnpackNibbles()(self.stored(f"{tensor.name}.codes", pairs, place))
+        codes = ops.identity(ops.reshape(ops.flatten(codes)[: math.prod(shape)], shape))
+        self.nibbles.add(codes)
+        return codes
 
     def _optional_input(self, info: onnx.ValueInfoProto, default: Array) -> Variable:
         """With a fixed shape it is state, so runs that do not feed it share the work on it."""
@@ -185,6 +200,8 @@ class Model:
 
     def _is_state(self, name: str, array: Array) -> bool:
         is_large = array.nbytes > _MAX_CONSTANT_BYTES
+        if array.dtype in (INT8, UINT8) and array.ndim > 1:  # A vector has zero points.
+            is_large |= self.roles.are_codes(name.removesuffix(".codes"))
         return is_large or name in self.roles.statistics or self.roles.is_weight(name, array)
 
     def _new_state(self, name: str, array: Array) -> tuple[State, Array | StoredArray]:

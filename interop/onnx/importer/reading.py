@@ -13,10 +13,14 @@ from onnx import TensorProto, helper, numpy_helper
 from ....framework.errors import DTypeError, FileError
 from ....framework.runtime.allocation import require_memory
 from ....framework.types.dims import format_shape
-from ....framework.types.dtypes import Array, DType, as_dtype, is_supported
+from ....framework.types.dtypes import INT8, UINT8, Array, DType, as_dtype, is_supported
 from ....framework.types.limits import MOST_AXES
 from .source import Source
 
+FOUR_BITS: dict[int, DType] = {
+    TensorProto.INT4: INT8,
+    TensorProto.UINT4: UINT8,
+}  # each as what holds two of them
 _MAX_REREADS = 4  # Tied weights share their bytes, but a small file must not fill the memory.
 
 
@@ -40,19 +44,25 @@ class TensorReader:
         self.folders = [Path(os.path.realpath(home)) for home in homes]
         self.taken: Counter[Path] = Counter()  # bytes, from each file
 
-    def read(self, tensor: TensorProto) -> Array:
-        dtype, shape = dtype_of(tensor.data_type), tuple(tensor.dims)
+    def read(self, tensor: TensorProto, in_pairs: bool = False) -> Array:
+        """With `in_pairs`, a tensor of 4 bits as a vector of bytes."""
+        dtype = FOUR_BITS[tensor.data_type] if in_pairs else dtype_of(tensor.data_type)
+        shape = tuple(tensor.dims)
         what = f"the tensor {tensor.name!r}"
         if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise FileError(
                 f"{what} has the impossible shape {format_shape(shape[: MOST_AXES + 1])}"
             )
+        shape = ((math.prod(shape) + 1) // 2,) if in_pairs else shape
         try:
             if tensor.data_location == TensorProto.EXTERNAL:
                 content = self._external(tensor, math.prod(shape) * dtype.itemsize, what)
                 array = np.frombuffer(content, dtype).reshape(shape)
             elif self._source and (raw := self._source.raw_data(tensor)) is not None:
                 array = raw.view(dtype).reshape(shape)
+            elif in_pairs:
+                content = tensor.raw_data or bytes([x % 256 for x in tensor.int32_data])
+                array = np.frombuffer(content, dtype).reshape(shape)
             else:
                 array = numpy_helper.to_array(tensor)
         except (ValueError, OverflowError):

@@ -26,11 +26,14 @@ _SETTINGS: dict[str, Sequence[int]] = {
     **dict.fromkeys(["Shape", "Size", "Range", "ArgMax", "ArgMin", "NonZero", "OneHot"], _ALL),
     **dict.fromkeys(["Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"], _ALL),
     **dict.fromkeys(["Resize", "Upsample", "Clip", "Pad", "Dropout", "Pow", "CastLike"], _ALL[1:]),
-    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear"], _ALL[1:]),
+    **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized"], _ALL[1:]),
+    **dict.fromkeys(["MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"], (2, 3)),
+    "QAttention": (3, 4),
     "BatchNormalization": (3, 4),
     "RotaryEmbedding": _ALL[1:],
     "GroupQueryAttention": (7, 8),
 }
+_READS_CODES = re.compile(r"Q[A-Z].*|.*(Quantize|quantize|Integer|NBits).*")
 # The inputs of layers that hold weights, wherever in the file those are kept.
 _LAYERS: dict[str, Sequence[int]] = {
     **dict.fromkeys(["Conv", "ConvTranspose", "Gemm", "PRelu", "BatchNormalization"], (1, 2)),
@@ -61,6 +64,9 @@ class Roles:
             for position, name in enumerate(node.input)
             if position in _LAYERS.get(node.op_type, ())
         }
+        self._read_as_numbers = {x.name for x in graph.output}.union(
+            *(node.input for node in nodes if not _READS_CODES.fullmatch(node.op_type))
+        )
         self.candidates = _reaching_outputs(graph)
         self.copies = _equal_weights(model)
         self.declared = _declared_by_pytorch(model)
@@ -77,6 +83,10 @@ class Roles:
         self.candidates -= {
             x.name for x in graph.initializer if _PYTORCH_CONSTANT.fullmatch(x.name)
         }
+
+    def are_codes(self, name: str) -> bool:
+        """Whether only quantized ops read it."""
+        return name not in self._read_as_numbers
 
     def is_weight(self, name: str, array: Array) -> bool:
         """A lone number is a setting, and a tensor that holds infinity or its stand-in a mask."""

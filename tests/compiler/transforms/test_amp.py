@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from instructions import modelled, with_unit
 from op_table import integers, normal
 
 import opgraph as og
+from opgraph.executor.cpu import host
 from opgraph.ops.tensor.indexed import Scatter
 
 REFERENCE = og.Executor(compile=False)
@@ -208,3 +210,18 @@ def test_a_hook_sees_unscaled_gradients_and_changes_no_step(loss_scale):
         np.testing.assert_allclose(seen[0]["linear_0.weight"], exact, atol=2e-3)
     else:
         assert not np.isfinite(seen[0]["linear_0.weight"]).all()
+
+
+@pytest.mark.parametrize("unit", ["avx2", "amx"])
+def test_it_says_when_the_cpu_gains_nothing(program, monkeypatch, recwarn, unit):
+    target = with_unit(host.host_target(), unit)
+    monkeypatch.setattr(host, "host_target", lambda: target)
+    weight = og.create_parameter([20, 40], initializer=0.5)
+    (slope,) = og.gradients(og.sum(og.linear(og.data("x", [9, 40]), weight) ** 2), [weight])
+    with modelled():
+        (found,) = og.Executor().run(og.amp(program), {"x": np.ones((9, 40))}, [slope])
+    np.testing.assert_array_equal(found, 9 * 2 * 20)
+    said = [
+        str(x.message) for x in recwarn if "no instructions to multiply bfloat16" in str(x.message)
+    ]
+    assert len(said) == (unit == "avx2")

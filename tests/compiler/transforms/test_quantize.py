@@ -22,8 +22,10 @@ def representable(rows, length, weights):
 
 
 def as_int8(x):
-    step = abs(x).max(-1, keepdims=True) / np.float32(127)
-    return np.rint(x / step) * step
+    low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
+    step = high / np.float32(255) - low / np.float32(255)
+    zero = np.rint(-low / step)
+    return (np.clip(np.rint(x / step) + zero, 0, 255) - zero) * step
 
 
 def run(program, feed, fetch, exe=None):
@@ -87,7 +89,10 @@ def test_a_tied_table_in_a_loop_is_never_widened_in_memory(program, tmp_path, we
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert small.var("w.codes").dtype == as_dtype("int8" if "int" in weights else weights)
     (plan,) = plans_of(small)
-    assert "float32[19200]" not in str(plan.loops) and plan.loops.setup is None
+    assert "float32[19200]" not in str(plan.loops)
+    (packed,) = (x for x in plan.loops.kept if x.size > 1000)
+    assert packed.size * packed.dtype.itemsize < 1.1 * small.scope["w.codes"].nbytes
+    assert "w.codes" not in [x.name for step in plan.loops.steps for x in step.buffers()]
     with pytest.raises(og.RunError, match="id 300 is out of range"):
         run(small, {"first": [300]}, "logits")
 
@@ -144,3 +149,88 @@ def test_adapters_start_as_nothing_and_are_all_that_trains(program, way):
         np.testing.assert_array_equal(adapted.scope[name], value)
     with pytest.raises(og.NotFoundError, match=r"'tail'.* body\.weight, head\.weight"):
         og.add_adapters(base, "tail")
+
+
+def test_adapters_reach_into_loops_and_keep_no_wide_weight(program):
+    layer, x = nn.Linear(64, 64).named("cell"), og.data("x", [4, 64])
+    y = og.scan(lambda h, _: (og.tanh(layer(h)), ()), layer(x), length=3)[0]
+    adapted = og.add_adapters(og.quantize(program, "int4"), rank=2)
+    assert [x.name for x in adapted.parameters() if x.trainable] == [
+        "cell.weight.lora_a",
+        "cell.weight.lora_b",
+    ]
+    with og.program_guard(adapted):
+        (slope,) = og.gradients(og.sum(adapted.var(y)), [adapted.var("cell.weight.lora_b")])
+    feed, values = {x: normal(4, 64)}, []
+    found = run(adapted, feed, slope)[5, 1]
+    (plan,) = plans_of(adapted)
+    assert max(x.size * x.dtype.itemsize for x in plan.loops.kept) == 64 * 64 // 2
+    for step in -0.01, 0.01:
+        adapted.scope["cell.weight.lora_b"] = np.outer(np.arange(64) == 5, [0, step])
+        values.append(run(adapted, feed, y).sum(dtype=float))
+    assert found == pytest.approx((values[1] - values[0]) / 0.02, rel=1e-2)
+
+
+def test_parts_and_transposes_of_a_weight(program):
+    x, weight = (
+        og.data("x", [3, 40]),
+        og.create_parameter([30, 40], initializer=representable(30, 40, "int8")),
+    )
+    y = og.linear(x, weight[:10]) + sum(x @ part.T for part in og.chunk(weight, 3)[1:])
+    small, feed = og.quantize(program), {x: normal(3, 40)}
+    assert small.parameters() == []
+    np.testing.assert_allclose(run(small, feed, y), run(program, feed, y), atol=1e-5)
+
+
+def test_calibration_covers_all_feeds_and_changes_no_state(program, exe):
+    x, runs = og.data("x", ["n", 32]), og.create_global_var([], 0, "int64", "runs")
+    runs.update_in_test = True
+    og.assign(runs, runs + 1)
+    y = og.linear(x, og.create_parameter([32, 32], initializer=np.eye(32)))
+    feeds = ({x: np.full((n, 32), value)} for n, value in [(1, -55), (0, 999), (2, 200)])
+    small = og.quantize(program, activations="int8", calibration=feeds)
+    assert small.scope["runs"] == program.scope["runs"] == 0
+    found = run(small, {x: np.resize([-56, -1.4, 7.6, 300], (1, 32))}, y, exe)
+    np.testing.assert_allclose(found[0, :4], [-55, -1, 8, 200], 1e-6)
+
+
+def test_each_image_has_its_own_range(program, exe):
+    x, weight = og.data("x", [2, 4, 5, 5]), representable(6, 36, "int8").reshape(6, 4, 3, 3)
+    y = og.conv2d(x, og.create_parameter(weight.shape, initializer=weight), padding=1)
+    images = (normal(2, 100) * [[1], [0.01]]).astype("float32")
+    found = run(og.quantize(program, activations="int8"), {x: images.reshape(x.shape)}, y, exe)
+    np.testing.assert_allclose(
+        found, run(program, {x: as_int8(images).reshape(x.shape)}, y), 1e-4, 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("activations", "feeds", "message"),
+    [
+        (None, [], 'needs activations="int8"'),
+        ("int8", [], "calibration has no feed"),
+        ("int8", {"x": np.ones(32)}, "must be several feeds"),
+        ("int8", [{"x": np.ones(32)}, {"x": np.full(32, np.nan)}], "not finite for feed 1"),
+        ("int8", [{"x": np.ones(3)}], r"fed the shape \[3\]"),
+    ],
+)
+def test_bad_calibration(program, activations, feeds, message):
+    nn.Linear(32, 2)(og.data("x", [32]))
+    with pytest.raises(og.Error, match=message):
+        og.quantize(program, "int8", activations, feeds)
+
+
+def test_the_report(program):
+    x, first = og.data("x", ["n", 32]), representable(32, 32, "int4")
+    hidden = og.linear(x, og.create_parameter([32, 32], name="exact", initializer=first))
+    y = og.linear(hidden, og.create_parameter([2, 32], name="rounded"))
+    small, feeds = og.quantize(program, "int4"), [{x: normal(n, 32)} for n in (3, 20)]
+    report = og.quantization_report(program, small, feeds)
+    exact, near = (
+        np.concatenate([run(each, feed, y) for feed in feeds]) for each in (program, small)
+    )
+    error = np.linalg.norm(near - exact) / np.linalg.norm(exact)
+    assert (report.before, report.after) == (34 * 32 * 4, 34 * (16 + 2))
+    assert report.errors == pytest.approx({"exact": 0, "rounded": error}, abs=1e-6)
+    assert str(report).endswith(f"{error:.2%}  rounded")
+    assert str(og.quantization_report(program, small)) == "state: 612 bytes, from 4,352"

@@ -12,7 +12,7 @@ import opgraph as og
 from opgraph.compiler.ir.loops import Control, HostCall, all_steps
 from opgraph.executor.compiled import loop_program, optimized_graph
 from opgraph.executor.cpu.codegen.assembler import emit_kernel
-from opgraph.executor.cpu.codegen.strips import Strip
+from opgraph.executor.cpu.codegen.products.strips import Strip
 from opgraph.executor.cpu.host import cache_sizes, host_target, usable_cores
 from opgraph.executor.cpu.plan import NativePlan
 from opgraph.executor.cpu.runtime import jit
@@ -107,7 +107,7 @@ def test_code_is_generated_for_another_processor(program, fed, other, instructio
     strips = {key for source in sources for key in source.arguments if isinstance(key, Strip)}
     for text in [runtime_text(other), *(source.text for source in sources)]:
         assert jit.object_code(text, other).startswith(b"\x7fELF")
-    wide = [dataclasses.replace(s, width=2 * other.lanes(s.dtype)) for s in strips]
+    wide = [dataclasses.replace(s, width=2 * other.lanes(s.kernel.sums)) for s in strips]
     assert wide and all(instruction in jit.assembly(s.text(other), other) for s in wide)
 
 

@@ -136,7 +136,7 @@ def lazily_trained(lookup):
     return program
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error", "ignore:this CPU has no instructions")
 @pytest.mark.parametrize(
     "scaled",
     [

@@ -12,7 +12,7 @@ from .....framework.types.dims import Size
 from ..emitter import Emitter
 from ..functions.exponential import exp_up_to_one
 from ..llvm import Value
-from ..strips import ROWS
+from ..products.strips import ROWS
 from ..sweeps import ANY_EXTENT, emit_sweep
 from .blocks import NOTHING, BlockLoops, Blocks, Matrix, put
 

@@ -14,6 +14,7 @@ from .....compiler.ir import expr
 from .....compiler.ir.expr import Expr, Read, Rewriter
 from .....compiler.ir.index import ZERO, Index, Var
 from .....compiler.ir.loops import TILE, Buffer, ClaimedKernel, Kind, Store, Sweep
+from .....compiler.microkernel import Microkernel
 from .....framework.lowering import Combiner
 from .....framework.types import dims
 from .....framework.types.dims import Size, ceil_divide
@@ -21,7 +22,7 @@ from .....framework.types.dtypes import FLOAT32, INT64
 from ....attention import Loops, Scoring
 from ..emitter import Emitter
 from ..llvm import Value, constant
-from ..strips import ROWS, Strip
+from ..products.strips import ROWS, Strip
 from ..sweeps import Span, emit_sweep
 
 MOST_KEYS = 576
@@ -208,7 +209,7 @@ class Blocks(Scoring):
         offsets = np.arange(depth if isinstance(depth, int) else deepest)
         table = Buffer("offsets", INT64, offsets.size, Kind.LITERAL, offsets * steps[1])
         f.call(
-            e.argument(Strip(FLOAT32, ROWS, b.width), "ptr"), "void",
+            e.argument(Strip(Microkernel(FLOAT32, FLOAT32, FLOAT32), ROWS, b.width), "ptr"), "void",
             self._row_table, e.argument(table, "ptr"), depth,
             corner, b.stride, b.panel_stride, panels or b.panels,
             sums, sums_stride, constant(panels is None, "i1"), corner, 0,

@@ -16,7 +16,7 @@ from .....framework.types.dtypes import FLOAT32
 from ..emitter import Emitter
 from ..functions.exponential import exp_up_to_one
 from ..llvm import Value
-from ..strips import ROWS
+from ..products.strips import ROWS
 from ..sweeps import emit_sweep
 from .blocks import NOTHING, BlockLoops, Blocks, Matrix, put, scratch
 

@@ -2,93 +2,108 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ..... import ops
 from .....framework import Variable
 from .....framework.errors import DTypeError
 from .....framework.types.dims import product
-from .....framework.types.dtypes import (
-    FLOAT64,
-    INT32,
-    INT64,
-    UINT8,
-    DType,
-    computing_dtype,
-    extreme,
-    is_float,
-    is_integer,
-)
-from .....framework.types.shapes import as_axis
-from .....ops.tensor.creation import iota
-from .....ops.tensor.views import along
+from .....framework.types.dtypes import FLOAT64, INT8, INT32, UINT8, DType, is_float, is_integer
+from .....framework.types.shapes import as_axis, replaced
+from .....ops.linalg.narrow import Dequantize, Quantize
 from ...importer.node import Node, converter
+from ...importer.reading import FOUR_BITS
 from ..neural.windows import conv
 from ..precision import upcast
 from .matrices import matmul
 
 
 def _along(values: Variable, x: Variable, axis: int) -> Variable:
-    """One value, or one for each position along `axis`, shaped to broadcast against `x`."""
+    """One value, or one for each position along `axis`, as a number or in the rank of `x`."""
     if product(values.shape) == 1:
         return ops.reshape(values, ())
     if values.ndim > 1:
-        return values
-    return along(values, x, as_axis(axis, x.ndim))
+        return ops.reshape(values, (1,) * (x.ndim - values.ndim) + values.shape)
+    return ops.reshape(values, replaced((1,) * x.ndim, as_axis(axis, x.ndim), values.shape[0]))
 
 
-def _spread(node: Node, values: Variable, x: Variable) -> Variable:
-    """Scales or zero points for the whole of `x`, for an axis, or for blocks along that."""
-    if not (block := node.get("block_size")):
-        return _along(values, x, node.get("axis", 1))
-    return ops.index_select(values, node["axis"], iota(x.shape[node["axis"]]) // block)
+def _zeros(node: Node, zero: Variable | None, x: Variable, axis: int) -> Variable | None:
+    """Equal zero points become one number, from which the compiler knows the range of the codes."""
+    if zero is None:
+        return None
+    if (known := node.constant(zero)) is not None and len(values := np.unique(known)) == 1:
+        return ops.full([], values.item(), zero.dtype)
+    return _along(zero, x, axis)
 
 
-def _saturated(x: Variable, zero: Variable | int, dtype: DType) -> Variable:
-    if not is_integer(dtype):
-        raise DTypeError(f"it quantizes to integers, not to {dtype}")
-    shifted = ops.round(upcast(x)) + zero
-    low, high = (extreme(dtype, highest=end) for end in (False, True))
-    return ops.cast(ops.clip(shifted, low, high), dtype)
+def _blocks(node: Node, x: Variable) -> dict[str, int]:
+    block = node.get("block_size")
+    return {"axis": as_axis(node["axis"], x.ndim), "block": block} if block else {}
+
+
+def quantized(
+    node: Node, x: Variable, scale: Variable, zero: Variable | None, dtype: DType
+) -> Variable:
+    axis = node.get("axis", 1)
+    coding = Quantize(dtype=dtype if zero is None else zero.dtype, **_blocks(node, x))
+    return coding(x, _along(scale, x, axis), _zeros(node, zero, x, axis))
+
+
+def dequantized(
+    node: Node, x: Variable, scale: Variable, zero: Variable | None, axis: int = -1
+) -> Variable:
+    coding = Dequantize(dtype=node.dtype("output_dtype", scale.dtype), **_blocks(node, x))
+    return coding(x, _along(scale, x, axis), _zeros(node, zero, x, axis))
+
+
+def centered(node: Node, x: Variable, zero: Variable | None, axis: int) -> Variable:
+    if not is_integer(x.dtype):
+        raise DTypeError(f"it needs integers, not {x}")
+    return Dequantize(dtype=INT32)(x, None, _zeros(node, zero, x, axis))
+
+
+def requantized(
+    node: Node, steps: Variable, zero: Variable | None, dtype: DType, axis: int = -2
+) -> Variable:
+    coding = Quantize(dtype=dtype if zero is None else zero.dtype)
+    return coding(steps, ops.ones([], steps.dtype), _zeros(node, zero, steps, axis))
 
 
 @converter("QuantizeLinear")
 def quantize(node: Node, x: Variable, scale: Variable, zero: Variable | None) -> Variable:
     precision = node.dtype("precision", scale.dtype)
     precision = precision if is_float(precision) else FLOAT64
-    ratio = ops.cast(x, precision) / ops.cast(_spread(node, scale, x), precision)
-    if zero is not None:
-        return _saturated(ratio, _spread(node, zero, x), zero.dtype)
-    return _saturated(ratio, 0, node.dtype("output_dtype", UINT8))
+    x, scale = ops.cast(x, precision), ops.cast(scale, precision)
+    in_four_bits = FOUR_BITS.get(node.get("output_dtype"))
+    codes = quantized(
+        node,
+        x,
+        scale,
+        zero,
+        node.dtype("output_dtype", UINT8) if in_four_bits is None else in_four_bits,
+    )
+    if in_four_bits is not None or zero in node.graph.model.nibbles:
+        return ops.clip(codes, *((-8, 7) if codes.dtype == INT8 else (0, 15)))
+    return codes
 
 
 @converter("DequantizeLinear")
 def dequantize(node: Node, x: Variable, scale: Variable, zero: Variable | None) -> Variable:
-    dtype = node.dtype("output_dtype", scale.dtype)
-    steps = x if zero is None else ops.cast(x, INT32) - _spread(node, zero, x)
-    return ops.cast(ops.cast(steps, computing_dtype(dtype)) * _spread(node, scale, x), dtype)
-
-
-def _centered(x: Variable, zero: Variable | None, axis: int) -> Variable:
-    """In float64, which holds every sum of 8-bit products exactly, and has a tiled kernel."""
-    x = ops.cast(x, FLOAT64)
-    return x if zero is None else x - _along(zero, x, axis)
-
-
-def _wrapped(total: Variable) -> Variable:
-    return ops.cast(ops.cast(total, INT64), INT32)
+    return dequantized(node, x, scale, zero, node.get("axis", 1))
 
 
 @converter("MatMulInteger")
 def integer_matmul(
     node: Node, x: Variable, y: Variable, x_zero: Variable | None, y_zero: Variable | None
 ) -> Variable:
-    return _wrapped(matmul(node, _centered(x, x_zero, -2), _centered(y, y_zero, -1)))
+    return matmul(node, centered(node, x, x_zero, -2), centered(node, y, y_zero, -1))
 
 
 @converter("ConvInteger")
 def integer_conv(
     node: Node, x: Variable, weight: Variable, x_zero: Variable | None, w_zero: Variable | None
 ) -> Variable:
-    return _wrapped(conv(node, _centered(x, x_zero, 1), _centered(weight, w_zero, 0), None))
+    return conv(node, centered(node, x, x_zero, 1), centered(node, weight, w_zero, 0), None)
 
 
 @converter("QLinearMatMul")
@@ -98,7 +113,7 @@ def quantized_matmul(node: Node, *inputs: Variable) -> Variable:
     x_scale, y_scale, scale = (
         _along(upcast(s), total, axis) for s, axis in ((x_scale, -2), (y_scale, -1), (scale, -2))
     )
-    return _saturated(total * (x_scale * y_scale / scale), _along(zero, total, -2), zero.dtype)
+    return requantized(node, total * (x_scale * y_scale / scale), zero, zero.dtype)
 
 
 @converter("QLinearConv")
@@ -107,4 +122,4 @@ def quantized_conv(node: Node, *inputs: Variable) -> Variable:
     total = integer_conv(node, x, weight, x_zero, w_zero)
     total = total if bias is None else total + _along(bias, total, 1)
     factor = _along(x_scale * w_scale / scale, total, 1)
-    return _saturated(total * factor, _along(zero, total, 1), zero.dtype)
+    return requantized(node, total * factor, zero, x.dtype, 1)

@@ -19,7 +19,7 @@ from ...importer.node import Node
 from ..math.matrices import plus
 from .heads import given_together, head_count, join_heads, rotated, scale_of, scores_of, split_heads
 
-_SHARED: dict[str, Any] = {
+SHARED: dict[str, Any] = {
     "num_heads": int,
     "scale": float,
     "unidirectional": 0,
@@ -35,7 +35,7 @@ _SHARED: dict[str, Any] = {
     do_rotary=0,
     rotary_embedding_dim=0,
     past_present_share_buffer=0,
-    **_SHARED,
+    **SHARED,
 )
 def attention(
     node: Node,
@@ -63,7 +63,7 @@ def attention(
     "MultiHeadAttention",
     "query key? value? bias? key_padding_mask:int? attention_bias? past_key? past_value? "
     "past_sequence_length! cache_indirection! -> output present_key? present_value? qk?",
-    **_SHARED,
+    **SHARED,
 )
 def multi_head_attention(
     node: Node,

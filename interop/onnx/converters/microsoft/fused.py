@@ -16,7 +16,7 @@ from ..neural.windows import conv
 from ..precision import upcast
 
 _PRODUCT: dict[str, Any] = {"alpha": 1.0, "transA": 0, "transB": 0}
-_WINDOWS: dict[str, Any] = {
+WINDOWS: dict[str, Any] = {
     **dict.fromkeys(["kernel_shape", "strides", "dilations", "pads"], list[int]),
     "auto_pad": "NOTSET",
     "group": 1,
@@ -91,7 +91,7 @@ def fused_gemm(node: Node, a: Variable, b: Variable, bias: Variable | None) -> V
 
 
 @contributed(
-    "FusedConv", "X W B? Z? -> Y", activation=str, activation_params=list[float], **_WINDOWS
+    "FusedConv", "X W B? Z? -> Y", activation=str, activation_params=list[float], **WINDOWS
 )
 def fused_conv(
     node: Node, x: Variable, weight: Variable, bias: Variable | None, skip: Variable | None
@@ -100,7 +100,7 @@ def fused_conv(
     return _activated(node, y, node.get("activation_params", []))
 
 
-@contributed("NhwcConv", "X W B? -> Y", **_WINDOWS)
+@contributed("NhwcConv", "X W B? -> Y", **WINDOWS)
 def channels_last_conv(
     node: Node, x: Variable, weight: Variable, bias: Variable | None
 ) -> Variable:

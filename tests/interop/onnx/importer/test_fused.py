@@ -352,7 +352,7 @@ REFUSED = {
     "Mish": fused_conv("Mish"),
     "Clip takes 2": fused_conv("Clip", 1.0),
     "novelty": Case("FastGelu", X, novelty=1),
-    "com.microsoft.MatMulNBits": Case("MatMulNBits", X),
+    "com.microsoft.BeamSearch": Case("BeamSearch", X),
 }
 
 

@@ -12,17 +12,19 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from ....compiler.ir.expr import loaded_values
-from ....compiler.ir.index import Var
-from ....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
-from ....compiler.ir.sizes import typical
-from ....framework.types import dims
-from ....framework.types.dims import Shape, Size, ceil_divide, evaluate
-from ....framework.types.dtypes import INT64
-from .emitter import Emitter
-from .llvm import Value, constant, element_of
-from .strips import DEEPEST, LOOKAHEAD, ROWS, Strip
-from .sweeps import Span, emit_sweep
+from .....compiler.ir.expr import loaded_values
+from .....compiler.ir.index import Var
+from .....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
+from .....compiler.ir.sizes import few, typical
+from .....compiler.microkernel import Microkernel
+from .....framework.types import dims
+from .....framework.types.dims import Shape, Size, ceil_divide, evaluate
+from .....framework.types.dtypes import INT64
+from ..emitter import Emitter
+from ..llvm import Value, constant, element_of
+from ..sweeps import Span, emit_sweep
+from .routine import DEEPEST, LOOKAHEAD, deepest
+from .strips import ROWS, Strip
 
 LARGEST_BLOCK = 256 << 10  # of `b`, in bytes. It stays in the second cache while the strips pass.
 STREAMED_BYTES = 1536  # of `b` for each row: while one small block is used, the next one arrives
@@ -39,15 +41,15 @@ class Tiling:
 
     extents: Shape  # the parts of all batches, the rows, the columns, and a part's inner loop
     panel_width: int
-    itemsize: int
+    microkernel: Microkernel
     streams_b: bool
     block_bytes: int
 
     @property
     def depth(self) -> Size:
         """The length of a block of the inner loop. This does decide how sums round."""
-        length = self.extents[3]
-        return dims.maximum(ceil_divide(length, dims.maximum(ceil_divide(length, DEEPEST), 1)), 1)
+        length, most = self.extents[3], deepest(self.microkernel)
+        return dims.maximum(ceil_divide(length, dims.maximum(ceil_divide(length, most), 1)), 1)
 
     @property
     def symbols(self) -> frozenset[str]:
@@ -58,21 +60,25 @@ class Tiling:
             dims.evaluate_shape(self.extents, sizes),
             self.panel_width,
         )
-        strips, panels = -(-rows // ROWS), -(-columns // width)
+        how = self.microkernel
+        strips, panels = -(-rows // how.rows), -(-columns // width)
         budget = (
             min(self.block_bytes, rows * STREAMED_BYTES) if self.streams_b else self.block_bytes
         )
-        fitting = budget // (evaluate(self.depth, sizes) * width * self.itemsize)
+        fitting = budget // (evaluate(self.depth, sizes) * width * how.words * how.word.itemsize)
         widest = min(max(fitting, 1), MOST_COLUMNS // width)
-        down, across = max(-(-rows // MOST_ROWS), 1), max(-(-panels // widest), 1)
-        worthwhile = groups * rows * columns * inner // CHUNK_WORK
+        down, across = max(-(-strips // (MOST_ROWS // how.rows)), 1), max(-(-panels // widest), 1)
+        worthwhile = groups * rows * columns * inner * (how.depth // how.neighbours) // CHUNK_WORK
         wanted = min(CHUNKS_PER_THREAD * threads, worthwhile) if threads > 1 else 1
         while groups * down * across < wanted and (down < strips or across < panels):
             if across < panels and (down >= strips or columns / across > WIDE * rows / down):
                 across += 1
             else:
                 down += 1
-        height, breadth = max(-(-strips // down), 1) * ROWS, max(-(-panels // across), 1) * width
+        height, breadth = (
+            max(-(-strips // down), 1) * how.rows,
+            max(-(-panels // across), 1) * width,
+        )
         down, across = -(-rows // height), -(-columns // breadth)
         shape = {"height": height, "breadth": breadth, "down": down, "across": across}
         return shape | {"chunks": groups * down * across}
@@ -94,26 +100,34 @@ class ContractionEmitter:
                 kernel.column.extent,
                 kernel.inner_per_part,
             ),
-            *(kernel.panel_width, kernel.b.dtype.itemsize, kernel.streams_b),
+            *(kernel.panel_width, kernel.microkernel, kernel.streams_b),
             min(e.target.second_cache // 2, LARGEST_BLOCK),
         )
-        self._dtype, self._element = kernel.b.dtype, element_of(kernel.b.dtype)
+        self._dtype, self._element = kernel.a.dtype, element_of(kernel.a.dtype)
+        self._height = kernel.microkernel.rows
         index = kernel.a.at[0]
         self._row_offset = index.part(lambda atom: kernel.row in atom.variables)
         self._inner_offset = index.part(lambda atom: kernel.inner in atom.variables)
         self._a_start = index - self._row_offset - self._inner_offset
-        self._sums = Buffer("sums", self._dtype, MOST_ROWS * MOST_COLUMNS, Kind.SCRATCH)
+        self._sums = Buffer("sums", kernel.total.dtype, MOST_ROWS * MOST_COLUMNS, Kind.SCRATCH)
         self._offsets = e.argument(Buffer("offsets", INT64, DEEPEST + LOOKAHEAD, Kind.SCRATCH))
-        self._rows = e.f.local(f"[{ROWS} x ptr]")
+        self._rows = e.f.local(f"[{self._height} x ptr]")
         steps = (abs(typical(scale)) for scale in self._inner_offset.terms.values())
         room = e.target.first_cache * 2 // 3  # A panel of `b` passes through the rest.
         self._a_is_large = typical(kernel.a.source.size) * self._dtype.itemsize > room
         copies = (
-            min(steps, default=1) * self._dtype.itemsize >= e.target.cache_line
+            kernel.microkernel.depth == 1
+            and min(steps, default=1) * self._dtype.itemsize >= e.target.cache_line
             and self._a_is_large
             and typical(kernel.column.extent) > 2 * kernel.panel_width
         )
-        self._strip = Strip(self._dtype, ROWS, kernel.panel_width, copies, kernel.streams_b)
+        step = kernel.panel_width * kernel.microkernel.words * kernel.b.dtype.itemsize
+        self._lines = -(-step // e.target.cache_line)  # of `b`, in a step
+        strips = max(min(few(kernel.row.extent), MOST_ROWS // 4) // self._height, 1)
+        prefetches = -(-self._lines // strips) * kernel.streams_b
+        self._strip = Strip(
+            kernel.microkernel, self._height, kernel.panel_width, copies, prefetches
+        )
 
     def _number(self, name: str) -> Value:
         return self._e.argument((self._tiling, name))
@@ -142,11 +156,15 @@ class ContractionEmitter:
         with e.scope({k.batch: numbers[2], k.part: part}):
             yield rows, columns, share(part, e.size(k.inner_per_part), k.inner)
 
-    def _b_at(self, column: Value, step: Value) -> Value:
+    def _b_at(self, column: Value, step: Value, in_scales: bool = False) -> Value:
         e, f, k = self._e, self._f, self._k
         skipped = f.mul(f.binary("udiv", column, k.panel_width), e.limit(k.panel_stride))
-        offset = f.add(skipped, f.mul(step, e.limit(k.inner_stride)))
-        return e.address(k.b, f.add(e.first_lane(k.b_start), offset))
+        offset = f.add(
+            e.first_lane(k.b_start), f.add(skipped, f.mul(step, e.limit(k.inner_stride)))
+        )
+        if in_scales and k.scales:
+            return e.address(k.scales, f.binary("udiv", offset, k.microkernel.words))
+        return e.address(k.b, offset)
 
     def emit(self) -> Tiling:
         following = Value("ptr", 1, "null")
@@ -161,8 +179,9 @@ class ContractionEmitter:
         """`following` is where the next chunk starts in `b`."""
         e, f, k = self._e, self._f, self._k
         a = e.address(k.a.source, e.first_lane(self._a_start))
-        strips = f.ceil_divide(self._length(rows), ROWS)
-        pace = f.binary("udiv", f.add(strips, e.target.cache_line - 1), strips)
+        strips = f.ceil_divide(self._length(rows), self._height)
+        turns = f.mul(strips, max(self._strip.prefetches, 1))
+        pace = f.binary("udiv", f.add(turns, self._lines * e.target.cache_line - 1), turns)
         panels = f.ceil_divide(self._length(columns), k.panel_width)
         depth, breadth = e.size(self._tiling.depth), self._number("breadth")
         # With one block, each strip is finished at once, so all of them use the same sums.
@@ -175,9 +194,10 @@ class ContractionEmitter:
             ends = f.compare("sge", block.stop, inner.stop)
             self._fill_offsets(block)
             b_block = self._b_at(columns.start, start)
+            scales = [self._b_at(columns.start, start, in_scales=True)] if k.scales else []
             ahead = f.cell(f.select(ends, following, self._b_at(columns.start, block.stop)))
-            with f.loop(rows.start, rows.stop, ROWS) as row:
-                strip = self._range(row, ROWS, rows.stop)
+            with f.loop(rows.start, rows.stop, self._height) as row:
+                strip = self._range(row, self._height, rows.stop)
                 sums = e.address(self._sums, f.mul(f.sub(row, rows.start), row_stride))
                 self._fill_rows(a, strip)
                 self._prefetch_rows(a, strip.stop)
@@ -187,10 +207,10 @@ class ContractionEmitter:
                     self._routine(self._length(strip)), "void",
                     self._rows, self._offsets, self._length(block),
                     b_block, e.size(k.inner_stride), e.size(k.panel_stride), panels,
-                    sums, breadth, adds, ahead.get(), pace,
+                    sums, breadth, adds, ahead.get(), pace, *scales,
                 )  # fmt: skip
-                lines = self._strip.lines(e.target)
-                ahead.set(f.offset(ahead.get(), "i8", f.mul(f.mul(pace, depth), lines)))
+                walked = f.mul(f.mul(pace, depth), self._strip.prefetches)
+                ahead.set(f.offset(ahead.get(), "i8", walked))
                 with f.when(ends):
                     self._epilogue(sums, strip, columns)
 
@@ -207,18 +227,19 @@ class ContractionEmitter:
     def _fill_rows(self, a: Value, strip: _Range) -> None:
         """The spare rows of a short strip repeat its last one."""
         f = self._f
-        with f.loop(0, ROWS) as turn:
+        with f.loop(0, self._height) as turn:
             row = f.min(f.add(strip.start, turn), f.sub(strip.stop, 1))
             f.store(self._row_of(a, row), f.offset(self._rows, "ptr", turn), 8)
 
     def _prefetch_rows(self, a: Value, first: Value) -> None:
         """Short rows end before the processor has noticed that they are being read."""
         e, f, k = self._e, self._f, self._k
-        size = k.inner.extent * self._dtype.itemsize
+        size = k.length * self._dtype.itemsize
         short = isinstance(size, int) and size <= LONGEST_PREFETCHED
-        if not short or self._inner_offset != k.inner.index or not self._a_is_large:
+        in_order = self._inner_offset == k.inner.index * k.microkernel.depth
+        if not short or not in_order or not self._a_is_large:
             return
-        with f.loop(first, f.min(f.add(first, ROWS), e.limit(k.row.extent))) as row:
+        with f.loop(first, f.min(f.add(first, self._height), e.limit(k.row.extent))) as row:
             start = self._row_of(a, row)
             for offset in range(0, typical(size), e.target.cache_line):
                 f.prefetch(f.offset(start, "i8", offset))
@@ -244,8 +265,8 @@ class ContractionEmitter:
         """The last strip may be short, and then has a routine with fewer rows."""
         e, f, extent = self._e, self._f, self._k.row.extent
         routine = e.argument(self._strip, "ptr")
-        for rows in (4, 2):
-            if not isinstance(extent, int) or rows - 2 < extent % ROWS <= rows:
+        for rows in () if self._k.microkernel.on_tiles else (4, 2):
+            if not isinstance(extent, int) or rows - 2 < extent % self._height <= rows:
                 shorter = e.argument(replace(self._strip, rows=rows, copies=False), "ptr")
                 routine = f.select(f.compare("sle", count, rows), shorter, routine)
         return routine
@@ -254,6 +275,6 @@ class ContractionEmitter:
         e, f, k = self._e, self._f, self._k
         with f.loop(strip.start, strip.stop) as row, e.scope({k.row: row}):
             shift = f.sub(f.mul(f.sub(row, strip.start), self._number("breadth")), columns.start)
-            e.addresses[k.total] = f.offset(sums, self._element, shift)
+            e.addresses[k.total] = f.offset(sums, element_of(k.total.dtype), shift)
             span = Span(columns.start, columns.stop, k.column.extent)
             emit_sweep(e, Sweep((k.column,), k.epilogue), {k.column: span})
