@@ -102,7 +102,9 @@ class CompiledPlan(Plan):
         self._buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )
-        self._late_checks = _late_checks(self.ops)
+        self._late_checks = (
+            _late_checks(self.ops) if any(x.binds for x in all_ops(self.ops)) else {}
+        )
         self._late = frozenset(self._late_checks)
         for x in program.inputs() if self._late else ():
             for name in symbols_of(x.shape) & self._late:

@@ -10,7 +10,7 @@ from typing import Any
 from ..compiler.ir.sizes import Classes
 from ..compiler.transforms.amp import halves_in
 from ..framework import Program, Variable
-from ..framework.context import warn_at_user_line
+from ..framework.context import warn_at_user_line, without_collector
 from ..framework.errors import ArgumentError
 from ..framework.hints.calls import checks_calls
 from ..framework.hints.public import shows
@@ -29,6 +29,10 @@ from .plan import Plan
 from .variants import Variants
 
 MOST_PLANS = 32  # for each program
+_NO_GAIN = (
+    "this CPU has no instructions to multiply {}, so mixed precision gains no speed here: "
+    "products round as they would on a GPU, but run in float32"
+)
 
 
 @checks_calls
@@ -115,6 +119,7 @@ class Executor:
         program.plans = dict([*current[1 - MOST_PLANS :], (key, plan)])
         return plan
 
+    @without_collector()  # It would go through a large program again and again.
     def _new_plan(
         self,
         program: Program,
@@ -143,10 +148,7 @@ class Executor:
             target, threads = host_target(), self.threads or own_cores()
             for half in halves_in(needed_ops(program.global_block().ops, fetches)):
                 if not target.multiplies(half):
-                    warn_at_user_line(
-                        f"this CPU has no instructions to multiply {half}, so mixed precision gains "
-                        "no speed here: products round as they would on a GPU, but run in float32"
-                    )
+                    warn_at_user_line(_NO_GAIN.format(half))
             new = partial(NativePlan, program, fetches, threads=threads, fed=fed, reuses=reuses)
 
         def compiled(sizes: Classes) -> Plan:

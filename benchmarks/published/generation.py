@@ -80,7 +80,7 @@ def first_token(program: og.Program, ids: list[int], folder: Path) -> str:
     first, *later = (start(code, str(folder), "kernels") for _ in range(6))
     seconds, peak = np.median(later, 0)
     size = path.stat().st_size / 2**20
-    return f"{first[0]:.1f} s, and then {seconds:.2f} s and {peak:.0f} MiB; the file has {size:.0f} MiB"
+    return f"{first[0]:.1f} s, and then {seconds:.2f} s and {peak:.0f} MiB, for {size:.0f} MiB"
 
 
 def lines(peer: LlamaCpp, folder: Path, rounds: int) -> Iterator[str]:
@@ -124,7 +124,7 @@ def lines(peer: LlamaCpp, folder: Path, rounds: int) -> Iterator[str]:
         quality = f"{perplexity(ours, ids):.3f} ({losses[kind]:.3f})"
         yield f"| {', '.join(way) or 'float32'} ({kind}) | {' | '.join(cells)} | {quality} |"
     size = sum(x.type.count_bytes({}) for x in program.parameters())
-    yield f"\nReading as many bytes as the float32 weights have: {1e3 * size / bandwidth(size):.1f} ms"
+    yield f"\nReading as much as the float32 weights: {1e3 * size / bandwidth(size):.1f} ms"
     yield f"First token from an int8 file: {first_token(og.quantize(program), ids, folder)}"
 
 

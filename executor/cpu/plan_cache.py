@@ -18,7 +18,7 @@ import numpy as np
 from ...compiler.ir.loops import Buffer, Control, HostCall, Kind, LoopProgram, all_steps
 from ...compiler.microkernel import Microkernel
 from ...compiler.target import Target
-from ...framework import Block, OperatorWithKernel, Variable
+from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.liveness import all_ops
 from ...framework.runtime.kernels import user_kernels
 from ...ops.tensor.checks import BindDim
@@ -58,6 +58,11 @@ def _own_files() -> list[tuple[str, int, int]]:
 _OWN_FILES = _own_files()  # now, since an upgrade may replace them while this process lives
 
 
+def _own_blocks(op: OperatorWithKernel) -> Sequence[Block]:
+    """The body of one of our composites follows from the op."""
+    return OperatorWithKernel.blocks(op) if isinstance(op, CompositeOp) else op.blocks()
+
+
 def _described(
     ops: Sequence[OperatorWithKernel], inputs: Iterable[Variable], outputs: Iterable[Variable]
 ) -> list[Any]:
@@ -72,7 +77,7 @@ def _described(
         return None if isinstance(x, Block) else x
 
     return [
-        [(x.dtype.name, x.shape) for x in numbers],
+        [(x.dtype.char, x.shape) for x in numbers],
         [numbers[x] for x in outputs],
         *(
             (
@@ -82,7 +87,7 @@ def _described(
                 op.absent,
                 [numbers[x] for x in op.inputs],
                 attribute(tuple(op.attributes.values())),
-                [_described(x.ops, x.inputs, x.outputs) for x in op.blocks()],
+                [_described(x.ops, x.inputs, x.outputs) for x in _own_blocks(op)],
             )
             for op in ops
         ),
@@ -100,7 +105,7 @@ class PlanCache:
         self._bindings = {op.name: op for op in ops if isinstance(op, BindDim)}
         if len(ops) >= FEWEST_OPS and modules == {_PACKAGE} and not any(map(user_kernels, ops)):
             graph = _described(plan.ops, inputs, plan.fetches), [x.name for x in inputs]
-            machine = target, target.sizes, target.retries, list(self._outside)
+            machine = target, target.sizes, target.retries, [*self._outside, *self._bindings]
             whole = graph, len(plan.inputs), plan.program.default_dtype, machine, _OWN_FILES
             self._key = hashlib.sha256(repr(whole).encode(errors="backslashreplace")).hexdigest()
 

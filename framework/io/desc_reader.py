@@ -16,10 +16,11 @@ import numpy as np
 
 from ...proto import framework_pb2 as pb
 from ..block import Block, GradientRequest, Objective
+from ..composite import CompositeOp
 from ..context import Role, building_with, without_collector
 from ..declare import checked_default
 from ..errors import Error, FileError, Location
-from ..operator import OperatorWithKernel
+from ..operator import OUR_MODULES, OperatorWithKernel
 from ..registry import op_class
 from ..types import dims
 from ..types.dims import Size, format_shape
@@ -165,13 +166,14 @@ class _Reader:
     def add_op(self, block: Block, desc: pb.OpDesc) -> OperatorWithKernel:
         """Most ops repeat an earlier one on other variables of the same types. Those are copied."""
         op_id, names, outputs = desc.id, desc.inputs[:], desc.outputs[:]
-        desc.id = 0
+        name_scope, desc.id, desc.name_scope = desc.name_scope, 0, ""
         desc.ClearField("inputs")
         desc.ClearField("outputs")
-        inputs = tuple(map(block.vars.get, names))
-        key = desc.SerializeToString(), *[None if x is None else id(x.type) for x in inputs]
+        given = [_find(block, name) if name else None for name in names]
+        key = desc.SerializeToString(), *[None if x is None else id(x.type) for x in given]
         if (op := self.ops.get(key)) and len(op.outputs) == len(outputs):
-            op = op.with_attributes(id=op_id, inputs=inputs)
+            inputs = tuple([x for x in given if x is not None])
+            op = op.with_attributes(id=op_id, inputs=inputs, name_scope=name_scope)
             try:
                 block.append(op, [x.type for x in op.outputs], outputs)
             except Error as error:
@@ -179,14 +181,14 @@ class _Reader:
                 raise
             return op
         op = self.op(desc)
-        op.id = op_id
+        op.id, op.name_scope = op_id, name_scope
         with building_with(
             block=block, role=op.role, name_scope=op.name_scope, location=op.location
         ):
-            op.attach(block, [_find(block, name) if name else None for name in names], outputs)
+            op.attach(block, given, outputs)
         if len(op.outputs) != len(outputs):
             raise FileError(f"it has {len(op.outputs)} outputs, not {len(outputs)}")
-        if op.follows_from_types and not op.absent and len(key[0]) <= _LONGEST_REPEATED:
+        if _can_be_copied(op) and len(key[0]) <= _LONGEST_REPEATED:
             self.ops[key] = op
         return op
 
@@ -198,7 +200,7 @@ class _Reader:
         op = cls(**attributes)
         check_attributes(op)
         op.role = Role[pb.OpDesc.Role.Name(desc.role)]
-        op.name_scope, op.location = desc.name_scope, _location(desc)
+        op.location = _location(desc)
         return op
 
     def compare_outputs(
@@ -270,6 +272,16 @@ def _by_name(desc: pb.BlockDesc) -> dict[str, pb.VarDesc]:
         var.name = ""
         saved[name] = alike.setdefault(var.SerializeToString(), var) if var.kind == _VALUE else var
     return saved
+
+
+def _can_be_copied(op: OperatorWithKernel) -> bool:
+    """Copies of a composite share its body, so no message may come from that, and no draw."""
+    if not isinstance(op, CompositeOp):
+        return op.follows_from_types
+    is_quiet = not (op.can_fail or op.random or op.requirements) and type(op).__module__.startswith(
+        OUR_MODULES
+    )
+    return is_quiet and all(map(_can_be_copied, op.body.ops))
 
 
 def _location(desc: pb.OpDesc | pb.VarDesc) -> Location | None:

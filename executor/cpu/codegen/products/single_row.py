@@ -10,10 +10,10 @@ from ..llvm import Value, element_of
 from ..sweeps import Span, emit_sweep
 from .sums import Sums
 
-CHUNK_BYTES = 48 << 10  # of `b`, at least
+CHUNK_BYTES = 16 << 10  # of `b`, at least
 FEWEST_CHUNKS = 16  # for each batch, if they are long enough
 MOST_COLUMNS = 2048  # of a chunk
-AHEAD = 4096  # how many bytes early `b` is asked for
+AHEAD = 2048  # how many bytes early `b` is asked for
 CHAINS = 8  # of instructions that wait for each other
 
 
@@ -41,7 +41,8 @@ def emit_single_row(e: Emitter, k: Contraction) -> Size:
 
 def _panel(e: Emitter, k: Contraction, panel: Value) -> Sums:
     f, how, line = e.f, k.microkernel, e.target.cache_line
-    ways = max(CHAINS * e.target.lanes(how.sums) // max(k.panel_width, CHAINS), 1)
+    chains = CHAINS // 2 if how.nibbles else CHAINS  # Unpacking takes time, and registers.
+    ways = max(chains // -(-k.panel_width // e.target.lanes(how.sums)), 1)
     sums = Sums(f, e.target, how, 1, k.panel_width, ways)
     start = f.add(e.first_lane(k.b_start), f.mul(panel, e.limit(k.panel_stride)))
 
