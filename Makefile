@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-arm test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-ops bench-torch bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-ops bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -20,7 +20,7 @@ demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
 	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu \
-		--ignore=tests/fuzz --ignore=tests/arm --ignore=tests/distributed/test_at_length.py
+		--ignore=tests/fuzz --ignore=tests/emulators --ignore=tests/distributed/test_at_length.py
 
 fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and on planted faults
 	$(RUN) -m pytest -q -n $(WORKERS) tests/fuzz
@@ -31,8 +31,8 @@ test-onnx: $(VENV)/.has-test  ## Run ONNX's own node cases on the compiled execu
 test-ranks: $(VENV)/.has-test  ## Try data parallelism on every model compiled, and on random programs
 	$(RUN) -m pytest -q tests/distributed/test_at_length.py
 
-test-arm: $(VENV)/.has-test  ## Run Arm's dot products (needs qemu-user and gcc-aarch64-linux-gnu)
-	$(RUN) -m pytest -q tests/arm
+test-emulators: $(VENV)/.has-test  ## Run other processors' dot products under QEMU and Bochs
+	$(RUN) -m pytest -q tests/emulators
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
 	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu

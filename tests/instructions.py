@@ -35,6 +35,7 @@ def _wide(f, x, extension):
     if x.element != "bfloat":
         return f.convert(extension, x, "i32")
     bits = f.convert("zext", f.convert("bitcast", x, "i16"), "i32")
+    bits = f.select(f.compare("ne", f.binary("and", bits, 0x7F80), 0), bits, 0)  # subnormals
     return f.convert("bitcast", f.binary("shl", bits, 16), "float")
 
 

@@ -171,7 +171,10 @@ class _MatrixForm:
             return expr.read(a.source, [Rewriter({fast: step.index * depth}).index(a.at[0])])
         self.inner = _Loops([step := Var(ceil_divide(old.flat.extent, depth))])
         place = flatten([step, self._within])
-        rewrite, inside = Rewriter(unflatten(place, old.variables)), old.flat.extent - 1 - place
+        rewrite, inside = (
+            Rewriter(unflatten(place, old.variables)),
+            place * -1 + old.flat.extent - 1,
+        )
         self._in_steps = lambda x: expr.guard([inside], rewrite(x), expr.number(0, x.dtype))
         outer, length = [*self.batches.variables, *self.rows.variables], step.extent * depth
         copy = Buffer(f"{a.source.name}.copy", a.dtype, count_of(outer) * length)
@@ -183,7 +186,7 @@ class _MatrixForm:
         for loops, first, value in parts[: 1 if tail.extent == 0 else 2]:
             store = Store(copy, first + flatten(loops), value)
             nest, rows = Nest((*outer, *loops), store, self.origins), self.rows.variables[-1:]
-            self.copies.append((value is a and rows and tiled(nest, rows, loops[-1:])) or nest)
+            self.copies.append((tiled(nest, rows, loops[-1:]) if value is a else None) or nest)
         return expr.read(copy, [start + step.index * depth])
 
     def as_matrices(self, x: Read, own: _Loops) -> Read:
