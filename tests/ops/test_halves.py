@@ -112,7 +112,8 @@ def test_a_kernel_of_the_users_gets_float32(program, exe, half):
 def test_the_loop_ir_only_stores_halves(program, half, multiplies_halves):
     x, w = og.data("x", [8, 20, 6, 6], half), og.data("w", [24, 20, 3, 3], half)
     y = og.softmax(og.relu(og.conv2d(x, w, padding=1)), 1)
-    target = replace(cuda_target(), claims=()) if multiplies_halves else host_target()
+    target = cuda_target() if multiplies_halves else replace(host_target(), microkernels=())
+    target = replace(target, claims=()) if multiplies_halves else target
     graph = optimize(
         prune(program.global_block(), [x, w], [y, *og.gradients(y, [x, w], y)]), target
     )
