@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,12 @@ from ..framework.hints.calls import checked
 from ..framework.hints.public import shows
 from ..framework.liveness import all_ops
 from ..framework.program import program_guard, require_program
-from ..framework.types.dtypes import Array, is_float
+from ..framework.types.dtypes import Array, is_float, widened
 from ..ops.neural.options import require_choice
 from .executor import Executor
 
+SMALLEST_RANGE = 1e-30  # One that is less says nothing, as when the feeds have no rows.
+LARGE = 0.01  # of all state
 Feeds = Iterable[Mapping[Any, Any]]
 
 
@@ -40,32 +43,36 @@ def quantize(
     """
     require_program(program, "quantize")
     require_choice(weights, "weights", *FORMATS)
-    if activations is not None and (activations != "int8" or not weights.startswith("int")):
+    if activations is not None and (str(activations) != "int8" or not weights.startswith("int")):
         raise ArgumentError(
             f'activations is None, or "int8" with int8 or int4 weights, not {activations!r} '
             f"with {weights}"
         )
-    if calibration is not None and not activations:
+    if calibration is not None and activations is None:
         raise ArgumentError(
             'calibration gives the scales of activations, so it needs activations="int8"'
         )
     small = narrow_weights(program, weights)
-    if not activations:
+    if activations is None:
         return small
     return round_inputs(small, {} if calibration is None else _ranges(small, calibration))
 
 
-def _observer(
+@contextmanager
+def _observed(
     program: Program,
     variables: Sequence[Variable],
     reduce: Callable[[Variable], Variable] = ops.identity,
-) -> Callable[[Mapping[Any, Any]], list[Array]]:
-    """Runs the program in test mode for what `reduce` makes of each variable. No state changes."""
+) -> Iterator[Callable[[Mapping[Any, Any]], list[Array]]]:
+    """Gives what runs it in test mode, for what `reduce` makes of each. Its state is put back."""
     clone, executor = program.clone(for_test=True), Executor()
-    clone.global_block().remove(list(clone.global_block().writes.values()))
     with program_guard(clone):
         fetches = [reduce(clone.var(x.name)) for x in variables]
-    return lambda feed: executor.run(clone, feed, fetches)
+    before = {x.name: clone.scope[x].copy() for x in clone.global_block().writes}
+    try:
+        yield lambda feed: executor.run(clone, feed, fetches)
+    finally:
+        clone.scope.update(before)
 
 
 def _each(feeds: Feeds, what: str) -> Iterator[Mapping[Any, Any]]:
@@ -89,31 +96,34 @@ def _ranges(program: Program, feeds: Feeds) -> dict[Variable, tuple[float, float
         values = ops.pad(ops.flatten(x), [0, 1])
         return ops.stack([-ops.min(values), ops.max(values)])
 
-    observe, found = _observer(program, inputs, reach), np.zeros((len(inputs), 2))
-    for number, feed in enumerate(_each(feeds, "calibration")):
-        found = np.maximum(found, np.reshape(observe(feed), found.shape))
-        for x in (x for x, ends in zip(inputs, found, strict=True) if not np.isfinite(ends).all()):
-            raise FeedError(f"{x} is not finite for feed {number} of the calibration")
-    return {x: (-below, above) for x, (below, above) in zip(inputs, found.tolist(), strict=True)}
+    found = np.zeros((len(inputs), 2))
+    with _observed(program, inputs, reach) as observe:
+        for number, feed in enumerate(_each(feeds, "calibration")):
+            found = np.maximum(found, np.reshape(observe(feed), found.shape))
+            if not (are_finite := np.isfinite(found).all(1)).all():
+                culprit = inputs[are_finite.argmin()]
+                raise FeedError(f"{culprit} is not finite for feed {number} of the calibration")
+    pairs = zip(inputs, found.tolist(), strict=True)
+    return {x: (-below, above) for x, (below, above) in pairs if below + above > SMALLEST_RANGE}
 
 
-@shows("before", "after", "errors")
+@shows("before", "after", "left", "errors")
 @dataclass(frozen=True)
 class QuantizationReport:
-    """The bytes of state `before` and `after`, and the relative `errors`. Print it for a table."""
+    """Print it for a table."""
 
-    before: int
+    before: int  # the bytes of state
     after: int
+    left: list[str]  # the names of large parameters that are as wide as they were
     errors: dict[str, float]
 
     def __str__(self) -> str:
         lines = [f"state: {self.after:,} bytes, from {self.before:,}"]
-        lines += ["error of each layer's output, with that of the layers before it:"] * bool(
-            self.errors
-        )
-        return "\n".join(
-            [*lines, *(f"{error:9.2%}  {name}" for name, error in self.errors.items())]
-        )
+        if self.left:
+            lines.append(f"left as they were: {', '.join(self.left)}")
+        if self.errors:
+            lines.append("error of each layer's output, with that of the layers before it:")
+        return "\n".join([*lines, *(f"{x:9.2%}  {name}" for name, x in self.errors.items())])
 
 
 @checked
@@ -127,25 +137,28 @@ def quantization_report(
     """
     for each in (program, quantized):
         require_program(each, "quantization_report")
-    before, after = (
-        sum(x.type.count_bytes({}) for x in each.states()) for each in (program, quantized)
+    before, after = (sum(map(_bytes, each.states())) for each in (program, quantized))
+    left = [x.name for x in quantized.parameters() if x.ndim > 1 and _bytes(x) > LARGE * after]
+    return QuantizationReport(
+        before, after, left, {} if feeds is None else _errors(program, quantized, feeds)
     )
-    if feeds is None:
-        return QuantizationReport(before, after, {})
+
+
+def _bytes(x: Variable) -> int:
+    return x.type.count_bytes({})
+
+
+def _errors(program: Program, quantized: Program, feeds: Feeds) -> dict[str, float]:
     names = _layer_outputs(quantized)
-    exact, near = (_observer(each, list(names)) for each in (program, quantized))
-    squares = np.zeros((len(names), 2))
-    for feed in _each(feeds, "feeds"):
-        for total, x, y in zip(squares, exact(feed), near(feed), strict=True):
-            if x.shape != y.shape:  # A loop took another number of trips.
-                total += np.nan
-                continue
-            total += [np.square(z, dtype=float).sum() for z in (x - y, x)]
-    errors = (
-        0.0 if not wrong else (wrong / whole) ** 0.5 if whole else np.inf
-        for wrong, whole in squares.tolist()
-    )
-    return QuantizationReport(before, after, dict(zip(names.values(), errors, strict=True)))
+    squares = np.zeros((len(names), 2))  # of the differences, and of the originals
+    with _observed(program, list(names)) as exact, _observed(quantized, list(names)) as near:
+        for feed in _each(feeds, "feeds"):
+            for total, x, y in zip(squares, map(widened, exact(feed)), near(feed), strict=True):
+                difference = x - widened(y) if x.shape == y.shape else np.nan
+                total += [np.square(z, dtype=float).sum() for z in (difference, x)]
+    with np.errstate(all="ignore"):
+        errors = np.where(squares[:, 0] == 0, 0, np.sqrt(squares[:, 0] / squares[:, 1]))
+    return dict(zip(names.values(), errors.tolist(), strict=True))
 
 
 def _layer_outputs(program: Program) -> dict[Variable, str]:

@@ -119,6 +119,14 @@ def empty_clone(program: Program) -> tuple[Program, Values]:
     return clone, values
 
 
+def give_own_state(program: Program, clone: Program) -> None:
+    """Let a clone from `empty_clone` have a scope of its own, with the present values."""
+    clone.scope = type(program.scope)()
+    for state in clone.states():
+        clone.scope.declare(state)
+        clone.scope[state] = program.scope.peek(program.global_block().vars[state.name])  # pyright: ignore[reportArgumentType]
+
+
 def copy_objectives(program: Program, clone: Program, values: Values) -> None:
     for objective in program.objectives:
         pairs = tuple((values[p], values[g]) for p, g in objective.gradients)

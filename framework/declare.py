@@ -148,7 +148,8 @@ def _create(
         raise ShapeError(f"state needs fixed sizes, not {format_shape(type.shape)}")
     name = block.unique_name(building.name_scope + prefix) if name is None else name
     state = cls(block, name, type)
-    if any(state.name in relative.global_block().vars for relative in program.family):
+    sharers = (relative for relative in program.family if relative.scope is program.scope)
+    if any(state.name in relative.global_block().vars for relative in sharers):
         raise ProgramError(f"the name {state.name!r} is taken, in this program or a clone of it")
     state.initializer = _initializer_of(state, value)
     state.declared_at = user_location()

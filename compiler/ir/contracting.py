@@ -79,7 +79,7 @@ def _narrow(b: StageBuilder, result: Stage, x: Any, y: Any, inner: tuple[Var, ..
     # A single row pays only for weights that are packed once and for all.
     if not columns or not (rows or (any(weights) and y.source.codes)):
         return None
-    if x.dtype == y.dtype and b.target.multiplies(x.dtype):
+    if x.dtype == y.dtype and b.target.multiplies(x.dtype) and not y.source.codes:
         return None
     are_integers = all(
         (codes := codes_at(side)) and not is_half(codes.code.dtype) for side in (x, y)

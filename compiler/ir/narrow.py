@@ -8,6 +8,7 @@ otherwise by floats.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,7 +18,17 @@ import numpy as np
 
 from ...framework.lowering import Indices
 from ...framework.types.dims import Shape, exact_quotient
-from ...framework.types.dtypes import BOOL, FLOAT32, INT8, INT16, INT32, DType, is_float, is_half
+from ...framework.types.dtypes import (
+    BOOL,
+    FLOAT32,
+    INT8,
+    INT16,
+    INT32,
+    DType,
+    computing_dtype,
+    is_float,
+    is_half,
+)
 from ..microkernel import Microkernel
 from .expr import (
     Apply,
@@ -48,7 +59,7 @@ LONGEST_GROUP = 256
 def dequantized(
     b: StageBuilder, shape: Shape, dtype: DType, codes: Callable[[Indices], Codes]
 ) -> Stage:
-    """A stage of float32 or int32 that knows its codes."""
+    """A stage that knows its codes."""
     stage = b.defined(shape, lambda i: _value(codes(i), dtype))
     stage.codes = codes(stage.axes)
     return stage
@@ -124,8 +135,8 @@ def _as_bytes(codes: Codes, dtype: DType) -> Expr:
 
 
 def _value(codes: Codes, dtype: DType) -> Expr:
-    value = cast(centered(codes, INT32), dtype)
-    return multiply(value, cast(codes.scale, dtype)) if codes.scale else value
+    value = cast(centered(codes, INT32), wide := computing_dtype(dtype))
+    return cast(multiply(value, cast(codes.scale, wide)) if codes.scale else value, dtype)
 
 
 def _operand(
@@ -157,20 +168,21 @@ def _operand(
 
 def from_wide_copy(b: StageBuilder, x: Read, loops: Sequence[Var]) -> Expr:
     """A read of halves or of dequantized weights as one of a copy. That of weights is not kept."""
-    if is_half(x.dtype):
-        return _operand(b, x, loops, _value, FLOAT32)
-    are_weights = x.source.codes and is_stored(x.source.codes.code)
-    return _operand(b, x, loops, _value, x.dtype, is_brief=True) if are_weights else x
+    are_weights = bool(x.source.codes and is_stored(x.source.codes.code))
+    if are_weights or is_half(x.dtype):
+        return _operand(b, x, loops, _value, computing_dtype(x.dtype), is_brief=are_weights)
+    return x
 
 
-def _group(scale: Expr, inner: tuple[Var, ...]) -> int:
-    """How many neighbours along the inner loop share each scale, if steps can be so long; or 0."""
-    if len(inner) == 1 and isinstance(scale, Read):
-        for length in range(LONGEST_GROUP, 0, -8):
-            steps = Var(inner[0].extent), (within := Var(length))
-            if within not in Rewriter({inner[0]: flatten(steps)})(scale).variables:
-                return length
-    return 0
+def _group(scale: Expr, inner: tuple[Var, ...]) -> tuple[int, tuple[Var, ...]]:
+    """How many neighbours share each scale, or 0; and the inner loops, with theirs last."""
+    for var, length in itertools.product(inner, range(LONGEST_GROUP, 0, -8)):
+        # Only the very last step may be cut short.
+        if isinstance(scale, Read) and (len(inner) == 1 or exact_quotient(var.extent, length)):
+            steps = Var(var.extent), (within := Var(length))
+            if within not in Rewriter({var: flatten(steps)})(scale).variables:
+                return length, (*(other for other in inner if other is not var), var)
+    return 0, inner
 
 
 def narrow_product(
@@ -182,8 +194,8 @@ def narrow_product(
         return None
     group, dtype = 0, right.code.dtype if not reach else INT8 if reach <= 128 else INT16
     if right.scale and not right.scale.variables.isdisjoint(inner):
-        group = 0 if right.bounds else _group(narrowed(right.scale), inner)
-        if not group:
+        group, inner = _group(narrowed(right.scale), inner)
+        if not group or right.bounds:
             return None
     if left and reach and _multiplies_as_integers(left, reach, result.dtype, inner, group):
         kernel = b.target.microkernel(dtype, partial(_takes, left, inner, bool(group)))

@@ -123,7 +123,7 @@ class Product:
     bias: Expr | None = None  # a dense vector along the last axis
     activation: str = ""  # that the library applies last
     microkernel: Microkernel | None = None  # if the operands are narrow. It takes `y` as its `b`.
-    scales: Expr | None = None  # for its steps
+    scales: Expr | None = None  # for its steps, which then go along the last of `inner`
 
     def reads(self) -> list[Read]:
         return reads_of(filter(None, [self.x, self.y, self.bias, self.scales]))

@@ -135,7 +135,10 @@ class _MatrixForm:
         self.columns = _Loops(sorted(columns, key=lambda var: var is last_column))
         self.batches = _Loops([v for v in outer if v in b.variables & a.variables])
         self.rows = _Loops(memory_order([v for v in outer if v not in b.variables], [a]))
-        self.inner = _Loops(memory_order(product.inner, [a]))
+        grouped = product.inner[-1] if product.scales else None
+        self.inner = _Loops(
+            sorted(memory_order(product.inner, [a]), key=lambda var: var is grouped)
+        )
         self.origins = (product.origin,) if product.origin else ()
         self.copies: list[Nest] = []
         self._within = Var(1)  # a step

@@ -17,10 +17,9 @@ def _rounded(x: Array, scales: Array, lowest: int, highest: int) -> Array:
     return np.clip(np.rint(x / np.where(scales == 0, 1, scales).astype(FLOAT32)), lowest, highest)
 
 
-def in_eight_bits(weight: Array, axis: int) -> tuple[Array, Array]:
-    """The codes, and a scale for each position along `axis`."""
-    others = tuple(x for x in range(weight.ndim) if x != axis)
-    scales = np.abs(weight).max(others, keepdims=True) / 127
+def in_eight_bits(weight: Array, shared: tuple[int, ...]) -> tuple[Array, Array]:
+    """The codes, and scales that are the same along the `shared` axes."""
+    scales = np.abs(weight).max(shared, keepdims=True) / 127
     return _rounded(weight, scales, -127, 127).astype(INT8), scales
 
 

@@ -15,8 +15,9 @@ from ...ops.control.blocks import ControlFlowOp
 from ...ops.linalg.contraction import Matmul
 from ...ops.linalg.dense import Linear
 from ...ops.linalg.narrow import Dequantize
-from ...ops.neural.convolution import Conv
-from ...ops.neural.embeddings import Embedding
+from ...ops.neural.convolution import Conv, ConvOp, ConvTranspose
+from ...ops.neural.embeddings import LookupOp
+from ...ops.tensor.indexed import Gather
 from ...ops.tensor.views import Slice, Transpose
 
 # It gets an op, its new inputs, and the extra variables as its own block has them.
@@ -25,16 +26,22 @@ LayerRule = Callable[[OperatorWithKernel, list[Variable], Sequence[Variable]], S
 
 @dataclass(frozen=True)
 class Layer:
-    """A dense layer, a convolution or an embedding."""
+    """A dense layer, a convolution or a lookup in a table."""
 
     op: OperatorWithKernel
     weight: Variable  # The op takes this, a part of it, or its transpose.
-    turned: bool  # The weight has a column for each output, and not a row.
+    turned: bool = False  # Its outputs lie along axis 1 of the weight, and not along axis 0.
     is_whole: bool = True
+    position: int = 1  # among the op's inputs
 
     @property
     def is_narrow(self) -> bool:
         return isinstance(self.weight.op, Dequantize)
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it multiplies the rows of its first input by the weight."""
+        return isinstance(self.op, (Linear, Matmul)) and self.position == 1
 
     @property
     def name(self) -> str:
@@ -45,39 +52,47 @@ class Layer:
         return x.name.removesuffix(".codes")
 
     def traced(self) -> Layer:
-        """With the matrix, or the dequantized value, of which its weight is a view."""
+        """With the matrix, stack of matrices or dequantized value of which its weight is a view."""
         op = self.weight.op
         if not (op and op.only_moves and len(op.inputs) == 1) or self.is_narrow:
             return self
-        (x,), parts = op.inputs, list(all_ops([op]))
-        turned = self.turned != bool(sum(isinstance(part, Transpose) for part in parts) % 2)
-        # What cuts off the padding of a quantized weight leaves it whole.
-        is_trimmed = (
-            isinstance(x.op, Dequantize)
-            and isinstance(op, Slice)
-            and (op.axis, op.start, op.step) == (1, 0, 1)
+        (x,), parts = op.inputs, [part for part in all_ops([op]) if not part.blocks()]
+        turns = [part for part in parts if isinstance(part, Transpose) and part.perm == (1, 0)]
+        keeps_all = _trims_padding(op) or all(
+            part in turns or part.changes_nothing() for part in parts
         )
-        keeps_all = is_trimmed or all(
-            isinstance(part, Transpose) or part.blocks() or part.changes_nothing() for part in parts
-        )
-        found = Layer(self.op, x, turned, self.is_whole and keeps_all).traced()
-        fits = x.dtype == self.weight.dtype and (found.is_narrow or x.ndim == self.weight.ndim == 2)
-        return found if fits else self
+        turned = self.turned != (len(turns) % 2 == 1)
+        found = replace(
+            self, weight=x, turned=turned, is_whole=self.is_whole and keeps_all
+        ).traced()
+        is_stack = x.ndim > 2 and not turned and x.shape[-1] == self.weight.shape[-1]
+        is_matrix = (x.ndim == 2 or is_stack) and not isinstance(self.op, ConvOp)
+        return found if x.dtype == self.weight.dtype and (found.is_narrow or is_matrix) else self
+
+
+def _trims_padding(op: OperatorWithKernel) -> bool:
+    is_from_start = isinstance(op, Slice) and (op.axis, op.start, op.step) == (1, 0, 1)
+    return is_from_start and isinstance(op.inputs[0].op, Dequantize)
+
+
+def _candidates(op: OperatorWithKernel) -> Iterator[Layer]:
+    if isinstance(op, (Linear, Matmul, Conv, ConvTranspose, LookupOp)):
+        yield Layer(op, op.inputs[1], isinstance(op, (Matmul, ConvTranspose)))
+    if isinstance(op, Matmul) or (isinstance(op, Gather) and op.whole and op.axis == 0):
+        yield Layer(op, op.inputs[0], position=0)
 
 
 def layers_of(block: Block) -> Iterator[Layer]:
-    """Those of the forward pass. The weights are variables of `block`."""
+    """Those of the forward pass. The weights are variables of `block`, and not always state."""
     for op in (op for op in block.ops if op.role is Role.FORWARD):
-        if isinstance(op, ControlFlowOp):
-            first = getattr(op, "carries", 0) + getattr(op, "sequences", 0)
-            for inner in op.blocks():
-                outer = dict(zip(inner.inputs[first:][::-1], op.inputs[::-1], strict=False))
-                inside = (x for x in layers_of(inner) if x.weight in outer)
-                yield from (replace(x, weight=outer[x.weight]).traced() for x in inside)
-        elif isinstance(op, Conv) or (
-            isinstance(op, (Linear, Matmul, Embedding)) and op.inputs[1].ndim == 2
-        ):
-            yield Layer(op, op.inputs[1], isinstance(op, Matmul)).traced()
+        yield from (
+            x.traced() for x in _candidates(op) if x.weight.ndim == 2 or isinstance(op, ConvOp)
+        )
+        for inner in op.blocks() if isinstance(op, ControlFlowOp) else ():
+            captured = inner.inputs[getattr(op, "carries", 0) + getattr(op, "sequences", 0) :]
+            outer = dict(zip(captured, op.inputs[len(op.inputs) - len(captured) :], strict=True))
+            inside = (x for x in layers_of(inner) if x.weight in outer)
+            yield from (replace(x, weight=outer[x.weight]).traced() for x in inside)
 
 
 def rewrite_layers(

@@ -10,7 +10,15 @@ from ...framework.errors import ShapeError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Value
 from ...framework.types.dims import Size
-from ...framework.types.dtypes import Array, ArrayModule, computing_dtype, is_half
+from ...framework.types.dtypes import (
+    FLOAT64,
+    INT64,
+    Array,
+    ArrayModule,
+    computing_dtype,
+    is_half,
+    is_integer,
+)
 from ...framework.types.shapes import TensorType
 from ..operands import Operand, promoted, require_dtype
 from ..tensor.creation import cast
@@ -65,7 +73,9 @@ class Contract(OperatorWithKernel):
             shape = [math.prod(sizes[label] for label in group) for group in groups]
             return array.transpose(order).reshape(shape)
 
-        found = stacked(x, first, batch, rows, inner) @ stacked(y, second, batch, inner, columns)
+        found = _times(
+            stacked(x, first, batch, rows, inner), stacked(y, second, batch, inner, columns)
+        )
         order = batch + rows + columns
         found = found.reshape([sizes[label] for label in order])
         return found.transpose([order.index(label) for label in result])
@@ -81,6 +91,15 @@ class Contract(OperatorWithKernel):
         # A product's sum has the dtype of its first operand, and is not slowed by this widening.
         first = x if x.dtype == out.dtype else b.compute(x.shape, lambda i: b.cast(x[i], out.dtype))
         return b.contract(first, y, self.labels, out.shape)
+
+
+def _times(x: Array, y: Array) -> Array:
+    """Integers have no quick product, so they go through float64 where that holds every sum."""
+    if is_integer(x.dtype) and x.size and y.size:
+        wide = x.astype(FLOAT64), y.astype(FLOAT64)
+        if x.shape[-1] * abs(wide[0]).max() * abs(wide[1]).max() < 2**53:
+            return (wide[0] @ wide[1]).astype(INT64).astype(x.dtype)
+    return x @ y
 
 
 @register

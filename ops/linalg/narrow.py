@@ -13,7 +13,6 @@ from ...framework.labels import AxisLabels, labels_beside
 from ...framework.lowering import Builder, Indices, Scalar, Value
 from ...framework.types.dims import ceil_divide
 from ...framework.types.dtypes import (
-    FLOAT32,
     INT32,
     UINT8,
     Array,
@@ -88,7 +87,7 @@ class Dequantize(CodingOp):
         fits = zeros is None or (zeros.dtype == codes.dtype and is_integer(codes.dtype))
         fits &= scales is None or (is_float(scales.dtype) and is_float(self.dtype))
         if not (
-            fits and (is_integer(codes.dtype) or (is_half(codes.dtype) and self.dtype == FLOAT32))
+            fits and (is_integer(codes.dtype) or (is_half(codes.dtype) and is_float(self.dtype)))
         ):
             parts = " and ".join(map(str, given(codes, scales, zeros)))
             raise DTypeError(f"{self.type} cannot make {self.dtype} of {parts}")
@@ -110,15 +109,19 @@ class RoundToBytes(CompositeOp):
     type = "round_to_bytes"
     axes: tuple[int, ...] = ()
 
-    def decompose(self, x: Variable, scale: Variable | None, zero: Variable | None) -> Variable:
+    def coded(
+        self, x: Variable, scale: Variable | None, zero: Variable | None
+    ) -> tuple[Variable, Variable, Variable | None]:
+        """The codes, the scale and the zero."""
         if scale is None:
-            low, high = (
-                reduce(x, self.axes, keepdims=True) for reduce in (reduction.min, reduction.max)
-            )
-            scale = clip(high, min=0) / 255 - (low := clip(low, max=0)) / 255
-            scale = scale + (scale - scale)
+            low = clip(reduction.min(x, self.axes, keepdims=True), max=0)
+            scale = clip(reduction.max(x, self.axes, keepdims=True), min=0) / 255 - low / 255
+            scale = scale + (scale - scale)  # An infinity becomes NaN.
             zero = Quantize(dtype=UINT8)(-low, scale, None) if zero is None else zero
-        return Dequantize(dtype=x.dtype)(Quantize(dtype=UINT8)(x, scale, zero), scale, zero)
+        return Quantize(dtype=UINT8)(x, scale, zero), scale, zero
+
+    def decompose(self, x: Variable, scale: Variable | None, zero: Variable | None) -> Variable:
+        return Dequantize(dtype=x.dtype)(*self.coded(x, scale, zero))
 
     def grad(self, g: Variable, out: Variable, x: Variable, *_: Variable | None) -> Gradients:
         return g, None, None

@@ -13,7 +13,7 @@ from ....compiler.ir.stages import Codes, Stage
 from ....compiler.ir.terms import add, divide, less, nearest, subtract, where
 from ....compiler.target import Claim
 from ....framework.lowering import Indices
-from ....framework.types.dtypes import FLOAT32, INT32
+from ....framework.types.dtypes import FLOAT32, INT32, computing_dtype
 from ....ops.linalg.narrow import CodingOp, Dequantize, Quantize
 
 
@@ -38,8 +38,8 @@ class KeptNarrow(Claim):
     name, op, place = "kept narrow", Dequantize, "cpu"
 
     def refusal(self, op: Dequantize, fixed: Sequence[bool]) -> str | None:
-        if op.dtype not in (FLOAT32, INT32) or op.inputs[0].dtype.itemsize > 2:
-            return "it is for narrow codes of float32 or int32"
+        if computing_dtype(op.dtype) not in (FLOAT32, INT32) or op.inputs[0].dtype.itemsize > 2:
+            return "it is for narrow codes of halves, float32 or int32"
         return "it is empty" if 0 in op.outputs[0].shape else None
 
     def lower(

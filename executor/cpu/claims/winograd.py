@@ -44,7 +44,7 @@ def _refusal(op: ConvOp, is_fixed: bool) -> str | None:
         return "it is for 3 x 3 windows, with no stride or dilation"
     if result.dtype != FLOAT32:
         return "it is for float32"
-    if Layer(op, weight, False).traced().is_narrow:
+    if Layer(op, weight).traced().is_narrow:
         return "it would widen the weight in memory"
     fewest = FEWEST_CHANNELS * (1 if is_fixed else 2)
     if not all(

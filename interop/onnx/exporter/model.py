@@ -18,7 +18,7 @@ from ....ops.control.blocks import ControlFlowOp
 from ....ops.tensor.creation import identity
 from . import conditions
 from .graph import Graph, Value
-from .quantized import with_four_bit_products
+from .quantized import unsigned, with_quantized_products
 from .translate import Translator, run_key
 
 
@@ -36,7 +36,7 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
         needed = prune(block, list(values), fetches)
         if any(isinstance(op, ControlFlowOp) for op in needed.ops):  # A gradient repeats its loop.
             needed = trim(merge_equal_ops(merge_loops(needed)))
-        needed = with_four_bit_products(needed)
+        needed, moved = with_quantized_products(needed, {x.name for x in states if not x.feedable})
         fed: dict[Variable, Value] = {x: values[x] for x in inputs if x in read}
         _bind_dims(graph, fed)
         for x, value in fed.items():
@@ -56,6 +56,7 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
     # An input that is an initializer too has that as its default.
     graph.inputs += [values[x] for x in states if x.feedable and values[x] in live]
     stored = {values[x]: program.scope.storage(x) for x in states if values[x] in live}
+    stored |= {x: unsigned(array) for x, array in stored.items() if x.name in moved}
     defaults = {values[x]: x.default for x in program.inputs() if x.default is not None}
     return graph, stored | {x: defaults[x] for x in graph.inputs if x in defaults}
 

@@ -9,6 +9,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import onnx
 
 from .... import ops
@@ -200,7 +201,8 @@ class Model:
 
     def _is_state(self, name: str, array: Array) -> bool:
         is_large = array.nbytes > _MAX_CONSTANT_BYTES
-        if array.dtype in (INT8, UINT8) and array.ndim > 1:  # A vector has zero points.
+        # Zero points stay constants: a vector, or one number throughout.
+        if array.dtype in (INT8, UINT8) and array.ndim > 1 and array.size and np.ptp(array):
             is_large |= self.roles.are_codes(name.removesuffix(".codes"))
         return is_large or name in self.roles.statistics or self.roles.is_weight(name, array)
 

@@ -29,6 +29,7 @@ _SETTINGS: dict[str, Sequence[int]] = {
     **dict.fromkeys(["QuantizeLinear", "DequantizeLinear", "GatherBlockQuantized"], _ALL[1:]),
     **dict.fromkeys(["MatMulNBits", "DynamicQuantizeMatMul", "MatMulIntegerToFloat"], (2, 3)),
     "QAttention": (3, 4),
+    "DynamicQuantizeLSTM": _ALL[8:],
     "BatchNormalization": (3, 4),
     "RotaryEmbedding": _ALL[1:],
     "GroupQueryAttention": (7, 8),

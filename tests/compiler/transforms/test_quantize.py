@@ -234,3 +234,59 @@ def test_the_report(program):
     assert report.errors == pytest.approx({"exact": 0, "rounded": error}, abs=1e-6)
     assert str(report).endswith(f"{error:.2%}  rounded")
     assert str(og.quantization_report(program, small)) == "state: 612 bytes, from 4,352"
+
+
+@pytest.mark.parametrize("activations", [None, "int8"])
+def test_convolutions_in_four_bits_and_other_layers_keep_their_codes(program, activations):
+    x, rows = og.data("x", [2, 64, 4, 4]), representable(64, 576, "int4").reshape(64, 3, 3, 64)
+    weight = og.create_parameter([64, 64, 3, 3], initializer=rows.transpose(0, 3, 1, 2))
+    mirrored = og.create_parameter([64, 64, 3, 3], initializer=rows.transpose(3, 0, 1, 2))
+    left = og.create_parameter([64, 64], initializer=rows[:, 0, 0])
+    y = og.conv2d(x, weight, padding=1) + og.conv_transpose2d(x, mirrored, padding=1)
+    y += og.reshape(left @ og.flatten(x, 2), x.shape)
+    feed = {x: np.resize([0, 255, 3, 1, 7], x.shape)}
+    found = run(small := og.quantize(program, "int4", activations), feed, y)
+    np.testing.assert_allclose(found, run(program, feed, y), 1e-5, 1e-3)
+    assert [x.microkernel.nibbles for x in plans_of(small)[0].loops.steps if hasattr(x, "b")] == [
+        True
+    ] * 3
+
+
+def test_a_model_of_halves(program, half):
+    weight = og.create_parameter([40, 64], half, initializer=representable(40, 64, "int8"))
+    y, feed = og.linear(og.data("x", [3, 64], half), weight), {"x": np.eye(3, 64)}
+    found = run(small := og.quantize(program), feed, y)
+    np.testing.assert_array_equal(found, run(program, feed, y), strict=True)
+    assert [x.dtype for x in plans_of(small)[0].loops.kept] == ["int8"]
+    with pytest.raises(og.DTypeError, match="only activations of float32"):
+        og.quantize(program, activations="int8")
+
+
+def test_calibration_that_saw_nothing_leaves_the_range_to_the_run(program):
+    y, feed = nn.Linear(32, 2)(og.data("x", ["n", 32])), {"x": normal(3, 32) / 100}
+    found, expected = (
+        run(og.quantize(program, "int8", "int8", x), feed, y)
+        for x in ([{"x": np.ones((0, 32))}], None)
+    )
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_the_report_names_weights_that_were_left(program):
+    hidden = nn.Linear(32, 32)(og.data("x", [32]))
+    og.einsum("i,oi->o", hidden, og.create_parameter([8, 32], name="mixer"))
+    assert "left as they were: mixer" in str(og.quantization_report(program, og.quantize(program)))
+
+
+def test_each_adapted_program_has_its_own_adapters(program):
+    y, feed = nn.Linear(32, 2).named("head")(og.data("x", [32])), {"x": np.ones(32)}
+    first, second = (og.add_adapters(program, ["tail.*", "head.*"], rank) for rank in (1, 2))
+    for adapted in first, second:
+        with og.program_guard(adapted):
+            og.optimizer.Adam(0.1).minimize(og.sum(adapted.var(y)))
+    before = run(first, feed, y)
+    assert run(first, feed, y).sum() < before.sum()
+    np.testing.assert_array_equal(run(second, feed, y), before)
+    assert len(og.add_adapters(second.clone(for_test=True)).parameters()) == 2 + 4
+    for bad in {"pattern": None}, {"alpha": "2"}, {"alpha": np.nan}:
+        with pytest.raises(og.ArgumentError, match=f"{min(bad)} must be"):
+            og.add_adapters(program, **bad)

@@ -20,6 +20,7 @@ from ..math import quantization
 from ..math.matrices import plus
 from ..math.quantization import centered, dequantized, quantized
 from ..neural import windows
+from ..neural.recurrent import recurrence
 from ..precision import upcast
 from ..tensor.slicing import from_front
 from . import attention, norms
@@ -157,6 +158,27 @@ def quantized_attention(node: Node, *inputs: Any) -> Sequence[Maybe]:
     x, weight, bias, x_scale, w_scale, mask, x_zero, w_zero, past = inputs
     x, weight = dequantized(node, x, x_scale, x_zero), dequantized(node, weight, w_scale, w_zero)
     return attention.attention(node, x, weight, bias, mask, past, None)
+
+
+@contributed(
+    "DynamicQuantizeLSTM",
+    "X W:any R:any B? sequence_lens:int? initial_h? initial_c? P? "
+    "W_scale W_zero_point:any R_scale R_zero_point:any -> Y? Y_h? Y_c?",
+    direction="forward",
+    hidden_size=int,
+    input_forget=0,
+    clip=float,
+    activations=list[str],
+    activation_alpha=list[float],
+    activation_beta=list[float],
+)
+def lstm(node: Node, x: Variable, *inputs: Any) -> Sequence[Variable]:
+    """Its weights are [directions, in, out]. The activations are not rounded."""
+    weights = (
+        _values(node, [codes, *(ops.reshape(y, (y.shape[0], 1, -1)) for y in coding)])[0]
+        for codes, coding in ((inputs[0], inputs[7:9]), (inputs[1], inputs[9:]))
+    )
+    return recurrence(node, x, *(ops.swapaxes(y, 1, 2) for y in weights), *inputs[2:7])
 
 
 _TABLES = "word", "position", "segment", "gamma", "beta"

@@ -71,8 +71,12 @@ _KINDS: dict[str, tuple[Callable[..., Carry], int, list[str]]] = {
 }
 
 
+def _kind_of(node: Node) -> tuple[Callable[..., Carry], int, list[str]]:
+    return _KINDS[node.op_type.removeprefix("DynamicQuantize")]
+
+
 def _activations(node: Node, directions: int) -> Iterator[Activation]:
-    defaults = _KINDS[node.op_type][2] * directions
+    defaults = _kind_of(node)[2] * directions
     names = node.get("activations") or defaults
     if len(names) < len(defaults) or not all(name.lower() in ACTIVATIONS for name in names):
         raise ArgumentError(f"it needs {len(defaults)} activations that ONNX has, not {names}")
@@ -106,7 +110,7 @@ def recurrence(
     if batch_first := node.choice("layout", 0, 1):
         x = ops.swapaxes(x, 0, 1)
         starts = [None if start is None else ops.swapaxes(start, 0, 1) for start in starts]
-    _, gates, names = _KINDS[node.op_type]
+    _, gates, names = _kind_of(node)
     count, size = len(backward), node.get("hidden_size", r.shape[2])
     ws, rs = _parts(w, count, gates * size, x.shape[2]), _parts(r, count, gates * size, size)
     bs, ps = _parts(b, count, 2 * gates * size), _parts(p, count, 3 * size)
@@ -148,7 +152,7 @@ def _scanned(
 
     def step(carry: Carry, xs: tuple[Variable, Variable | None]) -> tuple[Carry, Variable]:
         x, active = xs
-        new = _KINDS[cell.node.op_type][0](cell, x, *carry)
+        new = _kind_of(cell.node)[0](cell, x, *carry)
         if active is None:
             return new, new[0]
         kept = tuple(ops.where(active, *pair) for pair in zip(new, carry, strict=True))

@@ -16,7 +16,7 @@ from verifying import plans_of
 
 import opgraph as og
 from opgraph import nn
-from opgraph.compiler.ir.loops import Contraction
+from opgraph.compiler.ir.loops import Contraction, all_steps
 
 NETWORK = """(float[n, 32, 6, 6] x) => (float[n, 10] y) {
     first = Conv<pads = [1, 1, 1, 1]>(x, w1, b1)
@@ -67,7 +67,7 @@ def in_onnxruntime(model, feed):
 
 def products(program):
     (plan,) = plans_of(program)
-    return [x.microkernel for x in plan.loops.steps if isinstance(x, Contraction)]
+    return [x.microkernel for x in all_steps(plan.loops.steps) if isinstance(x, Contraction)]
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -80,6 +80,22 @@ def test_a_quantized_network_multiplies_integers(tmp_path, way):
     (found,) = og.Executor().run(program := og.from_onnx(path), FEED, ["y"])
     np.testing.assert_allclose(found, in_onnxruntime(path, FEED)[0], atol=1.01 / 255)
     assert [x.sums for x in products(program)] == ["int32"] * 3
+
+
+def test_an_lstm_and_a_table(tmp_path):
+    text = """(int64[t, n] x) => (float[t, 2, n, 32] y) {
+        words = Gather(table, x)
+        y = LSTM<hidden_size = 32, direction = "bidirectional">(words, w, r)
+    }"""
+    weights = {"table": floats(50, 40), "w": floats(2, 128, 40) / 8, "r": floats(2, 128, 32) / 8}
+    onnx.save(model_of(text, **weights), wide := tmp_path / "wide.onnx")
+    quantization.quantize_dynamic(wide, small := tmp_path / "small.onnx", per_channel=True)
+    feed = {"x": integers(0, 50, 4, 3)}
+    for program in og.from_onnx(small), og.quantize(og.from_onnx(wide)):
+        assert program.parameters() == []
+        found = og.Executor().run(program, feed, ["y"])
+        np.testing.assert_allclose(found, in_onnxruntime(wide, feed), atol=0.02)
+        assert [x.b for x in products(program)] == ["int8"] * 4
 
 
 def codes(*shape, dtype="uint8"):
@@ -169,7 +185,7 @@ def test_four_bits_are_only_for_codes(tmp_path):
     ("options", "kind", "count"),
     [
         (("int8",), "DequantizeLinear", 3),
-        (("int8", "int8"), "DequantizeLinear", 3),
+        (("int8", "int8"), "MatMulInteger", 2),
         (("int8", "int8", [FEED]), "QuantizeLinear", 3),
         (("int4",), "MatMulNBits", 2),
         (("float16",), "Cast", 3),
@@ -177,12 +193,22 @@ def test_four_bits_are_only_for_codes(tmp_path):
 )
 def test_ours_export_and_come_back(program, tmp_path, options, kind, count):
     images = og.relu(nn.Conv2d(32, 40, 3)(og.data("x", ["n", 32, 6, 6])))
-    nn.Linear(64, 9)(og.mean(images, [2, 3]) @ og.create_parameter([40, 64])).named("y")
+    nn.Linear(64, 64)(og.mean(images, [2, 3]) @ og.create_parameter([40, 64])).named("y")
     og.to_onnx(small := og.quantize(program, *options), path := tmp_path / "m.onnx", ["y"])
     onnx.checker.check_model(model := onnx.load(path), full_check=True)
     assert [x.op_type for x in model.graph.node].count(kind) == count
-    assert path.stat().st_size < 0.6 * 4 * (32 * 40 * 9 + 40 * 64 + 64 * 9)
+    assert path.stat().st_size < 0.6 * 4 * (32 * 40 * 9 + 40 * 64 + 64 * 64)
     back = og.from_onnx(path)
     expected, found = (og.Executor().run(x, FEED, ["y"]) for x in (small, back))
+    optimized = onnxruntime.InferenceSession(path).run(None, FEED)
     np.testing.assert_allclose([found, in_onnxruntime(path, FEED)], [expected] * 2, atol=1e-5)
+    np.testing.assert_allclose(optimized, expected, atol=2e-3)  # It rounds a bias too.
     assert [x.bits for x in products(back)][1:] == [x.bits for x in products(small)][1:]
+
+
+def test_a_weight_that_is_used_both_ways_exports(program, tmp_path):
+    weight, feed = og.create_parameter([32, 32]), {"x": floats(3, 32)}
+    (og.linear(og.data("x", [3, 32]), weight) @ weight).named("y")
+    og.to_onnx(small := og.quantize(program, "int8", "int8", [feed]), tmp_path / "m.onnx", ["y"])
+    found = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, feed)
+    np.testing.assert_allclose(found, og.Executor().run(small, feed, ["y"]), atol=1e-5)
