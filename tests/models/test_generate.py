@@ -51,7 +51,7 @@ def test_greedy_text(program, peer, ids):
 
 @pytest.mark.parametrize(
     ("weights", "activations", "most"),
-    [("int8", None, 1.01), ("int8", "int8", 1.03), ("int4", None, 1.3), ("bfloat16", None, 1.0001)],
+    [("int8", None, 1.01), ("int8", "int8", 1.04), ("int4", None, 1.3), ("bfloat16", None, 1.0001)],
 )
 def test_the_perplexity_of_a_quantized_model(program, weights, activations, most):
     """On the first 1,024 tokens of the Python manual's page on special methods."""

@@ -84,7 +84,8 @@ def with_quantized_products(source: Block, state: Container[str]) -> tuple[Block
 
     def each(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable] | None:
         if op in across:
-            return [inputs[0] * inputs[1]]
+            assert isinstance(op, Dequantize)  # As plain floats, it would round them anew.
+            return [_coding_node(op, inputs[0], ops.ones([], FLOAT32), None) * inputs[1]]
         if isinstance(op, Dequantize) and op in moved:
             return [_coding_node(op, inputs[0], inputs[1], ops.full([], MIDDLE, UINT8))]
         if not (layer := dense.get(op)):
