@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ..framework.types.dtypes import FLOAT32, DType, as_dtype
+from .ir.index import Index
+
+Place = TypeVar("Place", int, Index)
 
 
 @dataclass(frozen=True)
@@ -24,7 +28,7 @@ class Microkernel:
     rows: int = 6  # of `a`, that it takes at once
     width: int = 0  # the columns that it takes at once, if it leaves no choice
     on_tiles: str = ""  # an instruction on whole tiles, which serves for more than one row
-    wants_small_a: bool = False  # It is quick only if most of `a` is near 0, as after a ReLU.
+    wants_small_a: bool = False  # It is quick only if most of `a` is near 0.
     nibbles: bool = False  # The elements of `b` fit into 4 bits.
     scales: DType | None = None  # If each step's sum has a scale.
 
@@ -34,7 +38,7 @@ class Microkernel:
 
     @property
     def per_word(self) -> int:
-        return 8 if self.nibbles else self.neighbours
+        return 32 // self.bits if self.nibbles or self.wants_small_a else self.neighbours
 
     @property
     def words(self) -> int:
@@ -49,6 +53,8 @@ class Microkernel:
     def word(self) -> DType:
         return self.b if self.per_word == 1 else as_dtype(f"int{self.per_word * self.bits}")
 
-    def shift(self, element: int) -> int:
-        """Where an element starts in its word. Nibbles 0 and 1 start its halves, and so on."""
-        return element // 2 * 4 + element % 2 * 16 if self.nibbles else element * self.bits
+    def shift(self, element: Place) -> Place:
+        """Where it starts in its word. If that has several pairs, each is split over its halves."""
+        if self.per_word == self.neighbours:
+            return element * self.bits
+        return element // 2 * self.bits + element % 2 * 16

@@ -1,6 +1,7 @@
 """Time MiniLM and ResNet-50 in int8, beside onnxruntime and OpenVINO.
 
 onnxruntime's quantizer writes each model in several ways, and every runtime runs each of them.
+MiniLM is also timed as the quantized file that is published, in which onnxruntime fuses more.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import itertools
 import logging
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
@@ -18,6 +19,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import transformers
+from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
 from sklearn.datasets import load_sample_images
 
@@ -31,6 +33,7 @@ import opgraph as og
 from opgraph.executor.cpu.host import usable_cores
 
 MINILM, FEEDS = "sentence-transformers/all-MiniLM-L6-v2", 8
+PUBLISHED = {"minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")}
 IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]  # means and deviations
 RUNTIMES = {"onnxruntime": runners.in_onnxruntime, "OpenVINO": runners.in_openvino}
 
@@ -69,7 +72,13 @@ def cosine(x: np.ndarray, y: np.ndarray) -> float:
     return x @ y / np.linalg.norm(x) / np.linalg.norm(y)
 
 
-def rows(model: torch.nn.Module, inputs: np.ndarray, rounds: int) -> Iterator[str]:
+def in_all(way: str, path: Path, feed: runners.Feed) -> dict[tuple[str, str], Callable]:
+    found = {"opgraph": runners.in_opgraph(og.from_onnx(path), feed, threads := usable_cores())}
+    found |= {name: start(path, feed, threads) for name, start in RUNTIMES.items()}
+    return {(way, name): run for name, run in found.items()}
+
+
+def rows(name: str, model: torch.nn.Module, inputs: np.ndarray, rounds: int) -> Iterator[str]:
     threads, (feed, *others) = usable_cores(), [{"x": x} for x in inputs]
     program = og.from_torch(model, (example := torch.from_numpy(feed["x"]),))
     ours = {
@@ -80,8 +89,11 @@ def rows(model: torch.nn.Module, inputs: np.ndarray, rounds: int) -> Iterator[st
     found = {(way, "opgraph"): runners.in_opgraph(x, feed, threads) for way, x in ours.items()}
     with tempfile.TemporaryDirectory() as folder:
         for way, path in files(runners.export(model, example, Path(folder, "m.onnx")), others):
-            found[way, "opgraph"] = runners.in_opgraph(og.from_onnx(path), feed, threads)
-            found |= {(way, name): start(path, feed, threads) for name, start in RUNTIMES.items()}
+            found |= in_all(way, path, feed)
+    if name in PUBLISHED:
+        ids = feed["x"]
+        named = {"input_ids": ids, "attention_mask": ids * 0 + 1, "token_type_ids": ids * 0}
+        found |= in_all("published", Path(hf_hub_download(*PUBLISHED[name])), named)
     results = {key: np.array(run()) for key, run in found.items()}
     seconds = dict(zip(found, in_turns(list(found.values()), rounds), strict=True))
     fastest = min(time for (_, name), time in seconds.items() if name in RUNTIMES)
@@ -104,7 +116,7 @@ def main() -> None:
     logging.disable(logging.WARNING)
     print(f"| ms (cosine) | | opgraph | {' | '.join(RUNTIMES)} | ratio |\n|---|---|{'--:|' * 4}")
     for name in [options.only] if options.only else models:
-        for row in rows(*models[name](), options.rounds):
+        for row in rows(name, *models[name](), options.rounds):
             print(f"| {name} | {row} |", flush=True)
 
 

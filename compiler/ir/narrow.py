@@ -223,11 +223,14 @@ def narrow_product(
 
 
 def _takes(a: Codes, inner: tuple[Var, ...], has_groups: bool, kernel: Microkernel) -> bool:
-    if kernel.a == INT16 or has_groups or a.code.dtype.itemsize != 1:
-        return kernel.a == INT16
-    starts_at_zero = _zero(a) is number(np.iinfo(a.code.dtype).min, a.code.dtype)
+    if has_groups or a.code.dtype.itemsize != 1:
+        return kernel.a == INT16 and not kernel.wants_small_a
+    if kernel.a == INT16:  # With one range for all rows, a few outliers leave the rest small.
+        is_small = bool(a.settings) and not any(x.variables for x in a.settings)
+    else:  # A ReLU does so.
+        is_small = _zero(a) is number(np.iinfo(a.code.dtype).min, a.code.dtype)
     fills_steps = any(exact_quotient(var.extent, kernel.depth) for var in inner)
-    return not kernel.wants_small_a or (starts_at_zero and fills_steps)
+    return not kernel.wants_small_a or (is_small and fills_steps)
 
 
 def _multiplies_as_integers(

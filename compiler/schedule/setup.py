@@ -78,7 +78,7 @@ def _with_kept_weights(nodes: list[Node], kept: Container[Buffer]) -> list[Node]
         )
         if how.per_word == 1:
             return word
-        moved = shift_right(word, cast(position(place % how.per_word * how.bits), word.dtype))
+        moved = shift_right(word, cast(position(how.shift(place % how.per_word)), word.dtype))
         return cast(cast(moved, as_dtype(f"int{how.bits}")), how.b, "bitcast")
 
     def changed(x: Node) -> Node:

@@ -12,10 +12,10 @@ int putchar(int x) {
 #endif
 
 int main(void) {
-    char *rows[ROWS], *b = given + ROWS * STEPS * WORDS * 4;
+    char *rows[ROWS], *b = given + ROWS * ROW_BYTES;
     long offsets[STEPS];
     int sums[ROWS * PANELS * WIDTH];
-    for (int row = 0; row < ROWS; row++) rows[row] = given + row * STEPS * WORDS * 4;
+    for (int row = 0; row < ROWS; row++) rows[row] = given + row * ROW_BYTES;
     for (int step = 0; step < STEPS; step++) offsets[step] = step * DEPTH;
     long stride = WORDS * WIDTH;
     kernel(rows, offsets, STEPS, b, stride, STEPS * stride, PANELS, sums, PANELS * WIDTH, 0, b, 0);

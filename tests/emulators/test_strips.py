@@ -58,7 +58,7 @@ EMULATORS = {  # with the family, the processor, the bytes of a vector and the f
     under_bochs: ("x86_64", "tigerlake", 64, ["avx512vnni", "ssse3"]),
 }
 CASES = [
-    pytest.param(emulator, kernel, id=f"{family}-{kernel.instruction}-{kernel.b}")
+    pytest.param(emulator, kernel, id=f"{family}-{kernel.instruction}-{kernel.b}-{kernel.depth}")
     for emulator, (family, _, vector_bytes, features) in EMULATORS.items()
     for kernel in microkernels_for(features, vector_bytes)
 ]
@@ -73,12 +73,14 @@ def test_a_strip_gives_the_exact_product(tmp_path, monkeypatch, emulator, kernel
     names = {"triple": f"{family}-unknown-linux-gnu", "processor": processor, "features": ""}
     target = dataclasses.replace(host_target(), vector_bytes=vector_bytes, **names)
     Path("strip.o").write_bytes(jit.object_code(Strip(kernel, ROWS, WIDTH).text(target), target))
-    a = integers(0, 256, ROWS, LENGTH) >> np.arange(LENGTH) // 32  # for every length of run
-    a, b = (a if kernel.a == "uint8" else a - 128), integers(-128, 128, PANELS * WIDTH, LENGTH)
-    packed = b.reshape(PANELS, WIDTH, -1, kernel.per_word).swapaxes(1, 2)
+    a = integers(0, 256, ROWS, LENGTH) - 128 * (kernel.a != "uint8")
+    a >>= np.arange(LENGTH) // 32  # for every length of run
+    b = integers(-128, 128, PANELS * WIDTH, LENGTH)
+    order = sorted(range(kernel.per_word), key=kernel.shift)
+    packed = b.reshape(PANELS, WIDTH, -1, kernel.per_word).swapaxes(1, 2)[..., order]
     Path("given").write_bytes(a.astype(kernel.a).tobytes() + packed.astype(kernel.b).tobytes())
     sizes = {"ROWS": ROWS, "PANELS": PANELS, "WIDTH": WIDTH, "STEPS": LENGTH // kernel.depth}
-    sizes |= {"DEPTH": kernel.depth, "WORDS": kernel.words}
+    sizes |= {"DEPTH": kernel.depth, "WORDS": kernel.words, "ROW_BYTES": LENGTH * kernel.a.itemsize}
     printed = emulator(
         [*(f"-D{name}={n}" for name, n in sizes.items()), HERE / "main.c", "strip.o"]
     )

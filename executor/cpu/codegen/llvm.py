@@ -129,8 +129,8 @@ class Function:
     def min(self, x: Value, y: Value | int) -> Value:
         return self.intrinsic("smin", x, _value(y, x))
 
-    def max(self, x: Value, y: Value) -> Value:
-        return self.intrinsic("smax", x, y)
+    def max(self, x: Value, y: Value | int) -> Value:
+        return self.intrinsic("smax", x, _value(y, x))
 
     def ceil_divide(self, x: Value, unit: int) -> Value:
         """For an `x` that is not negative."""
@@ -201,7 +201,11 @@ class Function:
     def any(self, mask: Value) -> Value:
         if mask.lanes == 1:
             return mask
-        return self.call(f"llvm.vector.reduce.or.{suffix_of('i1', mask.lanes)}", "i1", mask)
+        return self.reduce("or", mask)
+
+    def reduce(self, operator: str, x: Value) -> Value:
+        callee = f"llvm.vector.reduce.{operator}.{suffix_of(x.element, x.lanes)}"
+        return self.call(callee, x.element, x)
 
     # Memory
 

@@ -61,6 +61,25 @@ def test_bytes_of_any_size_never_saturate(program, machine):
     assert found == [machine.microkernels[0]] * 2
 
 
+@pytest.mark.parametrize("zero", [0, 128, 255])
+def test_nor_do_bytes_with_signs(program, machine, zero):
+    """Each step has just under or just over the limit of one sign, or a byte too large for one."""
+    x, weight = og.data("x", ["n", 1600], "uint8"), integers(-128, 128, 70, 1600, dtype="int8")
+    weight[:3] = [[-128], [127], [0]]
+    weight[2, ::4] = 127
+    levels = np.resize([7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 0], (37, 50)).repeat(32, 1)
+    lone = np.resize([126, 127, 128, 129, 255], 1600) * (np.arange(1600) % 33 == 0)
+    mixed = levels * np.resize([1, 1, 1, 1, -1, -1, -1, -1], 1600)
+    rows = [levels[:1].repeat(2, 0), levels, lone[None], mixed, integers(0, 9, 7, 1600)]
+    feeds = [{"x": np.clip(zero + s * a, 0, 255).astype("uint8")} for a in rows for s in (1, -1)]
+    zeros, table = stored(np.uint8(zero)), whole(stored(weight))
+    parts = x, og.max(og.pad(x, [0, 0, 0, 1]), 0)
+    results = [og.linear(Dequantize(dtype=INT32)(a, None, zeros), table) for a in parts]
+    results.append(table[stored(np.array([5, 69]))])
+    found = microkernels(program, results, machine, *feeds)
+    assert {x.wants_small_a for x in found} == {machine.microkernels[0].wants_small_a}
+
+
 def test_convolutions_pad_with_the_zero_of_their_codes(program, machine):
     images, results = {"x": integers(-128, 128, 2, 64, 5, 6, dtype="int8")}, []
     x, zero = og.data("x", [2, 64, 5, 6], "int8"), og.data("zero", [], "int8")
@@ -109,10 +128,10 @@ def test_a_sum_that_could_overflow_is_in_floats(program):
 
 
 PROCESSORS = {
-    "sse4": ("x86_64", "x86-64-v2", "pmaddubsw pmaddwd pmaddwd"),
-    "avx2": ("x86_64", "x86-64-v3", "vpmaddubsw vpmaddwd vpmaddwd"),
+    "sse4": ("x86_64", "x86-64-v2", "pmaddubsw pmaddubsw pmaddwd pmaddwd"),
+    "avx2": ("x86_64", "x86-64-v3", "vpmaddubsw vpmaddubsw vpmaddwd vpmaddwd"),
     "avx-vnni": ("x86_64", "alderlake", "vpdpbusd"),
-    "skylake": ("x86_64", "x86-64-v4", "vpmaddubsw vpmaddwd vpmaddwd"),
+    "skylake": ("x86_64", "x86-64-v4", "vpmaddubsw vpmaddubsw vpmaddwd vpmaddwd"),
     "avx512": ("x86_64", "znver4", "vpdpbusd vdpbf16ps"),
     "amx": ("x86_64", "sapphirerapids", "tdpbusd tdpbf16ps"),
     "neon": ("aarch64", "neoverse-v1", "sdot bfdot"),

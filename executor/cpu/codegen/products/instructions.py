@@ -45,8 +45,7 @@ INSTRUCTIONS = {
     ),
 }
 PAIRS = "pmaddwd"  # Every processor has some way to sum pairs of 16-bit products.
-BYTES = "pmaddubsw"  # It can saturate, unless `a` is small, or has only one of these in each pair:
-HALVES = 0x00FF00FF, ~0x00FF00FF
+BYTES = "pmaddubsw"  # It can saturate, unless `a` is small, or has only one byte of each pair.
 
 
 def microkernels_for(features: Container[str], vector_bytes: int) -> tuple[Microkernel, ...]:
@@ -67,6 +66,7 @@ def microkernels_for(features: Container[str], vector_bytes: int) -> tuple[Micro
         found.append(kernel)
     if "ssse3" in features:
         found.append(Microkernel(UINT8, INT8, INT32, BYTES, 4, 32, wants_small_a=True))
+        found.append(Microkernel(INT16, INT8, INT32, PAIRS, 2, 32, wants_small_a=True))
     return *found, *(Microkernel(INT16, b, INT32, PAIRS, 2, 2) for b in (INT8, INT16))
 
 
@@ -77,7 +77,8 @@ def multiply_add(f: Function, kernel: Microkernel, total: Value, a: Value, b: Va
     element = "bfloat" if is_float(kernel.a) else f"i{8 * kernel.a.itemsize}"
     word, (a, b) = a, (f.reinterpret(x, element, total.lanes * kernel.neighbours) for x in (a, b))
     if kernel.instruction == BYTES:
-        halves = (f.reinterpret(f.binary("and", word, mask), "i8", a.lanes) for mask in HALVES)
+        masks = 0x00FF00FF, ~0x00FF00FF
+        halves = (f.reinterpret(f.binary("and", word, mask), "i8", a.lanes) for mask in masks)
         return functools.reduce(
             f.add, (sum_of_pairs(f, pairs_of_bytes(f, x, b)) for x in halves), total
         )

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from .....compiler.microkernel import Microkernel
 from .....compiler.target import Target
-from .instructions import BYTES
 from .on_bytes import OnBytes
 from .on_tiles import OnTiles
 from .on_vectors import OnVectors
@@ -37,5 +36,5 @@ class Strip:
     prefetches: int = 0
 
     def text(self, target: Target) -> str:
-        usual = OnBytes if self.kernel.instruction == BYTES else OnVectors
+        usual = OnBytes if self.kernel.wants_small_a else OnVectors
         return (OnTiles if self.kernel.on_tiles else usual)(self, target).text()

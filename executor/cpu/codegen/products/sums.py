@@ -11,7 +11,7 @@ from .....compiler.microkernel import Microkernel
 from .....compiler.target import Target
 from .....framework.types.dtypes import FLOAT32, DType, is_half
 from .. import arithmetic, halves
-from ..llvm import Function, Value, constant, element_of
+from ..llvm import Cell, Function, Value, constant, element_of
 from .instructions import multiply_add
 
 OnFactor = Callable[[int, Value], Value]  # It gets a row and what that gives, and may change it.
@@ -37,6 +37,11 @@ class Sums:
     def _zeros(self, dtype: DType, ways: int) -> list:
         zero, rows = constant(0, element_of(dtype), self._lanes), range(self._shape[0])
         return [[[self._f.cell(zero) for _ in self.columns] for _ in rows] for _ in range(ways)]
+
+    @property
+    def cells(self) -> list[Cell]:
+        """Those of the first way, row after row."""
+        return [cell for row in self._cells[0] for cell in row]
 
     def totals(self) -> Tile:
         return [[x.get() for x in row] for row in self._scaled] if self._scaled else self._joined()
@@ -102,9 +107,9 @@ class Sums:
         """Their elements from `at` on that one instruction takes, in the dtype of `a`."""
         f, kernel = self._f, self._kernel
         count, bits = self._lanes * kernel.neighbours, 8 * kernel.a.itemsize
-        if kernel.nibbles:
-            lanes = f.reinterpret(words, f"i{bits}", count)
-            found = f.binary("ashr", f.binary("shl", lanes, bits - 4 - kernel.shift(at)), bits - 4)
+        if kernel.per_word > kernel.neighbours:
+            lanes, spare = f.reinterpret(words, f"i{bits}", count), bits - kernel.bits
+            found = f.binary("ashr", f.binary("shl", lanes, spare - kernel.shift(at)), spare)
             return found if kernel.instruction else f.convert("sitofp", found, "float")
         if kernel.a.itemsize == kernel.b.itemsize:
             return words
