@@ -18,9 +18,11 @@ from ...framework.context import Role, building_with, current_block
 from ...framework.rewrite import close, rewrite_ops
 from ...framework.runtime.job import current_job
 from ...framework.types.dims import Size, product, symbols_of
+from ...framework.types.dtypes import computing_dtype, is_half
 from ...framework.types.shapes import TensorType, replaced
 from ...ops.control.branches import Cond
 from ...ops.control.loops import LoopOp, Scan, WhileLoop
+from ...ops.linalg.contraction import Contract
 from ...ops.reduce.collectives import AllGather, AllReduce, summable
 from ...ops.reduce.reduction import ReduceOp
 from ...ops.tensor.creation import Full
@@ -103,6 +105,11 @@ class Spreader:
 
     # Ops
 
+    def _type(self, x: Variable, where: Placement) -> TensorType:
+        """A rank's terms of a sum of halves are not rounded, as they may cancel another's."""
+        dtype = computing_dtype(x.dtype) if where is PARTIAL else x.dtype
+        return TensorType(self._batch.own_shape(x.shape, where), dtype)
+
     def _copy(
         self,
         op: OperatorWithKernel,
@@ -114,10 +121,15 @@ class Spreader:
         """It keeps its id, and its conditions on sizes, which speak of the whole batch."""
         block, batch = current_block(), self._batch
         results = list(zip(op.outputs, gives, strict=False))
-        types = [TensorType(batch.own_shape(x.shape, where), x.dtype) for x, where in results]
+        types = [self._type(x, where) for x, where in results]
+        inputs = list(map(self.placed, values, needs))
+        if any(where is PARTIAL for _, where in results) and not op.blocks():
+            inputs = op.for_computing(inputs)
+            if isinstance(op, Contract) and is_half(inputs[0].dtype):
+                changes["unrounded"] = True
         if "shape" in op.attribute_names and isinstance(results[0][1], Rows):
             changes["shape"] = types[0].shape
-        new = op.with_attributes(inputs=tuple(map(self.placed, values, needs)), **changes)
+        new = op.with_attributes(inputs=tuple(inputs), **changes)
         if op.part_of and op.part_of.requirements != op.requirements:
             new.requirements = tuple(dict.fromkeys([*op.part_of.requirements, *op.requirements]))
         new.symbols = op.symbols | symbols_of(size for x in types for size in x.shape)
@@ -141,7 +153,7 @@ class Spreader:
             return results
         whole = self._copy(op, values, repeat(WHOLE), repeat(WHOLE))
         if isinstance(op, Full) and op.value == 0:
-            whole[0][PARTIAL] = whole[0][WHOLE]
+            whole[0][PARTIAL] = ops.cast(whole[0][WHOLE], computing_dtype(op.outputs[0].dtype))
         return [a | b for a, b in zip(results, whole, strict=True)] if results else whole
 
     def _by_rows(self, op: OperatorWithKernel, values: list[Value], is_whole: bool) -> list[Placed]:
@@ -192,7 +204,7 @@ class Spreader:
         block, values = Block(outer.program, outer.ids), {}
         with building_with(block=block):
             for x, placement in zip(source.inputs, placements, strict=True):
-                type = TensorType(self._batch.own_shape(x.shape, placement), x.dtype)
+                type = self._type(x, placement)
                 values[x] = self.value(x, {placement: block.add_input(x.name, type)})
             self.spread(source, values)
         return block, [values[x] for x in source.outputs]

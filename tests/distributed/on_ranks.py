@@ -95,6 +95,16 @@ def collectives_and_their_gradients(executors=BOTH):
             assert_close(*pair, f"fetch {at}")
 
 
+def terms_of_a_sum_of_halves_are_not_rounded():
+    with og.program_guard(og.Program()) as program:
+        x, y = (og.data(name, ["batch", 1], "bfloat16") for name in "xy")
+        total = og.cast((x.T @ y).T, "float32")
+    parallel = og.distributed.data_parallel(program)
+    feed = {"x": [[17]], "y": [[17]]} if RANK else {"x": [[-288 * (SIZE - 1)]], "y": [[1]]}
+    for executor in BOTH:
+        assert executor.run(parallel, feed, [total]) == [SIZE - 1]
+
+
 def a_failure_on_one_rank_changes_nothing_on_any(executors=BOTH):
     for executor in executors:
         source, (loss, *_) = models.built("sparse_descent")

@@ -20,6 +20,7 @@ def test_three_ranks(tmp_path):
     run_checks(
         3,
         CHECKS,
+        "terms_of_a_sum_of_halves_are_not_rounded",
         "every_model_uncompiled",
         "some_models_compiled_in_shares",
         "collectives_and_their_gradients",

@@ -11,8 +11,9 @@ from fuzz.sketch import shrunk, sketch_of
 from opgraph.compiler.passes.merging import ValueNumbers
 from opgraph.compiler.schedule import buffering
 from opgraph.executor import schedule
-from opgraph.executor.cpu.codegen import arithmetic, contraction, sweeps
+from opgraph.executor.cpu.codegen import arithmetic, sweeps
 from opgraph.executor.cpu.codegen.functions import exponential
+from opgraph.executor.cpu.codegen.products import contraction
 from opgraph.framework.registry import op_class
 
 MOST_PROGRAMS = 1000
