@@ -205,10 +205,8 @@ def narrow_product(
         left, kernel, as_a = None, Microkernel(FLOAT32, dtype, FLOAT32), from_wide_copy(b, x, loops)
     else:
         return None
-    as_b, scales = (
-        _operand(b, y, loops, centered, dtype),
-        narrowed(right.scale) if group and right.scale else None,
-    )
+    as_b = _operand(b, y, loops, centered, dtype)
+    scales = narrowed(right.scale) if group and right.scale else None
     if scales:
         kernel = replace(kernel, depth=group, nibbles=0 < reach <= 8, scales=scales.dtype)
     sums = b.stage(result.shape, kernel.total, result.axes)

@@ -174,10 +174,8 @@ class _MatrixForm:
             return expr.read(a.source, [Rewriter({fast: step.index * depth}).index(a.at[0])])
         self.inner = _Loops([step := Var(ceil_divide(old.flat.extent, depth))])
         place = flatten([step, self._within])
-        rewrite, inside = (
-            Rewriter(unflatten(place, old.variables)),
-            place * -1 + old.flat.extent - 1,
-        )
+        rewrite = Rewriter(unflatten(place, old.variables))
+        inside = place * -1 + old.flat.extent - 1
         self._in_steps = lambda x: expr.guard([inside], rewrite(x), expr.number(0, x.dtype))
         outer, length = [*self.batches.variables, *self.rows.variables], step.extent * depth
         copy = Buffer(f"{a.source.name}.copy", a.dtype, count_of(outer) * length)
@@ -250,10 +248,8 @@ class _MatrixForm:
             self.copies.append(replace(nest, variables=(*batches.variables, *steps, *panels, lane)))
         else:
             self.copies.append(tiled(nest, steps, [lane]) or nest)
-        stride, matrix = (
-            count_of(inner) * width,
-            [*columns.variables, *self.inner.variables, self._within],
-        )
+        stride = count_of(inner) * width
+        matrix = [*columns.variables, *self.inner.variables, self._within]
         as_rows = expr.read(
             b.source, [Rewriter({} if how else {self._within: ZERO}).index(flatten(matrix))]
         )

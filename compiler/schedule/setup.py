@@ -61,18 +61,18 @@ def split_setup(nodes: Sequence[Node]) -> tuple[list[Node], list[Node], tuple[Bu
 def _with_kept_weights(nodes: list[Node], kept: Container[Buffer]) -> list[Node]:
     """An embedding that is tied to a product reads the packed weight, so one copy is enough."""
 
-    def walk(nodes: Sequence[Node]) -> Iterator[Node]:
+    def nested(nodes: Sequence[Node]) -> Iterator[Node]:
         for node in nodes:
             regions = node.regions if isinstance(node, ControlNode) else ()
-            yield from (node, *(x for region in regions for x in walk(region)))
+            yield from (node, *(x for region in regions for x in nested(region)))
 
-    products = {x.b_rows: x for x in walk(nodes) if isinstance(x, Contraction) and x.b in kept}
+    products = {x.b_rows: x for x in nested(nodes) if isinstance(x, Contraction) and x.b in kept}
 
     def on_read(buffer: Buffer, at: Sequence[Index]) -> Expr:
         if not (k := products.get(buffer)) or not loaded_values(at):
             return read(buffer, at)
         how, width = k.microkernel, k.panel_width
-        row, place = at[0] // (length := k.inner.extent * how.depth), at[0] % length
+        row, place = at[0] // k.length, at[0] % k.length
         word = read(
             k.b, [row // width * k.panel_stride + place // how.per_word * width + row % width]
         )

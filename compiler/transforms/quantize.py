@@ -120,11 +120,8 @@ def _stored(x: State, value: Array, layer: Layer, format: str) -> Variable:
         block.program.scope[state] = array
         return state
 
-    suffixes, widen, (order, outer) = (
-        (".codes", ".scales"),
-        Dequantize(dtype=x.dtype),
-        _as_rows(layer),
-    )
+    suffixes, widen = (".codes", ".scales"), Dequantize(dtype=x.dtype)
+    order, outer = _as_rows(layer)
     if format == "int8":
         return widen(*map(declared, in_eight_bits(value, tuple(order[outer:])), suffixes), None)
     if format != "int4":

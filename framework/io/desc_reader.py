@@ -278,10 +278,9 @@ def _can_be_copied(op: OperatorWithKernel) -> bool:
     """Copies of a composite share its body, so no message may come from that, and no draw."""
     if not isinstance(op, CompositeOp):
         return op.follows_from_types
-    is_quiet = not (op.can_fail or op.random or op.requirements) and type(op).__module__.startswith(
-        OUR_MODULES
-    )
-    return is_quiet and all(map(_can_be_copied, op.body.ops))
+    is_ours = type(op).__module__.startswith(OUR_MODULES)
+    is_quiet = not (op.can_fail or op.random or op.requirements)
+    return is_ours and is_quiet and all(map(_can_be_copied, op.body.ops))
 
 
 def _location(desc: pb.OpDesc | pb.VarDesc) -> Location | None:

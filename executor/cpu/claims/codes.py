@@ -19,12 +19,8 @@ from ....ops.linalg.narrow import CodingOp, Dequantize, Quantize
 
 def _element(op: CodingOp, x: Stage, i: Indices) -> Expr:
     """The scale or the zero of the element at `i`."""
-    found = x[
-        [at // op.block if axis == op.axis and op.block else at for axis, at in enumerate(i)][
-            : len(x.shape)
-        ]
-    ]
-    return _unpacked(found)
+    place = [at // op.block if axis == op.axis and op.block else at for axis, at in enumerate(i)]
+    return _unpacked(x[place[: len(x.shape)]])
 
 
 def _unpacked(x: Expr) -> Expr:

@@ -106,9 +106,8 @@ def _is_by_channel(op: OperatorWithKernel | None) -> bool:
     if not isinstance(op, Dequantize) or op.block or op.absent != (2,):
         return False
     codes, scale = op.inputs
-    return (codes.dtype, scale.dtype, op.dtype) == (INT8, FLOAT32, FLOAT32) and len(
-        _channel_axes(scale)
-    ) <= 1
+    fits = (codes.dtype, scale.dtype, op.dtype) == (INT8, FLOAT32, FLOAT32)
+    return fits and len(_channel_axes(scale)) <= 1
 
 
 def _by_rows(layer: Layer, values: Values) -> Variable | None:

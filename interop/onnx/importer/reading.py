@@ -17,10 +17,8 @@ from ....framework.types.dtypes import INT8, UINT8, Array, DType, as_dtype, is_s
 from ....framework.types.limits import MOST_AXES
 from .source import Source
 
-FOUR_BITS: dict[int, DType] = {
-    TensorProto.INT4: INT8,
-    TensorProto.UINT4: UINT8,
-}  # each as what holds two of them
+# Each as the dtype that holds two of them.
+FOUR_BITS: dict[int, DType] = {TensorProto.INT4: INT8, TensorProto.UINT4: UINT8}
 _MAX_REREADS = 4  # Tied weights share their bytes, but a small file must not fill the memory.
 
 

@@ -75,13 +75,8 @@ def quantize(node: Node, x: Variable, scale: Variable, zero: Variable | None) ->
     precision = precision if is_float(precision) else FLOAT64
     x, scale = ops.cast(x, precision), ops.cast(scale, precision)
     in_four_bits = FOUR_BITS.get(node.get("output_dtype"))
-    codes = quantized(
-        node,
-        x,
-        scale,
-        zero,
-        node.dtype("output_dtype", UINT8) if in_four_bits is None else in_four_bits,
-    )
+    dtype = node.dtype("output_dtype", UINT8) if in_four_bits is None else in_four_bits
+    codes = quantized(node, x, scale, zero, dtype)
     if in_four_bits is not None or zero in node.graph.model.nibbles:
         return ops.clip(codes, *((-8, 7) if codes.dtype == INT8 else (0, 15)))
     return codes
