@@ -5,17 +5,19 @@ import sys as _sys
 from . import nn
 from .compiler.transforms.adapters import add_adapters
 from .compiler.transforms.amp import amp
+from .compiler.transforms.vmap import vmap
 from .executor.debug.divergence import compare_executors
 from .executor.debug.gradient_check import check_gradients
 from .executor.debug.numerics import check_numerics
 from .executor.executor import Executor
+from .executor.function import function
 from .executor.quantizing import quantization_report, quantize
 from .executor.saving import save
-from .framework.backward import append_backward, gradients
 from .framework.block import Block
 from .framework.composite import CompositeOp
 from .framework.context import default_main_program, name_scope
 from .framework.declare import create_global_var, create_parameter, data
+from .framework.derivatives import append_backward, gradients, hessian, jacobian, jvp
 from .framework.errors import (
     ArgumentError,
     DeviceError,
@@ -50,10 +52,12 @@ from .nn.training.callbacks import Callback, Checkpoint, EarlyStopping
 from .nn.training.monitor import GradientMonitor, GradientWarning
 from .nn.training.trainer import Trainer
 from .ops import *
+from .ops.linalg import public as linalg
 
-# These live in nn/, but `import opgraph.optimizer` works too.
+# These live elsewhere, but `import opgraph.optimizer` works too.
 _sys.modules[f"{__name__}.distributed"] = distributed
 _sys.modules[f"{__name__}.initializer"] = initializer
+_sys.modules[f"{__name__}.linalg"] = linalg
 _sys.modules[f"{__name__}.optimizer"] = optimizer
 
 _habits.explain_module(_sys.modules[__name__], "og", _habits.PACKAGE)
@@ -61,13 +65,14 @@ _habits.explain_module(nn, "og.nn", _habits.LAYERS)
 _habits.explain_module(nn.utils, "og.nn.utils", _habits.UTILITIES)
 _habits.explain_module(optimizer, "og.optimizer", _habits.OPTIMIZERS)
 _habits.explain_module(initializer, "og.initializer", {})
+_habits.explain_module(linalg, "og.linalg", _habits.LINEAR_ALGEBRA)
 _habits.explain_module(distributed, "og.distributed", _habits.DISTRIBUTED)
 
 __version__ = "0.2.0"
 
 # All that is imported above, without the folders that it comes from. It is one expression, since
 # pyright would take a literal list for the whole, and report every other name as private.
-_MODULES = ("distributed", "initializer", "nn", "optimizer")
+_MODULES = ("distributed", "initializer", "linalg", "nn", "optimizer")
 __all__ = [k for k, x in globals().items() if k in _MODULES or (callable(x) and k[0] != "_")]  # pyright: ignore[reportUnsupportedDunderAll]
 
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ..framework import Block, Variable
+from ..framework.liveness import all_ops
 from ..framework.types.dims import product
 from .ir.builder import StageBuilder
 from .ir.loops import Buffer, Kind, LoopProgram, Step
+from .memory.asked import as_asked
 from .passes.equal_dims import unify_dims
 from .passes.loop_merging import merge_loops
 from .passes.merging import merge_equal_ops
@@ -75,5 +78,9 @@ def to_loops(
     logged = [buffer for node in undoing for buffer in effects(node)[0]]
     undo, _ = fuse(undoing, target, logged)
     nodes = [node for node in nodes if node not in undoing]
-    steps, derived = fuse(nodes, target, [*kept, *logged], made_of)
-    return LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup, undo)
+    units = {} if made_of is None else made_of
+    steps, derived = fuse(nodes, target, [*kept, *logged], units)
+    loops = LoopProgram(steps, inputs, outputs, builder.key, derived, kept, setup, undo)
+    if not any(op.recomputed_in for op in all_ops(graph.ops)):
+        return loops
+    return replace(loops, steps=as_asked(steps, units, loops.pinned()))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from ..framework import OperatorWithKernel
 from ..framework.types.dims import Size, ceil_divide
@@ -45,6 +45,14 @@ class Claim:
 
 def claims_on(place: str) -> tuple[Claim, ...]:
     return tuple(claim for claim in Claim.registered if claim.place == place)
+
+
+class Budget(NamedTuple):
+    """The bytes that a run's arena may take."""
+
+    limit: int  # the user's
+    aim: int  # that, less what the device adds to the compiler's reckoning
+    sizes: tuple[tuple[str, int], ...]  # of the run's named dims
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +100,7 @@ class Target:
     retries: bool = field(default=True, compare=False, repr=False)
     # It may be only for some sizes of the named dims.
     sizes: Classes = field(default=(), compare=False, repr=False)
+    budget: Budget | None = field(default=None, compare=False, repr=False)
 
     def without_retries(self) -> Target:
         claims = tuple(claim for claim in self.claims if not claim.retries)

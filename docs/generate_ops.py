@@ -45,7 +45,7 @@ TOPICS = {
     ),
     "Normalization and dropout": "normalization dropout",
     "Losses": "losses class_losses ctc",
-    "Control flow and state": "branches loops state",
+    "Control flow and state": "branches loops recompute state",
     "Collectives": "collectives",
 }
 

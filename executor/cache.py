@@ -99,7 +99,10 @@ class Recent(Generic[T]):
         return self._values.get(key)
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        value = self._values[key] = self._values.pop(key, None) or make()
+        return self.put(key, self._values.pop(key, None) or make())
+
+    def put(self, key: Hashable, value: T) -> T:
+        self._values[key] = value
         if len(self._values) > self._most:
             self._values.popitem(last=False)
         return value

@@ -27,6 +27,7 @@ from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array
 from .distributed.ranks import Unexplained
 from .execution import Observer
+from .memory import fitted
 from .plan import Plan
 
 _compile_lock = threading.RLock()
@@ -116,7 +117,12 @@ class CompiledPlan(Plan):
         chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))
         claims = tuple(dict.fromkeys(x for x in chosen if isinstance(x, Claim)))
         retries = any(x.retries for x in claims) or any(map(is_assumption, all_ops(graph.ops)))
-        return Compiled(loop_program(self, graph, self.target), claims, retries)
+        loops, budget = loop_program(self, graph, self.target), self.target.budget
+        return Compiled(fitted(loops, budget) if budget else loops, claims, retries)
+
+    def arena_bytes(self, sizes: Mapping[str, int]) -> int:
+        """What a run with these sizes takes for its temporaries, but for dims that it binds."""
+        raise NotImplementedError
 
     def for_target(self, target: Target) -> CompiledPlan:
         """A plan like this one, compiled anew."""

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 from ..compiler.ir.loops import Buffer, HostCall, Kernel, Wait
 from ..framework import OperatorWithKernel
+from ..framework.errors import DeviceError
 from ..framework.runtime.interpreter import Run, check_requirements
 from ..framework.runtime.place import CPUPlace
 from ..framework.types.dims import Shape
@@ -35,7 +36,12 @@ class Execution(ABC):
         self.schedule, self._checks = schedule, checks
         self.sizes: dict[str, int] = {}  # with the late dims that have been bound so far
         self.bound: list[str] = []  # those, in the order of their binding
-        self.arena_bytes = 0
+        self.layout_bytes = 0  # of the arena, without the buffers that those size
+        self._late_bytes: dict[str, int] = {}
+
+    @property
+    def arena_bytes(self) -> int:
+        return self.layout_bytes + sum(self._late_bytes[name] for name in self.bound)
 
     def run(self, observer: Observer | None = None) -> bool:
         """Take all steps, and tell whether all went well."""
@@ -93,7 +99,12 @@ class Execution(ABC):
         for derived in schedule.late_derived[name]:
             if (count := value_of(schedule.program.derived[derived], sizes)) is not None:
                 sizes[derived] = count
-        self.resize(name, bytes_of(schedule.late_buffers[name], sizes))
+        self._late_bytes[name] = self.resize(name, bytes_of(schedule.late_buffers[name], sizes))
+        if (limit := schedule.program.memory_limit) is not None and self.arena_bytes > limit:
+            raise DeviceError(
+                f"this run needs {self.arena_bytes} bytes for its temporary values, now that the dim "
+                f"{name} is {size}, but memory_limit is {limit}"
+            )
 
     def _unbind(self, kept: int) -> None:
         while len(self.bound) > kept:
@@ -112,8 +123,11 @@ class Execution(ABC):
         """
 
     @abstractmethod
-    def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
-        """Give new memory, of so many bytes, to the buffers that the dim `name` has sized."""
+    def resize(self, name: str, needs: Mapping[Buffer, int]) -> int:
+        """Give so many new bytes to each buffer that the dim `name` has sized.
+
+        Gives the bytes that the temporaries among them take.
+        """
 
     @abstractmethod
     def view(self, buffer: Buffer, shape: Shape) -> Any:

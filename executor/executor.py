@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..compiler.ir.sizes import Classes
+from ..compiler.target import Budget
 from ..compiler.transforms.amp import halves_in
 from ..framework import Program, Variable
 from ..framework.context import warn_at_user_line, without_collector
@@ -28,6 +29,9 @@ from .feeds import as_feed, as_fetch_list, fed_names
 from .plan import Plan
 from .variants import Variants
 
+if TYPE_CHECKING:
+    from .compiled import CompiledPlan
+
 MOST_PLANS = 32  # for each program
 _NO_GAIN = (
     "this CPU has no instructions to multiply {}, so mixed precision gains no speed here: "
@@ -43,6 +47,9 @@ class Executor:
     On the CPU, `threads` defaults to the cores that the process may use. Results do not depend on
     it. On a GPU, `tf32` lets compiled float32 products round their operands to 10 bits, and with
     `return_numpy=False` fetches stay there, as CuPy arrays.
+
+    `memory_limit` bounds the bytes of a run's temporary values, by computing some of them twice. A
+    run that cannot fit is refused before it starts, with the least that it needs.
     """
 
     def __init__(
@@ -53,6 +60,7 @@ class Executor:
         *,
         tf32: bool = False,
         return_numpy: bool = True,
+        memory_limit: int | None = None,
     ) -> None:
         self.place = CPUPlace() if place is None else place
         if not isinstance(self.place, (CPUPlace, CUDAPlace)):
@@ -61,7 +69,13 @@ class Executor:
             )
         if threads is not None and as_int(threads, "threads") < 1:
             raise ArgumentError(f"threads must be at least 1, not {threads}")
-        self.compile = bool(compile)
+        if isinstance(memory_limit, float) and memory_limit.is_integer():  # such as 2e9
+            memory_limit = int(memory_limit)
+        if memory_limit is not None and as_int(memory_limit, "memory_limit, in bytes,") < 0:
+            raise ArgumentError(f"memory_limit cannot be negative, but is {memory_limit}")
+        if memory_limit is not None and not compile:
+            raise ArgumentError("memory_limit bounds a compiled plan, so it needs compile=True")
+        self.compile, self.memory_limit = bool(compile), memory_limit
         self.threads = threads
         self.tf32, self.return_numpy = bool(tf32), bool(return_numpy)
         self._driver = None
@@ -72,7 +86,8 @@ class Executor:
 
     @property
     def _settings(self) -> tuple[object, ...]:
-        return self.compile, self.threads, self._driver, self.tf32, self.return_numpy
+        on_gpu = self._driver, self.tf32, self.return_numpy
+        return self.compile, self.threads, self.memory_limit, on_gpu
 
     def run(
         self,
@@ -140,7 +155,7 @@ class Executor:
             from .cuda.target import cuda_target
 
             target, described = cuda_target(driver.capability), partial(stand_ins, driver)
-            new = partial(CUDAPlan, program, fetches, driver, self.tf32, self.return_numpy, fed)
+            new = partial(CUDAPlan, driver=driver, tf32=self.tf32, return_numpy=self.return_numpy)
         else:
             from .cpu.host import host_target, own_cores
             from .cpu.plan import NativePlan
@@ -149,14 +164,17 @@ class Executor:
             for half in halves_in(needed_ops(program.global_block().ops, fetches)):
                 if not target.multiplies(half):
                     warn_at_user_line(_NO_GAIN.format(half))
-            new = partial(NativePlan, program, fetches, threads=threads, fed=fed, reuses=reuses)
+            new = partial(NativePlan, threads=threads, reuses=reuses)
 
-        def compiled(sizes: Classes) -> Plan:
-            return new(replace(target, sizes=sizes))
+        def compiled(sizes: Classes, source: Program, budget: Budget | None) -> CompiledPlan:
+            machine = replace(target, sizes=sizes, budget=budget)
+            return new(source, [source.var(x) for x in fetches], target=machine, fed=fed)
 
-        has_dims = symbols_of(size for x in program.inputs() for size in x.shape)
-        # All ranks must run one schedule, whatever their shares of the batch.
-        if not has_dims or isinstance(program, ParallelProgram):
-            return compiled(())
+        if self.memory_limit is not None:
+            from .memory import Limited
+
+            return Limited(self.memory_limit, program, fetches, fed, compiled, described)
+        if not symbols_of(size for x in program.inputs() for size in x.shape):
+            return compiled((), program, None)
         variants = Variants(program, fetches, fed, compiled, described)
-        return compiled(()) if variants.communicates else variants
+        return compiled((), program, None) if variants.is_joint else variants

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..compiler.ir.sizes import Classes, class_of, exactly
+from ..compiler.target import Budget
 from ..framework import Program, Variable
 from ..framework.runtime.scope import Scope
 from ..framework.types.dims import Dim, product, symbols_of
@@ -16,6 +17,9 @@ from .cache import Recent
 from .feeds import checked_feeds
 from .plan import Plan
 from .schedule import value_of
+
+if TYPE_CHECKING:
+    from .compiled import CompiledPlan
 
 MOST_VARIANTS, MOST_FORMS = 32, 256
 SMALL, LARGE_FEED = 1 << 10, 1 << 16  # in elements
@@ -44,28 +48,37 @@ class Variants(Plan):
         program: Program,
         fetches: Sequence[Variable],
         fed: frozenset[str],
-        compile: Callable[[Classes], Plan],
+        compile: Callable[[Classes, Program, Budget | None], CompiledPlan],
         described: Callable[[Mapping[Any, Any]], Mapping[Any, Any]],
     ) -> None:
         """`described` gives a feed whose arrays are on the host, and need only the right types."""
         super().__init__(program, fetches, fed)
         self._compile, self._described = compile, described
+        self.is_joint = self.communicates or program.is_part
         self._dims = self.symbols | symbols_of(size for x in self.inputs for size in x.shape)
         values = (*self.inputs, *self.states, *(x for op in self.ops for x in op.outputs))
         self._value_sizes = {product(shape) for shape in {x.shape for x in values}}
-        self.compiled = Recent[Plan](MOST_VARIANTS)
+        self.compiled = Recent[CompiledPlan](MOST_VARIANTS)
         self._chosen: dict[tuple[Any, ...], Plan] = {}  # by the feed's keys and shapes
 
     def variant_for(self, feed: Mapping[Any, Any]) -> Plan:
         arrays, sizes = self.check(self._described(feed))
         classes = classes_of(arrays, {name: sizes[name] for name in self._dims & sizes.keys()})
-        if all((value_of(size, sizes) or 0) <= SMALL for size in self._value_sizes):
-            classes = ()  # Any schedule takes only microseconds, so all such runs share one.
-        if len(self._chosen) >= MOST_FORMS or not self.compiled.find(classes):
+        # Tiny runs take microseconds on any schedule, and all ranks must run the same one.
+        is_tiny = all((value_of(size, sizes) or 0) <= SMALL for size in self._value_sizes)
+        if len(self._chosen) >= MOST_FORMS:
             self._chosen = {}
-        return self.compiled.get(classes, lambda: self._compile(classes))
+        return self._variant(() if is_tiny or self.is_joint else classes, sizes)
+
+    def _variant(self, classes: Classes, sizes: Mapping[str, int]) -> Plan:
+        if not self.compiled.find(classes):
+            self._chosen = {}
+        return self.compiled.get(classes, lambda: self._compile(classes, self.program, None))
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        return self._chosen_for(feed).run(feed, scope)
+
+    def _chosen_for(self, feed: Mapping[Any, Any]) -> Plan:
         try:
             form = (*feed, *map(_shape_of, feed.values()))
         except AttributeError:  # A list or a number is among them.
@@ -75,4 +88,4 @@ class Variants(Plan):
             )
         if (plan := self._chosen.get(form)) is None:
             plan = self._chosen[form] = self.variant_for(feed)
-        return plan.run(feed, scope)
+        return plan

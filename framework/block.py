@@ -6,8 +6,9 @@ being built, a variable of an enclosing block that it uses becomes one more of i
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from .context import building, building_with, current_block
@@ -38,15 +39,43 @@ class OpIds:
         return self.count if self.parent is None else mix(self.parent, self.count)
 
 
+class Derivative(enum.Enum):
+    """What is asked for. A result is named after it, as `x@GRAD` is."""
+
+    GRAD = enum.auto()
+    JVP = enum.auto()
+    JACOBIAN = enum.auto()
+
+
 @dataclass(frozen=True, eq=False)
 class GradientRequest:
-    """One call of `gradients`, kept so that a test clone can derive it again."""
+    """One call of `gradients`, `jvp` or `jacobian`, kept so that a clone can derive it again."""
 
+    kind: Derivative
     targets: tuple[Variable, ...]
-    seeds: tuple[Variable | None, ...]
-    inputs: tuple[Variable, ...]  # only those that were reached
-    results: tuple[Variable, ...]
+    seeds: tuple[Variable | None, ...]  # one for each of `seeded`
+    inputs: tuple[Variable, ...]
+    results: tuple[Variable, ...]  # one for each of `subjects`
     stopped: tuple[Variable, ...]
+
+    @property
+    def seeded(self) -> tuple[Variable, ...]:
+        return self.inputs if self.kind is Derivative.JVP else self.targets
+
+    @property
+    def subjects(self) -> tuple[Variable, ...]:
+        return self.targets if self.kind is Derivative.JVP else self.inputs
+
+    def giving(self, results: Sequence[Variable | None]) -> GradientRequest:
+        """The request for only those of its subjects that have a result here."""
+        subjects = tuple(x for x, y in zip(self.subjects, results, strict=True) if y is not None)
+        side = "targets" if self.kind is Derivative.JVP else "inputs"
+        return replace(self, results=tuple(y for y in results if y is not None), **{side: subjects})
+
+    def wanted_outside_training(self) -> list[Variable]:
+        """Its results, but for the gradients of parameters."""
+        pairs, trains = zip(self.subjects, self.results, strict=True), self.kind is Derivative.GRAD
+        return [y for x, y in pairs if not (trains and isinstance(x, Parameter))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -263,6 +292,6 @@ def trace(
     block = Block(outer.program, ids or outer.ids, None if ids else outer)
     arguments = [block.add_input(name, type) for name, type in inputs]
     check_depth(building.depth + 1)
-    with building_with(block=block, depth=building.depth + 1):
+    with building_with(block=block, depth=building.depth + 1, recomputed_in=()):
         block.outputs = [block.resolve(output) for output in function(*arguments)]
     return block

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .backward import derive
 from .block import Block, GradientRequest, Objective
 from .composite import CompositeOp
 from .context import Role, building_with, current_block, without_collector
+from .derivatives import derive
 from .errors import ProgramError
 from .liveness import all_ops, dependents, needed_ops
 from .operator import OperatorWithKernel
@@ -72,11 +72,10 @@ def keep_predictions(program: Program, fetches: Sequence[Variable]) -> None:
     requests: list[GradientRequest] = []
     for request in reversed(block.requests):  # A kept gradient must be derivable again.
         made = {x for op in needed_ops(block.ops, roots) for x in op.outputs}
-        pairs = [(x, g) for x, g in zip(request.inputs, request.results, strict=True) if g in made]
-        if pairs:
-            inputs, results = zip(*pairs, strict=True)
-            roots.update(request.targets, inputs, (x for x in request.seeds if x is not None))
-            requests.append(replace(request, inputs=inputs, results=results))
+        kept = request.giving([x if x in made else None for x in request.results])
+        if kept.results:
+            roots.update(kept.targets, kept.inputs, (x for x in kept.seeds if x is not None))
+            requests.append(kept)
     block.keep_only(roots)
     used = roots.union(x for op in block.ops for x in op.inputs)
     unbound = {name for op in block.ops for name in op.symbols} - {op.binds for op in block.ops}
@@ -139,6 +138,7 @@ def _moved(request: GradientRequest, values: Values) -> GradientRequest:
 
     seeds = tuple(None if seed is None else values[seed] for seed in request.seeds)
     return GradientRequest(
+        request.kind,
         move(request.targets),
         seeds,
         move(request.inputs),
@@ -166,12 +166,12 @@ def rewrite_and_derive(
 
     def derived(op: OperatorWithKernel) -> None:
         request, moved = requests[op], _moved(requests[op], values)
-        with building_with(location=op.location, name_scope=""):
+        with building_with(location=op.location, name_scope="", recomputed_in=op.recomputed_in):
             names = ["gradient" if replayed else x.name for x in request.results]
             # A rule that takes a composite apart brings out the stops that were inside it.
             stops = {x for x in current_block().vars.values() if x.stop_gradient}
             stops = stops.difference(values.values()).union(moved.stopped)
-            results = derive(moved.targets, moved.seeds, moved.inputs, stops, names)
+            results = derive(moved.kind, moved.targets, moved.seeds, moved.inputs, stops, names)
         values.update(zip(request.results, results, strict=True))  # pyright: ignore[reportArgumentType, reportCallIssue]
         after_deriving(request.results)
 
@@ -204,7 +204,7 @@ def _copy_for_test(source: Block, values: Values, replayed: bool = False) -> Non
     roots += [*source.outputs, *(x for request in source.requests for x in request.results)]
     kept = [op for op in source.ops if not op.writes_state or stays_in_test(op.inputs[0])]
     ops = needed_ops(kept, roots)
-    rewrite_and_derive(source, ops, values, _in_test_mode, _block_for_test, replayed)
+    rewrite_and_derive(source, ops, values, _in_test_mode, block_for_test, replayed)
 
 
 def _differs_in_test(ops: Iterable[OperatorWithKernel]) -> bool:
@@ -234,7 +234,7 @@ def _in_test_mode(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variab
     return outputs
 
 
-def _block_for_test(source: Block) -> Block:
+def block_for_test(source: Block) -> Block:
     if not _differs_in_test(source.ops):
         return source
     block, values = empty_like(source, ids=current_block().ids)

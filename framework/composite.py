@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, TypeGuard
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from .backward import differentiate_block
 from .block import Block, OpIds, trace
 from .context import current_block
 from .errors import ProgramError
+from .forward import Tangents, push_through_block, transposed_rule
 from .hints.public import shows
 from .operator import OperatorWithKernel
 from .registry import op_function_named
@@ -94,3 +95,13 @@ class CompositeOp(OperatorWithKernel):
         if hasattr(self, "grad"):
             return super().backward(cotangents, wanted)
         return differentiate_block(self.body, self.inputs, cotangents, wanted)
+
+    def push_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+        if not is_transparent(self):
+            return transposed_rule(self, tangents, wanted)
+        return push_through_block(self.body, self.inputs, tangents, wanted)[1]
+
+
+def is_transparent(op: OperatorWithKernel) -> TypeGuard[CompositeOp]:
+    """Whether it is a composite whose derivatives are those of its decomposition."""
+    return type(op).backward is CompositeOp.backward and not hasattr(op, "grad")

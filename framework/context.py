@@ -41,12 +41,17 @@ class Role(enum.Enum):
     UPDATE = "update"
 
 
+# In `recomputed_in`, it marks the gradient of an op that was built in a call. No op has this id.
+OF_GRADIENT = 0
+
+
 class _Building(threading.local):
     unguarded: ClassVar[Block]  # where ops go outside any `program_guard`; program.py makes it
     block: Block | None = None
     depth: int = 0  # how many blocks are being traced
     role: Role = Role.FORWARD
     name_scope: str = ""
+    recomputed_in: tuple[int, ...] = ()  # the open calls of `recompute`, the outermost first
     location: Location | None = None  # where set, it stands in for the user's line
     float_dtype: DType | None = None  # where set, it stands in for the program's default dtype
 

@@ -127,10 +127,13 @@ class Builder(Protocol):
         body: Callable[[Index, list[Value]], tuple[list[Value], list[Value]]],
         until: Size | Callable[[list[Value]], Value],
         reverse: bool = False,
+        start: Size = 0,
+        span: Size = 0,
     ) -> tuple[list[Value], list[Value], Value]:
         """Repeat `body(position, carries) -> (carries, slices)`.
 
         `until` is a count, or a function that tells from the carries whether to go on. Gives the
         last carries, the slices stacked by position (with a count only), and the number of trips.
+        `start` and `span` say how the trips draw, as they do for a scan.
         """
         ...

@@ -53,6 +53,8 @@ class OperatorWithKernel:
       and an unused output's `g` is None.
     - `lower(builder, *values)`, for a primitive of the compiler. Without it, compiled plans call
       the kernel.
+    - `with_rows(rows, *inputs)`, for `vmap`: it builds the op for `rows` rows at once. An input that
+      has them has one more axis, in front. Most ops get this from their family.
     - `test_form(*inputs)`, if the op acts differently in test mode: it builds what replaces it.
     """
 
@@ -65,6 +67,7 @@ class OperatorWithKernel:
     is_product: ClassVar[bool] = False  # is a matrix product at heart, and gains from half operands
     communicates: ClassVar[bool] = False  # is a collective, which all ranks run in one order
     needs_numpy: ClassVar[bool] = False  # CuPy would give its kernel another meaning
+    calls_library: ClassVar[bool] = False  # is computed by its kernel, on a GPU's own arrays too
     is_view: ClassVar[bool] = False  # gives its first input's elements, at other indices
     repeats_elements: ClassVar[bool] = False  # is a view that may give one element many times
     is_elementwise: ClassVar[bool] = False  # each result needs one element of each input
@@ -85,6 +88,7 @@ class OperatorWithKernel:
     id = 0
     role = Role.FORWARD
     name_scope = ""
+    recomputed_in: tuple[int, ...] = ()  # the calls of `recompute` that built it, outermost first
     location: Location | None = None
     part_of: OperatorWithKernel | None = None  # the composite that a pass took it out of
     requirements: tuple[Requirement, ...] = ()
@@ -178,6 +182,7 @@ class OperatorWithKernel:
         op = self.with_attributes()
         op.id, op.location = block.ids.take(), user_location()
         op.role, op.name_scope = building.role, building.name_scope
+        op.recomputed_in = building.recomputed_in
         op.attach(block, inputs)
         return op.outputs if op.gives_tuple else op.outputs[0]
 

@@ -136,8 +136,7 @@ class Program:
             if op.role is Role.FORWARD and read.isdisjoint(op.outputs):
                 found.update(op.outputs)
         for request in block.requests:
-            pairs = zip(request.inputs, request.results, strict=True)
-            found.update(g for x, g in pairs if not isinstance(x, Parameter) and g not in read)
+            found.update(x for x in request.wanted_outside_training() if x not in read)
         found -= declared
         return [*block.outputs, *(x for op in block.ops for x in op.outputs if x in found)]
 
@@ -240,7 +239,9 @@ def require_original(given: Program, function: str) -> None:
 def program_guard(program: Program) -> Iterator[Program]:
     """Build into `program` for the length of a `with` statement."""
     require_program(program, "program_guard")
-    with building_with(block=program.global_block(), role=Role.FORWARD, name_scope=""):
+    with building_with(
+        block=program.global_block(), role=Role.FORWARD, name_scope="", recomputed_in=()
+    ):
         yield program
 
 

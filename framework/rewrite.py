@@ -21,7 +21,7 @@ from dataclasses import replace
 from typing import Any, TypeAlias, TypeVar
 
 from .block import Block, OpIds
-from .context import building, building_with, current_block
+from .context import Role, building, building_with, current_block
 from .liveness import needed_ops
 from .operator import OperatorWithKernel
 from .variable import Variable
@@ -96,14 +96,19 @@ def rewrite_ops(
 ) -> None:
     """Add to `block` what `rule` makes of `ops`, and to `values` what their outputs become.
 
-    `replayed` ops are part of something else, so they get new names and the caller's role.
+    `replayed` ops are part of something else, so they get new names and the caller's role, unless
+    they are of a gradient.
     """
+    role, scope, calls = building.role, building.name_scope, building.recomputed_in
     with building_with(
-        block=block, role=building.role, location=None, name_scope=building.name_scope
+        block=block, role=role, location=None, name_scope=scope, recomputed_in=calls
     ):
         for op in ops:
             building.location = op.location
-            if not replayed:
+            building.recomputed_in = calls * replayed + op.recomputed_in
+            if replayed:
+                building.role = op.role if op.role is Role.BACKWARD else role
+            else:
                 building.role, building.name_scope = op.role, op.name_scope
             inputs: list[Any] = [values[x] for x in op.inputs]
             start, results = len(block.ops), rule(op, inputs) if rule else None
@@ -132,7 +137,7 @@ def copy_op(
 ) -> tuple[Variable, ...]:
     """Add a copy of the op to the current block. Its outputs keep their types, unchecked."""
     block, copy = current_block(), op.with_attributes(role=building.role, **changes)
-    copy.inputs = tuple(map(block.resolve, inputs))
+    copy.inputs, copy.recomputed_in = tuple(map(block.resolve, inputs)), building.recomputed_in
     names = [block.free_name(x.name) for x in op.outputs] if named else ()
     block.append(copy, [x.type for x in op.outputs], names)
     for position, old in enumerate(op.outputs):
@@ -145,6 +150,6 @@ def rebuild_op(
     op: OperatorWithKernel, inputs: Sequence[Variable], **changes: Any
 ) -> tuple[Variable, ...]:
     """Like `copy_op`, for inputs or attributes that change the op's types. It infers them again."""
-    copy = op.with_attributes(**changes)
+    copy = op.with_attributes(recomputed_in=building.recomputed_in, **changes)
     copy.attach(current_block(), op.arguments(inputs))
     return copy.outputs

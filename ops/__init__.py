@@ -8,6 +8,7 @@ where it has more to say than its function does.
 from .control import markers
 from .control.branches import cond
 from .control.loops import scan, while_loop
+from .control.recompute import recompute
 from .language.cache import cached_attention
 from .language.positions import rotary_embedding
 from .language.tokens import sample_token
@@ -51,12 +52,15 @@ from .neural.sampling import affine_grid, grid_sample
 from .neural.softmax import log_softmax, softmax
 from .reduce.collectives import all_gather, all_reduce, broadcast, reduce_scatter
 from .reduce.counting import bincount, unique
-from .reduce.cumulative import cumprod, cumsum, prod
+from .reduce.cumulative import cumprod, cumsum, logcumsumexp, prod
 from .reduce.ordering import argmax, argmin, argsort, sort, topk
 from .reduce.quantiles import median, quantile
 from .reduce.reduction import max, mean, min, sum
 from .reduce.searching import bucketize, searchsorted
 from .reduce.statistics import all, any, count_nonzero, logsumexp, norm, std, var
+from .special.bessel import i0
+from .special.gamma import digamma, lgamma
+from .special.normal import erfinv, ndtri
 from .tensor import checks
 from .tensor.axes import flatten, flip, movedim, narrow, squeeze, swapaxes, unflatten, unsqueeze
 from .tensor.creation import cast, constant, full, full_like, identity

@@ -219,6 +219,7 @@ class OpDesc(google.protobuf.message.Message):
     NAME_SCOPE_FIELD_NUMBER: builtins.int
     FILE_FIELD_NUMBER: builtins.int
     LINE_FIELD_NUMBER: builtins.int
+    RECOMPUTED_IN_FIELD_NUMBER: builtins.int
     type: builtins.str
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -234,6 +235,9 @@ class OpDesc(google.protobuf.message.Message):
     file: builtins.str
     """the name, not the path, of the source file that built the op"""
     line: builtins.int
+    @property
+    def recomputed_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """the calls of `recompute` that built it, outermost first"""
     def __init__(
         self,
         *,
@@ -246,8 +250,9 @@ class OpDesc(google.protobuf.message.Message):
         name_scope: builtins.str = ...,
         file: builtins.str = ...,
         line: builtins.int = ...,
+        recomputed_in: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attributes", b"attributes", "file", b"file", "id", b"id", "inputs", b"inputs", "line", b"line", "name_scope", b"name_scope", "outputs", b"outputs", "role", b"role", "type", b"type"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["attributes", b"attributes", "file", b"file", "id", b"id", "inputs", b"inputs", "line", b"line", "name_scope", b"name_scope", "outputs", b"outputs", "recomputed_in", b"recomputed_in", "role", b"role", "type", b"type"]) -> None: ...
 
 global___OpDesc = OpDesc
 
@@ -415,15 +420,33 @@ class ExpressionDesc(google.protobuf.message.Message):
 global___ExpressionDesc = ExpressionDesc
 
 class GradientRequestDesc(google.protobuf.message.Message):
-    """One call of `gradients`, which a test clone derives again."""
+    """One call of `gradients`, `jvp` or `jacobian`, which a test clone derives again."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[GradientRequestDesc._Kind.ValueType], builtins.type):  # noqa: F821
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        GRAD: GradientRequestDesc._Kind.ValueType  # 0
+        JVP: GradientRequestDesc._Kind.ValueType  # 1
+        """It has a seed for each input, and a result for each target."""
+        JACOBIAN: GradientRequestDesc._Kind.ValueType  # 2
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    GRAD: GradientRequestDesc.Kind.ValueType  # 0
+    JVP: GradientRequestDesc.Kind.ValueType  # 1
+    """It has a seed for each input, and a result for each target."""
+    JACOBIAN: GradientRequestDesc.Kind.ValueType  # 2
 
     TARGETS_FIELD_NUMBER: builtins.int
     SEEDS_FIELD_NUMBER: builtins.int
     INPUTS_FIELD_NUMBER: builtins.int
     RESULTS_FIELD_NUMBER: builtins.int
     STOPPED_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     @property
@@ -436,6 +459,7 @@ class GradientRequestDesc(google.protobuf.message.Message):
         """one for each input"""
     @property
     def stopped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    kind: global___GradientRequestDesc.Kind.ValueType
     def __init__(
         self,
         *,
@@ -444,8 +468,9 @@ class GradientRequestDesc(google.protobuf.message.Message):
         inputs: collections.abc.Iterable[builtins.str] | None = ...,
         results: collections.abc.Iterable[builtins.str] | None = ...,
         stopped: collections.abc.Iterable[builtins.str] | None = ...,
+        kind: global___GradientRequestDesc.Kind.ValueType = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["inputs", b"inputs", "results", b"results", "seeds", b"seeds", "stopped", b"stopped", "targets", b"targets"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["inputs", b"inputs", "kind", b"kind", "results", b"results", "seeds", b"seeds", "stopped", b"stopped", "targets", b"targets"]) -> None: ...
 
 global___GradientRequestDesc = GradientRequestDesc
 

@@ -92,6 +92,6 @@ def test_slow_libraries_are_imported_only_when_needed():
     code = "import sys, opgraph; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-P", "-c", code], text=True).split()
     slow = {"google.protobuf", "safetensors", "networkx", "rich", "click", "ml_dtypes", "torch"}
-    slow |= {"onnx"}
+    slow |= {"onnx", "scipy"}
     assert "opgraph.ops" in loaded
     assert slow.isdisjoint(loaded)

@@ -76,6 +76,7 @@ class StageBuilder:
         self._never_inlined: set[Stage] = set()
         self.key = Buffer("key", INT64, 1, Kind.KEY)
         self._key: Expr = self.source((), self.key)[()]
+        self._first_trip = as_index(0)  # from which a loop counts its trips, for their draws
 
     # Scalars
 
@@ -343,7 +344,7 @@ class StageBuilder:
                 for x, result in zip(values, results, strict=True):
                     self.copy(x, result)
             regions.append(region)
-        return self._close(Choice(flag, (regions[0], regions[1]), repeats=False), results)
+        return self._close(Choice(flag, (regions[0], regions[1]), False, self.op), results)
 
     def loop(
         self,
@@ -351,6 +352,8 @@ class StageBuilder:
         body: Callable[[Index, list[Stage]], tuple[list[Stage], list[Stage]]],
         until: Size | Callable[[list[Stage]], Stage],
         reverse: bool = False,
+        start: Size = 0,
+        span: Size = 0,
     ) -> tuple[list[Stage], list[Stage], Stage]:
         held = [self.copy(x) for x in (*carries, self._scalar(number(0, INT64)))]
         for stage in held:
@@ -360,7 +363,10 @@ class StageBuilder:
         count = MOST_TRIPS if known is None else known
         trip = self.index(trips[()], count)
         position = trip * -1 + count - 1 if reverse else trip
-        outer_key, self._key = self._key, _mix(self._key, self.position(position))
+        outer = self._key, self._first_trip
+        if span == 0:
+            self._key = _mix(self._key, self.position(position + self._first_trip + start))
+        self._first_trip = position * span
         with self._region(hoists=True) as test:
             in_range = apply("less", trips[()], self.position(count))
             flag = self.copy(until(carried) if callable(until) else self._scalar(in_range))
@@ -370,8 +376,8 @@ class StageBuilder:
             for x, target in zip(results, carried, strict=True):
                 self.copy(x, target, commits=True)
             self.copy(self._scalar(apply("add", trips[()], number(1, INT64))), trips, commits=True)
-        self._key = outer_key
-        self._close(Choice(flag, (test, step), repeats=True, trips=known), [*held, *stacks])
+        self._key, self._first_trip = outer
+        self._close(Choice(flag, (test, step), True, self.op, known), [*held, *stacks])
         return carried, stacks, trips
 
     def _stack(self, x: Stage, position: Index, count: Size) -> Stage:

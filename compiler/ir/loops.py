@@ -332,3 +332,8 @@ class LoopProgram:
     setup: LoopProgram | None = None  # fills those, from state that `steps` never write
     # Each puts back state that `steps` write early, once its temporaries have all been written.
     undo: tuple[Step, ...] = ()
+    memory_limit: int | None = None  # for its arena, which the dims that a run binds add to
+
+    def pinned(self) -> set[Buffer]:
+        """The temporaries that more than `steps` use."""
+        return {*self.kept, *(x for step in self.undo for x in step.buffers())}

@@ -156,6 +156,7 @@ class Choice:
     condition: Stage
     regions: tuple[Region, Region]
     repeats: bool
+    origin: OperatorWithKernel | None
     trips: Size | None = None
 
 

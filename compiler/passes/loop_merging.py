@@ -42,7 +42,8 @@ def _twins(source: Block, table: ValueNumbers) -> dict[OperatorWithKernel, list[
         if isinstance(op, Scan):
             inputs = tuple(numbers[x] for x in op.inputs)
             carried = table.of_outputs(op.step)[: op.carries]
-            groups.setdefault((inputs, carried, op.sequences, op.length, op.reverse), []).append(op)
+            course = op.sequences, op.length, op.reverse, op.start, op.span
+            groups.setdefault((inputs, carried, course), []).append(op)
     return {op: group for group in groups.values() for op in group}
 
 

@@ -22,7 +22,7 @@ from ...framework.types.shapes import COMPILERS_DIMS
 from ..ir import expr
 from ..ir.expr import Expr, Read, Rewriter, reads_of
 from ..ir.index import Index, Var, combine, count_of, flatten
-from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Sort, Store, Strided
+from ..ir.loops import Buffer, ClaimedKernel, Contraction, HostCall, Origins, Sort, Store, Strided
 from ..ir.stages import Choice, Definition, KernelCall, Product, Region, Sorting, Stage
 from ..target import Target
 from .in_place import write_in_place
@@ -50,6 +50,7 @@ class ControlNode:
     regions: tuple[list[Node], list[Node]]
     repeats: bool
     trips: Size | None
+    origins: Origins
 
 
 Node: TypeAlias = Nest | Contraction | Sort | ClaimedKernel | HostCall | ControlNode
@@ -114,8 +115,8 @@ class _Buffering:
                     nodes.append(HostCall(item.op, inputs, outputs, key, dims_kept=item.dims_kept))
                 case Choice():
                     first, second = map(self.region, item.regions)
-                    condition = _buffer(item.condition)
-                    nodes.append(ControlNode(condition, (first, second), item.repeats, item.trips))
+                    course = item.repeats, item.trips, (item.origin,) if item.origin else ()
+                    nodes.append(ControlNode(_buffer(item.condition), (first, second), *course))
         self._open.pop()
         nodes += _safe_commits(commits, in_loop=bool(self._open))
         if not self._target.shares_rows:

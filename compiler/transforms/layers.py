@@ -89,7 +89,8 @@ def layers_of(block: Block) -> Iterator[Layer]:
             x.traced() for x in _candidates(op) if x.weight.ndim == 2 or isinstance(op, ConvOp)
         )
         for inner in op.blocks() if isinstance(op, ControlFlowOp) else ():
-            captured = inner.inputs[getattr(op, "carries", 0) + getattr(op, "sequences", 0) :]
+            own = sum(getattr(op, count, 0) for count in ("carries", "sequences", "mapped"))
+            captured = inner.inputs[own:]
             outer = dict(zip(captured, op.inputs[len(op.inputs) - len(captured) :], strict=True))
             inside = (x for x in layers_of(inner) if x.weight in outer)
             yield from (replace(x, weight=outer[x.weight]).traced() for x in inside)

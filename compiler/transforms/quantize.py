@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ... import ops
-from ...framework import Block, OperatorWithKernel, Parameter, Program, State, Variable
+from ...framework import Block, OperatorWithKernel, Program, State, Variable
 from ...framework.clone import (
     empty_clone,
     give_own_state,
@@ -66,9 +66,7 @@ def _for_predictions(program: Program) -> Program:
     test = program.clone(for_test=True)
     block, outputs = test.global_block(), test.global_block().outputs
     kept = [x for op in block.ops if op.role is Role.FORWARD for x in op.outputs]
-    for request in block.requests:
-        pairs = zip(request.inputs, request.results, strict=True)
-        kept += [gradient for x, gradient in pairs if not isinstance(x, Parameter)]
+    kept += [x for request in block.requests for x in request.wanted_outside_training()]
     keep_predictions(test, [*kept, *outputs, *test.inputs()])
     block.outputs = outputs
     return test

@@ -126,6 +126,9 @@ class NativePlan(CompiledPlan):
             tuple(sizes.items()), lambda: lay_out(self.assembly, sizes, self._threads)
         )
 
+    def arena_bytes(self, sizes: Mapping[str, int]) -> int:
+        return self.layout_for(sizes).arena_bytes
+
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         if scope.replicas:
             scope.recall(self.states, self.updates)

@@ -84,6 +84,7 @@ def _described(
                 op.type,
                 op.id,
                 op.role.name,
+                op.recomputed_in,
                 op.absent,
                 [numbers[x] for x in op.inputs],
                 attribute(tuple(op.attributes.values())),
@@ -105,7 +106,8 @@ class PlanCache:
         self._bindings = {op.name: op for op in ops if isinstance(op, BindDim)}
         if len(ops) >= FEWEST_OPS and modules == {_PACKAGE} and not any(map(user_kernels, ops)):
             graph = _described(plan.ops, inputs, plan.fetches), [x.name for x in inputs]
-            machine = target, target.sizes, target.retries, [*self._outside, *self._bindings]
+            options = target.sizes, target.retries, target.budget
+            machine = target, options, [*self._outside, *self._bindings]
             whole = graph, len(plan.inputs), plan.program.default_dtype, machine, _OWN_FILES
             self._key = hashlib.sha256(repr(whole).encode(errors="backslashreplace")).hexdigest()
 

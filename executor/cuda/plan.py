@@ -72,6 +72,10 @@ class CUDAPlan(CompiledPlan):
         settings = self._driver, self._tf32, self._return_numpy
         return CUDAPlan(self.program, self.fetches, *settings, self.fed, target)
 
+    def arena_bytes(self, sizes: Mapping[str, int]) -> int:
+        layout = lay_out(self.assembly, sizes, ())
+        return layout.total - layout.received
+
     def explain_failure(self, feed: Mapping[Any, Any], scope: Scope) -> NoReturn:
         with self._driver.active():
             super().explain_failure(on_host(self._driver, feed), scope)

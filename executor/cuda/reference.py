@@ -21,9 +21,9 @@ from .runtime.storage import allocate, on_host, replica_of, to_device, to_host
 
 
 def has_gpu_kernel(op: OperatorWithKernel) -> bool:
-    """Whether the user has given it a kernel that is meant for the GPU."""
+    """Whether it has a kernel that is meant for the GPU: the user's, or a call of a library."""
     kernel = user_kernel(op, CUDAPlace.kind)
-    return kernel is not None and kernel.place is not None
+    return op.calls_library if kernel is None else kernel.place is not None
 
 
 def _needs_host(op: OperatorWithKernel) -> bool:

@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from ...compiler.ir.loops import Kernel
 from ...compiler.ir.sizes import UNKNOWN, class_of
 from ...compiler.ir.text import format_origins, kind_of
+from ...compiler.ir.work import work_of
 from ...framework import Program, Variable
 from ...framework.types.dims import symbols_of
 from ..compiled import CompiledPlan, compiling
 from ..cuda.codegen.assembler import Assembly, evaluator, is_wide
 from ..cuda.runtime.nvrtc import resources
 from ..cuda.target import cuda_target
-from .profile import work_of
 
 
 @dataclass(frozen=True)

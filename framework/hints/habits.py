@@ -88,11 +88,14 @@ PACKAGE = {
     "Tensor Array": "a tensor is an og.Variable, which og.data and the ops make",
     "no_grad inference_mode": f"{_TEST}; og.stop_gradient(x) cuts a gradient",
     "grad value_and_grad autograd": "use og.gradients(targets, inputs)",
-    "jit compile": "og.Executor compiles every program, and og.from_torch makes one of a module",
+    "jacfwd jacrev": "use og.jacobian(target, input)",
+    "vjp": "use og.gradients(targets, inputs, target_gradients)",
+    "checkpoint remat": "use og.recompute(fn, *args); og.save writes a model",
+    "jit compile to_static": "og.Executor compiles every program, @og.function a function of arrays, and og.from_torch makes one of a module",
     "optim": "use og.optimizer",
     "onnx": "use og.from_onnx and og.to_onnx",
     "utils io": "og.Trainer(program).fit(data) cuts arrays into batches, or takes any iterable",
-    "static fluid functional linalg random": "look in og itself, as for og.Program and og.relu",
+    "static fluid functional random special": "look in og itself, as for og.Program and og.relu",
     "manual_seed seed": _SEED,
     "device cuda": _PLACE,
     "enable_static default_startup_program": "leave it out: initializers run at first use",
@@ -122,6 +125,13 @@ OPTIMIZERS = {
     "lr lr_scheduler": "the schedules are in og.optimizer itself, as og.optimizer.StepLR is",
 }
 
+LINEAR_ALGEBRA = {
+    "norm vector_norm matmul diagonal trace tensordot outer": "look in og itself, as for og.norm",
+    "eig eigvals eigvalsh": "og.linalg.eigh takes a symmetric matrix; there are no complex numbers",
+    "svdvals": "use og.linalg.svd(A).S",
+    "expm": "use og.linalg.matrix_exp",
+    "cho_solve": "use og.linalg.cholesky_solve",
+}
 DISTRIBUTED = {
     "init_process_group init_parallel_env destroy_process_group": (
         "leave it out, and start the script with mpiexec"

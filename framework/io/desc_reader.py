@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...proto import framework_pb2 as pb
-from ..block import Block, GradientRequest, Objective
+from ..block import Block, Derivative, GradientRequest, Objective
 from ..composite import CompositeOp
 from ..context import Role, building_with, without_collector
 from ..declare import checked_default
@@ -200,7 +200,7 @@ class _Reader:
         op = cls(**attributes)
         check_attributes(op)
         op.role = Role[pb.OpDesc.Role.Name(desc.role)]
-        op.location = _location(desc)
+        op.location, op.recomputed_in = _location(desc), tuple(desc.recomputed_in)
         return op
 
     def compare_outputs(
@@ -309,10 +309,16 @@ def _request(desc: pb.GradientRequestDesc, block: Block) -> GradientRequest:
         for names in (desc.targets, desc.inputs, desc.results, desc.stopped)
     )
     seeds = tuple(_find(block, name) if name else None for name in desc.seeds)
-    paired = len(seeds) == len(targets) and [x.type for x in inputs] == [g.type for g in results]
+    kind = Derivative[pb.GradientRequestDesc.Kind.Name(desc.kind)]
+    request = GradientRequest(kind, targets, seeds, inputs, results, stopped)
+    types = [x.type for x in request.subjects]
+    if kind is Derivative.JACOBIAN:
+        types = [TensorType(y.shape + x.shape, x.dtype) for y in targets for x in inputs]
+    paired = len(seeds) == len(request.seeded) and types == [x.type for x in results]
+    paired &= kind is not Derivative.JACOBIAN or len(results) == 1
     if not paired or not results or any(g.op is None for g in results):
         raise FileError(f"the gradients of {', '.join(desc.targets)} do not fit their inputs")
-    return GradientRequest(targets, seeds, inputs, results, stopped)
+    return request
 
 
 def _objective(desc: pb.ObjectiveDesc, block: Block) -> Objective:

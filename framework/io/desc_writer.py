@@ -119,7 +119,7 @@ class _Writer:
         return desc
 
     def op(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
-        key = type(op), id(op.role), op.name_scope, id(op.location)
+        key = type(op), id(op.role), op.name_scope, id(op.location), op.recomputed_in
         if op.attribute_names:
             key += tuple([_identity(getattr(op, name)) for name in op.attribute_names])
         if (alike := self.ops.get(key)) is None:
@@ -132,6 +132,7 @@ class _Writer:
     def op_alone(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
         desc.type, desc.name_scope = op.type, op.name_scope
         desc.role = pb.OpDesc.Role.Value(op.role.name)
+        desc.recomputed_in.extend(op.recomputed_in)
         _note_location(desc, op.location)
         try:
             for name, value in op.attributes.items():
@@ -143,6 +144,7 @@ class _Writer:
 
     def request(self, request: GradientRequest, block: Block) -> pb.GradientRequestDesc:
         return pb.GradientRequestDesc(
+            kind=pb.GradientRequestDesc.Kind.Value(request.kind.name),
             targets=_names(request.targets),
             seeds=_names(request.seeds),
             inputs=_names(request.inputs),

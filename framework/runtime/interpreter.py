@@ -31,10 +31,12 @@ class Run:
     writes: dict[Variable, Array] = field(default_factory=dict)  # applied once all has run
     place: Place = field(default_factory=CPUPlace)
     xp: ArrayModule = np
+    first_trip: int = 0  # the index from which a loop counts its trips, for their draws
 
     def iteration(self, index: int) -> Run:
         """The run as the body of a loop sees it. The dims that a trip binds stay its own."""
-        return replace(self, key=mix(self.key, index), sizes=dict(self.sizes))
+        key = mix(self.key, self.first_trip + index)
+        return replace(self, key=key, sizes=dict(self.sizes), first_trip=0)
 
     def exchange(self, op: OperatorWithKernel, x: Array, out: Array) -> None:
         """Run a collective. The runs that an executor makes can reach other ranks."""

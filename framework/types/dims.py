@@ -370,6 +370,11 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return result
 
 
+def estimate(size: Size) -> int:
+    """A number to compare sizes by while a program is built. It takes each named dim for 64."""
+    return abs(evaluate(size, dict.fromkeys(symbols_of([size]), 64)))
+
+
 def evaluate_shape(shape: Iterable[Size], values: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(evaluate(size, values) for size in shape)
 

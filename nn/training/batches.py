@@ -15,6 +15,7 @@ from ...framework.errors import ArgumentError, Error, FeedError
 from ...framework.runtime.job import current_job
 from ...framework.runtime.random import mix
 from ...framework.runtime.scope import given_array
+from ...framework.types.dims import symbols_of
 from ...framework.types.dtypes import Array, cast_without_loss
 from ..arguments import count
 
@@ -51,8 +52,9 @@ def share_of(feed: Mapping[Any, Any], axes: Mapping[str, int]) -> Mapping[Any, A
 class Batches:
     """Arrays with a row for each example. Only a batch's rows are read, so a memory map streams.
 
-    An input that is one number, or has just the fixed first dim that it was fed, goes to each step
-    whole.
+    An input goes to each step whole if it is one number, if it has just the fixed first dim that it
+    was fed, or if it has fewer rows than another that the program does not pair it with. Without
+    any rows, an epoch is one step.
     """
 
     def __init__(
@@ -64,13 +66,14 @@ class Batches:
     ) -> None:
         found = _by_input(program, arrays)
         cut = {x: a for x, a in found.items() if x.ndim and x.shape[0] != len(a)}
-        self._cut = cut or {x: a for x, a in found.items() if x.ndim}
+        cut = cut or {x: a for x, a in found.items() if x.ndim}
+        self.rows = max(map(len, cut.values()), default=1)
+        self._cut = {x: a for x, a in cut.items() if len(a) == self.rows}
         self._whole = {x.name: a for x, a in found.items() if x not in self._cut}
-        lengths = {len(array) for array in self._cut.values()}
-        if len(lengths) > 1:
-            listed = ", ".join(f"{x.name} has {len(a):,}" for x, a in self._cut.items())
-            raise FeedError(f"the inputs must have equally many rows, but {listed}")
-        self.rows = max(lengths, default=0)
+        for x in (x for x in cut if x not in self._cut and x.shape[0] != len(cut[x])):
+            if isinstance(x.shape[0], int) or any(_are_paired(x, y) for y in self._cut):
+                listed = ", ".join(f"{y.name} has {len(cut[y]):,}" for y in cut if y is x or y in self._cut)
+                raise FeedError(f"the inputs must have equally many rows, but {listed}")
         if not self.rows:
             raise FeedError("the data has no rows")
         self.size = self._size(batch_size, drop_last)
@@ -92,7 +95,7 @@ class Batches:
                         f"{self.rows:,} in batches of {size}; declare its first dim by a name, "
                         f"or use whole batches of {fixed} (drop_last trains without a short one)"
                     )
-        return size or DEFAULT_BATCH_SIZE
+        return (size or DEFAULT_BATCH_SIZE) if self._cut else 1
 
     def check(self, plan: Plan, last_too: bool = True) -> None:
         """Refuse now what would fail at the end of an epoch, as batch norm does on one row."""
@@ -135,6 +138,14 @@ class Batches:
                 feed = Share(share_of(feed, late))
                 feed.rows = len(rows)
             yield feed
+
+
+def _are_paired(x: Variable, y: Variable) -> bool:
+    """Whether they share their first dim, or an op needs one to follow from the other."""
+    own, theirs = symbols_of(x.shape[:1]), symbols_of(y.shape[:1])
+    needs = (r for op in x.block.ops for r in op.requirements if r.relation == "==")
+    links = [own, *(r.symbols for r in needs if not own.isdisjoint(r.symbols))]
+    return any(not theirs.isdisjoint(link) for link in links)
 
 
 def _declared(x: Variable, batch: Array) -> Array:

@@ -20,7 +20,7 @@ from ...executor.distributed.parallel import row_axes
 from ...executor.distributed.ranks import ranks
 from ...executor.executor import Executor
 from ...framework import Block, OperatorWithKernel, Parameter, Program, Variable
-from ...framework.block import Objective
+from ...framework.block import Derivative, Objective
 from ...framework.context import name_scope
 from ...framework.declare import data
 from ...framework.errors import GradientError, Location, ProgramError, RunError
@@ -51,7 +51,7 @@ def objectives_of(program: Program) -> list[Objective]:
     if program.objectives:
         return program.objectives
     block, found = program.global_block(), []
-    for request in block.requests:
+    for request in (x for x in block.requests if x.kind is Derivative.GRAD):
         pairs = zip(request.inputs, request.results, strict=True)
         applied = tuple((x, g) for x, g in pairs if isinstance(x, Parameter) and x in block.writes)
         if applied and len(request.targets) == 1:

@@ -126,7 +126,7 @@ class Trainer(metaclass=Checked):
 
     def fit(
         self,
-        data: Data,
+        data: Data | None = None,
         batch_size: int | None = None,
         epochs: int | None = None,
         *,
@@ -140,8 +140,8 @@ class Trainer(metaclass=Checked):
         """Train for `epochs` (one by default) or `steps` more, and give each epoch's means.
 
         `data` maps inputs to arrays, which are cut into batches (of 32 by default), or is an
-        iterable of feeds. If the file `resume` exists, the fit carries on from that checkpoint
-        to the end that it would have had without it.
+        iterable of feeds. A program without inputs needs none. If the file `resume` exists, the
+        fit carries on from that checkpoint to the end that it would have had without it.
         """
         if epochs is not None and steps is not None:
             raise ArgumentError("give epochs or steps, not both")
@@ -150,7 +150,7 @@ class Trainer(metaclass=Checked):
         key = self.program.seed if seed is None else as_int(seed, "the seed")
         with self._together():
             self._refresh()
-            source = self._source(data, batch_size, drop_last, epochs)
+            source = self._source({} if data is None else data, batch_size, drop_last, epochs)
             length = source.count if isinstance(source, Batches) else _length(source)
             total = steps if epochs is None else None if length is None else epochs * length
             what = f"a fit of {total} steps on {source if isinstance(source, Batches) else 'feeds'}"

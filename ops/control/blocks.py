@@ -67,9 +67,9 @@ class ControlFlowOp(OperatorWithKernel):
         return TensorType(require_same_shape(self, first.shape, second.shape, what), first.dtype)
 
 
-def inside(run: Run) -> Run:
+def inside(run: Run, first_trip: int = 0) -> Run:
     """The run as a block sees it: the dims that the block binds stay its own."""
-    return replace(run, sizes=dict(run.sizes))
+    return replace(run, sizes=dict(run.sizes), first_trip=first_trip)
 
 
 def call_back(function: Callable[..., Any], arguments: Sequence[Any], usage: str) -> Any:

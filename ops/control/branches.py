@@ -10,6 +10,7 @@ from ...framework import Block, OperatorWithKernel, Variable, op_function, regis
 from ...framework.backward import differentiate_block
 from ...framework.context import building_with
 from ...framework.errors import ProgramError
+from ...framework.forward import Tangents
 from ...framework.liveness import needed_ops
 from ...framework.lowering import Builder, Value
 from ...framework.runtime.interpreter import Run
@@ -30,6 +31,7 @@ from .blocks import (
     share_captures,
     trace_tree,
 )
+from .tangents import pushed_by, with_tangents
 from .trees import layout, leaves, tree_like
 
 _COMPARISONS = {"==": "equal", "<=": "less_equal"}
@@ -97,6 +99,11 @@ class Cond(ControlFlowOp):
             drop_unused(block)
         results = dict(zip(reached, _choose(predicate, if_true, if_false), strict=True))
         return [None, *map(results.get, range(len(captured)))]
+
+    def push_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+        takes = [t is not None for t in tangents]
+        op = self.with_blocks(lambda branch: with_tangents(branch, takes[1:], wanted))
+        return pushed_by(op, tangents, takes, wanted)
 
     def lower(self, b: Builder, predicate: Value, *captured: Value) -> tuple[Value, ...]:
         if_true, if_false = (

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from ...framework import Block, Variable
 from ...framework.backward import backpropagate
 from ...framework.block import trace
-from ...framework.context import current_block
+from ...framework.context import OF_GRADIENT, current_block
 from ...framework.rewrite import replay_ops
 from ...framework.types.dtypes import is_float
 from ..tensor.creation import zeros
@@ -25,7 +25,7 @@ from .loop_totals import Totals
 from .residuals import Trip, decomposed, described, is_cheap
 
 if TYPE_CHECKING:
-    from .loops import Scan
+    from .loops import LoopOp, Scan
 
 
 @dataclass(frozen=True)
@@ -43,10 +43,11 @@ def scan_gradients(
     loop: Scan, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
 ) -> list[Variable | None]:
     """A gradient for each input of `loop` that is `wanted` and reached."""
-    joint = _differentiate_step(loop, cotangents, _active_inputs(loop, wanted))
+    joint = _differentiate_step(loop, cotangents, active_inputs(loop, wanted))
     _, sequences, captured = loop.parts(range(len(loop.inputs)))
     trip = Trip(joint.block, [joint.inputs[i] for i in captured], [*joint.cotangents.values()])
-    totals = Totals(trip, [joint.gradients[i] for i in captured if i in joint.gradients])
+    summed = [joint.gradients[i] for i in captured if i in joint.gradients]
+    totals = Totals(trip, summed, may_stack=loop.span == 0)
 
     # Both map a variable of one trip to one around the loop: `outside` to a value that is the same
     # on every trip, and `stacks` to the values of all trips along a new first axis.
@@ -64,7 +65,10 @@ def scan_gradients(
     forward = [x for x in to_stack if x not in trip.backward]
     ys = [x for x in to_stack if x in trip.backward]
     results = [*(joint.gradients[i] for i in carries), *totals.accumulated, *ys]
-    forward += trip.residuals(results, {*stacks, *forward})
+    if loop.span == 0:
+        forward += trip.residuals(results, {*stacks, *forward})
+    else:  # A chunk of steps is taken again from its first carries.
+        forward += [x for x in joint.inputs[: loop.carries] if x not in set(forward)]
     stacks.update(zip(forward, _forward_scan(loop, joint, forward), strict=True))
 
     first = {joint.cotangents[i]: cotangents[i] for i in carries}
@@ -79,7 +83,7 @@ def scan_gradients(
     return [found.get(i) if want else None for i, want in enumerate(wanted)]
 
 
-def _active_inputs(loop: Scan, wanted: Sequence[bool]) -> list[bool]:
+def active_inputs(loop: LoopOp, wanted: Sequence[bool]) -> list[bool]:
     """The inputs of the step that change with the `wanted` ones, on some trip."""
     step = loop.step
     active = {x for x, want in zip(step.inputs, wanted, strict=True) if want}
@@ -184,10 +188,8 @@ def _backward_scan(
     offered = dict(zip(block.inputs[len(carried) :], stacks.values(), strict=False))
     remove_inputs(block, offered.keys() - read_in(block))
     xs = [offered[x] for x in block.inputs if x in offered]
-    return type(loop)(
-        step=block,
-        carries=len(carried),
-        sequences=len(xs),
-        length=loop.length,
-        reverse=not loop.reverse,
+    for op in block.ops:  # These are the repeats that `recompute` asked for.
+        op.recomputed_in = (OF_GRADIENT,) * bool(op.recomputed_in)
+    return loop.with_attributes(
+        step=block, carries=len(carried), sequences=len(xs), reverse=not loop.reverse
     )(*start, *xs, *block.captures)

@@ -7,7 +7,6 @@ on such a sum moves out of the loop with it.
 
 from __future__ import annotations
 
-import string
 from collections.abc import Mapping, Sequence
 
 from ...framework import OperatorWithKernel, Variable
@@ -28,12 +27,12 @@ class Totals:
     The loop must stack the `stacked` values, and add up the `accumulated` ones in carries.
     """
 
-    def __init__(self, trip: Trip, values: Sequence[Variable]) -> None:
+    def __init__(self, trip: Trip, values: Sequence[Variable], may_stack: bool = True) -> None:
         self.trip = trip
         # For each value whose op runs after the loop: the positions of the inputs that it takes
         # summed, and those that it takes stacked. Any other input is the same on every trip.
         self.after: dict[Variable, tuple[Sequence[int], Sequence[int]]] = {}
-        for op in trip.ops:
+        for op in trip.ops if may_stack else ():
             if all(map(trip.can_stack, (*op.inputs, *op.outputs))) and (form := self._form(op)):
                 self.after[op.outputs[0]] = form
         summed, stacked = dict.fromkeys(values), {}
@@ -93,8 +92,7 @@ class Totals:
 def _over_trips(op: OperatorWithKernel, inputs: Sequence[Variable]) -> Variable:
     """`op` on inputs that have the trips as one more axis, summed over that axis too."""
     if isinstance(op, Contract):
-        first, second, result = op.labels
-        trip = next(label for label in string.ascii_letters if label not in op.equation)
+        (first, second, result), trip = op.labels, op.spare_label
         return contract(f"{trip}{first},{trip}{second}->{result}", *inputs)
     if isinstance(op, Scatter):
         base, index, updates = inputs

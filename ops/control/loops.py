@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from ...framework import Block, State, Variable, op_function, register
 from ...framework.context import (
@@ -13,9 +13,9 @@ from ...framework.context import (
     dtype_or_default,
 )
 from ...framework.errors import ArgumentError, ProgramError, ShapeError
+from ...framework.forward import Tangents
 from ...framework.lowering import Builder, Index, Value
 from ...framework.runtime.interpreter import Run
-from ...framework.types import dims
 from ...framework.types.dims import Size, evaluate_shape, symbols_of
 from ...framework.types.dtypes import FLOAT64, INT64, Array, result_dtype
 from ...framework.types.shapes import SizeLike, TensorType, as_int, as_size
@@ -31,13 +31,16 @@ from .blocks import (
     as_type,
     bound_in,
     call_back,
+    inside,
     read_in,
     remove_inputs,
     set_outputs,
     share_captures,
     trace_tree,
 )
-from .loop_gradient import scan_gradients
+from .loop_gradient import active_inputs, scan_gradients
+from .recompute import in_chunks
+from .tangents import pushed_by, with_tangents
 from .trees import layout, leaves, tree_like
 
 T = TypeVar("T")
@@ -48,6 +51,16 @@ class LoopOp(ControlFlowOp):
 
     step: Block
     carries: int
+
+    def tangent_step(
+        self, tangents: Tangents, wanted: Sequence[bool]
+    ) -> tuple[Self, list[bool], list[bool]]:
+        """The loop with tangents in its step, and which inputs and outputs have one."""
+        takes = active_inputs(self, [t is not None for t in tangents])
+        gives = [*takes[: self.carries], *wanted[self.carries :]]
+        step = with_tangents(self.step, takes, gives[: len(self.step.outputs)])
+        carries = self.carries + sum(takes[: self.carries])
+        return self.with_attributes(step=step, carries=carries), takes, gives
 
     def check_step(self, types: Sequence[TensorType]) -> list[TensorType]:
         """The types of the carries, once `step` is known to take `types` and to keep those."""
@@ -70,12 +83,17 @@ class Scan(LoopOp):
 
     Its inputs are the first carries, `sequences` tensors of which each trip sees one slice, and the
     captured variables. It gives the last carries, then the other outputs stacked by position.
+
+    A trip's draws are keyed on `start` plus its position. With a `span`, each trip stands for so
+    many steps, which a scan inside it takes and draws for, and which the gradient takes again.
     """
 
     type = "scan"
     length: Size
     sequences: int = 0
     reverse: bool = False
+    start: Size = 0
+    span: Size = 0
 
     def parts(self, values: Sequence[T]) -> tuple[Sequence[T], Sequence[T], Sequence[T]]:
         """One value for each input, split into carries, sequences and captures."""
@@ -102,10 +120,12 @@ class Scan(LoopOp):
             run.xp.empty(evaluate_shape(y.shape, run.sizes), y.dtype)
             for y in self.outputs[self.carries :]
         ]
-        positions = range(dims.evaluate(self.length, run.sizes))
+        length, start, span = evaluate_shape((self.length, self.start, self.span), run.sizes)
+        positions = range(length)
         for position in reversed(positions) if self.reverse else positions:
             slices = [x[position, ...] for x in xs]
-            results = run.iteration(position).call(self.step, [*carries, *slices, *captured])
+            trip = inside(run, position * span) if span else run.iteration(start + position)
+            results = trip.call(self.step, [*carries, *slices, *captured])
             carries = results[: self.carries]
             for y, result in zip(ys, results[self.carries :], strict=True):
                 y[position] = result
@@ -115,6 +135,11 @@ class Scan(LoopOp):
         self, cotangents: Sequence[Variable | None], wanted: Sequence[bool]
     ) -> Sequence[Variable | None]:
         return scan_gradients(self, cotangents, wanted)
+
+    def push_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+        loop, takes, gives = self.tangent_step(tangents, wanted)
+        loop.sequences += sum(self.parts(takes)[1])
+        return pushed_by(loop, tangents, takes, gives)
 
     def lower(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:
         first, xs, captured = self.parts(inputs)
@@ -126,7 +151,7 @@ class Scan(LoopOp):
             results = b.call(self.step, [*carries, *map(sliced, xs), *captured])
             return results[: self.carries], results[self.carries :]
 
-        last, ys, _ = b.loop(first, trip, self.length, self.reverse)
+        last, ys, _ = b.loop(first, trip, self.length, self.reverse, self.start, self.span)
         return (*last, *ys)
 
 
@@ -166,6 +191,11 @@ class WhileLoop(LoopOp):
         again = Scan(step=self.step, carries=self.carries, length=trips)
         again.inputs = self.inputs
         return again.backward(cotangents[:-1], wanted)
+
+    def push_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> Tangents:
+        loop, takes, gives = self.tangent_step(tangents, wanted)
+        loop.condition = with_tangents(self.condition, takes, [False])
+        return pushed_by(loop, tangents, takes, gives)
 
     def lower(self, b: Builder, *inputs: Value) -> tuple[Value, ...]:
         captured = inputs[self.carries :]
@@ -302,11 +332,13 @@ def scan(
     xs: Any = None,
     length: SizeLike | None = None,
     reverse: bool = False,
+    recompute: bool = False,
 ) -> tuple[Any, Any]:
     """Call `step(carry, x) -> (carry, y)` on each slice of `xs`, and give `(carry, ys)`.
 
     Each of `init`, `xs` and `y` is a variable, None, or tuples, lists or dicts of those. Without
     `xs`, give `length`. With `reverse` the last slice comes first; `ys` keeps the order of `xs`.
+    With `recompute` the gradient keeps about the square root of the steps, and repeats the others.
     """
     if not callable(step):
         raise ArgumentError(f"the step of scan must be a function, not {step!r}")
@@ -331,6 +363,9 @@ def scan(
         length=sequences[0].shape[0] if length is None else as_size(length),
         reverse=bool(reverse),
     )(*carries.values, *sequences, *block.captures)
+    if recompute and outputs and (loop := outputs[0].op):
+        current_block().remove([loop])
+        outputs = in_chunks(loop, loop.inputs)
     return tree_like(init, carries.finished(outputs)), tree_like(y, outputs[len(carries.values) :])
 
 

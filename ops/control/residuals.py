@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 
 from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ...framework.composite import is_transparent
 from ...framework.rewrite import replay
 from ...framework.types import dims
 from ...framework.types.dtypes import is_float
 from ...framework.types.shapes import TensorType
 from ..tensor.creation import StopGradient, stop_gradient
 from .blocks import ControlFlowOp
-
-_TYPICAL_SIZE = 64  # stands for a named dim when the sizes of values are compared
 
 
 def decomposed(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
@@ -30,10 +29,9 @@ def decomposed(block: Block, inputs: Sequence[Variable]) -> list[Variable]:
         return [stop_gradient(x) if old.stop_gradient > x.stop_gradient else x for old, x in pairs]
 
     def rule(op: OperatorWithKernel, inputs: list[Variable]) -> list[Variable] | None:
-        if isinstance(op, CompositeOp) and not hasattr(op, "grad"):
-            if type(op).backward is CompositeOp.backward:
-                return stopped_like(op.outputs, decomposed(op.body, inputs))
-        elif op.changes_nothing() and not isinstance(op, StopGradient):
+        if is_transparent(op):
+            return stopped_like(op.outputs, decomposed(op.body, inputs))
+        if op.changes_nothing() and not isinstance(op, StopGradient):
             return stopped_like(op.outputs, inputs)
         return None
 
@@ -109,7 +107,7 @@ class Trip:
         for number, x in enumerate(values):  # An edge without a capacity cannot be cut.
             cost = {"capacity": _bytes(x)} if self.can_stack(x) else {}
             graph.add_edge(("made", number), ("kept", number), **cost)
-            if x.op is None or (cost and not is_cheap(x.op)):
+            if x.op is None or (cost and not (x.op.recomputed_in or is_cheap(x.op))):
                 graph.add_edge("costly", ("made", number))
                 continue
             for source in filter(is_candidate, self.sources(x.op)):
@@ -130,6 +128,4 @@ class Trip:
 
 def _bytes(x: Variable) -> int:
     """About the size of `x`, plus one, so that of two equal cuts that of fewer values wins."""
-    count = dims.product(x.shape)
-    typical = dict.fromkeys(dims.symbols_of([count]), _TYPICAL_SIZE)
-    return abs(dims.evaluate(count, typical)) * x.dtype.itemsize + 1
+    return dims.estimate(dims.product(x.shape)) * x.dtype.itemsize + 1

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 import string
+from collections.abc import Sequence
 
 from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ShapeError
 from ...framework.labels import AxisLabels
 from ...framework.lowering import Builder, Value
+from ...framework.rewrite import rebuild_op
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import (
     FLOAT64,
@@ -20,6 +22,7 @@ from ...framework.types.dtypes import (
     is_integer,
 )
 from ...framework.types.shapes import TensorType
+from ..families import has_rows
 from ..operands import Operand, promoted, require_dtype
 from ..tensor.creation import cast
 from ..tensor.views import reshape, stretched
@@ -40,6 +43,10 @@ class Contract(OperatorWithKernel):
         operands, _, result = self.equation.partition("->")
         first, _, second = operands.partition(",")
         return first, second, result
+
+    @property
+    def spare_label(self) -> str:
+        return next(label for label in string.ascii_letters if label not in self.equation)
 
     def axis_labels(self) -> AxisLabels:
         return AxisLabels(self.labels[:2], self.labels[2], "add")
@@ -85,6 +92,12 @@ class Contract(OperatorWithKernel):
         g = cast(g, x.dtype)
         for_x, for_y = f"{result},{second}->{first}", f"{first},{result}->{second}"
         return contract(for_x, g, y), contract(for_y, x, g)
+
+    def with_rows(self, rows: Size, x: Variable, y: Variable) -> Sequence[Variable]:
+        row = self.spare_label
+        first, second = (row * has_rows(*pair) for pair in zip((x, y), self.inputs, strict=True))
+        equation = "{3}{0},{4}{1}->{5}{2}".format(*self.labels, first, second, row)
+        return rebuild_op(self, [x, y], equation=equation)
 
     def lower(self, b: Builder, x: Value, y: Value) -> Value:
         (out,) = self.outputs

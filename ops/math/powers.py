@@ -11,6 +11,7 @@ import numpy as np
 
 from ...framework import CompositeOp, Gradients, Variable, register
 from ...framework.errors import ArgumentError
+from ...framework.registry import op_function_named
 from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, is_float
 from ..operands import Operand, as_float, common_dtype, promoted, require_dtype
 from ..tensor.creation import cast, constant, ones_like, zeros_like
@@ -206,7 +207,8 @@ class LogAddExp(CompositeOp):
         return where(isinf(x) & (x == y), x, maximum(x, y) + log1p(exp(-abs(x - y))))
 
     def grad(self, g: Variable, out: Variable, x: Variable, y: Variable) -> Gradients:
-        return g / (1 + exp(y - x)), g / (1 + exp(x - y))
+        sigmoid = op_function_named("sigmoid")
+        return g * sigmoid(x - y), g * sigmoid(y - x)
 
 
 @math_function

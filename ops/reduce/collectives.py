@@ -11,6 +11,7 @@ import numpy as np
 
 from ...framework import Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ArgumentError, DTypeError, ShapeError
+from ...framework.rewrite import rebuild_op
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.job import current_job
 from ...framework.types import dims
@@ -32,6 +33,10 @@ class Collective(OperatorWithKernel):
         out = np.empty(evaluate_shape(self.outputs[0].shape, run.sizes), arrays[0].dtype)
         run.exchange(self, np.asarray(arrays[0], order="C"), out)
         return [out]
+
+    def with_rows(self, rows: Size, x: Variable) -> Sequence[Variable]:
+        """The rows go last, since some collectives work along the first axis."""
+        return [movedim(rebuild_op(self, [movedim(x, 0, -1)])[0], -1, 0)]
 
     def summed(self, x: Variable) -> None:
         if require_dtype(self.type, "if", x).itemsize < 4:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from typing import ClassVar
 
-from ...framework import Gradients, Variable, op_function, register
+from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.lowering import Builder, Combiner, Value
 from ...framework.types.dims import product
 from ...framework.types.dtypes import FLOAT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axis
 from ..control.loops import scan
 from ..families import AxisOp
-from ..operands import Operand, require_dtype
+from ..math.powers import logaddexp
+from ..operands import Operand, as_float, require_dtype
 from ..tensor.axes import axis_of, flip, movedim, unsqueeze
-from ..tensor.creation import zeros
+from ..tensor.creation import cast, full, identity, zeros
 from ..tensor.views import pad_axis, reshape, slice_axis
 from .reduction import ReduceOp, accumulable
 
@@ -81,6 +83,32 @@ class Cumprod(CumulativeOp):
 def cumprod(x: Operand, axis: int, dtype: DTypeLike | None = None) -> Variable:
     """The running product along `axis`. Integers and bools give int64."""
     return _cumulated(Cumprod, accumulable(x, dtype), axis)
+
+
+@register
+class Logcumsumexp(CompositeOp):
+    """The logarithm of the running sum of exponentials."""
+
+    type = "special_logcumsumexp"
+    axis: int
+
+    def decompose(self, x: Variable) -> Variable:
+        def step(total: Variable, row: Variable) -> tuple[Variable, Variable]:
+            total = logaddexp(total, row)
+            return total, total
+
+        axis, dtype = axis_of(x, self.axis), require_dtype("logcumsumexp", "f", x)
+        if not x.ndim:
+            return identity(x)
+        rows = cast(movedim(x, axis, 0), FLOAT64)
+        _, totals = scan(step, full(rows.shape[1:], -math.inf, FLOAT64), rows)
+        return cast(movedim(totals, 0, axis), dtype)
+
+
+@op_function
+def logcumsumexp(x: Operand, axis: int) -> Variable:
+    """`log(cumsum(exp(x), axis))`, without overflow."""
+    return Logcumsumexp(axis=axis)(as_float(x))
 
 
 def _shifted(products: Variable, axis: int) -> Variable:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
@@ -11,6 +12,7 @@ from ...framework.lowering import Builder, Combiner, Indices, Scalar, Value, neu
 from ...framework.types.dims import Shape, Size, product
 from ...framework.types.dtypes import FLOAT64, INT64, Array, ArrayModule, DTypeLike, is_float
 from ...framework.types.shapes import Axes, TensorType, as_axes
+from ..families import on_all_rows
 from ..operands import Operand, as_variable, require_dtype
 from ..tensor.creation import cast
 from ..tensor.views import expand, reshape
@@ -74,6 +76,9 @@ class ReduceOp(AxesOp):
         shape = tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes)
         dtype = require_dtype(self.type, self.kinds, x)
         return TensorType(kept_shape(x.shape, self.axes) if self.keepdims else shape, dtype)
+
+    def with_rows(self, rows: Size, x: Variable) -> Sequence[Variable]:
+        return on_all_rows(self, rows, [x], axes=tuple(axis + 1 for axis in self.axes))
 
     def lower(self, b: Builder, x: Value) -> Value:
         kept = [axis for axis in range(len(x.shape)) if self.keepdims or axis not in self.axes]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 from ...framework import CompositeOp, Gradients, OperatorWithKernel, Variable, op_function, register
 from ...framework.errors import ArgumentError, DTypeError, RunError, ShapeError
 from ...framework.labels import AxisLabels, Labels
 from ...framework.lowering import Builder, Combiner, Indices, Value, neutral
+from ...framework.rewrite import rebuild_op
 from ...framework.types import dims
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import INT64, Array, ArrayModule, Number, is_float
 from ...framework.types.shapes import TensorType, as_axis, replaced
+from ..families import has_rows, on_all_rows, with_rows
 from ..math.elementwise import where
 from ..operands import Operand, as_indices, as_variable, require_dtype
 from .creation import cast, full, iota, zeros, zeros_like
-from .views import expand, reshape, slice_axis
+from .views import expand, reshape, slice_axis, transpose
 
 Mode = Literal["replace", "add", "multiply", "maximum", "minimum"]
 _REDUCTIONS: dict[str, Combiner] = {
@@ -44,6 +47,26 @@ class IndexedOp(OperatorWithKernel):
         own = [("index", axis) for axis in range(self.inputs[1].ndim if self.whole else 1)]
         picked = replaced(table, self.axis, *own)
         return table, own if self.whole else picked, picked
+
+    def with_rows(
+        self, rows: Size, x: Variable, index: Variable, *updates: Variable
+    ) -> Sequence[Variable]:
+        axis, (table, own, *_) = self.axis, self.inputs
+        if not self.whole:
+            return on_all_rows(self, rows, [x, index, *updates], axis=axis + 1)
+        if not (updates or has_rows(x, table)):
+            (found,) = rebuild_op(self, [x, index])
+            return [transpose(found, [axis, *(at for at in range(found.ndim) if at != axis)])]
+        x, terms = with_rows(x, table, rows), [with_rows(y, self.inputs[2], rows) for y in updates]
+        if not has_rows(index, own):
+            return rebuild_op(self, [x, index, *terms], axis=axis + 1)
+        # Each row picks slices of a tensor of its own, which takes an index for each element.
+        count = dims.product(own.shape)
+        shape = (rows, *replaced(table.shape, axis, count))
+        index = expand(reshape(index, (rows, *replaced([1] * table.ndim, axis, count))), shape)
+        inputs = [x, index, *(reshape(y, shape) for y in terms)]
+        (found,) = rebuild_op(self, inputs, axis=axis + 1, whole=False)
+        return [reshape(found, (rows, *self.outputs[0].shape))]
 
     def _selected_shape(self, x: Variable, index: Variable) -> tuple[Size, ...]:
         self.axis = as_axis(self.axis, x.ndim)

@@ -12,9 +12,10 @@ from ...framework.lowering import Builder, Index, Indices, Scalar, Value
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.random import mix, signed
 from ...framework.types import dtypes
-from ...framework.types.dims import Shape, evaluate_shape
+from ...framework.types.dims import Shape, Size, evaluate_shape
 from ...framework.types.dtypes import FLOAT32, INT32, Array, DType, DTypeLike
 from ...framework.types.shapes import ShapeLike, TensorType, as_shape
+from ..families import on_all_rows
 from .views import flat_index
 
 # The shifts and multipliers of a 32-bit mixer that Wellons' hash prospector found. It runs twice,
@@ -43,6 +44,9 @@ class Rand(OperatorWithKernel):
         if not dtypes.is_float(self.dtype):
             raise DTypeError(f"rand draws floats, not {self.dtype}; use randint")
         return TensorType(self.shape, self.dtype)
+
+    def with_rows(self, rows: Size) -> Sequence[Variable]:
+        return on_all_rows(self, rows, [], shape=(rows, *self.shape))
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
         result = run.xp.empty(evaluate_shape(self.shape, run.sizes), self.dtype)

@@ -15,7 +15,7 @@ from ...framework.types import dims
 from ...framework.types.dims import Dim, Shape, Size, format_shape, product
 from ...framework.types.dtypes import Array, ArrayModule, Number
 from ...framework.types.shapes import ShapeLike, TensorType, as_axes, as_axis, as_shape, replaced
-from ..families import AxisOp, ViewOp
+from ..families import AxisOp, ViewOp, on_all_rows, rows_before
 from ..operands import Operand, as_variable
 
 
@@ -61,6 +61,9 @@ class Reshape(ViewOp):
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return reshape(g, x.shape)
 
+    def with_rows(self, rows: Size, x: Variable) -> Sequence[Variable]:
+        return on_all_rows(self, rows, [x], shape=(rows, *self.shape))
+
     def lower(self, b: Builder, x: Value) -> Value:
         return reshaped(b, x, self.shape)
 
@@ -105,6 +108,9 @@ class Transpose(ViewOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return transpose(g, [self.perm.index(axis) for axis in range(x.ndim)])
+
+    def with_rows(self, rows: Size, x: Variable) -> Sequence[Variable]:
+        return on_all_rows(self, rows, [x], perm=(0, *(axis + 1 for axis in self.perm)))
 
     def lower(self, b: Builder, x: Value) -> Value:
         inverse = [self.perm.index(axis) for axis in range(len(self.perm))]
@@ -152,6 +158,9 @@ class Expand(ViewOp):
                 g = reshape(g, replaced(g.shape, axis, copies, size))
                 g = op_function_named("sum")(g, axis)
         return g
+
+    def with_rows(self, rows: Size, x: Variable) -> Sequence[Variable]:
+        return on_all_rows(self, rows, [rows_before(x, len(self.shape))], shape=(rows, *self.shape))
 
     def lower(self, b: Builder, x: Value) -> Value:
         extra = len(self.shape) - len(x.shape)

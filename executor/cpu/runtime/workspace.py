@@ -78,7 +78,7 @@ class Workspace(Execution):
             self.slots[self.assembly.slots[buffer]] = start + offset
         self._fill(layout.numbers)
         self.layout, self.sizes, self.bound = layout, dict(layout.sizes), []
-        self.arena_bytes = layout.arena_bytes
+        self.layout_bytes = layout.arena_bytes
 
     def _arena(self, name: str, size: int, other_bytes: int, what: str) -> Array:
         """The memory that it had, unless that is too small, or far too large."""
@@ -117,7 +117,7 @@ class Workspace(Execution):
         assembly, pool = self.assembly, pool_for(self.assembly.runtime, self._team)
         return assembly.runtime.drive(assembly.address, at, self.address, pool, single)
 
-    def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
+    def resize(self, name: str, needs: Mapping[Buffer, int]) -> int:
         assembly = self.assembly
         self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self.threads))
         shared = {buffer: size for buffer, size in needs.items() if buffer in assembly.lifetimes}
@@ -129,7 +129,7 @@ class Workspace(Execution):
                 arena[offsets[buffer] :][:size] if buffer in shared else allocate((size,), UINT8)
             )
             self.attach(buffer, memory.view(buffer.dtype))
-        self.arena_bytes = sum(map(len, self._arenas.values()))
+        return total
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:
         assert self.layout is not None

@@ -55,7 +55,7 @@ class DeviceExecution(Execution):
         super().__init__(workspace.assembly, checks)
         layout = workspace.layout
         self.sizes, self.own = dict(layout.sizes), own
-        self.arena_bytes = layout.total - layout.received
+        self.layout_bytes = layout.total - layout.received
         self._workspace, self._driver, self._known = workspace, workspace.driver, known
         self._assembly: Assembly = workspace.assembly
         placed = {buffer: self._driver.address(array) for buffer, array in own.items()}
@@ -146,7 +146,7 @@ class DeviceExecution(Execution):
 
     # Memory
 
-    def resize(self, name: str, needs: Mapping[Buffer, int]) -> None:
+    def resize(self, name: str, needs: Mapping[Buffer, int]) -> int:
         counts = {buffer: size // buffer.dtype.itemsize for buffer, size in needs.items()}
         arrays = {b: allocate(self._driver, (count,), b.dtype) for b, count in counts.items()}
         placed = {buffer: self._driver.address(array) for buffer, array in arrays.items()}
@@ -155,6 +155,7 @@ class DeviceExecution(Execution):
         del self._graphs[len(self.bound) :]
         key = (self._graphs[-1], name, self.sizes[name], *placed.values())
         self._graphs.append(self._known.get(key, lambda: Graphs(placed)))
+        return sum(size for buffer, size in needs.items() if buffer in self.schedule.lifetimes)
 
     def view(self, buffer: Buffer, shape: Shape) -> DeviceArray:
         sizes = dims.evaluate_shape(shape, self.sizes)
@@ -170,7 +171,7 @@ class DeviceExecution(Execution):
         self._driver.upload(self._addresses[buffer], np.asarray(array, order="C"))
 
     def apply(self, call: HostCall, key: int) -> None:
-        """A kernel that the user wrote for the GPU gets its arrays where they are."""
+        """A kernel that is meant for the GPU gets its arrays where they are."""
         if not has_gpu_kernel(call.op):
             return super().apply(call, key)
         inputs, outputs = ([self.view(*x) for x in side] for side in (call.inputs, call.outputs))

@@ -41,6 +41,7 @@ class Translator:
     key: Value  # of random draws
     refused: dict[str, OperatorWithKernel] = field(default_factory=dict)  # the first of each type
     in_rule: bool = False  # What a rule builds adds no conditions to those of the rule's op.
+    first_trip: Value | None = None  # from which a loop counts its trips, for their draws
 
     def call(self, block: Block, inputs: Sequence[Value], named: bool = False) -> list[Value]:
         """The block's outputs. With `named`, values take the names of its variables."""
@@ -105,9 +106,13 @@ class Translator:
 
     def _trip(self, op: OperatorWithKernel, graph: Graph, index: Value) -> Translator:
         """The translator for the trip of a loop that has this `index`."""
-        inner = replace(self, graph=graph)
+        inner = replace(self, graph=graph, first_trip=None)
         if not op.random:
             return inner
+        if isinstance(op, Scan) and op.span != 0:
+            return replace(inner, first_trip=graph.add("Mul", index, graph.scalar(op.span)))
+        if isinstance(op, Scan) and (self.first_trip or op.start != 0):
+            index = graph.add("Add", index, self.first_trip or graph.scalar(op.start))
         block = trace(lambda *x: [mixed(*x)], [("key", COUNT), ("index", COUNT)], OpIds())
         return replace(inner, key=inner.call(block, [self.key, index])[0])
 

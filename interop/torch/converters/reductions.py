@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +9,7 @@ from .... import ops
 from ....framework import Variable
 from ....framework.lowering import Combiner, neutral
 from ....framework.types.dims import Size
-from ....framework.types.dtypes import FLOAT64, INT64, DType
+from ....framework.types.dtypes import INT64, DType
 from ..table import convert_each, converts
 
 Axes = Sequence[int] | int | None
@@ -63,19 +62,6 @@ def _running_extreme(wins: Callable[..., Variable], combiner: Combiner) -> Calla
         return _picked(x, axis, ops.movedim(indices, 0, axis), keepdims=True)
 
     return convert
-
-
-@converts("logcumsumexp", "_logcumsumexp")
-def logcumsumexp(x: Variable, axis: int) -> Variable:
-    def step(total: Variable, row: Variable) -> tuple[Variable, Variable]:
-        total = ops.logaddexp(total, row)
-        return total, total
-
-    if not x.ndim:
-        return x
-    rows = ops.cast(ops.movedim(x, axis, 0), FLOAT64)
-    _, totals = ops.scan(step, ops.full(rows.shape[1:], -math.inf, FLOAT64), rows)
-    return ops.movedim(totals, 0, axis)
 
 
 def _spreads(function: Callable[..., Variable], name: str) -> dict[str, Callable[..., Any]]:

@@ -1,0 +1,88 @@
+"""Carries out `recompute`: drops what each of its calls has made for nothing but the gradient.
+
+Calls nest, so the outermost ones are treated first. The calls inside one then appear twice, in the
+original and in its repeat, and each of the two drops its own values in the next round.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ...framework.context import OF_GRADIENT, Role
+from ..ir.loops import Buffer, Control, Step
+from ..schedule.fusion import Unit, effects
+from .repeats import Repeats
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One of the nodes that were fused into a step, as the op whose result it stores."""
+
+    calls: tuple[Hashable, ...]  # those that are yet to be treated
+    is_gradient: bool
+    reads: Sequence[Buffer]
+    writes: Sequence[Buffer]
+
+    @property
+    def call(self) -> Hashable:
+        return self.calls[0] if self.calls else None
+
+    def within_call(self, copies: Mapping[Buffer, Buffer], is_repeat: bool) -> _Part:
+        """The part for the next round."""
+        reads, writes = ([copies.get(x, x) for x in side] for side in (self.reads, self.writes))
+        calls = tuple((self.call, is_repeat, x) for x in self.calls[1:])
+        return _Part(calls, self.is_gradient and not self.calls, reads, writes)
+
+
+def _parts(unit: Unit) -> list[_Part]:
+    found = []
+    for node in unit.nodes:
+        op = node.origins[-1] if node.origins else None
+        calls = op.recomputed_in if op and op.role is not Role.UPDATE else ()
+        own = tuple(itertools.takewhile(OF_GRADIENT.__ne__, calls))
+        found.append(_Part(own, bool(op and op.role is Role.BACKWARD), *effects(node)))
+    return found
+
+
+def as_asked(
+    steps: Sequence[Step], units: dict[Step, Unit], pinned: Collection[Buffer]
+) -> tuple[Step, ...]:
+    """The steps with their repeats. `units` has what each was made of, and gets the new ones."""
+    steps = [_inside(step, units, pinned) if isinstance(step, Control) else step for step in steps]
+    parts = [_parts(units[step]) for step in steps]
+    while any(part.calls for own in parts for part in own):
+        repeats = Repeats(steps, pinned)
+        turns = list(repeats.steps_for(_dropped(repeats, parts)))
+        units.update((step, units[steps[turn.step]]) for turn, _, step in turns)
+        steps = [step for _, _, step in turns]
+        parts = [
+            [part.within_call(copies, turn.step < turn.before) for part in parts[turn.step]]
+            for turn, copies, _ in turns
+        ]
+    return tuple(steps)
+
+
+def _inside(step: Control, units: dict[Step, Unit], pinned: Collection[Buffer]) -> Step:
+    """Of what a block writes, only what a call in it has made is dropped, and none of that leaves."""
+    first, second = (as_asked(part, units, pinned) for part in (step.first, step.second))
+    units[changed := replace(step, first=first, second=second)] = units[step]
+    return changed
+
+
+def _dropped(repeats: Repeats, parts: Sequence[Sequence[_Part]]) -> dict[Buffer, int]:
+    ends = {part.call: at for at, own in enumerate(parts) for part in own}
+    # A step may hold the end of one call and the start of the next. It counts to the first.
+    owners = [
+        min((x.call for x in own if x.calls), key=ends.__getitem__, default=None) for own in parts
+    ]
+    dropped = {}
+    for group in dict.fromkeys(repeats.groups.values()):
+        if (call := owners[group[-1]]) is not None:
+            dropped.update(dict.fromkeys(repeats.made_by(group), call))
+    for part in (part for own in parts for part in own):
+        for x in (*part.reads, *part.writes):
+            if part.call != dropped.get(x) and (part.calls or not part.is_gradient):
+                dropped.pop(x, None)  # Other code uses it, so it is a result of the call.
+    return {x: ends[call] for x, call in dropped.items()}

@@ -1,0 +1,132 @@
+"""`@og.function`: a Python function of arrays, traced into a program for each signature."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..framework import Program, State, Variable
+from ..framework.context import current_block
+from ..framework.declare import data
+from ..framework.errors import ArgumentError, ProgramError
+from ..framework.hints.calls import checked
+from ..framework.program import program_guard
+from ..framework.types.dtypes import FLOAT32, FLOAT64, Array, is_float
+from ..ops.control.trees import leaves, tree_like
+from ..ops.operands import as_variable
+from ..ops.tensor.creation import as_array
+from .executor import Executor
+
+
+class _Traced(Program):
+    """It may use the state of one other program, such as that of layers which were made outside."""
+
+    def _counterpart(self, x: Variable) -> Variable:
+        if not isinstance(x, State) or x.program is self:
+            return super()._counterpart(x)
+        if (found := self.global_block().counterpart(x)) is not None:
+            return found
+        if self.scope is not x.program.scope and self.states():
+            raise ProgramError(
+                f"a function keeps all its state in one program, but {x} is of another than "
+                f"{self.states()[0]}; make all its layers outside it, under one program_guard"
+            )
+        self.scope, found = x.program.scope, copy.copy(x.block.resolve(x))
+        found.block = self.global_block()
+        found.block.declare(found)
+        self.borrowed.add(found)
+        return found
+
+    @functools.cached_property
+    def borrowed(self) -> set[Variable]:
+        return set()
+
+
+class _Trace(NamedTuple):
+    program: _Traced
+    names: list[str]  # of its inputs
+    fetches: list[Variable]
+    results: Any  # what the function gave, for its structure
+
+
+def _parted(value: Any, arrays: list[Array | float]) -> Hashable:
+    """The signature of `value`. The arrays in it are added to `arrays`."""
+    if isinstance(value, dict):
+        return dict, *((key, _parted(item, arrays)) for key, item in value.items())
+    if isinstance(value, tuple | list) and not _is_array(value):
+        return type(value), *(_parted(item, arrays) for item in value)
+    if not _is_array(value):
+        return type(value), value
+    array = np.asarray(value)
+    arrays.append(value)
+    return type(value), array.shape, array.dtype
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, list):
+        return bool(value) and all(isinstance(x, int | float) for x in leaves(value))
+    return isinstance(value, float) or hasattr(value, "__array__")
+
+
+def _filled(value: Any, inputs: Iterator[Variable]) -> Any:
+    """`value`, with the next input in place of each array."""
+    if isinstance(value, dict):
+        return {key: _filled(item, inputs) for key, item in value.items()}
+    if isinstance(value, tuple | list) and not _is_array(value):
+        return getattr(value, "_make", type(value))([_filled(item, inputs) for item in value])
+    return next(inputs) if _is_array(value) else value
+
+
+def _trace(fn: Callable[..., Any], arguments: Any, arrays: list[Any], seed: int) -> _Trace:
+    """Python's floats, and those that the function makes, follow the widest that it is given."""
+    typed = [np.asarray(x).dtype for x in arrays if type(x) not in (float, list)]
+    floats = {dtype for dtype in typed if is_float(dtype)}
+    is_wide = FLOAT64 in floats or (not floats and len(typed) < len(arrays))
+    with program_guard(program := _Traced(seed, FLOAT64 if is_wide else FLOAT32)):
+        given = [as_array(x if type(x) in (float, list) else np.asarray(x)) for x in arrays]
+        inputs = [data(f"argument_{at}", x.shape, x.dtype) for at, x in enumerate(given)]
+        args, kwargs = _filled(arguments, iter(inputs))
+        results = fn(*args, **kwargs)
+        fetches = [program.var(as_variable(x)) for x in leaves(results)]
+    return _Trace(program, [x.name for x in inputs], fetches, results)
+
+
+@checked
+def function(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorator: `fn` gets variables, and its caller passes and gets arrays.
+
+    It is traced once for each signature: the shapes and dtypes of the arrays, and the values of
+    all other arguments. Floats and lists of numbers count as arrays; integers and strings do not.
+    """
+    if not callable(fn):
+        raise ArgumentError(f"function decorates a function, not {fn!r}")
+    traces, executor, seed = dict[Hashable, _Trace](), Executor(), current_block().program.seed
+    runs = 0  # All signatures share one count, so that no call repeats another's draws.
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal runs
+        try:
+            signature = _parted((args, kwargs), arrays := [])
+            trace = traces.get(signature)
+        except (TypeError, ProgramError) as error:
+            if any(isinstance(x, Variable) for x in leaves((args, kwargs))):
+                return fn(*args, **kwargs)  # It is part of a program that is being built.
+            raise ArgumentError(f"an argument is neither an array nor hashable: {error}") from None
+        if trace is None:
+            trace = _trace(fn, (args, kwargs), arrays, seed)
+            if traces and (own := set(trace.program.states()) - trace.program.borrowed):
+                raise ProgramError(
+                    f"the function makes {min(own, key=repr)} anew for these shapes, and would lose "
+                    "what it has learnt; make its layers outside it"
+                )
+            traces[signature] = trace
+        trace.program.runs, runs = runs, runs + 1
+        feed = dict(zip(trace.names, arrays, strict=True))
+        return tree_like(trace.results, executor.run(trace.program, feed, trace.fetches))
+
+    return call
