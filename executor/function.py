@@ -55,20 +55,21 @@ class _Trace(NamedTuple):
 
 def _parted(value: Any, arrays: list[Array | float]) -> Hashable:
     """The signature of `value`. The arrays in it are added to `arrays`."""
+    if (kind := type(value)) is np.ndarray or _is_array(value):
+        arrays.append(value)
+        array = np.asarray(value)
+        return kind, array.shape, array.dtype
+    if isinstance(value, tuple | list):
+        return kind, *[_parted(item, arrays) for item in value]
     if isinstance(value, dict):
-        return dict, *((key, _parted(item, arrays)) for key, item in value.items())
-    if isinstance(value, tuple | list) and not _is_array(value):
-        return type(value), *(_parted(item, arrays) for item in value)
-    if not _is_array(value):
-        return type(value), value
-    array = np.asarray(value)
-    arrays.append(value)
-    return type(value), array.shape, array.dtype
+        return dict, *[(key, _parted(item, arrays)) for key, item in value.items()]
+    return kind, value
 
 
 def _is_array(value: Any) -> bool:
     if isinstance(value, list):
-        return bool(value) and all(isinstance(x, int | float) for x in leaves(value))
+        rows = (x for x in value if not isinstance(x, int | float))
+        return bool(value) and all(type(x) is list and _is_array(x) for x in rows)
     return isinstance(value, float) or hasattr(value, "__array__")
 
 
@@ -111,7 +112,8 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal runs
         try:
-            signature = _parted((args, kwargs), arrays := [])
+            arrays: list[Any] = []
+            signature = _parted(args, arrays), _parted(kwargs, arrays) if kwargs else ()
             trace = traces.get(signature)
         except (TypeError, ProgramError) as error:
             if any(isinstance(x, Variable) for x in leaves((args, kwargs))):
@@ -127,6 +129,7 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
             traces[signature] = trace
         trace.program.runs, runs = runs, runs + 1
         feed = dict(zip(trace.names, arrays, strict=True))
-        return tree_like(trace.results, executor.run(trace.program, feed, trace.fetches))
+        found = executor.run(trace.program, feed, trace.fetches)
+        return found[0] if isinstance(trace.results, Variable) else tree_like(trace.results, found)
 
     return call

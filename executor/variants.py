@@ -58,7 +58,7 @@ class Variants(Plan):
         self._dims = self.symbols | symbols_of(size for x in self.inputs for size in x.shape)
         values = (*self.inputs, *self.states, *(x for op in self.ops for x in op.outputs))
         self._value_sizes = {product(shape) for shape in {x.shape for x in values}}
-        self.compiled = Recent[CompiledPlan](MOST_VARIANTS)
+        self.compiled = Recent["CompiledPlan"](MOST_VARIANTS)
         self._chosen: dict[tuple[Any, ...], Plan] = {}  # by the feed's keys and shapes
 
     def variant_for(self, feed: Mapping[Any, Any]) -> Plan:

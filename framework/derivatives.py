@@ -53,7 +53,7 @@ def jacobian(target: Variable | str, input: Variable | str) -> Variable:
     """The derivative of each element of `target` for each one of `input`.
 
     Its shape is `target.shape + input.shape`. It takes one batched pass: forward if the input has
-    no more elements than the target, and else backward.
+    fewer elements than the target, and else backward.
     """
     targets, inputs = _variables([target], "the target"), _variables([input], "the input")
     return derive(Derivative.JACOBIAN, targets, [None], inputs)[0]  # pyright: ignore[reportReturnType]
@@ -192,7 +192,7 @@ def _jacobian(
 ) -> Variable:
     """A pass gives one row or one column, so it is batched over the side with fewer elements."""
     build, rows, columns = op_function_named, product(target.shape), product(x.shape)
-    is_forward = rows != 1 and estimate(columns) <= estimate(rows)
+    is_forward = estimate(columns) < estimate(rows)
     walk, start, end = (push_forward, x, target) if is_forward else (backpropagate, target, x)
 
     def line(seed: Variable) -> Variable:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from ...framework import OperatorWithKernel, Variable
 from ...framework.rewrite import copy_op
-from ...framework.types.dims import Size, is_at_most
+from ...framework.types.dims import Size, estimate, is_at_most, product
 from ..linalg.contraction import Contract, contract
 from ..math.elementwise import where
 from ..reduce.reduction import Sum, sum
@@ -19,6 +19,8 @@ from ..tensor.creation import Full, constant
 from ..tensor.indexed import Scatter
 from ..tensor.views import Reshape, transpose
 from .residuals import Trip
+
+LARGEST_STACKED = 1 << 14  # in elements, of a value that is stacked only to be summed
 
 
 class Totals:
@@ -60,11 +62,16 @@ class Totals:
         if isinstance(op, Scatter) and op.whole and op.mode == "add":
             return (0,), (1, 2)
         if not saves:
-            return ((), (0,)) if isinstance(op, Sum) else None
+            return ((), (0,)) if isinstance(op, Sum) and self._may_stack(op.inputs[0]) else None
         for group in op.linear_inputs if len(op.outputs) == 1 and not op.can_fail else ():
             if all(is_fixed or at in group for at, is_fixed in enumerate(fixed)):
                 return group, ()
         return None
+
+    def _may_stack(self, x: Variable) -> bool:
+        """A small value costs less to store than to sum on each trip. A product stacks its own."""
+        operands = (y for op in self.trip.ops if isinstance(op, Contract) for y in op.inputs)
+        return estimate(product(x.shape)) <= LARGEST_STACKED or any(x is y for y in operands)
 
     def build(
         self,

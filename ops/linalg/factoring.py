@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from ...framework import Gradients, Variable, op_function, register
 from ...framework.errors import GradientError
 from ...framework.types import dims
@@ -20,7 +22,7 @@ from ..tensor.creation import zeros, zeros_like
 from ..tensor.joining import concat, split_axis
 from ..tensor.ranges import eye, tril
 from ..tensor.views import slice_axis
-from .lapack import MatrixOp, refuse_unless, sides, turned
+from .lapack import MatrixOp, each_matrix, refuse_unless, sides, turned
 from .solving import SolveTriangular
 
 Cotangents = Sequence[Variable | None]
@@ -68,7 +70,8 @@ class Cholesky(MatrixOp):
         return a.type
 
     def kernel(self, xp: ArrayModule, a: Array) -> Array:
-        factor = xp.linalg.cholesky(a)
+        is_large = xp is np and a.shape[-1] >= 32  # NumPy's loop over a batch suits small ones.
+        factor = each_matrix(xp, _by_lapack, a) if is_large else xp.linalg.cholesky(a)
         refuse_unless(factor.diagonal(0, -2, -1) > 0)
         return factor
 
@@ -76,6 +79,15 @@ class Cholesky(MatrixOp):
         """It is symmetric, as the matrix is taken to be."""
         undo = SolveTriangular(upper=False, transposed=True)
         return undo(out, turned(undo(out, _mirrored(turned(out) @ g) / 2)))
+
+
+def _by_lapack(a: Array) -> Array:
+    """LAPACK reads a matrix by columns, so its upper factor is our lower one."""
+    from scipy.linalg import get_lapack_funcs
+
+    factor, failed_at = get_lapack_funcs("potrf", [a])(a.T)  # pyright: ignore[reportCallIssue]
+    refuse_unless(np.equal(failed_at, 0))
+    return factor.T
 
 
 @op_function

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
@@ -17,12 +20,40 @@ from ...framework.types.dtypes import Array, ArrayModule
 from ..operands import require_dtype
 from ..tensor.axes import swapaxes
 
+NEVER_THREADED, LONG_CALL = 1 << 12, 1 << 30  # in multiplications for one matrix, roughly
+_limiting = threading.Lock()  # The number of threads is one setting for the whole process.
+os.register_at_fork(
+    before=_limiting.acquire, after_in_parent=_limiting.release, after_in_child=_limiting.release
+)
+
 
 def load_cupyx() -> Any:
     """What CuPy has beyond NumPy's names."""
     import cupyx.scipy.linalg  # pyright: ignore[reportMissingImports]
 
     return cupyx
+
+
+@functools.cache
+def _blas_pools() -> Any:
+    import scipy.linalg  # noqa: F401  It brings a pool of its own.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController().select(user_api="blas")
+
+
+@contextmanager
+def _on_host(arrays: Sequence[Array]) -> Iterator[None]:
+    """Keep the library to one thread, unless the call is long.
+
+    Its threads spin for some 20 ms after their work, and would halve the speed of our next kernels.
+    """
+    work = arrays[0].shape[-1] * arrays[0].shape[-2] * arrays[-1].shape[-1]
+    if not NEVER_THREADED < work <= LONG_CALL:
+        yield
+        return
+    with _limiting, _blas_pools().limit(limits=1):
+        yield
 
 
 class MatrixOp(OperatorWithKernel):
@@ -45,7 +76,7 @@ class MatrixOp(OperatorWithKernel):
         )
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
-        with nullcontext() if run.xp is np else load_cupyx().errstate(linalg="raise"):
+        with _on_host(arrays) if run.xp is np else load_cupyx().errstate(linalg="raise"):
             if (results := self._attempt(run, arrays)) is not None:
                 return results
             batch = np.ndindex(arrays[0].shape[:-2])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -111,9 +111,9 @@ class SolveTriangular(SolveOp):
 
     def _by_blas(self, a: Array, b: Array) -> Array:
         """BLAS reads a matrix by columns, so it solves the transposed system without a copy."""
-        from scipy.linalg import blas
+        from scipy.linalg import get_blas_funcs
 
-        trsm = blas.dtrsm if a.itemsize == 8 else blas.strsm  # pyright: ignore[reportAttributeAccessIssue]
+        trsm: Any = get_blas_funcs("trsm", [a])
         return trsm(1, a.T, b.T, 1, self.upper, self.transposed, self.unitriangular).T
 
     def grad(self, g: Variable, out: Variable, a: Variable, b: Variable) -> Gradients:
