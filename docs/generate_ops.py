@@ -15,8 +15,8 @@ INTRODUCTION = """\
 
 <!-- Generated from the registry by `python docs/generate_ops.py`. Edit the docstrings instead. -->
 
-Every function here is `og.NAME`. An operand is a variable, a Python number, an array or a named
-dim. Values, gradients and dtype promotion are PyTorch's, but for the
+Every function here is `og.NAME`, or `og.linalg.NAME`. An operand is a variable, a Python number, an
+array or a named dim. Values, gradients and dtype promotion are PyTorch's, but for the
 [listed differences](differences.md). The [op types](#op-types) at the end are what a printed or
 saved program holds.
 
@@ -32,10 +32,12 @@ TOPICS = {
     "Indexing": "indexing indexed",
     "Arithmetic": "arithmetic aligned powers rounding piecewise",
     "Exponentials and trigonometry": "exponential trigonometry",
+    "Special functions": "gamma normal bessel",
     "Comparisons and logic": "comparison elementwise logic",
     "Reductions": "reduction statistics quantiles cumulative",
     "Sorting, searching and counting": "ordering searching counting",
     "Matrix products": "contraction matrices einsum",
+    "Linear algebra, in og.linalg": "solving factoring functions",
     "Distances and directions": "distances",
     "Activations": "activations softmax",
     "Dense layers, attention and embeddings": "dense attention embeddings",
@@ -73,7 +75,7 @@ def call(function: Callable[..., object]) -> str:
 def functions() -> list[str]:
     """A section for each topic, with each function's other names beside it."""
     ours, names = set(registered_functions().values()), defaultdict(list)
-    for name, value in sorted(vars(og.ops).items()):
+    for name, value in sorted((vars(og.ops) | vars(og.linalg)).items()):
         if callable(value) and value in ours:
             names[value].append(name)
     topic_of = {file: topic for topic, files in TOPICS.items() for file in files.split()}
@@ -94,6 +96,7 @@ def op_row(name: str, op: type[og.OperatorWithKernel]) -> list[str]:
     traits = {
         "composite": composite,
         "primitive": not composite and hasattr(op, "lower"),
+        "library call": op.calls_library,
         "own gradient": composite and hasattr(op, "grad"),
         "random": op.random is True,
         "writes state": op.writes_state is True,

@@ -102,8 +102,8 @@ class Execution(ABC):
         self._late_bytes[name] = self.resize(name, bytes_of(schedule.late_buffers[name], sizes))
         if (limit := schedule.program.memory_limit) is not None and self.arena_bytes > limit:
             raise DeviceError(
-                f"this run needs {self.arena_bytes} bytes for its temporary values, now that the dim "
-                f"{name} is {size}, but memory_limit is {limit}"
+                f"this run needs {self.arena_bytes} bytes for its temporary values, now that the "
+                f"dim {name} is {size}, but memory_limit is {limit}"
             )
 
     def _unbind(self, kept: int) -> None:

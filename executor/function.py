@@ -123,8 +123,8 @@ def function(fn: Callable[..., Any]) -> Callable[..., Any]:
             trace = _trace(fn, (args, kwargs), arrays, seed)
             if traces and (own := set(trace.program.states()) - trace.program.borrowed):
                 raise ProgramError(
-                    f"the function makes {min(own, key=repr)} anew for these shapes, and would lose "
-                    "what it has learnt; make its layers outside it"
+                    f"the function makes {min(own, key=repr)} anew for these shapes, and would "
+                    "lose what it has learnt; make its layers outside it"
                 )
             traces[signature] = trace
         trace.program.runs, runs = runs, runs + 1

@@ -176,7 +176,7 @@ def derive(
 def _walk(request: GradientRequest, ops: Sequence[OperatorWithKernel]) -> list[Variable | None]:
     build, stopped = op_function_named, set(request.stopped)
     if request.kind is Derivative.JACOBIAN:
-        return [_jacobian(ops, *request.targets, *request.inputs, stopped)]
+        return [_jacobian(ops, request.targets[0], request.inputs[0], stopped)]
     seeds = [
         build("full")(x.shape, 1, x.dtype)
         if seed is None

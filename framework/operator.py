@@ -53,8 +53,9 @@ class OperatorWithKernel:
       and an unused output's `g` is None.
     - `lower(builder, *values)`, for a primitive of the compiler. Without it, compiled plans call
       the kernel.
-    - `with_rows(rows, *inputs)`, for `vmap`: it builds the op for `rows` rows at once. An input that
-      has them has one more axis, in front. Most ops get this from their family.
+    - `with_rows(rows, *inputs)`, for `vmap`: it builds the op for `rows` rows at once. An input
+      that has them has one more axis, in front. Most ops get this from their family. A composite
+      may give None, and is then taken apart.
     - `test_form(*inputs)`, if the op acts differently in test mode: it builds what replaces it.
     """
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -97,7 +98,7 @@ KITS = {
 
 
 def layers(*widths: int) -> list[np.ndarray]:
-    shapes = [s for m, n in zip(widths, widths[1:], strict=False) for s in ((m, n), (n,))]
+    shapes = [s for m, n in pairwise(widths) for s in ((m, n), (n,))]
     return [(RANDOM.normal(size=s) / s[0] ** 0.5).astype("float32") for s in shapes]
 
 
@@ -136,7 +137,9 @@ def gaussian_process(kit: Kit, logs: Any, x: Any, y: Any) -> Any:
     def loss(logs: Any) -> Any:
         scale, length, noise = m.exp(logs[0]), m.exp(logs[1]), m.exp(logs[2])
         distances = m.sum((x[:, None] - x[None]) ** 2, -1)
-        kernel = scale * m.exp(-0.5 * distances / length**2) + noise * m.eye(y.shape[0], dtype=y.dtype)
+        kernel = scale * m.exp(-0.5 * distances / length**2) + noise * m.eye(
+            y.shape[0], dtype=y.dtype
+        )
         factor = m.linalg.cholesky(kernel)
         return m.sum(y * kit.cholesky_solve(y, factor)) / 2 + m.sum(m.log(m.diagonal(factor)))
 
@@ -167,7 +170,8 @@ def main() -> None:
     print(f"| a call, in ms | {' | '.join(KITS)} | faster peer / ours |\n|---|--:|--:|--:|--:|")
     for name, (problem, arrays) in PROBLEMS.items():
         calls = [
-            kit.prepare(lambda *xs, kit=kit, f=problem: f(kit, *xs), arrays) for kit in KITS.values()
+            kit.prepare(lambda *xs, kit=kit, f=problem: f(kit, *xs), arrays)
+            for kit in KITS.values()
         ]
         ours, *theirs = (jax.tree.leaves(call()) for call in calls)
         for found, *others in zip(ours, *theirs, strict=True):

@@ -72,7 +72,9 @@ def weigh_scan(package: str, recompute: bool) -> None:
 
 
 def scans() -> None:
-    print(f"| a scan of {STEPS:,} steps | keeping all | with recompute | ratio |\n|---|--:|--:|--:|")
+    print(
+        f"| a scan of {STEPS:,} steps | keeping all | with recompute | ratio |\n|---|--:|--:|--:|"
+    )
     slopes = []
     for package in ("opgraph", "JAX"):
         commands = ([sys.executable, "-P", __file__, package, flag] for flag in ("", "recompute"))

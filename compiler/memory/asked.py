@@ -23,7 +23,6 @@ class _Part:
     calls: tuple[Hashable, ...]  # those that are yet to be treated
     is_gradient: bool
     reads: Sequence[Buffer]
-    writes: Sequence[Buffer]
 
     @property
     def call(self) -> Hashable:
@@ -31,9 +30,9 @@ class _Part:
 
     def within_call(self, copies: Mapping[Buffer, Buffer], is_repeat: bool) -> _Part:
         """The part for the next round."""
-        reads, writes = ([copies.get(x, x) for x in side] for side in (self.reads, self.writes))
+        reads = [copies.get(x, x) for x in self.reads]
         calls = tuple((self.call, is_repeat, x) for x in self.calls[1:])
-        return _Part(calls, self.is_gradient and not self.calls, reads, writes)
+        return _Part(calls, self.is_gradient and not self.calls, reads)
 
 
 def _parts(unit: Unit) -> list[_Part]:
@@ -42,7 +41,7 @@ def _parts(unit: Unit) -> list[_Part]:
         op = node.origins[-1] if node.origins else None
         calls = op.recomputed_in if op and op.role is not Role.UPDATE else ()
         own = tuple(itertools.takewhile(OF_GRADIENT.__ne__, calls))
-        found.append(_Part(own, bool(op and op.role is Role.BACKWARD), *effects(node)))
+        found.append(_Part(own, bool(op and op.role is Role.BACKWARD), effects(node)[0]))
     return found
 
 
@@ -65,24 +64,23 @@ def as_asked(
 
 
 def _inside(step: Control, units: dict[Step, Unit], pinned: Collection[Buffer]) -> Step:
-    """Of what a block writes, only what a call in it has made is dropped, and none of that leaves."""
+    """A block's results are not dropped, since copies that are of no call take them out."""
     first, second = (as_asked(part, units, pinned) for part in (step.first, step.second))
     units[changed := replace(step, first=first, second=second)] = units[step]
     return changed
 
 
 def _dropped(repeats: Repeats, parts: Sequence[Sequence[_Part]]) -> dict[Buffer, int]:
+    """A step may hold the end of one call and the start of the next. It counts to the first."""
     ends = {part.call: at for at, own in enumerate(parts) for part in own}
-    # A step may hold the end of one call and the start of the next. It counts to the first.
-    owners = [
+    calls = [
         min((x.call for x in own if x.calls), key=ends.__getitem__, default=None) for own in parts
     ]
-    dropped = {}
-    for group in dict.fromkeys(repeats.groups.values()):
-        if (call := owners[group[-1]]) is not None:
-            dropped.update(dict.fromkeys(repeats.made_by(group), call))
-    for part in (part for own in parts for part in own):
-        for x in (*part.reads, *part.writes):
-            if part.call != dropped.get(x) and (part.calls or not part.is_gradient):
-                dropped.pop(x, None)  # Other code uses it, so it is a result of the call.
-    return {x: ends[call] for x, call in dropped.items()}
+    made = {
+        x: calls[group[-1]] for group in repeats.groups.values() for x in repeats.made_by(group)
+    }
+    for call, own in zip(calls, parts, strict=True):
+        for x in (x for part in own if part.calls or not part.is_gradient for x in part.reads):
+            if made.get(x) != call:  # Other code goes on from it, so it is a result of its call.
+                made.pop(x, None)
+    return {x: ends[call] for x, call in made.items() if call is not None}

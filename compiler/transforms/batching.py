@@ -4,8 +4,8 @@ A value that differs by row gets one more axis, in front, and one that all rows 
 is. An op's family says how it takes such an axis, in `with_rows`, and composites are taken apart.
 
 Rows may take different branches, and leave a loop at different times. Then all go through the same
-ops, and each keeps only its own results. A dim that rows bind to different sizes, as the gradient of
-a `while_loop` does with its trips, is *ragged*: it gets the largest size, and what lies beyond a
+ops, and each keeps only its own results. A dim that rows bind to different sizes, as the gradient
+of a `while_loop` does with its trips, is *ragged*: it gets the largest size, and what lies beyond a
 row's own is left out of every sum.
 """
 
@@ -22,7 +22,7 @@ from ...framework.errors import ShapeError
 from ...framework.liveness import all_ops, dependents
 from ...framework.lowering import neutral
 from ...framework.rewrite import copy_op, rebuild_op, replay, rewrite_ops
-from ...framework.types.dims import Dim, Size, symbols_of
+from ...framework.types.dims import Dim, Size, product, symbols_of
 from ...framework.types.dtypes import INT64
 from ...framework.types.shapes import Requirement, TensorType
 from ...ops.control.blocks import share_captures
@@ -34,7 +34,7 @@ from ...ops.families import has_rows, on_all_rows, rows_before, with_rows
 from ...ops.reduce.reduction import Max, Min
 from ...ops.tensor.checks import BindDim
 from ...ops.tensor.creation import Full, iota
-from ...ops.tensor.views import along
+from ...ops.tensor.views import Reshape, along
 
 Variables = Sequence[Variable]
 
@@ -60,7 +60,7 @@ def batched(
     def stacks(singles: Variables) -> list[Variable]:
         return batcher.with_rows([values[x] for x in singles], singles)
 
-    sums = {x: ops.sum(*stacks([x]), 0) for x in totals.accumulated}
+    sums = {x: ops.sum(stacks([x])[0], 0) for x in totals.accumulated}
     sums = totals.build(
         rows, sums, dict(zip(totals.stacked, stacks(totals.stacked), strict=True)), values
     )
@@ -154,7 +154,7 @@ class _Batcher:
             raise _ragged_refusal(op)
         for at, single in enumerate(op.inputs):
             for axis, size in enumerate(single.shape):
-                if not self._is_ragged(size) or op.changes_nothing():
+                if not self._is_ragged(size) or _keeps_axis(op, axis):
                     continue
                 label = labels and labels.inputs[at][axis]
                 is_combined = labels is not None and label not in labels.output
@@ -313,9 +313,16 @@ class _Batcher:
         return [*carries, trips]
 
 
+def _keeps_axis(op: OperatorWithKernel, axis: int) -> bool:
+    """Whether it is a reshape that leaves this axis of its input as one axis."""
+    before, after = op.inputs[0].shape, op.outputs[0].shape
+    places = ((size, product(after[:at])) for at, size in enumerate(after))
+    return isinstance(op, Reshape) and (before[axis], product(before[:axis])) in places
+
+
 def _ragged_refusal(op: OperatorWithKernel) -> ShapeError:
     return ShapeError(
-        "vmap cannot batch a size that differs from row to row, such as that of x[mask] or nonzero; "
+        "vmap cannot batch a size that differs from row to row, such as that of x[mask]; "
         "keep the full size, and hide elements with og.where",
         op.location,
     )

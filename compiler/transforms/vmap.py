@@ -31,7 +31,7 @@ from .batching import batched
 
 
 @register
-class Vmap(ControlFlowOp, CompositeOp):
+class Vmap(ControlFlowOp, CompositeOp):  # pyright: ignore[reportIncompatibleVariableOverride]
     """Applies `function` to each of `rows` rows of its first `mapped` inputs, and to the others.
 
     The results are stacked, but the last `summed` are added up. With `same_draws`, all rows draw
@@ -44,7 +44,10 @@ class Vmap(ControlFlowOp, CompositeOp):
     mapped: int
     summed: int = 0
     same_draws: bool = False
-    binds = None  # No dim that the function binds can leave it.
+
+    @property
+    def binds(self) -> None:
+        """No dim that the function binds can leave it."""
 
     def blocks(self) -> Sequence[Block]:
         return OperatorWithKernel.blocks(self)
@@ -74,30 +77,26 @@ class Vmap(ControlFlowOp, CompositeOp):
         """A stacked result has a mapped cotangent, and a shared input has a summed gradient."""
         given = {at: g for at, g in enumerate(cotangents) if g is not None}
         stacked = [at for at in given if at < len(cotangents) - self.summed]
-        order = [*stacked, *(at for at in given if at not in stacked)]
-        count, reached = len(self.inputs), []
+        shared, reached = [at for at in given if at not in stacked], list[int]()
+
+        def in_order(seeds: Any, inputs: Sequence[Variable]) -> list[Variable]:
+            return [*(seeds[at] for at in stacked), *inputs, *(seeds[at] for at in shared)]
 
         def build(*values: Variable) -> list[Variable]:
-            inputs = values[len(stacked) :][:count]
-            seeds = dict(
-                zip(order, values[: len(stacked)] + values[len(stacked) + count :], strict=True)
-            )
-            found = differentiate_block(
-                self.function, inputs, list(map(seeds.get, range(len(cotangents)))), wanted
-            )
+            start, end = len(stacked), len(values) - len(shared)
+            seeds = dict(zip(given, values[:start] + values[end:], strict=True))
+            each = [seeds.get(at) for at in range(len(cotangents))]
+            found = differentiate_block(self.function, values[start:end], each, wanted)
             reached.extend(at for at, g in enumerate(found) if g is not None)
             return [g for g in found if g is not None]
 
-        def around(seeds: list[Any], inputs: Sequence[Any]) -> list[Any]:
-            return [*seeds[: len(stacked)], *inputs, *seeds[len(stacked) :]]
-
-        taken = around([self.function.outputs[at] for at in order], self.function.inputs)
-        block = trace(build, described(taken), current_block().ids)
+        taken = described(in_order(self.function.outputs, self.function.inputs))
+        block = trace(build, taken, current_block().ids)
         block.keep_only(block.outputs)
         summed = sum(at >= self.mapped for at in reached)
         op = self.with_attributes(function=block, mapped=len(stacked) + self.mapped, summed=summed)
-        results = op(*around([given[at] for at in order], self.inputs))
-        return list(map(dict(zip(reached, results, strict=True)).get, range(count)))
+        gradients = dict(zip(reached, op(*in_order(given, self.inputs)), strict=True))
+        return [gradients.get(at) for at in range(len(self.inputs))]
 
     def push_tangents(self, tangents: Tangents, wanted: Sequence[bool]) -> Tangents:
         takes = [t is not None for t in tangents]
@@ -159,7 +158,7 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
     """The function that applies `fn` to each row of its arguments, and stacks the results.
 
     `in_axes` says along which axis each argument has its rows, or None to pass it as it is: one for
-    all, or one for each. `out_axes` says where the results get them. Keywords are passed as they are.
+    all, or one for each. `out_axes` says where the results get them. Keywords have no rows.
     """
     if not callable(fn):
         raise ArgumentError(f"vmap takes a function, not {fn!r}; call it as vmap(fn)(x)")
@@ -180,7 +179,9 @@ def vmap(fn: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callabl
             return fn(*tree_like(args, values.values()), **kwargs)
 
         found = _mapped(on_one_row, list(xs.values()))
-        pairs = zip(leaves(found), _axis_of_each_leaf(out_axes, found, "out_axes"), strict=True)
+        if None in (axes := _axis_of_each_leaf(out_axes, found, "out_axes")):
+            raise ArgumentError("every result of vmap gets rows, so out_axes cannot be None")
+        pairs = zip(leaves(found), axes, strict=True)
         return tree_like(found, [_moved(y, 0, axis) for y, axis in pairs])  # pyright: ignore[reportArgumentType]
 
     return vmap

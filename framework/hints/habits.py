@@ -91,7 +91,9 @@ PACKAGE = {
     "jacfwd jacrev": "use og.jacobian(target, input)",
     "vjp": "use og.gradients(targets, inputs, target_gradients)",
     "checkpoint remat": "use og.recompute(fn, *args); og.save writes a model",
-    "jit compile to_static": "og.Executor compiles every program, @og.function a function of arrays, and og.from_torch makes one of a module",
+    "jit compile to_static": (
+        "og.Executor compiles every program, and og.function and og.from_torch make one"
+    ),
     "optim": "use og.optimizer",
     "onnx": "use og.from_onnx and og.to_onnx",
     "utils io": "og.Trainer(program).fit(data) cuts arrays into batches, or takes any iterable",

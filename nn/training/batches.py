@@ -72,7 +72,9 @@ class Batches:
         self._whole = {x.name: a for x, a in found.items() if x not in self._cut}
         for x in (x for x in cut if x not in self._cut and x.shape[0] != len(cut[x])):
             if isinstance(x.shape[0], int) or any(_are_paired(x, y) for y in self._cut):
-                listed = ", ".join(f"{y.name} has {len(cut[y]):,}" for y in cut if y is x or y in self._cut)
+                listed = ", ".join(
+                    f"{y.name} has {len(cut[y]):,}" for y in cut if y is x or y in self._cut
+                )
                 raise FeedError(f"the inputs must have equally many rows, but {listed}")
         if not self.rows:
             raise FeedError("the data has no rows")

@@ -40,7 +40,7 @@ def recompute(fn: Callable[..., T], *args: Any) -> T:
 
 
 def _chunk_length(length: Size) -> Size:
-    """About the square root. Dims have no root, but it lies just under the lowest of its tangents."""
+    """About the square root. For a named dim, that is the lowest of a few of its tangents."""
     if not isinstance(length, int):
         return reduce(dims.minimum, [length // 4 ** (k + 1) + 4**k for k in range(6)])
     root = max(math.isqrt(length), 1)
@@ -74,5 +74,5 @@ def in_chunks(loop: Scan, inputs: Sequence[Variable]) -> list[Variable]:
             found = (over_chunks, over_rest)[at](carries, [x[at] for x in parts])
             carries, stacks[at] = found[:count], found[count:]
         pieces = zip(*(stacks[at] for at in sorted(stacks)), strict=True)
-        ys = [concat(y) if len(y) > 1 else y[0] for y in pieces]
+        ys = [reduce(lambda *pair: concat(pair), y) for y in pieces]
     return [*carries, *ys]

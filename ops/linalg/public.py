@@ -11,3 +11,7 @@ __all__ = [
     "cholesky", "cholesky_solve", "det", "eigh", "inv", "lstsq", "matrix_exp", "pinv", "qr",
     "slogdet", "solve", "solve_triangular", "svd",
 ]  # fmt: skip
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -36,7 +36,8 @@ class SolveOp(MatrixOp):
 
     def broadcasting(self, a: Variable, b: Variable) -> Variable:
         """The op on operands whose batches broadcast."""
-        sides(a, self.type), sides(b, self.type)
+        for x in (a, b):
+            sides(x, self.type)
         pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
         shared = [theirs if own == 1 else own for own, theirs in pairs][::-1]
         a = expand(a, (*a.shape[: -2 - len(shared)], *shared, *a.shape[-2:]))

@@ -10,9 +10,11 @@ from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.backward import differentiate_block
 from ...framework.context import current_block
 from ...framework.errors import ShapeError
+from ...framework.rewrite import rebuild_op
 from ...framework.runtime.random import signed
 from ...framework.types.dims import Dim, Size
 from ...framework.types.dtypes import BOOL, INT32, DType, computing_dtype, is_float
+from ..families import rows_before, with_rows
 from ..linalg.contraction import batched_contract
 from ..math.elementwise import where
 from ..math.exponential import sqrt
@@ -20,7 +22,7 @@ from ..operands import Operand, require_dtype
 from ..tensor.creation import as_array, cast, iota
 from ..tensor.views import reshape
 from .dropout import Dropout, dropout
-from .options import as_real, float_inputs, require_broadcast, require_shape
+from .options import as_real, float_inputs, given, require_broadcast, require_shape
 from .softmax import Softmax
 
 
@@ -37,6 +39,14 @@ class AttentionOp(CompositeOp):
     @property
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in AttentionOp.attribute_names}
+
+    def with_rows(self, rows: Size, *inputs: Variable | None) -> Sequence[Variable] | None:
+        """They are one more axis of its batch, unless it draws or broadcasts to another rank."""
+        if self.random or len({x.ndim for x in (*self.inputs[:3], *self.outputs)}) > 1:
+            return None
+        pairs = zip(given(*inputs), self.inputs, strict=True)
+        found = [with_rows(x, single, rows) for x, single in pairs]
+        return rebuild_op(self, [rows_before(x, self.inputs[0].ndim) for x in found])
 
 
 @register

@@ -10,8 +10,10 @@ from typing import Any
 
 from ...framework import CompositeOp, Gradients, Variable, op_function, register
 from ...framework.errors import ArgumentError, ShapeError
+from ...framework.rewrite import rebuild_op
 from ...framework.types.dims import Shape, Size
 from ...framework.types.shapes import as_int
+from ..families import has_rows
 from ..linalg.contraction import contract
 from ..operands import Operand, require_dtype
 from ..reduce.reduction import sum
@@ -110,6 +112,16 @@ class ConvOp(CompositeOp):
             self.require_equal(count, count // self.groups * self.groups, what)
         return _Product(self.groups, ins, outs, len(self.stride))
 
+    def as_one_batch(
+        self, rows: Size, x: Variable, *others: Variable | None
+    ) -> list[Variable] | None:
+        """With a weight that all rows share, their images are one larger batch."""
+        if any(map(has_rows, given(*others), self.inputs[1:])):
+            return None
+        images = reshape(x, (rows * x.shape[1], *x.shape[2:]))
+        (y,) = rebuild_op(self, [images, *given(*others)])
+        return [reshape(y, (rows, *self.outputs[0].shape))]
+
     def weight_gradient(self, weight: Variable, x: Variable, y: Variable) -> Variable:
         kernel = _kernel_size(weight, len(self.stride))
         return ConvWeight(kernel_size=kernel, **self.geometry)(x, y)
@@ -136,6 +148,7 @@ class Conv(ConvOp):
     """The cross-correlation of [batch, in, ...] with a weight [out, in / groups, ...]."""
 
     type = "conv"
+    with_rows = ConvOp.as_one_batch
 
     def decompose(self, x: Variable, weight: Variable, bias: Variable | None) -> Variable:
         windows = self.windows(_kernel_size(weight, len(self.stride)))
@@ -239,6 +252,7 @@ class ConvTranspose(ConvOp):
 
     type = "conv_transpose"
     lengths: Shape
+    with_rows = ConvOp.as_one_batch
 
     def decompose(self, y: Variable, weight: Variable, bias: Variable | None) -> Variable:
         windows = self.windows(_kernel_size(weight, len(self.stride)))

@@ -61,7 +61,7 @@ class Lgamma(SpecialOp):
 
 @math_function
 def lgamma(x: Operand) -> Variable:
-    """The logarithm of the gamma function's magnitude, so `lgamma(n + 1)` is that of n factorial."""
+    """The logarithm of the gamma function's magnitude."""
     return Lgamma()(as_float(x))
 
 

@@ -13,17 +13,18 @@ from opgraph.framework.registry import registered_ops
 from .check import check
 from .generator import Generator
 from .sketch import shrunk, sketch_of
+from .transforms import check_transforms
 
 CUDA_EVERY = 80  # seeds
 MOST_SECONDS = 30  # of processor time for one program
 KEPT = ("programs", "runs")  # of the tally on CUDA
 
 
-def attempt(sketch, on_cuda):
+def attempt(sketch, on_cuda, check=check):
     """The tally, and what went wrong if anything did."""
     try:
         began, tally = time.process_time(), check(sketch)
-        if on_cuda:
+        if on_cuda and check is not check_transforms:
             from gpu.devices import drivers, executor_on
 
             theirs = check(sketch, executor_on(drivers()[-(sketch.seed % 2)]))
@@ -38,8 +39,8 @@ def attempt(sketch, on_cuda):
 class Worker:
     """Makes attempts in a child process, which is started anew when a kernel crashes or hangs."""
 
-    def __init__(self):
-        self._child = None
+    def __init__(self, check=check):
+        self._child, self._check = None, check
 
     def __enter__(self):
         return self
@@ -71,7 +72,7 @@ class Worker:
         gc.freeze()
         while True:
             signal.setitimer(signal.ITIMER_VIRTUAL, MOST_SECONDS)
-            pipe.send(attempt(*pipe.recv()))
+            pipe.send(attempt(*pipe.recv(), self._check))
 
 
 def run(seeds, log, worker):
@@ -99,9 +100,8 @@ def report(records):
     for name, count in sorted(tally.items()):
         print(f"{count:7} {name}")
     print(f"{ratio:7.2f} is the geometric mean of their compiled over their uncompiled errors")
-    print(
-        f"{len(registered_ops()) - len(missed):7} op types; not met: {' '.join(missed) or 'none'}"
-    )
+    if met := len(registered_ops()) - len(missed):
+        print(f"{met:7} op types; not met: {' '.join(missed) or 'none'}")
     failures = sum(bool(record["failure"]) for record in records)
     print(f"{failures:7} of {len(records)} programs failed")
     return failures

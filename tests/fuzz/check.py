@@ -55,7 +55,7 @@ def check(sketch, gpu=None):
     verify_every_pass()
     made = Generator(sketch)
     tally = Counter({"programs" if gpu else f"programs for {sketch.machine}": 1})
-    with _settings(sketch), np.errstate(all="ignore"):
+    with settings_of(sketch), np.errstate(all="ignore"):
         main = Runner(made.program, gpu or og.Executor(threads=1), _debug_mode)
         twin = gpu is None and Runner(
             _saved_copy(made.program), og.Executor(threads=2 + sketch.seed % 2), strict_memory
@@ -133,7 +133,7 @@ def machine_for(name):
 
 
 @contextmanager
-def _settings(sketch):
+def settings_of(sketch):
     changes = SCALED_DOWN_TARGET if "scaled_down" in sketch.traits else {}
     machine, gpu = (replace(x, **changes) for x in (machine_for(sketch.machine), cuda_target()))
     with ExitStack() as stack:

@@ -116,7 +116,10 @@ def _unless_finite(mid, spread, ball):
 def in_float64(op, *arrays):
     if op.type == "cast" and is_float(op.dtype):
         return arrays[0].astype("float64")
-    found = op.kernel(np, *op.arguments(arrays))
+    try:
+        found = op.kernel(np, *op.arguments(arrays))
+    except np.linalg.LinAlgError:
+        raise og.RunError(f"the matrix {op.failure}") from None
     return [np.asarray(x) for x in found] if op.gives_tuple else np.asarray(found)
 
 
@@ -276,6 +279,34 @@ def argsort(op, x):
     return Ball.of(order, np.where(near, UNKNOWN, 0 * reach).sum(-1, keepdims=True))
 
 
+def by_library(op, *inputs):
+    """LAPACK's result is exact for inputs that are a few roundings off, so it tries those."""
+    if not all(np.isfinite(x.mid + x.radius).all() for x in inputs):
+        raise Undecided
+    generator, rounding = np.random.default_rng(0), unit(computing_dtype(op.inputs[0].dtype))
+
+    def results(arrays):
+        found = in_float64(op, *arrays)
+        return found if op.gives_tuple else [found]
+
+    def shaken(x):
+        reach = x.radius + 8 * rounding * np.abs(x.mid).max((-2, -1), keepdims=True, initial=0)
+        return x.mid + reach * generator.uniform(-1, 1, x.mid.shape)
+
+    mids, tries = (
+        results([x.mid for x in inputs]),
+        [results(list(map(shaken, inputs))) for _ in range(6)],
+    )
+    spreads = (
+        np.max([distance(x, mid) for x in own], 0) for mid, *own in zip(mids, *tries, strict=True)
+    )
+    margin = 4 * max(inputs[0].mid.shape[-2:])  # Errors may all have one sign.
+    balls = [
+        _rounded(op, mid, margin * spread, 4) for mid, spread in zip(mids, spreads, strict=True)
+    ]
+    return balls if op.gives_tuple else balls[0]
+
+
 def _by_kernel(rule):
     return lambda op, x: rule(op, lambda array: in_float64(op, array), x)
 
@@ -295,6 +326,8 @@ def rule_for(op):
     """None for an op that needs no rule, since it only runs other ops or takes no floats."""
     if isinstance(op, (og.CompositeOp, ControlFlowOp)) or not op.inputs or not op.outputs:
         return None
+    if op.calls_library:
+        return by_library
     if op.type in RULES or isinstance(op, ElementwiseOp):
         return RULES.get(op.type, elementwise)
     assert op.only_moves, f"{op.type} needs a rule for its rounding, in {__file__}"

@@ -12,6 +12,7 @@ from fuzz.recipes import RECIPES
 from fuzz.rounding import rule_for
 from fuzz.rows import ROWS
 from fuzz.sketch import Sketch, sketch_of
+from fuzz.transforms import check_transforms
 from opgraph.executor.plan import Plan
 from opgraph.framework.registry import registered_ops
 
@@ -34,6 +35,18 @@ def test_random_programs(first):
     # On the whole, compiled results are less than twice as far off as uncompiled ones.
     rounded = total["tensors that round on both paths"]
     assert total["log2 of their compiled over uncompiled errors"] < rounded
+
+
+@pytest.mark.parametrize("first", [0, 12])
+def test_random_programs_under_jvp_vmap_and_recompute(first):
+    total = Counter()
+    with Worker(check_transforms) as worker:
+        for seed in range(first, first + 12):
+            tally, failure = worker.attempt(sketch_of(seed))
+            assert not failure, f"seed {seed}: {failure}"
+            total.update(tally)
+    assert min(total["jvp: agrees with gradients"], total["vmap: agrees with a loop"]) > 6
+    assert total["recompute: the same bits, with repeated kernels"]
 
 
 def live_ops(step, seed, traits=()):

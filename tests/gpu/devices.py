@@ -1,5 +1,6 @@
 """Makes `CUDAPlace(0)` mean the emulator, unless a real GPU is asked for."""
 
+import functools
 import os
 from contextlib import nullcontext
 from unittest import mock
@@ -12,11 +13,14 @@ from opgraph.executor.cuda import target
 from opgraph.executor.cuda.codegen.assembler import Assembly
 from opgraph.executor.cuda.runtime import driver
 from opgraph.executor.cuda.runtime.nvrtc import resources
+from opgraph.ops.linalg import lapack
 
-from .emulator import Emulator
+from .emulator import Emulator, like_cupyx
 
 REAL = bool(os.environ.get("OPGRAPH_TEST_GPU"))
 emulated_only = pytest.mark.skipif(REAL, reason="it looks inside the emulator")
+if not REAL:
+    lapack.load_cupyx = functools.cache(like_cupyx)
 
 
 def drivers():

@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -30,6 +31,7 @@ from opgraph.executor.cuda.runtime.calls import (
     Neural,
 )
 from opgraph.executor.distributed.ranks import ranks
+from opgraph.ops.linalg.lapack import each_matrix
 from opgraph.ops.neural.convolution import Conv, ConvTranspose, ConvWeight
 
 HERE = Path(__file__).parent
@@ -197,6 +199,33 @@ class LikeCupy:
         else:
             inspect.signature(real).bind(*arguments, **options)
         return self._in("numpy")(*arguments, **options)
+
+
+def like_cupyx():
+    """SciPy, behind the signatures of the functions that the real `cupyx` has."""
+    import cupyx.scipy.linalg
+    import scipy.linalg
+
+    def solve_triangular(a, b, trans, lower, unit_diagonal):
+        def solve(a, b):
+            return scipy.linalg.solve_triangular(
+                a, b, trans, lower, unit_diagonal, check_finite=False
+            )
+
+        return each_matrix(np, solve, a, b)
+
+    def expm(a):
+        assert a.ndim == 2
+        return scipy.linalg.expm(a)
+
+    for own in (solve_triangular, expm):
+        names, real = (
+            list(inspect.signature(x).parameters)
+            for x in (own, getattr(cupyx.scipy.linalg, own.__name__))
+        )
+        assert names == real[: len(names)]
+    linalg = SimpleNamespace(solve_triangular=solve_triangular, expm=expm)
+    return SimpleNamespace(errstate=cupyx.errstate, scipy=SimpleNamespace(linalg=linalg))
 
 
 class _LateLink:

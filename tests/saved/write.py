@@ -79,12 +79,13 @@ def add_training(feed):
     model = og.nn.Sequential(og.nn.Linear(3, 4, False), og.nn.BatchNorm1d(4), og.nn.Dropout(0.25))
     frozen = og.create_parameter([4, 2], "bfloat16", "frozen")
     frozen.trainable = False
-    logits = model(og.data("images", ["batch", 3])) @ frozen
+    logits = og.recompute(model, images := og.data("images", ["batch", 3])) @ frozen
     loss = og.cross_entropy(logits, og.data("labels", ["batch"], "int64"))
     og.optimizer.Adam(og.optimizer.StepLR(0.1, 2)).minimize(loss)
     average = og.create_global_var([4, 3], 0, name="average")
     og.assign(average, og.lerp(average, og.next_value(model[0].weight), 0.1))
-    return [logits.named("logits").name, loss.named("loss").name]
+    (tangent,) = og.jvp(logits, images, images)
+    return [logits.named("logits").name, loss.named("loss").name, tangent.name]
 
 
 def write(folder):

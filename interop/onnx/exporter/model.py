@@ -96,6 +96,6 @@ def _refusal(ops: Sequence[OperatorWithKernel]) -> ProgramError:
         f"\n  {op.type}" + (f", built at {op.location}" if op.location else "") for op in ops
     )
     return ProgramError(
-        "ONNX cannot hold these ops, which have only a kernel; make each an og.CompositeOp, or "
+        "ONNX cannot hold these ops, which have only a kernel; make your own an og.CompositeOp, or "
         f"give it a test_form of other ops:{listed}"
     )

@@ -6,10 +6,9 @@ from op_table import Case, normal, rows
 from op_table.harness import Built, as_list, assert_all_close, in_dtype
 
 import opgraph as og
+from opgraph.framework.liveness import all_ops
 
 CASES = rows(Case)
-# Their results have sizes that follow from values, so rows would differ in shape.
-RAGGED = "vmap cannot (batch a size that differs|give)"
 
 
 def for_cases(condition):
@@ -17,7 +16,13 @@ def for_cases(condition):
     return pytest.mark.parametrize("case", chosen)
 
 
-@for_cases(lambda case: any(np.asarray(x).dtype == np.float64 for x in case.inputs))
+def has_derivative(case):
+    """A gradient that is scaled on purpose is none."""
+    has_float = any(np.asarray(x).dtype == np.float64 for x in case.inputs)
+    return has_float and case.name != "scale_gradient"
+
+
+@for_cases(has_derivative)
 def test_forward_mode_is_the_transpose_of_the_gradient(case):
     arrays = in_dtype(case.inputs, "float64")
     built = Built(case, arrays, named=bool(case.named))
@@ -51,8 +56,8 @@ def test_vmap_equals_a_loop(case):
     first = in_dtype(case.inputs, "float64")
     single = Built(case, first)
     block = single.program.global_block()
-    if block.writes or single.program.states():
-        return
+    if single.program.states():
+        pytest.skip("it has state")
     fetches = single.outputs + single.differentiate(single.outputs, weighted=False)[1]
 
     def function(*inputs):
@@ -82,7 +87,7 @@ def test_vmap_equals_a_loop(case):
             try:
                 outputs = og.vmap(function, axes)(*inputs)
             except og.ShapeError as error:
-                assert any(op.binds for op in og.framework.liveness.all_ops(block.ops)), error
+                assert any(op.binds for op in all_ops(block.ops)), error
                 continue
         feed = {
             x: np.stack([first[at], second[at]]) if at in mapped else first[at]

@@ -215,3 +215,32 @@ def test_a_mistake_is_refused_before_the_first_step(fit, message):
     with pytest.raises(og.Error, match=message):
         fit(trainer)
     assert trainer.step == 0
+
+
+def test_inputs_with_fewer_rows_of_their_own_go_to_each_step_whole():
+    with og.program_guard(og.Program()) as program:
+        inside, edge = og.data("inside", ["n"]), og.data("edge", ["m"])
+        w = og.create_parameter([], initializer=0)
+        og.optimizer.SGD(0.1).minimize(og.mean((w - inside) ** 2) + og.mean((w - edge) ** 2))
+        metrics = {"rows": og.sum(2**inside), "edge": og.sum(edge)}
+    data = {"inside": np.arange(10.0), "edge": [1, 2, 4]}
+    trainer = trainer_of(program, rows := Rows(), metrics=metrics)
+    assert trainer.fit(data, 4, validation=data)[0]["val_edge"] == 7
+    assert sorted(np.concatenate(rows.batches)) == [*range(10)]
+
+
+def test_inputs_that_an_op_pairs_need_equal_rows_whatever_their_dims_are_named():
+    with og.program_guard(og.Program()) as program:
+        x, y = og.data("x", [None]), og.data("y", [None])
+        og.optimizer.SGD(0.1).minimize(og.mean(og.create_parameter([]) * x - y))
+    with pytest.raises(og.FeedError, match="x has 8, y has 4"):
+        trainer_of(program).fit({"x": np.ones(8), "y": np.ones(4)}, 4)
+
+
+def test_a_program_without_inputs_needs_no_data():
+    with og.program_guard(og.Program()) as program:
+        w = og.create_parameter([], initializer=0)
+        og.optimizer.SGD(0.25).minimize((w - 8) ** 2)
+    trainer = trainer_of(program)
+    assert [x["loss"] for x in trainer.fit(steps=2) + trainer.fit({}, epochs=1)] == [64, 16, 4]
+    assert trainer.evaluate({}) == {"loss": 1}

@@ -4,6 +4,7 @@ Other dtypes than float32 get a sample of the rows, or all with OPGRAPH_TEST_ALL
 """
 
 import os
+import re
 from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
@@ -26,6 +27,7 @@ import opgraph as og
 from opgraph.framework.types.dtypes import as_dtype, is_float
 
 CASES = {key: replace(case, runs=1) for key, case in rows(Case).items()}
+MATRICES = {key: CASES.pop(key) for key in list(CASES) if key.startswith("matrices.")}
 ALL = bool(os.environ.get("OPGRAPH_TEST_ALL"))
 
 
@@ -73,7 +75,9 @@ def test_a_row_matches_in_float64_at_fixed_sizes(key):
         assert_all_close(found, expected, "outputs then gradients: number")
 
 
-@pytest.mark.parametrize(("number", "key"), list(enumerate(sample(half_cases(), 13))))
+@pytest.mark.parametrize(
+    ("number", "key"), list(enumerate(sample([x for x in half_cases() if x in CASES], 13)))
+)
 def test_a_row_matches_in_half_precision(number, key):
     half = as_dtype(("float16", "bfloat16")[number % 2])
 
@@ -104,6 +108,12 @@ def test_a_row_comes_back_through_the_importer(key, tmp_path):
     assert_all_close(found, expected, "outputs then gradients: number")
 
 
+def test_linear_algebra_is_refused_by_name():
+    built = Built(case := MATRICES["matrices.cholesky"], in_dtype(case.inputs, "float32"))
+    with pytest.raises(og.ProgramError, match=r"linalg_cholesky, built at matrices\.py"):
+        Exported(built.program, built.outputs)
+
+
 def compared_runs(seed):
     """Holds a random program's export to the bounds on its rounding errors."""
     sketch = sketch_of(seed)
@@ -120,7 +130,7 @@ def compared_runs(seed):
         try:
             outputs = export().run(clone, feed, names)
         except og.ProgramError as error:
-            assert "flip_on_host" in str(error), "only the op that is a mere kernel may be refused"
+            assert re.search("flip_on_host|linalg_", str(error)), "only mere kernels are refused"
             break
         for name, found in zip(names, outputs, strict=True):
             # The bounds are for our functions, and onnxruntime's Sigmoid is less exact in its tail.
