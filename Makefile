@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-ops bench-torch bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -77,6 +77,10 @@ bench-published: $(VENV)/.has-openvino  ## Time published models beside four pee
 bench-narrow: $(VENV)/.has-openvino build/llama/.ready  ## Time quantized models beside three peers
 	$(RUN) benchmarks/published/generation.py build/llama/bin
 	$(RUN) benchmarks/published/quantized.py
+
+bench-science: $(VENV)/.has-bench  ## Time derivatives beside JAX and torch.func, and weigh recomputation
+	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(RUN) benchmarks/science/derivatives.py
+	$(RUN) benchmarks/science/memory.py
 
 bench-ops: $(VENV)/.has-test $(VENV)/.has-peers  ## Time every op beside PyTorch, and list the slowest
 	$(RUN) benchmarks/ops.py

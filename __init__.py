@@ -13,11 +13,11 @@ from .executor.executor import Executor
 from .executor.function import function
 from .executor.quantizing import quantization_report, quantize
 from .executor.saving import save
+from .framework.autodiff.derivatives import append_backward, gradients, hessian, jacobian, jvp
 from .framework.block import Block
 from .framework.composite import CompositeOp
 from .framework.context import default_main_program, name_scope
 from .framework.declare import create_global_var, create_parameter, data
-from .framework.derivatives import append_backward, gradients, hessian, jacobian, jvp
 from .framework.errors import (
     ArgumentError,
     DeviceError,

@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from .autodiff.derivatives import derive
 from .block import Block, GradientRequest, Objective
 from .composite import CompositeOp
 from .context import Role, building_with, current_block, without_collector
-from .derivatives import derive
 from .errors import ProgramError
 from .liveness import all_ops, dependents, needed_ops
 from .operator import OperatorWithKernel

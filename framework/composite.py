@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, ClassVar, TypeGuard
 
 import numpy as np
 
-from .backward import differentiate_block
+from .autodiff.backward import differentiate_block
+from .autodiff.forward import Tangents, push_through_block, transposed_rule
 from .block import Block, OpIds, trace
 from .context import current_block
 from .errors import ProgramError
-from .forward import Tangents, push_through_block, transposed_rule
 from .hints.public import shows
 from .operator import OperatorWithKernel
 from .registry import op_function_named

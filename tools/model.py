@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ..framework import Program, Variable
-from ..framework.derivatives import gradients
+from ..framework.autodiff.derivatives import gradients
 from ..framework.errors import ArgumentError, Error, NotFoundError, suggest
 from ..framework.io.files import holds_state, is_onnx, load
 from ..framework.program import program_guard

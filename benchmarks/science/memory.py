@@ -9,6 +9,7 @@ import json
 import math
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -19,6 +20,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[1]))  # `python -P` leaves that folder out.
 
 import workloads
+from processes import environment_for
 from with_opgraph import training_program
 from worker import forget_peak_memory, in_turns, peak_memory
 
@@ -78,7 +80,9 @@ def scans() -> None:
     slopes = []
     for package in ("opgraph", "JAX"):
         commands = ([sys.executable, "-P", __file__, package, flag] for flag in ("", "recompute"))
-        found = [json.loads(subprocess.check_output(command)) for command in commands]
+        with tempfile.TemporaryDirectory() as cache:  # Compiling takes memory too.
+            environment = environment_for(cache)
+            found = [json.loads(subprocess.check_output(x, env=environment)) for x in commands]
         cells = " | ".join(f"{seconds:.2f} s, {size:.0f} MiB" for seconds, size, _ in found)
         print(f"| {package} | {cells} | {found[1][0] / found[0][0]:.2f} |", flush=True)
         slopes += [slope for _, _, slope in found]

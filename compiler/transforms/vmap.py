@@ -12,12 +12,12 @@ from typing import Any
 
 from ... import ops
 from ...framework import Block, CompositeOp, OperatorWithKernel, Variable, op_function, register
-from ...framework.backward import differentiate_block
+from ...framework.autodiff.backward import differentiate_block
+from ...framework.autodiff.forward import Tangents
 from ...framework.block import trace
 from ...framework.clone import block_for_test
 from ...framework.context import current_block
 from ...framework.errors import ArgumentError, ProgramError
-from ...framework.forward import Tangents
 from ...framework.hints.calls import checked
 from ...framework.op_functions import builds_ops
 from ...framework.types.dims import Size, product

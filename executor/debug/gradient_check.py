@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ...framework import OperatorWithKernel, Program, Variable
+from ...framework.autodiff.derivatives import gradients
 from ...framework.declare import data
-from ...framework.derivatives import gradients
 from ...framework.errors import ArgumentError, DTypeError, GradientError
 from ...framework.hints.calls import checked
 from ...framework.liveness import needed_ops

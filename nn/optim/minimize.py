@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypedDict
 from ... import ops
 from ...compiler.transforms.loss_scale import skip_overflows
 from ...framework import Parameter, Variable
+from ...framework.autodiff.derivatives import append_backward
 from ...framework.block import Objective
 from ...framework.context import Role, building, building_with, current_block, warn_at_user_line
-from ...framework.derivatives import append_backward
 from ...framework.errors import ArgumentError, GradientError, ProgramError, ShapeError
 from ...framework.hints import habits
 from ...framework.hints.calls import Checked

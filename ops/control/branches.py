@@ -7,10 +7,10 @@ from functools import partial, reduce
 from typing import Any
 
 from ...framework import Block, OperatorWithKernel, Variable, op_function, register
-from ...framework.backward import differentiate_block
+from ...framework.autodiff.backward import differentiate_block
+from ...framework.autodiff.forward import Tangents
 from ...framework.context import building_with
 from ...framework.errors import ProgramError
-from ...framework.forward import Tangents
 from ...framework.liveness import needed_ops
 from ...framework.lowering import Builder, Value
 from ...framework.runtime.interpreter import Run

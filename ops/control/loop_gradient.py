@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from ...framework import Block, Variable
-from ...framework.backward import backpropagate
+from ...framework.autodiff.backward import backpropagate
 from ...framework.block import trace
 from ...framework.context import OF_GRADIENT, current_block
 from ...framework.rewrite import replay_ops

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeVar
 
 from ...framework import Block, State, Variable, op_function, register
+from ...framework.autodiff.forward import Tangents
 from ...framework.context import (
     building_with,
     current_block,
@@ -13,7 +14,6 @@ from ...framework.context import (
     dtype_or_default,
 )
 from ...framework.errors import ArgumentError, ProgramError, ShapeError
-from ...framework.forward import Tangents
 from ...framework.lowering import Builder, Index, Value
 from ...framework.runtime.interpreter import Run
 from ...framework.types.dims import Size, evaluate_shape, symbols_of

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ...framework import Block, OperatorWithKernel, Variable
+from ...framework.autodiff.forward import Tangents, push_through_block
 from ...framework.block import trace
 from ...framework.context import current_block
-from ...framework.forward import Tangents, push_through_block
 from ..tensor.creation import zeros_like
 from .residuals import described
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...framework import CompositeOp, Variable, op_function, register
-from ...framework.backward import differentiate_block
+from ...framework.autodiff.backward import differentiate_block
 from ...framework.context import current_block
 from ...framework.errors import ShapeError
 from ...framework.rewrite import rebuild_op

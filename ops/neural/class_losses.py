@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
 from ...framework import CompositeOp, Variable, op_function, register
-from ...framework.backward import differentiate_block
+from ...framework.autodiff.backward import differentiate_block
 from ...framework.errors import ArgumentError, ShapeError
 from ...framework.types.dims import Size, product
 from ...framework.types.dtypes import INT32, INT64, is_float

@@ -29,7 +29,7 @@ def _inverse(area: Variable, tail: Variable) -> Variable:
         excess = where(area < 0.5, erf(y) - area, inner - erfc(y))
         newton = excess / exp(-y * y) * (_ROOT_PI / 2)
         y = y - newton / (1 + y * newton)
-    return where(is_inside, y, where(tail == 0, math.inf, math.nan))
+    return where(tail == 0, math.inf, where(is_inside, y, math.nan))
 
 
 @register

@@ -26,7 +26,7 @@ def test_ops_exports_only_documented_op_functions():
 
 def test_every_op_function_is_exported_but_those_that_syntax_calls():
     ours = {k for k, x in registered_functions().items() if x.__module__.startswith("opgraph.ops")}
-    assert ours - set(og.ops.__all__) == {"getitem", "size_from"}
+    assert ours - {*og.ops.__all__, *og.linalg.__all__} == {"getitem", "size_from"}
 
 
 def test_the_paddle_page_names_only_what_exists():

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ....framework import Block, CompositeOp, OperatorWithKernel, Variable
-from ....framework.backward import backpropagate
+from ....framework.autodiff.backward import backpropagate
 from ....framework.context import Role, building_with
 from ....framework.errors import ShapeError
 from ....framework.liveness import all_ops, needed_ops

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ....framework import Block, Variable
-from ....framework.backward import backpropagate, downstream
+from ....framework.autodiff.backward import backpropagate, downstream
 from ....framework.block import trace
 from ....framework.context import current_block, without_collector
 from ....framework.liveness import needed_ops

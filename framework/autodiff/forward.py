@@ -14,16 +14,16 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
+from ..block import Block
+from ..context import building, building_with, current_block
+from ..errors import Error
+from ..liveness import needed_ops
+from ..registry import op_function_named
+from ..variable import Variable
 from .backward import backpropagate, copy_block, downstream, fitted
-from .block import Block
-from .context import building, building_with, current_block
-from .errors import Error
-from .liveness import needed_ops
-from .registry import op_function_named
-from .variable import Variable
 
 if TYPE_CHECKING:
-    from .operator import OperatorWithKernel
+    from ..operator import OperatorWithKernel
 
 Tangents = Sequence[Variable | None]  # None stands for zeros
 

@@ -5,19 +5,19 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from ..block import Block, Derivative, GradientRequest
+from ..context import Role, building_with, current_block, warn_at_user_line, without_collector
+from ..errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
+from ..op_functions import builds_ops
+from ..registry import op_function_named
+from ..types.dims import estimate, product
+from ..types.dtypes import is_float
+from ..variable import Parameter, Variable
 from .backward import backpropagate, downstream
-from .block import Block, Derivative, GradientRequest
-from .context import Role, building_with, current_block, warn_at_user_line, without_collector
-from .errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
 from .forward import push_forward
-from .op_functions import builds_ops
-from .registry import op_function_named
-from .types.dims import estimate, product
-from .types.dtypes import is_float
-from .variable import Parameter, Variable
 
 if TYPE_CHECKING:
-    from .operator import OperatorWithKernel
+    from ..operator import OperatorWithKernel
 
 Variables: TypeAlias = Variable | str | Sequence[Variable | str]
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from .block import Block
-from .context import OF_GRADIENT, building, building_with, current_block
-from .errors import Error, GradientError
-from .registry import op_function_named
-from .rewrite import replay
-from .types.dtypes import is_float
-from .variable import Variable
+from ..block import Block
+from ..context import OF_GRADIENT, building, building_with, current_block
+from ..errors import Error, GradientError
+from ..registry import op_function_named
+from ..rewrite import replay
+from ..types.dtypes import is_float
+from ..variable import Variable
 
 if TYPE_CHECKING:
-    from .operator import OperatorWithKernel
+    from ..operator import OperatorWithKernel
 
 
 def downstream(

@@ -1,0 +1,1 @@
+"""Derivatives, as more ops of the program: reverse mode, forward mode, and the calls for them."""
