@@ -14,7 +14,7 @@ from verifying import plans_of, verify_every_pass
 import opgraph as og
 from opgraph.compiler.ir.loops import all_steps
 from opgraph.compiler.transforms.vmap import _mapped
-from opgraph.executor.plan import Plan
+from opgraph.executor.feeds import bind_dims, checked_feeds
 from opgraph.framework.liveness import all_ops, needed_ops
 from opgraph.framework.rewrite import replay_ops
 from opgraph.framework.types.dims import symbols_of
@@ -71,23 +71,31 @@ def _check_jvp(sketch, tally):
     if not (targets and inputs) or "scale_gradient" in op_types(made.program.global_block().ops):
         return
     with og.program_guard(made.program):
+        scale = og.create_global_var([], 1.0)
         cotangents, tangents = (
-            [og.rand_like(x) - 0.25 for x in side] for side in (targets, inputs)
+            [(og.rand_like(x) - 0.25) * og.cast(scale, x.dtype) for x in side]
+            for side in (targets, inputs)
         )
-        pushed, pulled = (
-            og.jvp(targets, inputs, tangents),
-            og.gradients(targets, inputs, cotangents),
-        )
+        pushed = og.jvp(targets, inputs, tangents)
+        pulled = og.gradients(targets, inputs, cotangents)
     pairs = [*zip(cotangents, pushed, strict=True)]
     pairs += [(t, g) for t, g in zip(tangents, pulled, strict=True) if g is not None]
+    factors = [x for pair in pairs for x in pair]
+
+    def terms(by):
+        step = Step(made.program, feed, factors, 0)
+        found = _in_float64(step, factors, {scale: np.array(by)})
+        return [x * y / by**2 for x, y in zip(found[::2], found[1::2], strict=True)]
+
     with suppress(og.Error):
-        found = _in_float64(Step(made.program, feed, pushed, 0), [x for p in pairs for x in p])
-        terms = [x * y for x, y in zip(found[::2], found[1::2], strict=True)]
-        forward, backward = (
-            sum(map(np.sum, x)) for x in (terms[: len(pushed)], terms[len(pushed) :])
-        )
-        if np.isfinite(size := sum(np.abs(x).sum() for x in terms)):
-            assert abs(forward - backward) <= 1e-9 * size + 1e-9, f"jvp: {forward} for {backward}"
+        found, again = terms(1.0), terms(0.7)  # These differ by rounding alone.
+        sums = list(map(np.sum, found))
+        forward, backward = sum(sums[: len(pushed)]), sum(sums[len(pushed) :])
+        bound = 1e-9 * (size := sum(np.abs(x).sum() for x in found)) + 1e-9
+        if sum(np.abs(x - y).sum() for x, y in zip(found, again, strict=True)) > bound / 100:
+            tally["jvp: lost to cancellation, even in float64"] += 1
+        elif np.isfinite(size):
+            assert abs(forward - backward) <= bound, f"jvp: {forward} for {backward}"
             tally["jvp: agrees with gradients" + " at 0" * (not size)] += 1
     _check_compiled(made.program, feed, pushed, tally)
 
@@ -97,9 +105,11 @@ def _check_vmap(sketch, tally):
     made, chance = Generator(sketch), random.Random(sketch.seed)
     (feed, fetches, _), block = next(runs_of(made)), made.program.global_block()
     ops = needed_ops([op for op in block.ops if not op.writes_state], fetches)
-    sources = [x for x in block.sources() if x in {y for op in ops for y in op.inputs}]
+    read = {x for op in ops for x in op.inputs}.union(fetches)
+    sources = [x for x in block.sources() if x in read]
     specs, rows = made.inputs | made.stored, chance.choice([1, 2, 3, 5])
-    if any(symbols_of(x.shape) - Plan(made.program, []).check(feed)[1].keys() for x in fetches):
+    sizes = bind_dims(checked_feeds(made.program, feed))
+    if any(symbols_of(x.shape) - sizes.keys() for x in fetches):
         return
     drawn = [x for x in sources if x.name in specs]
     if not (mapped := [x for x in drawn if chance.random() < 0.6] or drawn[:1]):
