@@ -22,13 +22,11 @@ from .schedule import Schedule, bytes_of, value_of
 from .variants import Variants
 
 
-class TooLarge(DeviceError):
-    def __init__(self, least: int, limit: int) -> None:
-        super().__init__(
-            f"this run needs at least {least} bytes ({least / 2**20:,.1f} MiB) for its temporary "
-            f"values, even if it recomputes some, but memory_limit is {limit}; "
-            "raise the limit, or use a smaller batch"
-        )
+class _TooLarge(DeviceError):
+    """One way of fitting a run has failed. Another may yet do."""
+
+    def __init__(self, least: int) -> None:
+        super().__init__(f"the steps need at least {least} bytes")
         self.least = least
 
 
@@ -43,7 +41,7 @@ def fitted(loops: LoopProgram, budget: Budget) -> LoopProgram:
     fitting = Fitting(loops.steps, loops.pinned(), partial(value_of, sizes=sizes), measure)
     steps, size = fitting.within(budget.aim)
     if size > budget.aim:
-        raise TooLarge(size, budget.limit)
+        raise _TooLarge(size)
     return replace(loops, steps=steps, memory_limit=budget.limit)
 
 
@@ -62,14 +60,18 @@ class Limited(Variants):
         """Repeats change no bit, so any plan that fits will do. Chunks do, so they come last."""
         try:
             return self._fitting(self.program, classes, sizes)
-        except TooLarge as error:
+        except _TooLarge as error:
             least = error.least
         try:
             if self._in_chunks:
                 return self._fitting(self._in_chunks, classes, sizes)
-        except TooLarge as error:
+        except _TooLarge as error:
             least = min(least, error.least)
-        raise TooLarge(least, self._limit)
+        raise DeviceError(
+            f"this run needs at least {least} bytes ({least / 2**20:,.1f} MiB) for its temporary "
+            f"values, even if it recomputes some, but memory_limit is {self._limit}; "
+            "raise the limit, or use a smaller batch"
+        )
 
     def _fitting(self, program: Program, classes: Classes, sizes: Mapping[str, int]) -> Plan:
         key, spare = (classes, program is self.program), 0
@@ -78,8 +80,8 @@ class Limited(Variants):
             budget = Budget(self._limit, self._limit - spare, tuple(sorted(sizes.items())))
             try:
                 plan = self._compile(classes, program, budget)
-            except TooLarge as error:
-                raise TooLarge(error.least + spare, self._limit) from None
+            except _TooLarge as error:
+                raise _TooLarge(error.least + spare) from None
             # A device may lay the arena out less tightly than the compiler has reckoned.
             spare += max(plan.arena_bytes(sizes) - self._limit, spare)
             self._chosen = {}

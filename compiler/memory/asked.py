@@ -71,14 +71,19 @@ def _inside(step: Control, units: dict[Step, Unit], pinned: Collection[Buffer]) 
 
 
 def _dropped(repeats: Repeats, parts: Sequence[Sequence[_Part]]) -> dict[Buffer, int]:
-    """A step may hold the end of one call and the start of the next. It counts to the first."""
+    """Steps that are repeated together may end one call and start the next.
+
+    They count to the first. A convolution does that when it writes into the next one's padded
+    input, whose border another step fills.
+    """
     ends = {part.call: at for at, own in enumerate(parts) for part in own}
-    calls = [
-        min((x.call for x in own if x.calls), key=ends.__getitem__, default=None) for own in parts
-    ]
-    made = {
-        x: calls[group[-1]] for group in repeats.groups.values() for x in repeats.made_by(group)
-    }
+
+    def first_call(group: Sequence[int]) -> Hashable:
+        held = (part.call for at in group for part in parts[at] if part.calls)
+        return min(held, key=ends.__getitem__, default=None)
+
+    calls = [first_call(repeats.groups[at]) for at in range(len(parts))]
+    made = {x: calls[at] for at, group in repeats.groups.items() for x in repeats.made_by(group)}
     for call, own in zip(calls, parts, strict=True):
         for x in (x for part in own if part.calls or not part.is_gradient for x in part.reads):
             if made.get(x) != call:  # Other code goes on from it, so it is a result of its call.

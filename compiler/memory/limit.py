@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import TypeAlias
 
@@ -89,20 +90,22 @@ class Fitting:
 
     def _levels(self, dropped: Dropped) -> tuple[list[int], dict[Buffer, int]]:
         """The level at each position, repeats included, and where each original is last used."""
-        turns, firsts, lasts = list(self._repeats.turns(dropped)), ({}, {}), ({}, {})
+        turns = list(self._repeats.turns(dropped))
+        originals: dict[Buffer, list[int]] = defaultdict(list)  # the turns that use each
+        copies: dict[Buffer, list[int]] = defaultdict(list)
         for number, turn in enumerate(turns):
             for x in self._repeats.buffers[turn.step]:
-                if (is_copy := x in turn.copies) or x not in self._outside:
-                    firsts[is_copy].setdefault(x, number)
-                    lasts[is_copy][x] = number
+                if x in turn.copies:
+                    copies[x].append(number)
+                elif x not in self._outside:
+                    originals[x].append(number)
         changes, levels = [0] * (len(turns) + 1), [0] * len(self._costs)
-        for first, last in zip(firsts, lasts, strict=True):
-            for x, number in first.items():
-                changes[number] += self._bytes[x]
-                changes[last[x] + 1] -= self._bytes[x]
+        for x, uses in (*originals.items(), *copies.items()):
+            changes[uses[0]] += self._bytes[x]
+            changes[uses[-1] + 1] -= self._bytes[x]
         for turn, level in zip(turns, itertools.accumulate(changes), strict=False):
             levels[turn.before] = max(levels[turn.before], level)
-        return levels, {x: turns[number].before for x, number in lasts[False].items()}
+        return levels, {x: turns[uses[-1]].before for x, uses in originals.items()}
 
     def _choices(
         self, dropped: Dropped, ends: Mapping[Buffer, int], peak: int

@@ -66,6 +66,21 @@ def test_recompute_keeps_every_bit_in_less_memory_after_saving(usual, tmp_path):
     assert sizes[0] / 1.7 > sizes[1] > sizes[2]
 
 
+def test_a_convolution_that_writes_the_next_calls_padded_input_keeps_it():
+    def step(call):
+        with og.program_guard(og.Program()) as program:
+            h = x = og.data("x", [16, 8, 8, 8])
+            block = nn.Sequential(nn.Conv2d(8, 8, 3, 1, 1), nn.ReLU(), nn.Conv2d(8, 8, 3, 1, 1))
+            for _ in range(6):
+                h = h + call(block, h)
+            fetches = og.gradients(og.sum(h * h), block.parameters())
+        found = og.Executor().run(program, {x: normal(*x.shape)}, fetches)
+        return [x.tobytes() for x in found], arena(program)
+
+    (expected, whole), (found, size) = step(plain), step(og.recompute)
+    assert found == expected and size < 0.7 * whole
+
+
 def test_a_limit_is_kept_with_every_bit(usual):
     program = network(plain)
     assert trained(program, og.Executor(memory_limit=usual[1] * 2 // 3)) == usual[0]
@@ -76,7 +91,7 @@ def test_a_run_that_cannot_fit_says_what_would(usual):
     program = network(plain)
     with pytest.raises(og.DeviceError, match="memory_limit is 1000") as caught:
         trained(program, og.Executor(memory_limit=1000))
-    assert program.scope.step == 0
+    assert (caught.type, program.scope.step) == (og.DeviceError, 0)
     least = int(re.search(r"at least (\d+) bytes", str(caught.value))[1])
     assert trained(program, og.Executor(memory_limit=least)) == usual[0]
     assert arena(program, batch=256) <= least < usual[1] / 2
