@@ -29,7 +29,7 @@ def bessel(x: Variable, order: int, is_scaled: bool = False) -> Variable:
     def far(size: Variable) -> Variable:
         ratios = [((2 * k - 1) ** 2 - 4 * order**2) / (8 * k) for k in range(1, _FAR_TERMS)]
         series = polynomial(1 / size, [math.prod(ratios[:k]) for k in range(_FAR_TERMS)])
-        found = series * rsqrt(2 * math.pi * size)
+        found = series * rsqrt(size) * (2 * math.pi) ** -0.5
         return found if is_scaled else found * exp(size)
 
     side = side_of(x)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ...framework import Gradients, Variable, register
 from ..math.elementwise import where
-from ..math.exponential import log
+from ..math.exponential import log, log1p
 from ..math.piecewise import isinf
 from ..math.rounding import floor, round
 from ..math.trigonometry import sin, tan
@@ -19,7 +19,8 @@ from ..neural.options import as_count
 from ..operands import Operand, as_float
 from .formulas import SpecialOp, polynomial, split_at
 
-_SHIFT = 10
+_SHIFT, _TAYLOR_TERMS = 10, 18
+_EULER = 0.5772156649015329
 # Bernoulli's numbers, by their index.
 _BERNOULLI = {2: 1 / 6, 4: -1 / 30, 6: 1 / 42, 8: -1 / 30, 10: 5 / 66, 12: -691 / 2730, 14: 7 / 6}
 
@@ -40,7 +41,11 @@ def _shifted_lgamma(x: Variable) -> Variable:
 
 
 def _positive_lgamma(x: Variable) -> Variable:
-    return split_at(_SHIFT, x, _shifted_lgamma, _stirling)
+    """The shifted series cancels near the roots, 1 and 2, so there Taylor's about 2 takes over."""
+    step = where(x < 1.5, x - 1, x - 2)
+    terms = [(-1) ** k * _positive_zeta(k, 2.0) / k for k in range(2, _TAYLOR_TERMS)]
+    near = step * polynomial(step, [1 - _EULER, *terms]) - log1p(where(x < 1.5, step, 0))
+    return where(abs(step) < 0.25, near, split_at(_SHIFT, x, _shifted_lgamma, _stirling))
 
 
 @register
@@ -53,7 +58,8 @@ class Lgamma(SpecialOp):
         # One evaluation serves both sides of 0.
         found = _positive_lgamma(where(x < 0, 1 - x, x))
         found = where(x < 0, math.log(math.pi) - log(abs(sin(_angle(x)))) - found, found)
-        return where(isinf(x), math.inf, where((x == 1) | (x == 2), 0, found))
+        is_pole = (x <= 0) & (x == round(x))
+        return where(isinf(x) | is_pole, math.inf, found)
 
     def grad(self, g: Variable, out: Variable, x: Variable) -> Gradients:
         return g * digamma(x)
@@ -77,7 +83,7 @@ def _digamma(x: Variable) -> Variable:
     return where(x < 0, where(angle == 0, math.nan, found - math.pi / tan(angle)), found)
 
 
-def _positive_zeta(power: Any, x: Variable) -> Variable:
+def _positive_zeta(power: Any, x: Any) -> Any:
     """The first terms, and the rest by the formula of Euler and Maclaurin."""
     far = x + _SHIFT
     rest, factor = 0.5, power / far
@@ -92,8 +98,8 @@ def zeta(power: Any, x: Variable) -> Variable:
     """The sum of `(x + k) ** -power` over k = 0, 1, ... A negative `x` needs a whole power."""
 
     def reflected(x: Variable) -> Variable:
-        part = x - floor(x)
-        negative_terms = _positive_zeta(power, 1 - part) - _positive_zeta(power, 1 - x)
+        part, rest = x - floor(x), floor(x) + 1 - x  # `1 - part` would round a tiny x away.
+        negative_terms = _positive_zeta(power, rest) - _positive_zeta(power, 1 - x)
         found = _positive_zeta(power, part) + (-1.0) ** power * negative_terms
         return where(part == 0, math.inf, found)
 
