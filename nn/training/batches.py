@@ -12,10 +12,11 @@ from ...executor.feeds import checked_feeds, is_on_gpu
 from ...executor.plan import Plan
 from ...framework import Program, Variable
 from ...framework.errors import ArgumentError, Error, FeedError
+from ...framework.liveness import all_ops
 from ...framework.runtime.job import current_job
 from ...framework.runtime.random import mix
 from ...framework.runtime.scope import given_array
-from ...framework.types.dims import symbols_of
+from ...framework.types.dims import Size, symbols_of
 from ...framework.types.dtypes import Array, cast_without_loss
 from ..arguments import count
 
@@ -52,9 +53,7 @@ def share_of(feed: Mapping[Any, Any], axes: Mapping[str, int]) -> Mapping[Any, A
 class Batches:
     """Arrays with a row for each example. Only a batch's rows are read, so a memory map streams.
 
-    An input goes to each step whole if it is one number, if it has just the fixed first dim that it
-    was fed, or if it has fewer rows than another that the program does not pair it with. Without
-    any rows, an epoch is one step.
+    The inputs that `_to_cut` leaves go to each step whole. Without any rows, an epoch is one step.
     """
 
     def __init__(
@@ -65,17 +64,12 @@ class Batches:
         drop_last: bool = False,
     ) -> None:
         found = _by_input(program, arrays)
-        cut = {x: a for x, a in found.items() if x.ndim and x.shape[0] != len(a)}
-        cut = cut or {x: a for x, a in found.items() if x.ndim}
-        self.rows = max(map(len, cut.values()), default=1)
-        self._cut = {x: a for x, a in cut.items() if len(a) == self.rows}
+        self._cut = _to_cut(program, found)
         self._whole = {x.name: a for x, a in found.items() if x not in self._cut}
-        for x in (x for x in cut if x not in self._cut and x.shape[0] != len(cut[x])):
-            if isinstance(x.shape[0], int) or any(_are_paired(x, y) for y in self._cut):
-                listed = ", ".join(
-                    f"{y.name} has {len(cut[y]):,}" for y in cut if y is x or y in self._cut
-                )
-                raise FeedError(f"the inputs must have equally many rows, but {listed}")
+        if not _have_equal_rows(self._cut):
+            listed = ", ".join(f"{x.name} has {len(a):,}" for x, a in self._cut.items())
+            raise FeedError(f"the inputs must have equally many rows, but {listed}")
+        self.rows = max(map(len, self._cut.values()), default=1)
         if not self.rows:
             raise FeedError("the data has no rows")
         self.size = self._size(batch_size, drop_last)
@@ -142,12 +136,41 @@ class Batches:
             yield feed
 
 
-def _are_paired(x: Variable, y: Variable) -> bool:
-    """Whether they share their first dim, or an op needs one to follow from the other."""
-    own, theirs = symbols_of(x.shape[:1]), symbols_of(y.shape[:1])
-    needs = (r for op in x.block.ops for r in op.requirements if r.relation == "==")
-    links = [own, *(r.symbols for r in needs if not own.isdisjoint(r.symbols))]
-    return any(not theirs.isdisjoint(link) for link in links)
+def _have_equal_rows(arrays: Mapping[Variable, Array]) -> bool:
+    return len({len(array) for array in arrays.values()}) <= 1
+
+
+def _to_cut(program: Program, arrays: Mapping[Variable, Array]) -> dict[Variable, Array]:
+    """The inputs that are cut into batches.
+
+    One number is not cut. Nor is an array with just the fixed first dim of its input, unless all
+    are such. The others are all cut if they have equally many rows. Else only those are that have
+    the batch dim or one that is paired with it, or that could not be fed whole.
+    """
+    with_rows = {x: a for x, a in arrays.items() if x.ndim}
+    cut = {x: a for x, a in with_rows.items() if x.shape[0] != len(a)} or with_rows
+    if _have_equal_rows(cut):
+        return cut
+    firsts = [x.shape[0] for x in program.inputs() if x in cut or symbols_of(x.shape[:1])]
+    batch = next((size for size in firsts if "batch" in symbols_of([size])), firsts[0])
+    paired = _paired_dims(program, symbols_of([batch]))
+
+    def is_batched(first: Size, rows: int) -> bool:
+        if isinstance(first, int):
+            return first == batch or first != rows
+        return not paired.isdisjoint(symbols_of([first]))
+
+    return {x: a for x, a in cut.items() if is_batched(x.shape[0], len(a))}
+
+
+def _paired_dims(program: Program, dims: Iterable[str]) -> set[str]:
+    """`dims`, and those that an op needs to follow from them, directly or by way of others."""
+    ops = all_ops(program.global_block().ops)
+    links = [r.symbols for op in ops for r in op.requirements if r.relation == "=="]
+    found = set(dims)
+    while more := {x for link in links if not found.isdisjoint(link) for x in link} - found:
+        found |= more
+    return found
 
 
 def _declared(x: Variable, batch: Array) -> Array:

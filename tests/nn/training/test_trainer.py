@@ -217,7 +217,7 @@ def test_a_mistake_is_refused_before_the_first_step(fit, message):
     assert trainer.step == 0
 
 
-def test_inputs_with_fewer_rows_of_their_own_go_to_each_step_whole():
+def test_inputs_with_rows_of_their_own_go_to_each_step_whole():
     with og.program_guard(og.Program()) as program:
         inside, edge = og.data("inside", ["n"]), og.data("edge", ["m"])
         w = og.create_parameter([], initializer=0)
@@ -227,6 +227,20 @@ def test_inputs_with_fewer_rows_of_their_own_go_to_each_step_whole():
     trainer = trainer_of(program, rows := Rows(), metrics=metrics)
     assert trainer.fit(data, 4, validation=data)[0]["val_edge"] == 7
     assert sorted(np.concatenate(rows.batches)) == [*range(10)]
+
+
+@pytest.mark.parametrize("dims", [{"x": "n", "grid": "m"}, {"grid": "m", "x": "batch"}])
+def test_the_batch_dim_decides_what_is_cut(dims):
+    with og.program_guard(og.Program()) as program:
+        inputs = {name: og.data(name, [dim]) for name, dim in dims.items()}
+        y = og.data("y", ["k"]) * og.data("weights", ["j"])
+        error = og.mean(og.create_parameter([], initializer=0) * inputs["x"] * y)
+        og.optimizer.SGD(0.1).minimize(error + og.sum(inputs["grid"]))
+    trainer, losses = trainer_of(program), []
+    for rows in (12, 8, 4):
+        data = dict.fromkeys(["x", "y", "weights"], np.ones(rows)) | {"grid": np.ones(8)}
+        losses.append(trainer.evaluate(data, 2)["loss"])
+    assert losses == [8, 2, 8]  # Inputs with equally many rows are all cut.
 
 
 def test_inputs_that_an_op_pairs_need_equal_rows_whatever_their_dims_are_named():
