@@ -72,3 +72,43 @@ def test_state_of_its_own_is_not_silently_made_twice():
 def test_an_argument_that_cannot_be_part_of_a_signature():
     with pytest.raises(og.ArgumentError, match="neither an array nor hashable"):
         og.function(lambda x, options: x)(np.ones(1), {1, 2})
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_numpys_scalars_and_their_types_count_as_pythons_do(kind):
+    total = og.function(lambda x, axis, dtype: (og.sum(x, axis), og.cast(x, dtype)))
+    found, cast = total([kind(1), kind(2)], np.int64(0), np.float16)
+    assert (found, found.dtype, cast.dtype) == (3, kind, "float16")
+
+
+def test_what_is_no_array_is_refused_with_the_cause():
+    class Tracked:
+        def __array__(self, *_, **__):
+            raise RuntimeError("detach it first")
+
+    for given, words in (([[1, 2], [3]], "inhomogeneous"), (Tracked(), "detach it first")):
+        with pytest.raises(og.FeedError, match=f"argument for the function is no array.*{words}"):
+            og.function(og.sin)(given)
+
+
+def test_an_inner_function_may_close_over_a_variable(program):
+    outer = og.function(lambda x: og.gradients(og.function(lambda scale: x * x * scale)(0.1), x))
+    assert outer(5.0) == [1]
+    x = og.data("x", [])
+    with pytest.raises(og.ProgramError, match="pass it to the function as an argument"):
+        og.function(lambda scale: x * scale)(2.0)
+
+
+def test_an_optimizer_keeps_its_state_for_a_shorter_batch(program):
+    def trained(sizes):
+        w = og.create_parameter([], initializer=0)
+
+        @og.function
+        def step(x):
+            og.optimizer.Adam(0.5).minimize(og.mean((w - x) ** 2))
+
+        for size in sizes:
+            step(np.ones(size, "float32"))
+        return program.scope[w]
+
+    assert trained([2, 1, 2]) == trained([2, 2, 2]) > 1
