@@ -4,8 +4,8 @@ Only products change. Their operands are rounded and their results widened again
 keeps its name and dtype. The casts fuse into their neighbours, and what is stored around a product
 is half.
 
-For float16, the scale goes onto a gradient just before it is rounded and comes off just after it is
-widened. That equals scaling the loss, and leaves no float32 gradient scaled.
+For float16, the scale goes onto a loss's gradient just before it is rounded and comes off just
+after it is widened. That equals scaling the loss, and leaves no float32 gradient scaled.
 """
 
 from __future__ import annotations
@@ -50,9 +50,9 @@ def amp(
 ) -> Program:
     """A clone of `program` whose products and convolutions run in bfloat16 or float16.
 
-    It shares the program's state, and all else stays float32. For float16 the gradients are scaled,
-    at first by `loss_scale` (65536). A step in which they overflow changes nothing but halves the
-    scale, and `growth_interval` (2000) good steps in a row double it.
+    It shares the program's state, and all else stays float32. For float16 a loss's gradients are
+    scaled, at first by `loss_scale` (65536). A step in which they overflow changes nothing but
+    halves the scale, and `growth_interval` (2000) good steps in a row double it.
     """
     half = as_dtype(dtype)
     _check(program, half, loss_scale, growth_interval)

@@ -3,23 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from contextvars import ContextVar
+from numbers import Real
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..block import Block, Derivative, GradientRequest
 from ..context import Role, building_with, current_block, warn_at_user_line, without_collector
 from ..errors import ArgumentError, Error, GradientError, NoGradientWarning, describe
+from ..liveness import dependents
 from ..op_functions import builds_ops
 from ..registry import op_function_named
 from ..types.dims import estimate, product
 from ..types.dtypes import is_float
-from ..variable import Parameter, Variable
-from .backward import backpropagate, downstream
+from ..variable import Parameter, State, Variable
+from .backward import backpropagate
+from .bodies import across_bodies, computed_outside
 from .forward import push_forward
 
 if TYPE_CHECKING:
     from ..operator import OperatorWithKernel
 
 Variables: TypeAlias = Variable | str | Sequence[Variable | str]
+
+# Whether the pass that is being built takes part in the loss scaling of mixed precision.
+is_scaled_pass = ContextVar("is_scaled_pass", default=False)
 
 
 @builds_ops
@@ -32,9 +39,8 @@ def gradients(
 
     `target_gradients` weights the targets: one value or None for each.
     """
-    target_list = _variables(targets, "targets")
-    seeds = _seeds(target_gradients, target_list, "target_gradients", "targets")
-    return derive(Derivative.GRAD, target_list, seeds, _variables(inputs, "inputs"))
+    seeds = _seeds(target_gradients, targets, "target_gradients", "targets")
+    return _derive_anywhere(Derivative.GRAD, targets, seeds, inputs)
 
 
 @builds_ops
@@ -43,9 +49,8 @@ def jvp(targets: Variables, inputs: Variables, tangents: Any) -> list[Variable]:
 
     This is forward mode. A tangent that is None stands for ones. An unreached target gets zeros.
     """
-    input_list = _variables(inputs, "inputs")
-    seeds = _seeds(tangents, input_list, "tangents", "inputs")
-    return derive(Derivative.JVP, _variables(targets, "targets"), seeds, input_list)  # pyright: ignore[reportReturnType]
+    seeds = _seeds(tangents, inputs, "tangents", "inputs")
+    return _derive_anywhere(Derivative.JVP, targets, seeds, inputs)  # pyright: ignore[reportReturnType]
 
 
 @builds_ops
@@ -56,6 +61,11 @@ def jacobian(target: Variable | str, input: Variable | str) -> Variable:
     fewer elements than the target, and else backward.
     """
     targets, inputs = _variables([target], "the target"), _variables([input], "the input")
+    if (outer := computed_outside(inputs)) is not None:
+        raise GradientError(
+            f"{outer} is computed outside this body from {inputs[0]}, for which a Jacobian is "
+            "taken inside it; compute it inside, or take the Jacobian outside"
+        )
     return derive(Derivative.JACOBIAN, targets, [None], inputs)[0]  # pyright: ignore[reportReturnType]
 
 
@@ -116,12 +126,15 @@ def _variables(given: Variables, what: str) -> list[Variable]:
     return variables
 
 
-def _seeds(
-    given: Any, variables: Sequence[Variable], what: str, whose: str
-) -> list[Variable | None]:
-    """The values that a pass starts from: one, or None, for each of `variables`."""
-    if not isinstance(given, (list, tuple)):
-        given = [None] * len(variables) if given is None else [given]
+def _seeds(given: Any, seeded: Variables, what: str, whose: str) -> list[Variable | None]:
+    """The values that a pass starts from: one, or None, for each of the `seeded` variables."""
+    variables = _variables(seeded, whose)
+    if given is None:
+        given = [None] * len(variables)
+    elif not isinstance(given, (list, tuple)) or (
+        isinstance(seeded, (Variable, str)) and _is_one_array(given, variables[0])
+    ):
+        given = [given]
     if len(given) != len(variables):
         raise ArgumentError(f"got {len(given)} {what} for {len(variables)} {whose}")
     seeds: list[Variable | None] = []
@@ -133,6 +146,26 @@ def _seeds(
             raise GradientError(f"the {one} {seed} does not have the shape of {x}")
         seeds.append(None if seed is None else current_block().resolve(seed))
     return seeds
+
+
+def _is_one_array(given: Sequence[Any], x: Variable) -> bool:
+    """Whether a list is the seed of `x`, written as numbers, and not a list of seeds."""
+    if len(given) != 1:
+        return not any(isinstance(item, Variable | None) for item in given)
+    depth, first = 1, given[0]
+    while isinstance(first, list | tuple) and first:
+        depth, first = depth + 1, first[0]
+    return x.shape[:1] == (1,) and depth == x.ndim and isinstance(first, Real)
+
+
+def _derive_anywhere(
+    kind: Derivative, targets: Variables, seeds: Sequence[Variable | None], inputs: Variables
+) -> list[Variable | None]:
+    """Like `derive`, but inside a body it also follows the paths that run outside."""
+    ends, starts = _variables(targets, "targets"), _variables(inputs, "inputs")
+    if computed_outside(starts) is None:
+        return derive(kind, ends, seeds, starts)
+    return across_bodies(derive, kind, ends, seeds, starts)
 
 
 def derive(
@@ -149,11 +182,11 @@ def derive(
     name. Only a gradient that is asked for the first time may be None.
     """
     block, build = current_block(), op_function_named
-    _refuse_paths_outside(block, inputs)
     start = len(block.ops)
     stopped = [x for x in block.vars.values() if x in stopped or (x.stop_gradient and not names)]
     request = GradientRequest(kind, tuple(targets), tuple(seeds), tuple(inputs), (), tuple(stopped))
     results: list[Variable | None] = []
+    scaling = is_scaled_pass.set(_is_scaled(request, block))
     try:
         with without_collector(), building_with(role=Role.BACKWARD):
             found = _walk(request, block.ops[:start])
@@ -167,10 +200,29 @@ def derive(
     except Error:
         block.remove(block.ops[start:], start)
         raise
+    finally:
+        is_scaled_pass.reset(scaling)
     block.keep_only([x for x in results if x is not None], start)
     if (request := request.giving(results)).results:
         block.requests.append(request)
     return results
+
+
+def _is_of_loss(request: GradientRequest) -> bool:
+    """Whether it is what training takes: the gradient of one number, for state."""
+    return (
+        request.kind is Derivative.GRAD
+        and all(product(x.shape) == 1 for x in request.targets)
+        and any(isinstance(x, State) for x in request.inputs)
+    )
+
+
+def _is_scaled(request: GradientRequest, block: Block) -> bool:
+    """A derivative of a scaled gradient is scaled too, or its cotangents would underflow."""
+    if _is_of_loss(request):
+        return True
+    scaled = [x for earlier in block.requests if _is_of_loss(earlier) for x in earlier.results]
+    return bool(scaled) and not dependents(block.ops, scaled).isdisjoint(request.targets)
 
 
 def _walk(request: GradientRequest, ops: Sequence[OperatorWithKernel]) -> list[Variable | None]:
@@ -203,17 +255,3 @@ def _jacobian(
     if is_forward:
         lines = build("movedim")(lines, 0, -1)
     return build("cast")(build("reshape")(lines, target.shape + x.shape), x.dtype)
-
-
-def _refuse_paths_outside(block: Block, inputs: Sequence[Variable]) -> None:
-    """Inside a body, a gradient for an outer variable would miss the paths that run outside."""
-    while block.parent is not None:
-        inputs = [outer for outer, inner in block.captures.items() if inner in set(inputs)]
-        after = downstream(block.parent.ops, inputs, ())
-        for outer in block.captures:
-            if outer.op and not after.isdisjoint(outer.op.inputs):
-                raise GradientError(
-                    f"{outer} is computed outside this body from a variable whose gradient is "
-                    "taken inside it; compute it inside, or take the gradient outside"
-                )
-        block = block.parent

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...framework import Gradients, Variable, register
+from ...framework.autodiff.derivatives import is_scaled_pass
 from ...framework.errors import ShapeError
 from ...framework.lowering import Builder, Value
 from ...framework.types.dtypes import Array, ArrayModule
@@ -13,7 +14,11 @@ from ..operands import require_dtype
 
 @register
 class ScaleGradient(ViewOp):
-    """The same value, whose gradient is multiplied by a number, or with `inverse` divided."""
+    """The same value, for which a loss's gradient is multiplied, or with `inverse` divided.
+
+    Other derivatives pass unchanged: they start from seeds of about 1, which the scale would
+    overflow, and no skipped step would make up for that.
+    """
 
     type = "scale_gradient"
     is_elementwise = True
@@ -29,7 +34,7 @@ class ScaleGradient(ViewOp):
 
     def grad(self, g: Variable, out: Variable, x: Variable, scale: Variable) -> Gradients:
         # The gradient of this gradient crosses the same border the other way.
-        scaled = g * (1 / scale if self.inverse else scale)
+        scaled = g * (1 / scale if self.inverse else scale) if is_scaled_pass.get() else g
         return ScaleGradient(inverse=not self.inverse)(scaled, scale), None
 
     def lower(self, b: Builder, x: Value, scale: Value) -> Value:

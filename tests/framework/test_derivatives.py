@@ -45,11 +45,57 @@ def test_a_tangent_may_start_at_an_inner_value(program):
     assert REFERENCE.run(program, {x: 0}, tangents) == [22]
 
 
-@pytest.mark.parametrize(("tangents", "words"), [([1, 1], "2 tangents for 1"), ([[1.0]], "shape")])
+@pytest.mark.parametrize(
+    ("tangents", "words"), [([None, 1], "2 tangents for 1"), ([1, 1], "shape"), ([[1.0]], "shape")]
+)
 def test_tangents_must_fit(program, tangents, words):
     x = og.data("x", [2, 2])
     with pytest.raises(og.Error, match=words):
         og.jvp(x * x, x, tangents)
+
+
+def test_a_list_of_numbers_is_the_seed_of_a_lone_variable(program):
+    x = og.constant([3.0, 4.0])
+    fetches = [*og.jvp(x * x, x, [1.0, 0.0]), *og.gradients(x * x, x, [1, 0])]
+    fetches += og.jvp(x * x, x, [[1, 0]])
+    fetches.append(og.jvp((row := x[None]) * row, row, [[1, 0]])[0][0])
+    np.testing.assert_array_equal(REFERENCE.run(program, {}, fetches), [[6, 0]] * 4)
+
+
+def test_a_body_takes_derivatives_of_what_is_computed_outside(program):
+    x, seeds, value = og.data("x", [3]), og.constant(normal(2, 2, 3)), normal(3)
+    y = og.sin(doubled := 2 * x)
+    (slope,) = og.gradients(y, x)
+
+    def each(seed):
+        found = [*og.gradients(y * x, [x, doubled], seed), *og.jvp(y, [x, doubled], [seed, None])]
+        return [*found, *og.gradients(slope, x, seed)]
+
+    sin, cos, t = np.sin(2 * value), np.cos(2 * value), normal(2, 2, 3)
+    expected = [t * (2 * cos * value + sin), t * cos * value, (2 * t + 1) * cos, -4 * t * sin]
+    found = REFERENCE.run(program, {x: value}, og.vmap(og.vmap(each))(seeds))
+    np.testing.assert_allclose(found, expected)
+
+
+def test_a_clone_derives_the_part_of_a_path_that_is_inside_a_body(program):
+    xs, w = og.constant(normal(4, 3)), og.create_parameter([3], initializer=3)
+    k = w * w
+    each = og.vmap(lambda x: og.gradients(og.dropout(x * k), w)[0])(xs)
+    (found,) = REFERENCE.run(program.clone(for_test=True), {}, [each])
+    np.testing.assert_allclose(found, 6 * normal(4, 3))
+
+
+@pytest.mark.parametrize(
+    ("outside", "derivative", "words"),
+    [
+        (og.dropout, og.gradients, "draws or has a test mode"),
+        (og.sin, og.jacobian, "Jacobian outside"),
+    ],
+)
+def test_paths_into_a_body_that_are_refused(program, outside, derivative, words):
+    y = outside(x := og.data("x", [3, 2]))
+    with pytest.raises(og.GradientError, match=words):
+        og.vmap(lambda row: derivative(y * row, x))(og.ones([4, 2]))
 
 
 def recurrence(x):

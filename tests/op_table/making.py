@@ -68,8 +68,6 @@ ROWS = [
         ),
         [X],
         lambda x: 2 * x,
-        smooth=False,
-        gradients=[np.full_like(X, 4.5)],
     ),
     Case(
         "stop_gradient",

@@ -88,6 +88,30 @@ def test_scaling_saves_small_gradients_and_is_not_seen(program, exe):
             np.testing.assert_array_equal(found, np.full((2, 2, 2), [[[4 * unit]], [[2 * unit]]]))
 
 
+@pytest.mark.parametrize("minimize_first", [True, False])
+def test_only_the_gradient_of_a_loss_is_scaled(program, minimize_first):
+    x, feed = og.data("x", ["n", 3]), {"x": normal(4, 3)}
+    net = og.nn.Sequential(og.nn.Linear(3, 8), og.nn.Tanh(), og.nn.Linear(8, 1))
+    curvature = og.vmap(lambda row: og.hessian(net(row)[0], row))(x)
+    loss = og.mean(curvature**2) + og.mean(net(x) ** 2) / 64
+    fetches = [*og.gradients(net(x), [x, net[0].weight]), og.jacobian(net(x), x), curvature, loss]
+    exact, before = REFERENCE.run(program, feed, fetches), program.scope[net[0].weight]
+    mixed = program if minimize_first else og.amp(program, "float16")
+    with og.program_guard(mixed):
+        og.optimizer.SGD(0.1).minimize(loss)
+    mixed = og.amp(program, "float16") if minimize_first else mixed
+    for pair in zip(REFERENCE.run(mixed, feed, fetches), exact, strict=True):
+        np.testing.assert_allclose(*pair, atol=2e-3)
+    assert not np.array_equal(mixed.scope[net[0].weight], before)
+
+
+def test_a_derivative_of_a_scaled_gradient_does_not_underflow(program):
+    x, w = og.data("x", [1, 1]), og.create_parameter([1, 1], initializer=1)
+    (slope,) = og.gradients(og.sum((x @ w) ** 2) / 8, w)
+    fetches = og.gradients(slope * 2.0**-12, x)
+    assert REFERENCE.run(og.amp(program, "float16"), {x: [[1]]}, fetches) == [2.0**-13]
+
+
 def test_an_overflow_changes_only_the_scale():
     mixed = og.amp(trained(network(), clip_grad_norm=1), "float16", loss_scale=2**40)
     before = state_of(mixed)

@@ -19,7 +19,7 @@ def for_cases(condition):
 def has_derivative(case):
     """A gradient that is scaled on purpose is none."""
     has_float = any(np.asarray(x).dtype == np.float64 for x in case.inputs)
-    return has_float and case.name != "scale_gradient"
+    return has_float
 
 
 @for_cases(has_derivative)
