@@ -20,9 +20,9 @@ from ..neural.options import require_choice
 from ..operands import Operand, as_float
 from ..tensor.creation import zeros, zeros_like
 from ..tensor.joining import concat, split_axis
-from ..tensor.ranges import eye, tril
+from ..tensor.ranges import eye
 from ..tensor.views import slice_axis
-from .lapack import MatrixOp, each_matrix, refuse_unless, sides, turned
+from .lapack import MatrixOp, each_matrix, mirrored, refuse_unless, sides, turned
 from .solving import SolveTriangular
 
 Cotangents = Sequence[Variable | None]
@@ -35,11 +35,6 @@ def _typed(a: Variable, *shape: Size) -> TensorType:
 
 def _is_diagonal(x: Variable) -> Variable:
     return eye(x.shape[-1], dtype="bool")
-
-
-def _mirrored(x: Variable) -> Variable:
-    """The symmetric matrix that has the lower triangle of `x`."""
-    return tril(x) + turned(tril(x, -1))
 
 
 def _first(x: Variable, axis: int, count: Size) -> Variable:
@@ -78,7 +73,7 @@ class Cholesky(MatrixOp):
     def grad(self, g: Variable, out: Variable, a: Variable) -> Gradients:
         """It is symmetric, as the matrix is taken to be."""
         undo = SolveTriangular(upper=False, transposed=True)
-        return undo(out, turned(undo(out, _mirrored(turned(out) @ g) / 2)))
+        return undo(out, turned(undo(out, mirrored(turned(out) @ g) / 2)))
 
 
 def _by_lapack(a: Array) -> Array:
@@ -139,8 +134,8 @@ class Qr(MatrixOp):
         if inner != columns:
             for_r, later = split_axis(for_r, -1, [inner, columns - inner])
             for_q, rest = for_q + a[..., inner:] @ turned(later), [q @ later]
-        whole = for_q + q @ _mirrored(r @ turned(for_r) - turned(for_q) @ q)
-        first = turned(SolveTriangular(upper=True)(r, turned(whole)))
+        whole = for_q + q @ mirrored(r @ turned(for_r) - turned(for_q) @ q)
+        first = turned(SolveTriangular(upper=True, allow_singular=True)(r, turned(whole)))
         return concat([first, *rest], -1) if rest else first
 
 
@@ -226,12 +221,9 @@ class Svd(MatrixOp):
             """The gradient that one side's vectors give, with that side for its rows."""
             turning = turned(own) @ (g := _first(g, -1, inner))
             found = own @ (_over_gaps(turning - turned(turning), outs[1] * outs[1]) * values)
-            if not dims.is_at_most(
-                own.shape[-2], inner
-            ):  # They may leave the space that they span.
-                found += (g - own @ turning) / where(
-                    greater(own.shape[-2], inner), values, math.inf
-                )
+            length = own.shape[-2]
+            if not dims.is_at_most(length, inner):  # They may leave the space that they span.
+                found += (g - own @ turning) / where(greater(length, inner), values, math.inf)
             return found @ turned(other)
 
         terms = [] if gs[1] is None else [u * gs[1][..., None, :] @ turned(v)]

@@ -18,15 +18,14 @@ from ..neural.options import as_real, require_choice
 from ..operands import Operand, as_float, promoted
 from ..reduce.cumulative import prod
 from ..reduce.reduction import Max, sum
-from ..reduce.statistics import all
+from ..reduce.statistics import any
 from ..tensor.axes import unsqueeze
 from ..tensor.creation import full, zeros, zeros_like
 from ..tensor.joining import concat
-from ..tensor.ranges import eye, tril
+from ..tensor.ranges import eye
 from ..tensor.views import slice_axis
-from . import lapack
 from .factoring import svd
-from .lapack import MatrixOp, each_matrix, sides, turned
+from .lapack import MatrixOp, each_matrix, load_cupyx, mirrored, sides, turned
 from .solving import inv, is_vector_for, slogdet
 
 
@@ -44,17 +43,20 @@ class Determinant(MatrixOp):
         return xp.linalg.det(a)
 
     def grad(self, g: Variable, out: Variable, a: Variable) -> Gradients:
-        """The cofactors. A singular matrix has those too, but no inverse to find them by."""
+        """The cofactors. A singular matrix has those too, but no inverse to find them by.
 
-        def by_singular_values() -> Variable:
-            u, values, vh = svd(a)
-            others = prod(where(eye(a.shape[-1], dtype="bool"), 1, values[..., None, :]), -1)
-            return slogdet(u @ vh).sign[..., None, None] * (u * others[..., None, :] @ vh)
+        Each way sees only its own matrices, or it could put a NaN into the others' derivatives.
+        """
+        is_singular, diagonal = out[..., None, None] == 0, eye(a.shape[-1], dtype="bool")
+        by_inverse = out[..., None, None] * turned(inv(where(is_singular, diagonal, a)))
 
-        cofactors = cond(
-            all(out != 0), lambda: out[..., None, None] * turned(inv(a)), by_singular_values
-        )
-        return g[..., None, None] * cofactors
+        def with_singular() -> Variable:
+            u, values, vh = svd(where(is_singular, a, 0))
+            others = prod(where(diagonal, 1, values[..., None, :]), -1)
+            found = slogdet(u @ vh).sign[..., None, None] * (u * others[..., None, :] @ vh)
+            return where(is_singular, found, by_inverse)
+
+        return g[..., None, None] * cond(any(is_singular), with_singular, lambda: by_inverse)
 
 
 @op_function
@@ -63,10 +65,13 @@ def det(A: Operand) -> Variable:
     return Determinant()(as_float(A))
 
 
+def _precision(a: Variable) -> float:
+    return float(float_limits(computing_dtype(a.dtype)).eps)
+
+
 def _counts(values: Variable, a: Variable, atol: float, rtol: float | None) -> Variable:
     """Which of the singular values of `a` count as more than 0."""
-    rounding = float(float_limits(computing_dtype(a.dtype)).eps)
-    usual = full((), dims.maximum(*a.shape[-2:]), values.dtype) * (0 if atol else rounding)
+    usual = full((), dims.maximum(*a.shape[-2:]), values.dtype) * (0 if atol else _precision(a))
     largest = Max(axes=(values.ndim - 1,), keepdims=True, allow_empty=True)(values)
     return values > maximum(largest * (usual if rtol is None else rtol), atol)
 
@@ -95,6 +100,19 @@ class Pinv(CompositeOp):
         return turned(found) if is_wide else found
 
 
+@register
+class AsSymmetric(CompositeOp):
+    """A matrix that is taken to be symmetric. One triangle is read, and both get their gradient."""
+
+    type = "linalg_as_symmetric"
+
+    def decompose(self, a: Variable) -> Variable:
+        return mirrored(a)
+
+    def grad(self, g: Variable, out: Variable, a: Variable) -> Gradients:
+        return g
+
+
 def _tolerance(value: float | None, what: str) -> float | None:
     return None if value is None else as_real(value, what, 0)
 
@@ -114,8 +132,8 @@ def pinv(
     Without either, `rtol` is the dtype's precision times the longer side.
     """
     sides(a := as_float(A), "pinv")
-    rtol = _tolerance(rcond if rtol is None else rtol, "rtol")
-    a = tril(a) + turned(tril(a, -1)) if hermitian else a
+    rtol = _tolerance(rcond, "rcond") if rtol is None else _tolerance(rtol, "rtol")
+    a = AsSymmetric()(a) if hermitian else a
     return Pinv(atol=_tolerance(atol, "atol") or 0.0, rtol=rtol)(a)
 
 
@@ -132,8 +150,9 @@ def lstsq(
 ) -> LeastSquares:
     """The shortest X that brings `A @ X` nearest to `B`, and the rank of `A`. See `pinv`.
 
-    Any `driver` computes that alike. With `"gelsd"` or `"gelss"` it also gives the singular values,
-    and with those or `"gels"` the squared residuals of a tall system. Else these are empty.
+    A negative `rcond` stands for the dtype's precision. The driver `"gels"` takes `A` to have full
+    rank, so it ignores `rcond` and gives no rank. `"gelsd"` and `"gelss"` also give the singular
+    values, and all three the squared residuals of a tall system. What is not given is empty.
     """
     require_choice(driver or "gelsy", "driver", "gels", "gelsy", "gelsd", "gelss")
     a, b = promoted(A, B, floating=True)
@@ -141,12 +160,16 @@ def lstsq(
     sides(wanted := unsqueeze(b, -1) if is_vector else b, "lstsq")
     if isinstance(rows - wanted.shape[-2], int) and rows != wanted.shape[-2]:
         raise ShapeError(f"lstsq needs a row of {b} for each row of {a}")
+    if driver == "gels":
+        rcond = 0
+    elif rcond is not None and as_real(rcond, "rcond") < 0:
+        rcond = _precision(a)
     x, values, nothing = pinv(a, rcond) @ wanted, svd(a, False).S, zeros([0], a.dtype)
     is_tall, errors = not dims.is_at_most(rows, columns), a @ x - wanted
     return LeastSquares(
         x[..., 0] if is_vector else x,
         sum(errors * errors, -2) if is_tall and driver not in (None, "gelsy") else nothing,
-        sum(_counts(values, a, 0, rcond), -1),
+        zeros([0], "int64") if driver == "gels" else sum(_counts(values, a, 0, rcond), -1),
         values if driver in ("gelsd", "gelss") else nothing,
     )
 
@@ -156,19 +179,22 @@ class MatrixExp(MatrixOp):
     """The exponential of each matrix."""
 
     type = "linalg_matrix_exp"
-    failure = "holds a NaN or an infinity"
 
     def infer(self, a: Variable) -> TensorType:
         self.square(a)
         return a.type
 
     def kernel(self, xp: ArrayModule, a: Array) -> Array:
-        lapack.refuse_unless(xp.isfinite(a))
-        if xp is not np:
-            return each_matrix(xp, lapack.load_cupyx().scipy.linalg.expm, a)
-        from scipy.linalg import expm
+        """A matrix that is not finite gives NaN. The libraries might never finish with it."""
+        is_finite = xp.isfinite(a).all((-2, -1), keepdims=True)
+        a = xp.where(is_finite, a, 0)
+        if xp is np:
+            from scipy.linalg import expm
 
-        return expm(a) if a.size else a
+            found = expm(a) if a.size else a
+        else:
+            found = each_matrix(xp, load_cupyx().scipy.linalg.expm, a)
+        return xp.where(is_finite, found, xp.nan)
 
     def grad(self, g: Variable, out: Variable, a: Variable) -> Gradients:
         """The upper right block of the exponential of `[[A.T, g], [0, A.T]]`."""

@@ -19,6 +19,7 @@ from ...framework.types.dims import Size
 from ...framework.types.dtypes import Array, ArrayModule
 from ..operands import require_dtype
 from ..tensor.axes import swapaxes
+from ..tensor.ranges import tril
 
 NEVER_THREADED, LONG_CALL = 1 << 12, 1 << 30  # in multiplications for one matrix, roughly
 _limiting = threading.Lock()  # The number of threads is one setting for the whole process.
@@ -121,3 +122,8 @@ def each_matrix(xp: ArrayModule, function: Callable[..., Array], *arrays: Array)
 def turned(x: Variable) -> Variable:
     """Each matrix transposed."""
     return swapaxes(x, -1, -2)
+
+
+def mirrored(x: Variable) -> Variable:
+    """The symmetric matrix that has the lower triangle of `x`."""
+    return tril(x) + turned(tril(x, -1))

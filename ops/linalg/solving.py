@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +14,12 @@ from ...framework.types.dims import Size, product
 from ...framework.types.dtypes import Array, ArrayModule
 from ...framework.types.shapes import TensorType
 from ..families import has_rows, on_all_rows, require_same_shape
+from ..math.elementwise import where
 from ..operands import Operand, as_float, promoted, require_dtype
 from ..tensor.axes import movedim, unsqueeze
 from ..tensor.ranges import tril, triu
 from ..tensor.views import expand, reshape
-from . import lapack
-from .lapack import MatrixOp, each_matrix, refuse_unless, sides, turned
+from .lapack import MatrixOp, each_matrix, load_cupyx, refuse_unless, sides, turned
 
 
 class SolveOp(MatrixOp):
@@ -38,16 +40,9 @@ class SolveOp(MatrixOp):
         """The op on operands whose batches broadcast."""
         for x in (a, b):
             sides(x, self.type)
-        pairs = zip(a.shape[-3::-1], b.shape[-3::-1], strict=False)
-        shared = [theirs if own == 1 else own for own, theirs in pairs][::-1]
-        a = expand(a, (*a.shape[: -2 - len(shared)], *shared, *a.shape[-2:]))
-        more = b.shape[: max(b.ndim - a.ndim, 0)]
-        own = b.shape[len(more) : -2]
-        batch = [
-            s if n == 1 else n
-            for n, s in zip((1,) * (a.ndim - 2 - len(own)) + own, a.shape, strict=False)
-        ]
-        b = expand(b, (*more, *batch, *b.shape[-2:]))
+        more = max(b.ndim - a.ndim, 0)  # `a` is not repeated along these leading axes.
+        a = expand(a, _stretched(a, b)[more:])
+        b = expand(b, _stretched(b, a))
         return self._as_columns(a, b) if more else self(a, b)
 
     def _as_columns(self, a: Variable, b: Variable) -> Variable:
@@ -59,12 +54,24 @@ class SolveOp(MatrixOp):
         return movedim(reshape(found, b.shape), last, more)
 
 
-def is_vector_for(a: Variable, b: Variable) -> bool:
-    """Whether a right-hand side is one vector, or one for each matrix."""
-    if b.ndim != a.ndim - 1:
-        return b.ndim == 1
-    pairs = zip(a.shape, b.shape, strict=False)
-    return b.ndim == 1 or not any(isinstance(n - m, int) and n != m for n, m in pairs)
+def _stretched(x: Variable, other: Variable) -> tuple[Size, ...]:
+    """The shape of `x`, with the other's size for each batch axis that it lacks or that is 1."""
+    pairs = zip_longest(reversed(x.shape[:-2]), reversed(other.shape[:-2]), fillvalue=1)
+    batch = [theirs if own == 1 else own for own, theirs in pairs]
+    return (*reversed(batch), *x.shape[-2:])
+
+
+def is_vector_for(a: Variable, b: Variable, rows_axis: int = -2) -> bool:
+    """Whether a right-hand side is one vector, or one for each matrix.
+
+    Where named dims leave that open, it is a matrix if it surely has the rows of one.
+    """
+    if b.ndim == 1 or b.shape == a.shape[:-1]:
+        return True
+    if b.ndim != a.ndim - 1 or b.shape[rows_axis] == a.shape[-2]:
+        return False
+    pairs = zip(a.shape[:-1], b.shape, strict=True)
+    return not any(isinstance(n - m, int) and n != m for n, m in pairs)
 
 
 @register
@@ -87,7 +94,7 @@ def solve(A: Operand, B: Operand, *, left: bool = True) -> Variable:
     a, b = promoted(A, B, floating=True)
     sides(a, "solve")
     a = a if left else turned(a)
-    if is_vector_for(a, b):
+    if is_vector_for(a, b, -2 if left else -1):
         return Solve().broadcasting(a, unsqueeze(b, -1))[..., 0]
     return Solve().broadcasting(a, b) if left else turned(Solve().broadcasting(a, turned(b)))
 
@@ -101,13 +108,14 @@ class SolveTriangular(SolveOp):
     upper: bool
     unitriangular: bool = False
     transposed: bool = False
+    allow_singular: bool = False  # A zero on the diagonal then gives infinities or NaN.
 
     def kernel(self, xp: ArrayModule, a: Array, b: Array) -> Array:
-        if not self.unitriangular:
+        if not (self.unitriangular or self.allow_singular):
             refuse_unless(a.diagonal(0, -2, -1) != 0)
         if xp is np or not b.size:
             return each_matrix(xp, self._by_blas, a, b)
-        solver = lapack.load_cupyx().scipy.linalg.solve_triangular
+        solver = load_cupyx().scipy.linalg.solve_triangular
         return solver(a, b, "NT"[self.transposed], not self.upper, self.unitriangular)
 
     def _by_blas(self, a: Array, b: Array) -> Array:
@@ -190,7 +198,11 @@ class Slogdet(MatrixOp):
     def grad(
         self, gs: Sequence[Variable | None], outs: Sequence[Variable], a: Variable
     ) -> Gradients:
-        return None if gs[1] is None else gs[1][..., None, None] * turned(inv(a))
+        """It is NaN for a singular matrix, which `inv` would refuse."""
+        if gs[1] is None:
+            return None
+        spoilt = where(outs[0][..., None, None] == 0, a + math.nan, a)
+        return gs[1][..., None, None] * turned(inv(spoilt))
 
 
 @op_function

@@ -118,6 +118,7 @@ ROWS = [
     row("svd_tall", svd, (2, 4, 2), named=[0]),
     row("svd_wide", lambda m, a: svd(m, a, True), (3, 4)),
     row("pinv", lambda m, a: m.linalg.pinv(spread(m, a)), (2, 2, 4), named=[0]),
+    row("pinv_hermitian", lambda m, a: m.linalg.pinv(symmetric(m, a), hermitian=True), (3, 3)),
     row("lstsq", lstsq, (5, 3), (5, 2)),
     row("matrix_exp", lambda m, a: m.linalg.matrix_exp(m.tanh(a)), (2, 3, 3), named=[0]),
     refusal("singular", L.solve, SINGULAR, [1, 1], words=["the matrix is singular"]),

@@ -98,3 +98,51 @@ def test_the_complete_q_of_a_tall_matrix_has_no_gradient(program):
     assert og.gradients(r, a)[0].shape == (3, 2)
     with pytest.raises(og.GradientError, match="not unique"):
         og.gradients(q, a)
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_a_matrix_is_shared_by_a_named_batch(program, batch):
+    a, b, vectors = og.data("a", ["b", 3, 3]), normal(3, 3), og.data("vectors", ["c", 3])
+    inverses = np.linalg.inv(matrices := normal(batch, 3, 3))
+    fetches = [og.linalg.solve(a, b), og.linalg.lstsq(a, b)[0], og.linalg.solve(a, b, left=False)]
+    feed = {a: matrices, vectors: matrices[..., 0]}
+    *found, each = REFERENCE.run(program, feed, [*fetches, og.linalg.solve(a, vectors)])
+    np.testing.assert_allclose(found, [inverses @ b, inverses @ b, b @ inverses])
+    np.testing.assert_allclose(each, [[1, 0, 0]] * batch, atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("options", "rank"), [({"driver": "gels", "rcond": 0.5}, []), ({"rcond": -1}, 6)]
+)
+def test_least_squares_can_keep_small_singular_values(program, options, rank):
+    a = np.vander(np.linspace(0, 1, 20000), 6).astype("float32")
+    found = REFERENCE.run(program, {}, og.linalg.lstsq(a, a @ np.arange(6, dtype="f4"), **options))
+    np.testing.assert_allclose(found[0], np.arange(6), atol=2e-3)
+    assert found[2].tolist() == rank
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda a: og.linalg.slogdet(a).logabsdet, lambda a: og.linalg.qr(a).R, og.linalg.det],
+    ids=["slogdet", "qr", "det"],
+)
+def test_a_singular_matrix_spoils_no_derivative_of_another(program, function):
+    (first,) = og.gradients(function(a := og.data("a", ["b", 2, 2])), a)
+    fetches = [first, *og.gradients(first * first, a)]
+    alone = REFERENCE.run(program, {a: [np.eye(2)]}, fetches)
+    found = REFERENCE.run(program, {a: [np.eye(2), np.zeros((2, 2))]}, fetches)
+    np.testing.assert_allclose(np.array(found)[:, :1], alone, equal_nan=False)
+    assert np.isfinite(found[0][1]).all() == (function is og.linalg.det)
+
+
+def test_an_infinite_cotangent_passes_through_the_exponential(program):
+    a = og.constant(np.zeros((2, 2, 2)))
+    fetches = og.gradients(og.linalg.matrix_exp(a), a, np.reshape([np.inf, 3], (2, 1, 1)))
+    (found,) = REFERENCE.run(program, {}, fetches)
+    np.testing.assert_allclose(found, np.full((2, 2, 2), [[[np.nan]], [[3]]]))
+
+
+def test_a_hermitian_pseudoinverse_gives_both_triangles_a_gradient(program):
+    a = og.constant([[2, np.nan], [1, 2]])
+    (found,) = REFERENCE.run(program, {}, og.gradients(og.linalg.pinv(a, hermitian=True), a))
+    np.testing.assert_allclose(found, np.full((2, 2), -1 / 9))
