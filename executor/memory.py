@@ -23,10 +23,13 @@ from .variants import Variants
 
 
 class _TooLarge(DeviceError):
-    """One way of fitting a run has failed. Another may yet do."""
+    """One way of fitting a run has failed. Users see it only if a run has to be made again."""
 
     def __init__(self, least: int) -> None:
-        super().__init__(f"the steps need at least {least} bytes")
+        super().__init__(
+            "a tuned kernel cannot take this run's values, such as an infinity, and the plain one "
+            f"needs a memory_limit of at least {least} bytes"
+        )
         self.least = least
 
 

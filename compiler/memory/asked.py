@@ -7,11 +7,12 @@ original and in its repeat, and each of the two drops its own values in the next
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from ...framework.context import OF_GRADIENT, Role
 from ..ir.loops import Buffer, Control, Step
+from ..ir.renaming import written_by
 from ..schedule.fusion import Unit, effects
 from .repeats import Repeats
 
@@ -46,13 +47,20 @@ def _parts(unit: Unit) -> list[_Part]:
 
 
 def as_asked(
-    steps: Sequence[Step], units: dict[Step, Unit], pinned: Collection[Buffer]
+    steps: Sequence[Step],
+    units: dict[Step, Unit],
+    pinned: Collection[Buffer],
+    outer: Set[Buffer] = frozenset(),
 ) -> tuple[Step, ...]:
     """The steps with their repeats. `units` has what each was made of, and gets the new ones."""
-    steps = [_inside(step, units, pinned) if isinstance(step, Control) else step for step in steps]
+    steps, before = list(steps), set(outer)
+    for at, step in enumerate(steps):
+        if isinstance(step, Control):
+            steps[at] = _inside(step, units, pinned, before)
+        before.update(written_by(step))
     parts = [_parts(units[step]) for step in steps]
     while any(part.calls for own in parts for part in own):
-        repeats = Repeats(steps, pinned)
+        repeats = Repeats(steps, pinned, outer)
         turns = list(repeats.steps_for(_dropped(repeats, parts)))
         units.update((step, units[steps[turn.step]]) for turn, _, step in turns)
         steps = [step for _, _, step in turns]
@@ -63,9 +71,11 @@ def as_asked(
     return tuple(steps)
 
 
-def _inside(step: Control, units: dict[Step, Unit], pinned: Collection[Buffer]) -> Step:
+def _inside(
+    step: Control, units: dict[Step, Unit], pinned: Collection[Buffer], outer: Set[Buffer]
+) -> Step:
     """A block's results are not dropped, since copies that are of no call take them out."""
-    first, second = (as_asked(part, units, pinned) for part in (step.first, step.second))
+    first, second = (as_asked(part, units, pinned, outer) for part in (step.first, step.second))
     units[changed := replace(step, first=first, second=second)] = units[step]
     return changed
 

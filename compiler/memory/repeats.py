@@ -8,7 +8,7 @@ merge a repeat with its original, and both are the same code, so they give the s
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
@@ -27,10 +27,16 @@ class Turn(NamedTuple):
 
 
 class Repeats:
-    """What it takes to repeat each of `steps`. The `pinned` buffers are used outside them too."""
+    """What it takes to repeat each of `steps`. The `pinned` buffers are used outside them too.
 
-    def __init__(self, steps: Sequence[Step], pinned: Collection[Buffer]) -> None:
-        self.steps = steps
+    If they are a loop's body, the `outer` buffers have values from before it, as its carries do. A
+    step that writes one is never repeated, since it may have overwritten what it has read.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], pinned: Collection[Buffer], outer: Container[Buffer] = ()
+    ) -> None:
+        self.steps, self._outer = steps, outer
         self.buffers = [
             [x for x in dict.fromkeys(step.buffers()) if x.kind is not Kind.SCRATCH]
             for step in steps
@@ -65,7 +71,7 @@ class Repeats:
         """The position of the first step that overwrites what the group reads."""
         written = [x for at in group for x in self.writes[at]]
         if any(_is_once(self.steps[at]) for at in group) or any(
-            x.kind is Kind.STATE for x in written
+            x.kind is Kind.STATE or x in self._outer for x in written
         ):
             return 0
         later = (n for at in group for x in self.buffers[at] for n in self.writers[x] if n > at)
@@ -94,7 +100,8 @@ class Repeats:
         return times
 
     def turns(self, dropped: Dropped) -> Iterator[Turn]:
-        """All runs of steps, in order."""
+        """All runs of steps, in order. No group is repeated before its last step has run."""
+        dropped = {x: max(at, self.groups[self.writers[x][0]][-1]) for x, at in dropped.items()}
         due: dict[int, list[int]] = defaultdict(list)
         for group, at in self._times(dropped).items():
             due[at] += group

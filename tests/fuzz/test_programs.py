@@ -49,6 +49,30 @@ def test_random_programs_under_jvp_vmap_and_recompute(first):
     assert total["recompute: the same bits, with repeated kernels"]
 
 
+def test_a_repeat_waits_for_its_steps_and_leaves_a_loop_s_carries_alone():
+    sketch = Sketch(
+        steps=(
+            ("scan", 8983),
+            ("scatter", 12926),
+            ("rearrange", 5345),
+            ("pooling.interpolate/smooth_lanczos", 8126),
+            ("repeat", 10348),
+            ("arithmetic", 11632),
+            ("convolve", 1688),
+            ("scatter", 10515),
+            ("convolve", 6481),
+            ("repeat", 15740),
+            ("scatter", 3963),
+        ),
+        sizes=(7, 3, 4, 191, 1),
+        floats="float32 bfloat16",
+        traits=("named", "gradients"),
+        machine="avx2",
+        seed=7114,
+    )
+    assert any(name.startswith("recompute") for name in check_transforms(sketch))
+
+
 def live_ops(step, seed, traits=()):
     made = Generator(Sketch(((step, seed),), (4, 6), traits=traits, seed=seed))
     return Plan(made.program, made.fetch_lists[0]).ops

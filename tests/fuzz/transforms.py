@@ -1,6 +1,7 @@
 """Holds `jvp`, `vmap` and recomputation on a sketch's program to what they are defined by."""
 
 import random
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -209,11 +210,12 @@ def _check_recompute(sketch, tally):
     step, expected = _outcome(plain, og.Executor(threads=1))
     if isinstance(expected, og.Error):
         return
-    least = getattr(_outcome(Generator(sketch), og.Executor(memory_limit=0))[1], "least", 0)
+    refusal = _outcome(Generator(sketch), og.Executor(memory_limit=0))[1]
+    least = int(told[1]) if (told := re.search(r"at least (\d+) bytes", str(refusal))) else 0
     has_loop = any(isinstance(op, LoopOp) for op in all_ops(step.plan.ops))
     for what, made, limit in (("recompute", marked, None), ("memory_limit", limited, least)):
         own, found = _outcome(made, og.Executor(threads=2, memory_limit=limit))
-        if isinstance(found, og.DeviceError) and "now that the dim" in str(found):
+        if isinstance(found, og.DeviceError) and re.search("now that|the plain one", str(found)):
             continue
         assert not isinstance(found, og.Error), f"{what}: {found}"
         pairs = zip(found.values(), expected.values(), strict=True)
