@@ -22,7 +22,6 @@ from .schedule.buffering import to_nodes
 from .schedule.fusion import Unit, effects, fuse
 from .schedule.nests import Nest
 from .schedule.setup import split_setup
-from .spmd.buckets import bucket_collectives
 from .target import Target
 
 # They run in this order, after kernel selection has left only primitives and selected ops.
@@ -33,7 +32,6 @@ GRAPH_PASSES = (
     trim_control_flow,
     fold_constants,
     transpose_products,
-    bucket_collectives,
 )
 
 

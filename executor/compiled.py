@@ -25,7 +25,7 @@ from ..framework.rewrite import prune
 from ..framework.runtime.scope import Scope
 from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array
-from .distributed.ranks import Unexplained
+from .distributed.meetings import Unexplained
 from .execution import Observer
 from .memory import fitted
 from .plan import Plan

@@ -67,8 +67,7 @@ class Execution(ABC):
             if op.last:
                 ranks().meet("the end of a run")
         elif op.communicates:
-            x, out = (self.view(*held) for held in (*call.inputs, *call.outputs))
-            self.start_collective(call, x, out)
+            self.start_collective(call, *(self.view(*x) for x in (*call.inputs, *call.outputs)))
         elif name := op.binds:
             run = Run(place=HOST)
             run.apply(op, [self.read(*held) for held in call.inputs])
@@ -141,8 +140,8 @@ class Execution(ABC):
     def write(self, buffer: Buffer, shape: Shape, array: Array) -> None: ...
 
     @abstractmethod
-    def start_collective(self, call: HostCall, x: Any, out: Any) -> None:
-        """Hand two views to whatever carries this device's arrays between ranks."""
+    def start_collective(self, call: HostCall, *views: Any) -> None:
+        """Hand its input and output to whatever carries this device's arrays between ranks."""
 
     @abstractmethod
     def finish_collectives(self) -> None: ...

@@ -23,7 +23,7 @@ from ..framework.runtime.scope import Scope
 from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array
 from ..framework.types.shapes import as_int
-from .distributed.joint import JointPlan
+from .distributed.joint import JointPlan, ParallelPlan
 from .distributed.parallel import ParallelProgram
 from .feeds import as_feed, as_fetch_list, fed_names
 from .plan import Plan
@@ -127,8 +127,11 @@ class Executor:
             pass
         require_program(program, "run")
         fetches = [program.var(x) for x in fetch_list]
-        plan = self._new_plan(program, fetches, fed)
-        if plan.communicates or isinstance(program, ParallelProgram):
+        if isinstance(program, ParallelProgram):
+            plan = ParallelPlan(
+                self._new_plan(*program.part_for(fetches, fed), fed), program, fetches
+            )
+        elif (plan := self._new_plan(program, fetches, fed)).communicates:
             plan = JointPlan(plan)
         current = [item for item in program.plans.items() if item[1].revision == plan.revision]
         program.plans = dict([*current[1 - MOST_PLANS :], (key, plan)])

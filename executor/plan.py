@@ -44,6 +44,7 @@ class Plan:
         self.updates = bool(self.written)
         # Filling a cache is no step of training, and must not shift that training's draws.
         self.is_step = any(x.name in self.written and not x.update_in_test for x in self.states)
+        self.is_step |= program.takes_steps
         self.communicates = any(map(communicates, self.ops))
         self.revision = program.global_block().revision
         self.symbols = free_symbols(self.ops)

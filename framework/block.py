@@ -292,6 +292,6 @@ def trace(
     block = Block(outer.program, ids or outer.ids, None if ids else outer)
     arguments = [block.add_input(name, type) for name, type in inputs]
     check_depth(building.depth + 1)
-    with building_with(block=block, depth=building.depth + 1, recomputed_in=()):
+    with building_with(block=block, depth=building.depth + 1, recomputed_in=(), stage=None):
         block.outputs = [block.resolve(output) for output in function(*arguments)]
     return block

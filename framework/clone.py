@@ -104,7 +104,9 @@ def join_family(program: Program, clone: Program) -> None:
 def empty_clone(program: Program) -> tuple[Program, Values]:
     """A program with the same inputs and state, but no ops. It is yet to join the family."""
     if program.is_part:
-        raise ProgramError("the program is data-parallel; apply data_parallel last of all passes")
+        raise ProgramError(
+            "the program is parallel; apply data_parallel or parallelize last of all"
+        )
     clone = type(program)(program.seed, program.default_dtype)
     source, target = program.global_block(), clone.global_block()
     clone.scope, clone.family, target.counters = program.scope, program.family, source.counters

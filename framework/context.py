@@ -52,6 +52,7 @@ class _Building(threading.local):
     role: Role = Role.FORWARD
     name_scope: str = ""
     recomputed_in: tuple[int, ...] = ()  # the open calls of `recompute`, the outermost first
+    stage: int | None = None  # of a pipeline
     location: Location | None = None  # where set, it stands in for the user's line
     float_dtype: DType | None = None  # where set, it stands in for the program's default dtype
 

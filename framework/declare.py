@@ -194,7 +194,7 @@ def _initializer_of(state: State, value: Initializer | npt.ArrayLike) -> Block |
             )
         return [op_function_named("cast")(result, state.dtype) if result.dtype == wide else result]
 
-    with building_with(role=Role.FORWARD, name_scope=""):
+    with building_with(role=Role.FORWARD, name_scope="", stage=None):
         block = trace(outputs, [], OpIds())
     if block.outputs[0].type != state.type:
         raise ShapeError(f"the initializer of {state} gives {block.outputs[0].type}")

@@ -16,13 +16,13 @@ def needed_ops(
     given: Container[Variable] = frozenset(),
     narrow: Callable[[OperatorWithKernel, Set[Variable]], OperatorWithKernel] | None = None,
 ) -> list[OperatorWithKernel]:
-    """Those of `ops` that `outputs` or a write of state need. The `given` values need none.
+    """Those of `ops` that `outputs` or an effect need. The `given` values need none.
 
     `narrow` may replace an op by one that reads less, knowing which variables are live after it.
     """
     live, symbols, kept = {x for x in outputs if x not in given}, set[str](), []
     for op in reversed(ops):
-        if op.writes_state or not live.isdisjoint(op.outputs) or op.binds in symbols:
+        if op.has_effect or not live.isdisjoint(op.outputs) or op.binds in symbols:
             kept.append(op := narrow(op, live) if narrow else op)
             live.update([x for x in op.inputs if x not in given] if given else op.inputs)
             symbols.discard(op.binds or "")

@@ -79,7 +79,7 @@ class OperatorWithKernel:
     library: ClassVar[str] = REFERENCE  # whose kernels it prefers
     attribute_names: ClassVar[tuple[str, ...]] = ()
     binds: Any = None  # the named dim that running it gives a size, as a property of those that do
-    alike = False  # a collective in a graph that is known to be the same on every rank
+    has_effect = False  # It runs even if nothing reads its outputs.
 
     # What it gets when it is added to a block.
     inputs: tuple[Variable, ...] = ()
@@ -90,6 +90,7 @@ class OperatorWithKernel:
     role = Role.FORWARD
     name_scope = ""
     recomputed_in: tuple[int, ...] = ()  # the calls of `recompute` that built it, outermost first
+    pipeline_stage: int | None = None
     location: Location | None = None
     part_of: OperatorWithKernel | None = None  # the composite that a pass took it out of
     requirements: tuple[Requirement, ...] = ()
@@ -149,7 +150,7 @@ class OperatorWithKernel:
     @property
     def is_unique(self) -> bool:
         """Whether it differs from an equal op with another id, on this rank or on some other."""
-        return self.random or (self.communicates and not self.alike)
+        return self.random or self.communicates
 
     @property
     def follows_from_types(self) -> bool:
@@ -183,7 +184,7 @@ class OperatorWithKernel:
         op = self.with_attributes()
         op.id, op.location = block.ids.take(), user_location()
         op.role, op.name_scope = building.role, building.name_scope
-        op.recomputed_in = building.recomputed_in
+        op.recomputed_in, op.pipeline_stage = building.recomputed_in, building.stage
         op.attach(block, inputs)
         return op.outputs if op.gives_tuple else op.outputs[0]
 

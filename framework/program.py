@@ -50,7 +50,8 @@ class Program:
     `og.zeros` that are given none, of Python's floats among themselves, of a quotient of integers.
     """
 
-    is_part = False  # It is what one rank runs of another program.
+    is_part = False  # It is another program on a mesh, or what one rank runs of that.
+    takes_steps = False  # A run counts as a step even if this rank holds none of what it updates.
 
     def __init__(self, seed: int = 0, default_dtype: DTypeLike = "float32") -> None:
         self.seed = as_int(seed, "the seed")
@@ -231,7 +232,7 @@ def require_program(given: object, function: str) -> None:
 def require_original(given: Program, function: str) -> None:
     require_program(given, function)
     if given.is_part:
-        raise ProgramError(f"the program is data-parallel already; give {function} the original")
+        raise ProgramError(f"the program is parallel already; give {function} the original")
 
 
 @contextmanager
@@ -240,7 +241,7 @@ def program_guard(program: Program) -> Iterator[Program]:
     """Build into `program` for the length of a `with` statement."""
     require_program(program, "program_guard")
     with building_with(
-        block=program.global_block(), role=Role.FORWARD, name_scope="", recomputed_in=()
+        block=program.global_block(), role=Role.FORWARD, name_scope="", recomputed_in=(), stage=None
     ):
         yield program
 

@@ -10,8 +10,8 @@ builds what replaces the op and returns the results, or returns None to keep the
 
         return rewrite(graph, rule, nested=drop_double_negations)
 
-The rewriter does the rest. What a rule builds gets the op's source line, role and name scope, and
-its results get the old names. An op that is kept also keeps its id, and so its random draws.
+The rewriter does the rest. What a rule builds gets the op's source line, role, stage and name
+scope, and its results get the old names. An op that is kept also keeps its id, and so its draws.
 """
 
 from __future__ import annotations
@@ -76,7 +76,10 @@ def empty_like(
     block = Block(current_block().program if ids else source.program, ids or replace(source.ids))
     block.counters = dict(source.counters)  # New names take none that a later op brings along.
     taken = source.inputs if inputs is None else inputs
-    return block, {x: block.add_input(x.name, x.type) for x in taken}
+    values = {x: block.add_input(x.name, x.type) for x in taken}
+    for old, new in values.items():
+        new.shards = old.shards
+    return block, values
 
 
 def close(block: Block, outputs: Iterable[Variable]) -> Block:
@@ -100,12 +103,14 @@ def rewrite_ops(
     they are of a gradient.
     """
     role, scope, calls = building.role, building.name_scope, building.recomputed_in
+    stage = building.stage
     with building_with(
-        block=block, role=role, location=None, name_scope=scope, recomputed_in=calls
+        block=block, role=role, location=None, name_scope=scope, recomputed_in=calls, stage=stage
     ):
         for op in ops:
             building.location = op.location
             building.recomputed_in = calls * replayed + op.recomputed_in
+            building.stage = stage if replayed and op.pipeline_stage is None else op.pipeline_stage
             if replayed:
                 building.role = op.role if op.role is Role.BACKWARD else role
             else:
@@ -123,11 +128,13 @@ def rewrite_ops(
 def _pass_on(
     op: OperatorWithKernel, results: Sequence[object], new_ops: set[OperatorWithKernel], named: bool
 ) -> None:
-    """Give what a rule has built the names of the op's outputs, and their stops of gradients."""
+    """Give what a rule has built the names of the op's outputs, and their marks."""
     pairs = {new: old for old, new in zip(op.outputs[::-1], results[::-1], strict=True)}
     for new, old in pairs.items():
         if isinstance(new, Variable) and new.op in new_ops:
             new.stop_gradient = old.stop_gradient
+            if old.shards and new.ndim == old.ndim:
+                new.shards = old.shards
             if named and new.name != old.name:
                 new.block.relabel(new, old.name)
 
@@ -138,11 +145,14 @@ def copy_op(
     """Add a copy of the op to the current block. Its outputs keep their types, unchecked."""
     block, copy = current_block(), op.with_attributes(role=building.role, **changes)
     copy.inputs, copy.recomputed_in = tuple(map(block.resolve, inputs)), building.recomputed_in
+    copy.pipeline_stage = building.stage
     names = [block.free_name(x.name) for x in op.outputs] if named else ()
     block.append(copy, [x.type for x in op.outputs], names)
     for position, old in enumerate(op.outputs):
         if old.stop_gradient:
             copy.outputs[position].stop_gradient = True
+        if old.shards:
+            copy.outputs[position].shards = old.shards
     return copy.outputs
 
 
@@ -151,5 +161,6 @@ def rebuild_op(
 ) -> tuple[Variable, ...]:
     """Like `copy_op`, for inputs or attributes that change the op's types. It infers them again."""
     copy = op.with_attributes(recomputed_in=building.recomputed_in, **changes)
+    copy.pipeline_stage = building.stage
     copy.attach(current_block(), op.arguments(inputs))
     return copy.outputs

@@ -48,6 +48,7 @@ class Variable:
     exact: Variable | None = None  # If it is weakly typed, as `1 / dim` is: its unrounded value.
     op: OperatorWithKernel | None = None
     stop_gradient = False
+    shards: tuple[tuple[str, int], ...] = ()  # each axis of a mesh, with its own that that splits
     declared_at: Location | None = None  # for an input or state, which no op makes
 
     def __init__(self, block: Block, name: str, type: TensorType) -> None:

@@ -28,6 +28,10 @@ class AxisOp(OperatorWithKernel):
     def axis_labels(self) -> AxisLabels:
         return labels_beside(self, self.axis)
 
+    def run_lengths(self) -> Sequence[str] | None:
+        """If it only cuts or joins runs along the axis: the attributes that are lengths on that."""
+        return None
+
     def with_rows(self, rows: Size, *inputs: Variable) -> Sequence[Variable]:
         return on_all_rows(self, rows, inputs, axis=self.axis + 1)
 

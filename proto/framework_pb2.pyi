@@ -138,6 +138,7 @@ class VarDesc(google.protobuf.message.Message):
     UPDATE_IN_TEST_FIELD_NUMBER: builtins.int
     ALIASES_FIELD_NUMBER: builtins.int
     PERSISTENT_FIELD_NUMBER: builtins.int
+    SHARDS_FIELD_NUMBER: builtins.int
     name: builtins.str
     kind: global___VarDesc.Kind.ValueType
     dtype: builtins.str
@@ -163,6 +164,8 @@ class VarDesc(google.protobuf.message.Message):
         """the other names of a tied weight"""
     persistent: builtins.bool
     """for state from PyTorch, whether it is in the `state_dict`"""
+    @property
+    def shards(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ShardDesc]: ...
     def __init__(
         self,
         *,
@@ -180,15 +183,35 @@ class VarDesc(google.protobuf.message.Message):
         update_in_test: builtins.bool = ...,
         aliases: collections.abc.Iterable[builtins.str] | None = ...,
         persistent: builtins.bool | None = ...,
+        shards: collections.abc.Iterable[global___ShardDesc] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "_persistent", b"_persistent", "default", b"default", "initializer", b"initializer", "persistent", b"persistent"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "_persistent", b"_persistent", "aliases", b"aliases", "default", b"default", "dtype", b"dtype", "feedable", b"feedable", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "persistent", b"persistent", "shape", b"shape", "stop_gradient", b"stop_gradient", "update_in_test", b"update_in_test"]) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_initializer", b"_initializer", "_persistent", b"_persistent", "aliases", b"aliases", "default", b"default", "dtype", b"dtype", "feedable", b"feedable", "file", b"file", "frozen", b"frozen", "initializer", b"initializer", "kind", b"kind", "line", b"line", "name", b"name", "persistent", b"persistent", "shape", b"shape", "shards", b"shards", "stop_gradient", b"stop_gradient", "update_in_test", b"update_in_test"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_initializer", b"_initializer"]) -> typing_extensions.Literal["initializer"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing_extensions.Literal["_persistent", b"_persistent"]) -> typing_extensions.Literal["persistent"] | None: ...
 
 global___VarDesc = VarDesc
+
+class ShardDesc(google.protobuf.message.Message):
+    """A mark of `shard`: the variable's `axis` is split `along` an axis of the mesh."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALONG_FIELD_NUMBER: builtins.int
+    AXIS_FIELD_NUMBER: builtins.int
+    along: builtins.str
+    axis: builtins.int
+    def __init__(
+        self,
+        *,
+        along: builtins.str = ...,
+        axis: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["along", b"along", "axis", b"axis"]) -> None: ...
+
+global___ShardDesc = ShardDesc
 
 class OpDesc(google.protobuf.message.Message):
     """The ops that a composite decomposes into are not saved: its class builds them again."""
@@ -220,6 +243,7 @@ class OpDesc(google.protobuf.message.Message):
     FILE_FIELD_NUMBER: builtins.int
     LINE_FIELD_NUMBER: builtins.int
     RECOMPUTED_IN_FIELD_NUMBER: builtins.int
+    STAGE_FIELD_NUMBER: builtins.int
     type: builtins.str
     @property
     def inputs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
@@ -238,6 +262,8 @@ class OpDesc(google.protobuf.message.Message):
     @property
     def recomputed_in(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """the calls of `recompute` that built it, outermost first"""
+    stage: builtins.int
+    """of a pipeline"""
     def __init__(
         self,
         *,
@@ -251,8 +277,11 @@ class OpDesc(google.protobuf.message.Message):
         file: builtins.str = ...,
         line: builtins.int = ...,
         recomputed_in: collections.abc.Iterable[builtins.int] | None = ...,
+        stage: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["attributes", b"attributes", "file", b"file", "id", b"id", "inputs", b"inputs", "line", b"line", "name_scope", b"name_scope", "outputs", b"outputs", "recomputed_in", b"recomputed_in", "role", b"role", "type", b"type"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["_stage", b"_stage", "stage", b"stage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["_stage", b"_stage", "attributes", b"attributes", "file", b"file", "id", b"id", "inputs", b"inputs", "line", b"line", "name_scope", b"name_scope", "outputs", b"outputs", "recomputed_in", b"recomputed_in", "role", b"role", "stage", b"stage", "type", b"type"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing_extensions.Literal["_stage", b"_stage"]) -> typing_extensions.Literal["stage"] | None: ...
 
 global___OpDesc = OpDesc
 

@@ -52,6 +52,30 @@ def model_parameters(command: Command) -> Command:
     return argument(option(command))
 
 
+def _sizes(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, int] | None:
+    """Those of `name=2,other=4`."""
+    pairs = [[word.strip() for word in item.split("=")] for item in (text or "").split(",")]
+    if text is None:
+        return None
+    if any(len(pair) != 2 or not pair[0] or not pair[1].isdecimal() for pair in pairs):
+        raise click.BadParameter(f"write names with numbers, as in data=2,model=4, not {text!r}")
+    if len({name for name, _ in pairs}) < len(pairs):
+        raise click.BadParameter(f"{text!r} has one name twice")
+    return {name: int(size) for name, size in pairs}
+
+
+def sizes_option(name: str, help: str) -> Callable[[Any], Any]:
+    return click.option(name, callback=_sizes, metavar="NAME=N,...", help=help)
+
+
+def mesh_options(command: Command) -> Command:
+    """Decorator: give a subcommand the arguments of `parallelize`."""
+    mesh = sizes_option("--mesh", "The ranks along each axis, as in data=2,model=2,pipeline=2.")
+    shards = click.option("--shard-parameters", is_flag=True, help="Divide the weights along data.")
+    parts = count_option("--microbatches", "Take a step's rows in N parts.", default=1)
+    return mesh(shards(parts(command)))
+
+
 def step_options(command: Command) -> Command:
     """Decorator: give a subcommand `fetches` and `test`, to pass on to `step_of`."""
     fetch = fetch_option(

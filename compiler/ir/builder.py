@@ -35,7 +35,7 @@ from ...framework.types.dtypes import (
     is_half,
 )
 from ...framework.types.shapes import replaced
-from ...ops.reduce.collectives import AllReduce
+from ...ops.reduce.collectives import Collective
 from ...ops.tensor.views import flat_index
 from ..target import Target
 from . import expr
@@ -287,7 +287,7 @@ class StageBuilder:
         region.floor = len(self.regions) - 1  # What follows may need the new dim.
 
     def call_kernel(self, op: OperatorWithKernel, inputs: Sequence[Stage]) -> list[Stage]:
-        if isinstance(op, AllReduce) and op.in_place:
+        if isinstance(op, Collective) and op.in_place:
             (bucket,) = inputs
             bucket.lay_out(Buffer(bucket.name, bucket.dtype, bucket.size))
             self.regions[-1].items.append(KernelCall(op, [bucket], [bucket], None))

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from ...framework import Block, OperatorWithKernel, Variable
+from ...framework.context import current_block
 from ...framework.liveness import all_ops
-from ...framework.rewrite import copy_op, rewrite
+from ...framework.rewrite import close, copy_op, empty_like, rewrite_ops
 from ...framework.types import dims
 from ...framework.types.dims import Dim, Size
-from ...framework.types.shapes import TensorType
+from ...framework.types.shapes import Requirement, TensorType
 from ..ir.sizes import exact_sizes
+
+_DERIVED = ("requirements", "guards", "body")  # what an op has worked out from its inputs
 
 
 def unify_dims(source: Block) -> Block:
@@ -41,19 +47,39 @@ def equal_dims(
 
 
 def with_sizes(source: Block, sizes: Mapping[str, Size]) -> Block:
-    """The graph with `sizes` in place of those named dims, in its types and its attributes."""
+    """The graph with `sizes` in place of those named dims."""
+    graph, values = empty_like(source)
+    for x in graph.inputs:
+        x.type = _substituted(x.type, sizes)
+    rewrite_ops(graph, source.ops, values, partial(resized, sizes=sizes))
+    return close(graph, [values[x] for x in source.outputs])
 
-    def replaced(value: object) -> object:
-        if isinstance(value, tuple):
-            return tuple(map(replaced, value))
-        if isinstance(value, Block):
+
+def resized(
+    op: OperatorWithKernel, inputs: Sequence[Variable], sizes: Mapping[str, Size]
+) -> Sequence[Variable]:
+    """A copy of the op with `sizes` in its types, its attributes, its blocks and its conditions."""
+    held = [*op.attribute_names, *(x for x in _DERIVED if x in vars(op))]
+    outputs = copy_op(op, inputs, True, **{x: _substituted(getattr(op, x), sizes) for x in held})
+    new = current_block().ops[-1]
+    new.symbols = dims.symbols_of(sizes.get(name, dims.symbol(name)) for name in op.symbols)
+    new.requirements = tuple(x for x in new.requirements if x.left != x.right)
+    for x in outputs:
+        x.type = _substituted(x.type, sizes)
+    return outputs
+
+
+def _substituted(value: Any, sizes: Mapping[str, Size]) -> Any:
+    match value:
+        case Dim():
+            return dims.substitute(value, sizes)
+        case Block():
             return with_sizes(value, sizes)
-        return dims.substitute(value, sizes) if isinstance(value, Dim) else value
-
-    def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-        return copy_op(op, inputs, True, **{k: replaced(x) for k, x in op.attributes.items()})
-
-    graph = rewrite(source, rule)
-    for x in graph.vars.values():
-        x.type = TensorType(tuple(dims.substitute(size, sizes) for size in x.shape), x.dtype)
-    return graph
+        case TensorType():
+            return TensorType(_substituted(value.shape, sizes), value.dtype)
+        case Requirement():
+            left, right = _substituted((value.left, value.right), sizes)
+            return replace(value, left=left, right=right)
+        case tuple():
+            return tuple(_substituted(item, sizes) for item in value)
+    return value

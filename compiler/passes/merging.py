@@ -83,7 +83,7 @@ def merge_equal_ops(source: Block, table: ValueNumbers | None = None) -> Block:
     def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
         known.update((numbers[old], new) for old, new in zip(op.inputs, inputs, strict=True))
         is_new = any(numbers[x] not in known for x in op.outputs)
-        if is_new or op.writes_state or (op.binds and numbers.get(op) not in bound):
+        if is_new or op.has_effect or (op.binds and numbers.get(op) not in bound):
             bound.update([numbers[op]] if op in numbers else [])
             results = copy_op(op.with_blocks(lambda x: merge_equal_ops(x, table)), inputs, True)
             for old, new in zip(op.outputs, results, strict=True):

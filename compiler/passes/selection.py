@@ -115,10 +115,14 @@ def _as_epilogue(
 
 
 def decompose(source: Block) -> Block:
-    """Replace composites by primitives, but for those that a user's kernel may yet compute."""
+    """Replace composites by primitives, but for those that a kernel may yet compute whole.
+
+    Those have a user's kernel, or are products that declare their axes, as attention is.
+    """
 
     def rule(op: OperatorWithKernel, inputs: list[Variable]) -> Sequence[Variable]:
-        if isinstance(op, CompositeOp) and not user_kernels(op):
+        stays = user_kernels(op) or (op.is_product and op.axis_labels())
+        if isinstance(op, CompositeOp) and not stays:
             return _parts(op, inputs, rule)
         return copy_op(op.with_blocks(decompose), inputs)
 
@@ -141,7 +145,7 @@ class _FixedValues:
 
     def __call__(self, x: Variable) -> bool:
         for op in x.block.ops[self._seen :]:
-            if not (op.random or op.symbols) and all(map(self._holds, op.inputs)):
+            if not (op.is_unique or op.symbols) and all(map(self._holds, op.inputs)):
                 self._found.update(op.outputs)
         self._seen = len(x.block.ops)
         return self._holds(x)

@@ -160,7 +160,8 @@ def _must_wait(node: Node, started: Sequence[HostCall]) -> bool:
     if _is_last_wait(node) or (isinstance(node, HostCall) and node.op.binds):
         return True
     reads, writes = effects(node)
-    return any(call.outputs[0][0] in reads or call.inputs[0][0] in writes for call in started)
+    touched = [effects(call) for call in started]
+    return any(out in reads or not set(given).isdisjoint(writes) for given, (out,) in touched)
 
 
 def _overlapped(nodes: Sequence[Node]) -> list[Node]:

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from graphlib import TopologicalSorter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...framework import Block, OperatorWithKernel, Variable
-from ...framework.context import building_with
-from ...framework.operator import communicates
+from ...framework.context import Role, building_with
+from ...framework.liveness import all_ops
 from ...framework.rewrite import close, empty_like, rewrite_ops
-from ...framework.types.dims import product
+from ...framework.types.dims import estimate, product, symbols_of
 from ...framework.types.dtypes import DType
-from ...ops.reduce.collectives import AllGather
 from ...ops.tensor.joining import concat, split_axis
 from ...ops.tensor.views import reshape
-from .shares import element_count
+from .mesh import DATA
+from .mesh_ops import Gather, Reduce, Scatter, added
 
 BUCKET_BYTES = 4 << 20
 
@@ -25,24 +25,36 @@ BUCKET_BYTES = 4 << 20
 class _Kind(NamedTuple):
     """What the collectives of one bucket have in common."""
 
-    type: str
+    type: type[OperatorWithKernel]
+    along: str
     dtype: DType
-    copies: int  # of the input's size, in the output
+    stage: int | None
     urgent: bool  # More is to be reduced after it, as after a batch norm's statistics.
 
 
-def _kinds(ops: Sequence[OperatorWithKernel]) -> dict[OperatorWithKernel, _Kind]:
+def _kinds(ops: Sequence[OperatorWithKernel], fixed: Set[str]) -> dict[OperatorWithKernel, _Kind]:
     """The collectives that may be moved and joined."""
     kinds, awaited = {}, set[Variable]()
     for op in reversed(ops):
         urgent = not awaited.isdisjoint(op.outputs)
-        if urgent or (communicates(op) and not isinstance(op, AllGather)):
+        if urgent or any(
+            isinstance(x, Reduce | Scatter) and x.along == DATA for x in all_ops([op])
+        ):
             awaited.update(op.inputs)
-        if op.alike and not op.symbols:
-            (x,), (out,) = op.inputs, op.outputs
-            if isinstance(size := product(x.shape), int) and size:
-                kinds[op] = _Kind(op.type, x.dtype, element_count(out) // size, urgent)
+        if isinstance(op, Reduce | Gather) and _can_move(op, fixed):
+            kinds[op] = _Kind(type(op), op.along, op.inputs[0].dtype, op.pipeline_stage, urgent)
     return kinds
+
+
+def _can_move(op: Reduce | Gather, fixed: Set[str]) -> bool:
+    """Sums over the rows may, and the update's own: of the gradients' norms, or new weights."""
+    shape, is_update = op.inputs[0].shape, op.role is Role.UPDATE
+    fits = (
+        (op.along == DATA or is_update)
+        if isinstance(op, Reduce)
+        else (op.along == DATA and is_update)
+    )
+    return fits and 0 not in shape and symbols_of(shape) <= fixed
 
 
 def _in_buckets(
@@ -77,35 +89,40 @@ def _in_buckets(
             order.done(*sent.pop(urgent))
         elif kind := kinds.get(ops[at := heapq.heappop(ready)[1]]):
             filling[kind].append(at)
-            filled[kind] += element_count(ops[at].outputs[0]) * kind.dtype.itemsize
+            filled[kind] += estimate(product(ops[at].outputs[0].shape)) * kind.dtype.itemsize
             yield from [send(kind)] if filled[kind] >= BUCKET_BYTES else []
         else:
             yield [ops[at]]
             order.done(at)
 
 
-def _joined(ops: Sequence[OperatorWithKernel], xs: list[Variable], copies: int) -> list[Variable]:
+def _joined(ops: Sequence[Any], xs: list[Variable], ranks: int) -> list[Variable]:
     """The results of several collectives, from one."""
-    first, counts = ops[0], [element_count(x) for x in xs]
-    with building_with(role=first.role, location=first.location):
+    first, counts = ops[0], [product(x.shape) for x in xs]
+    with building_with(role=first.role, location=first.location, stage=first.pipeline_stage):
         flat = concat([reshape(x, [count]) for x, count in zip(xs, counts, strict=True)])
-        if isinstance(first, AllGather):
-            first = first.with_attributes(length=copies * sum(counts))
+        if isinstance(first, Gather):
+            table = added(Gather(along=DATA), reshape(flat, [1, *flat.shape]), (ranks, *flat.shape))
         else:
-            first = first.with_attributes(in_place=True)
-        parts = split_axis(reshape(first(flat), [copies, sum(counts)]), 1, counts)
+            table = added(Reduce(along=first.along).with_attributes(in_place=True), flat)
+        parts = split_axis(table, table.ndim - 1, counts)
         return [reshape(x, op.outputs[0].shape) for x, op in zip(parts, ops, strict=True)]
 
 
-def bucket_collectives(source: Block) -> Block:
-    """Start those of `data_parallel` as early as they can, in buckets. A user's own stay put."""
-    if not any(op.communicates for op in source.ops) or not (kinds := _kinds(source.ops)):
+def bucket_collectives(source: Block, ranks: int, fixed: Set[str], keeps_order: bool) -> Block:
+    """Start collectives as early as they can, in buckets.
+
+    The dims in `fixed` are the same in each run, and on all `ranks` along the rows.
+    If it `keeps_order`, only those move that nothing but the end of the step waits for.
+    """
+    kinds = {op: x for op, x in _kinds(source.ops, fixed).items() if not (keeps_order and x.urgent)}
+    if not kinds:
         return source
     graph, values = empty_like(source)
     for ops in _in_buckets(source.ops, kinds):
         if len(ops) > 1:
             with building_with(block=graph):
-                results = _joined(ops, [values[op.inputs[0]] for op in ops], kinds[ops[0]].copies)
+                results = _joined(ops, [values[op.inputs[0]] for op in ops], ranks)
             values.update(zip((op.outputs[0] for op in ops), results, strict=True))
         else:
             rewrite_ops(graph, ops, values)

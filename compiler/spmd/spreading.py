@@ -1,35 +1,46 @@
-"""Rewrites a graph of primitives for one rank of many, in the manner of OneFlow's SBP.
+"""Rewrites a graph for the ranks along one axis of a mesh, in the manner of OneFlow's SBP.
 
 A value may be at hand in several placements at once: zeros are whole and a partial sum, and a rank
-can cut its rows from a whole draw. Each op is built in all that cost nothing, and what goes unused
-is pruned. A collective is added only where an op needs a placement that is not at hand.
+can cut its rows from a whole draw. Each op is built in the ways that send nothing, and what goes
+unused is pruned. If there is no such way, it takes the one that moves the fewest bytes.
+
+A mesh of several axes takes one such pass for each. To a later pass, the collectives of an earlier
+one are ordinary ops.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from ... import ops
-from ...framework import Block, OperatorWithKernel, Variable
+from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.context import Role, building_with, current_block
-from ...framework.rewrite import close, rewrite_ops
-from ...framework.runtime.job import current_job
-from ...framework.types.dims import Size, product, symbols_of
-from ...framework.types.dtypes import computing_dtype, is_half
-from ...framework.types.shapes import TensorType, replaced
+from ...framework.liveness import all_ops, free_symbols
+from ...framework.lowering import neutral
+from ...framework.rewrite import close, copy_op, empty_like, rewrite_ops
+from ...framework.runtime.kernels import user_kernels
+from ...framework.types.dims import estimate, is_at_most, product, symbols_of
+from ...framework.types.dtypes import computing_dtype, is_float, is_half
+from ...framework.types.shapes import TensorType
 from ...ops.control.branches import Cond
 from ...ops.control.loops import LoopOp, Scan, WhileLoop
 from ...ops.linalg.contraction import Contract
-from ...ops.reduce.collectives import AllGather, AllReduce, summable
-from ...ops.reduce.reduction import ReduceOp
+from ...ops.tensor.checks import check
 from ...ops.tensor.creation import Full
-from ...ops.tensor.indexed import IndexedOp
-from ...ops.tensor.views import Reshape, slice_axis
-from ..ir.sizes import typical
-from .placement import PARTIAL, WHOLE, Batch, Placement, Rows
+from ...ops.tensor.indexed import IndexedOp, Scatter
+from ...ops.tensor.views import pad_axis, reshape, slice_axis
+from ..passes.selection import decompose
+from .converting import converted, cost, is_direct
+from .cuts import Cuts
+from .mesh_ops import MICROBATCH, Gather, Mark, added
+from .placement import PARTIAL, WHOLE, Along, Placement, Split, own_shape
+from .ways import Way, way_from, way_to, whole_way
+
+DEEPEST_REMAKE = 6  # ops, through which the wish for a split goes back to a whole value's inputs
 
 Placed: TypeAlias = dict[Placement, Variable]  # one value, in each placement that is at hand
 
@@ -41,160 +52,282 @@ class Value:
     source: Variable
     free: Placed = field(default_factory=dict)  # with no more communication
     converted: Placed = field(default_factory=dict)
+    made_of: Sequence[Value] | None = None  # its op's inputs, if that took them all whole
 
     @property
-    def rows(self) -> Rows | None:
-        return next((x for x in self.free if isinstance(x, Rows)), None)
+    def known(self) -> Placed:
+        return self.converted | self.free
 
-
-def gathered(x: Variable, length: Size) -> Variable:
-    return AllGather(length=length).with_attributes(alike=True)(x)
+    @property
+    def split(self) -> Split | None:
+        return next((x for x in self.free if isinstance(x, Split)), None)
 
 
 class Spreader:
-    """Builds into the current block."""
+    def __init__(self, along: Along, source: Block) -> None:
+        self.along, self._source = along, source
+        self._uses = Counter(x for op in all_ops(source.ops) for x in op.inputs)
+        self.likes: dict[str, Placement] = {}  # what marks that name a state mean
+        self.split_writes: dict[Variable, Split] = {}  # the states whose new values came out split
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
+    @cached_property
+    def _cuts(self) -> Cuts:
+        return Cuts(self._source)
+
+    def split_on(self, x: Variable, axis: int) -> Split:
+        """How to split a variable of the source that is marked so."""
+        if (rows := self.along.rows_in(x.shape)) and rows.axis == axis:
+            return rows
+        total, inner = self._cuts.cut(x, axis)
+        return Split(axis, self.along.part(total), inner)
 
     def value(self, source: Variable, free: Placed) -> Value:
         value = Value(source, free)
-        if WHOLE in free and not value.rows and (rows := self._batch.rows_of(source.shape)):
+        if WHOLE in free and not value.split and (rows := self.along.rows_in(source.shape)):
             free[rows] = self.placed(value, rows)
         return value
 
-    def spread(self, source: Block, values: dict[Variable, Value]) -> None:
+    def run(
+        self, given: Mapping[Variable, Split], sliced: Mapping[Variable, Split] = {}
+    ) -> tuple[Block, dict[Variable, Value]]:
+        """The new graph, and what each variable has become. Its outputs are whole.
+
+        Some inputs are `given` split. The others are whole, and some of those are then `sliced`.
+        """
+        (graph, inputs), values = empty_like(self._source), {}
+        with building_with(block=graph, stage=None):
+            for old, new in inputs.items():
+                new.type = self._type(old, placement := given.get(old, WHOLE))
+                values[old] = value = self.value(old, {placement: new})
+                value.free |= (
+                    {sliced[old]: self.placed(value, sliced[old])} if old in sliced else {}
+                )
+            self.spread(self._source, values)
+            return close(
+                graph, [self.placed(values[x], WHOLE) for x in self._source.outputs]
+            ), values
+
+    def spread(self, source: Block, values: dict[Variable, Value], replayed: bool = False) -> None:
         """Add what the ops of `source` make of `values`, which has its inputs."""
-
-        def rule(op: OperatorWithKernel, inputs: list[Value]) -> list[Value]:
-            return list(map(self.value, op.outputs, self._op(op, inputs)))
-
-        rewrite_ops(current_block(), source.ops, values, rule)
+        rewrite_ops(current_block(), source.ops, values, self._op, replayed=replayed)
 
     # From one placement to another
 
-    def placed(self, value: Value, wanted: Placement) -> Variable:
-        known = value.converted | value.free
-        if wanted in known:
-            return known[wanted]
-        if isinstance(wanted, Rows):
-            result = self._own_rows(self.placed(value, WHOLE), wanted)
-        elif rows := value.rows:
-            result = self._all_rows(value.free[rows], value.source, rows)
-        else:
-            total = AllReduce().with_attributes(alike=True)(summable(value.free[PARTIAL]))
-            result = ops.cast(total, value.source.dtype)
-        value.converted[wanted] = result
-        return result
+    def _cost(self, value: Value, wanted: Placement) -> float:
+        return min(cost(value.source.type, x, wanted, self.along) for x in value.known)
 
-    def _own_rows(self, x: Variable, rows: Rows) -> Variable:
-        batch, (axis, inner) = self._batch, rows
-        if (outer := batch.outer(x.shape, rows)) == 1:
-            return slice_axis(x, axis, batch.start * inner, batch.own * inner)
-        apart = Reshape(shape=replaced(x.shape, axis, outer, batch.total, inner))(x)
-        own = slice_axis(apart, axis + 1, batch.start, batch.own)
-        return Reshape(shape=batch.own_shape(x.shape, rows))(own)
+    def placed(self, value: Value, wanted: Placement, depth: int = 0) -> Variable:
+        """It is converted where it was made, since many terms may then be sent as one sum."""
+        if wanted not in (known := value.known):
+            maker = value.source.op
+            with building_with(stage=maker.pipeline_stage) if maker else building_with():
+                remade = isinstance(wanted, Split) and self._remade(value, wanted, depth)
+                value.converted[wanted] = remade[0] if remade else self._sent(value, known, wanted)
+        return value.known[wanted]
 
-    def _all_rows(self, x: Variable, source: Variable, rows: Rows) -> Variable:
-        batch, (axis, inner) = self._batch, rows
-        if (outer := batch.outer(source.shape, rows)) == 1 and axis == 0:
-            return gathered(x, source.shape[0])
-        apart = Reshape(shape=replaced(x.shape, axis, outer, batch.own, inner))(x)
-        whole = gathered(ops.movedim(apart, axis + 1, 0), batch.total)
-        return Reshape(shape=source.shape)(ops.movedim(whole, 0, axis + 1))
+    def _sent(self, value: Value, known: Placed, wanted: Placement) -> Variable:
+        given = min(known, key=lambda x: cost(value.source.type, x, wanted, self.along))
+        is_near = wanted is WHOLE or (
+            isinstance(wanted, Split) and is_direct(given, wanted, self.along)
+        )
+        given = given if is_near else WHOLE
+        return converted(self.placed(value, given), value.source.type, given, wanted, self.along)
+
+    def _remade(self, value: Value, wanted: Split, depth: int) -> list[Variable]:
+        """A rank computes only its part of a whole value, such as a table's gradient."""
+        op, inputs = value.source.op, value.made_of
+        if op is None or inputs is None or depth == DEEPEST_REMAKE or isinstance(op, CompositeOp):
+            return []
+        if (way := way_to(op, wanted)) is None:
+            return []
+        for x, need in zip(inputs, way.needs, strict=True):
+            self.placed(x, need, depth + 1)
+        with building_with(role=op.role, location=op.location, recomputed_in=op.recomputed_in):
+            return self._built(op, inputs, way)
 
     # Ops
+
+    def _op(self, op: OperatorWithKernel, values: list[Value]) -> list[Value]:
+        if isinstance(op, Mark) and op.along == self.along.name:
+            return [self._marked(op, values[0])]
+        if op.writes_state:
+            return self._write(op, *values)
+        if isinstance(op, Cond | LoopOp):
+            found = self._cond(op, values) if isinstance(op, Cond) else self._loop(op, values)
+            if found is not None:
+                return list(map(self.value, op.outputs, found))
+            ways = [whole_way(op)]
+        else:
+            ways = self._ways(op, values)
+        sends = any(self._way_cost(values, way) for way in ways)
+        if isinstance(op, CompositeOp) and sends and not user_kernels(op):  # Parts may do better.
+            inner = dict(zip((body := decompose(op.body)).inputs, values, strict=True))
+            self.spread(body, inner, replayed=True)
+            return [inner[x] for x in body.outputs]
+        built = [(way.gives, self._built(op, values, way)) for way in ways]
+        results = [
+            self.value(x, {where: own[at] for where, own in built})
+            for at, x in enumerate(op.outputs)
+        ]
+        for value in results if whole_way(op) in ways and not op.random else ():
+            value.made_of = values
+        if isinstance(op, Full) and op.value == 0:
+            zeros = results[0].free
+            zeros[PARTIAL] = ops.cast(zeros[WHOLE], computing_dtype(op.outputs[0].dtype))
+        return results
+
+    def _marked(self, op: Mark, value: Value) -> Value:
+        (out,), split = op.outputs, value.split
+        if op.like is not None and op.like not in self.likes:
+            return value
+        if op.like is not None:
+            wanted = self.likes[op.like]
+        elif op.axis is None:
+            return Value(out, {WHOLE: self.placed(Value(out, value.free), WHOLE)})
+        else:
+            wanted = split if split and split.axis == op.axis else self.split_on(out, op.axis)
+        return Value(out, {wanted: self.placed(value, wanted)})
+
+    def _write(self, op: OperatorWithKernel, state: Value, value: Value) -> list[Value]:
+        if value.split:
+            self.split_writes[op.inputs[0]] = value.split
+        placement = state.split or WHOLE
+        copy_op(op, [self.placed(x, placement) for x in (state, value)])
+        return []
+
+    def _way_cost(self, values: Sequence[Value], way: Way) -> float:
+        return sum(map(self._cost, values, way.needs))
+
+    def _ways(self, op: OperatorWithKernel, values: list[Value]) -> list[Way]:
+        """Those to build the op in."""
+        whole, is_whole = whole_way(op), all(WHOLE in value.free for value in values)
+        if self._adds_terms(op, values):
+            return [Way([PARTIAL] * len(values), PARTIAL), *[whole] * is_whole]
+        ways = list(self._split_ways(op, values))
+        if is_whole and not (op.is_product and ways):
+            return [*[way for way in ways if isinstance(way.gives, Split)][:1], whole]
+        if is_whole:  # After a product the whole form is dropped, lest all ranks do all the work.
+            return ways[:1]
+
+        def bytes_moved(way: Way) -> tuple[bool, float]:
+            """A way that needs nothing sent comes first, since the others repeat work too."""
+            before, sums = self._way_cost(values, way), op.outputs if way.gives is PARTIAL else ()
+            after = sum(cost(x.type, PARTIAL, WHOLE, self.along) for x in sums)
+            return before > 0 or way is whole, before + after
+
+        return [min([*ways, whole], key=bytes_moved)]
+
+    def _split_ways(self, op: OperatorWithKernel, values: list[Value]) -> Iterator[Way]:
+        for at, value in sorted(enumerate(values), key=lambda pair: WHOLE in pair[1].free):
+            if not (split := value.split) or not (way := way_from(op, at, split)):
+                continue
+            # Each rank updates all the rows that the batch has looked up in a table that it holds.
+            by_rows = isinstance(op, IndexedOp) and split.part is self.along.batch
+            if by_rows and (way.masks or op.role is Role.UPDATE):
+                continue
+            bases = [n for n, need in enumerate(way.needs) if need is PARTIAL]
+            sizes = [estimate(product(x.shape)) for x in op.inputs]
+            # An embedding's gradient travels as rows if they are fewer than the table's.
+            if all(PARTIAL in values[n].free and sizes[n] <= sizes[-1] for n in bases):
+                yield way
+
+    def _adds_terms(self, op: OperatorWithKernel, values: list[Value]) -> bool:
+        """Whether a rank can apply it to its own terms, and lose no digits and gain no work.
+
+        Scaling does not qualify: with an infinite factor, a rank's 0 would make the sum NaN.
+        """
+        if not (op.is_additive and op.outputs) or op.communicates or op.repeats_elements:
+            return False
+        x, out = op.inputs[0], op.outputs[0]
+        if out.dtype != x.dtype and out.dtype.itemsize <= x.dtype.itemsize:
+            return False
+        terms = [value for value in values if WHOLE not in value.free]
+        if terms and all(WHOLE in value.known for value in terms):
+            return False
+        makers = (value.source.op for value in terms)
+        if any(maker and maker.pipeline_stage != op.pipeline_stage for maker in makers):
+            return False  # The sum is sent to the other stage once, and not term by term.
+        if all(PARTIAL in value.free for value in values):
+            return True
+        # A gradient that is a sum of whole and partial terms needs only one collective.
+        is_sum = op.role is Role.BACKWARD and op.is_elementwise and is_float(out.dtype) and terms
+        return bool(is_sum) and all(
+            PARTIAL in v.free and v.source.shape == out.shape and self._uses[v.source] == 1
+            for v in terms
+        )
 
     def _type(self, x: Variable, where: Placement) -> TensorType:
         """A rank's terms of a sum of halves are not rounded, as they may cancel another's."""
         dtype = computing_dtype(x.dtype) if where is PARTIAL else x.dtype
-        return TensorType(self._batch.own_shape(x.shape, where), dtype)
+        return TensorType(own_shape(x.shape, where), dtype)
+
+    def _built(self, op: OperatorWithKernel, values: Sequence[Value], way: Way) -> list[Variable]:
+        inputs, changes = list(map(self.placed, values, way.needs)), dict(way.changes)
+        if way.masks:
+            return [self._masked(op, way.needs[0], *inputs)]  # pyright: ignore[reportArgumentType]
+        types = [self._type(x, way.gives) for x in op.outputs]
+        if way.gives is PARTIAL:
+            inputs = op.for_computing(inputs)
+            if isinstance(op, Contract) and is_half(inputs[0].dtype):
+                changes["unrounded"] = True
+        if "shape" in op.attribute_names:
+            changes["shape"] = types[0].shape
+        found = self._copy(op, inputs, types, **changes)
+        if way.combiner is None:
+            return found
+        each = ops.unsqueeze(found[0], 0)
+        each = added(Gather(along=self.along.name), each, (self.along.size, *found[0].shape))
+        return [type(op)(axes=(0,))(each)]
 
     def _copy(
         self,
         op: OperatorWithKernel,
-        values: Sequence[Value],
-        needs: Iterable[Placement],
-        gives: Iterable[Placement],
+        inputs: Sequence[Variable],
+        types: Sequence[TensorType],
         **changes: Any,
-    ) -> list[Placed]:
-        """It keeps its id, and its conditions on sizes, which speak of the whole batch."""
-        block, batch = current_block(), self._batch
-        results = list(zip(op.outputs, gives, strict=False))
-        types = [self._type(x, where) for x, where in results]
-        inputs = list(map(self.placed, values, needs))
-        if any(where is PARTIAL for _, where in results) and not op.blocks():
-            inputs = op.for_computing(inputs)
-            if isinstance(op, Contract) and is_half(inputs[0].dtype):
-                changes["unrounded"] = True
-        if "shape" in op.attribute_names and isinstance(results[0][1], Rows):
-            changes["shape"] = types[0].shape
-        new = op.with_attributes(inputs=tuple(inputs), **changes)
-        if op.part_of and op.part_of.requirements != op.requirements:
-            new.requirements = tuple(dict.fromkeys([*op.part_of.requirements, *op.requirements]))
-        new.symbols = op.symbols | symbols_of(size for x in types for size in x.shape)
-        if op.blocks():
-            new.symbols |= symbols_of([batch.own, batch.start])
-        block.append(new, types, [block.free_name(x.name) for x in op.outputs])
-        return [{where: x} for (_, where), x in zip(results, new.outputs, strict=True)]
+    ) -> list[Variable]:
+        """It keeps its id, and its conditions on sizes, which speak of whole values."""
+        block, outputs = current_block(), copy_op(op, inputs, True, **changes)
+        new = block.ops[-1]
+        if isinstance(new, CompositeOp) and [x.type for x in inputs] != [x.type for x in op.inputs]:
+            new.infer(*new.arguments(new.inputs))
+        new.requirements = op.requirements
+        sizes = [size for x in (*types, *inputs) for size in x.shape]
+        new.symbols = op.symbols | symbols_of(sizes)
+        new.symbols |= {name for x in new.blocks() for name in free_symbols(x.ops)}
+        new.symbols -= {op.binds}
+        for x, type in zip(outputs, types, strict=True):
+            x.type = type
+        return list(outputs)
 
-    def _op(self, op: OperatorWithKernel, values: list[Value]) -> list[Placed]:
-        if isinstance(op, Cond):
-            return self._cond(op, values)
-        if isinstance(op, LoopOp):
-            return self._loop(op, values)
-        is_whole = all(WHOLE in value.free for value in values)
-        if _keeps_partial_sums(op) and all(PARTIAL in value.free for value in values):
-            results = self._copy(op, values, repeat(PARTIAL), repeat(PARTIAL))
-        else:
-            results = self._by_rows(op, values, is_whole)
-        # After a product the whole form is dropped, lest every rank go on with all the work.
-        if results and (op.is_product or not is_whole):
-            return results
-        whole = self._copy(op, values, repeat(WHOLE), repeat(WHOLE))
-        if isinstance(op, Full) and op.value == 0:
-            whole[0][PARTIAL] = ops.cast(whole[0][WHOLE], computing_dtype(op.outputs[0].dtype))
-        return [a | b for a, b in zip(results, whole, strict=True)] if results else whole
-
-    def _by_rows(self, op: OperatorWithKernel, values: list[Value], is_whole: bool) -> list[Placed]:
-        """The results, if the op can follow the rows of one of its inputs."""
-        if isinstance(op, Reshape):
-            rows, shape = values[0].rows, op.outputs[0].shape
-            after = rows and self._batch.reshaped(rows, op.inputs[0].shape, shape)
-            return self._copy(op, values, [rows], [after]) if rows and after else []
-        if isinstance(op, IndexedOp) and op.role is Role.UPDATE:
-            return []  # Each rank updates all rows of a table that the batch has looked up.
-        for lead in sorted(values, key=lambda value: WHOLE in value.free):
-            if lead.rows and (found := _follow(op, values, lead, lead.rows)):
-                needs, rows = found
-                if rows:
-                    return self._copy(op, values, needs, repeat(rows))
-                if op.is_product or not is_whole:
-                    return self._combined(op, values, needs)
-        return []
-
-    def _combined(
-        self, op: OperatorWithKernel, values: list[Value], needs: list[Placement]
-    ) -> list[Placed]:
-        """The results of an op that makes one of all rows."""
-        labels = op.axis_labels()
-        assert labels is not None
-        if labels.combiner == "add":
-            group = next(x for x in op.linear_inputs if any(needs[at] is not WHOLE for at in x))
-            bases = [at for at in group if needs[at] is WHOLE]  # what the terms are added onto
-            if bases:  # An embedding's gradient travels as rows if they are fewer than the table's.
-                sizes = [typical(product(x.shape)) for x in op.inputs]
-                fewer = sizes[group[-1]] < sizes[bases[0]]
-                if fewer or any(PARTIAL not in values[at].free for at in bases):
-                    return []
-            needs = [PARTIAL if at in bases else need for at, need in enumerate(needs)]
-            return self._copy(op, values, needs, [PARTIAL])
-        if not isinstance(op, ReduceOp):
-            return []
-        changes = {"allow_empty": True} if "allow_empty" in op.attributes else {}
-        own = self._copy(op, values, needs, [WHOLE], **changes)[0][WHOLE]
-        each = gathered(ops.unsqueeze(own, 0), current_job().size)
-        return [{WHOLE: type(op)(axes=(0,))(each)}]
+    def _masked(
+        self, op: IndexedOp, split: Split, table: Variable, index: Variable, *updates: Variable
+    ) -> Variable:
+        """A lookup gives zeros for other ranks' rows, so the ranks' results add up."""
+        axis, size, count = op.axis, op.inputs[0].shape[op.axis], table.shape[op.axis]
+        message = f"the index {{value}} is out of range for axis {axis} of size {{0}}"
+        at = (
+            check(index, (index >= 0) & (index < size), message, size)
+            - split.part.start * split.inner
+        )
+        is_own = (at >= 0) & (at < count)
+        after = (1,) * (table.ndim - axis - 1) * op.whole
+        mask, mode = (
+            reshape(is_own, (*is_own.shape, *after)),
+            op.mode if isinstance(op, Scatter) else "add",
+        )
+        # Others go to row 0 with a neutral value, or else to a spare row.
+        if needs_spare := mode == "replace" or not is_at_most(self.along.size, split.part.total):
+            table = pad_axis(table, axis, 0, count + 1)
+        at = ops.where(is_own, at, count if needs_spare else 0)
+        if not updates:
+            return ops.cast(ops.where(mask, op(table, at), 0), computing_dtype(table.dtype))
+        if mode != "replace":
+            updates = (
+                ops.where(mask, updates[0], ops.full((), neutral(mode, table.dtype), table.dtype)),
+            )
+        found = op(table, at, *updates)
+        return slice_axis(found, axis, 0, count) if needs_spare else found
 
     # Control flow. All ranks take one path, so its blocks may hold collectives.
 
@@ -213,81 +346,70 @@ class Spreader:
         with building_with(block=block):
             return close(block, map(self.placed, results, wanted))
 
-    def _cond(self, op: Cond, values: list[Value]) -> list[Placed]:
-        needs = [value.rows or WHOLE for value in values]
+    def _with_blocks(
+        self,
+        op: OperatorWithKernel,
+        values: Sequence[Value],
+        needs: Sequence[Placement],
+        gives: Sequence[Placement],
+        **blocks: Block,
+    ) -> list[Placed] | None:
+        """None if microbatches would have to meet inside it, which they cannot."""
+        inner = all_ops(x for block in blocks.values() for x in block.ops)
+        if any(x.communicates and getattr(x, "along", None) == MICROBATCH for x in inner):
+            return None
+        types = list(map(self._type, op.outputs, gives))
+        found = self._copy(op, list(map(self.placed, values, needs)), types, **blocks)
+        return [{where: x} for where, x in zip(gives, found, strict=True)]
+
+    def _cond(self, op: Cond, values: list[Value]) -> list[Placed] | None:
+        needs = [value.split or WHOLE for value in values]
         (first, ones), (second, others) = (
             self._block(branch, needs[1:]) for branch in (op.if_true, op.if_false)
         )
         gives = [_common(*pair) for pair in zip(ones, others, strict=True)]
         if_true, if_false = self._close(first, ones, gives), self._close(second, others, gives)
-        return self._copy(op, values, needs, gives, if_true=if_true, if_false=if_false)
+        return self._with_blocks(op, values, needs, gives, if_true=if_true, if_false=if_false)
 
-    def _loop(self, op: LoopOp, values: list[Value]) -> list[Placed]:
-        count, needs = op.carries, [value.rows or WHOLE for value in values]
+    def _loop(self, op: LoopOp, values: list[Value]) -> list[Placed] | None:
+        count, needs = op.carries, [value.split or WHOLE for value in values]
         sequences = range(count, count + op.sequences) if isinstance(op, Scan) else ()
         for at, value in enumerate(values):
-            if at < count and PARTIAL in value.free and not value.rows:
+            if at < count and PARTIAL in value.free and not value.split:
                 needs[at] = PARTIAL
-            elif at in sequences and value.rows and not value.rows.axis:
+            elif at in sequences and value.split and not value.split.axis:
                 needs[at] = WHOLE
         while True:  # A carry goes from partial to whole to split, until the step keeps it so.
             inner = [_shifted(x, -1) if at in sequences else x for at, x in enumerate(needs)]
             step, results = self._block(op.step, inner)
-            carried = [*map(_next_carry, needs[:count], results)]
+            carried = [*map(_next_carry, needs[:count], results, op.step.inputs)]
             if carried == needs[:count]:
                 break
             needs[:count] = carried
-        ys = [y.rows or (WHOLE if WHOLE in y.free else PARTIAL) for y in results[count:]]
+        ys = [y.split or (WHOLE if WHOLE in y.free else PARTIAL) for y in results[count:]]
         blocks = {"step": self._close(step, results, [*carried, *ys])}
+        gives = [*carried, *(_shifted(y, 1) for y in ys)]
         if isinstance(op, WhileLoop):
             blocks["condition"] = self._close(*self._block(op.condition, needs), [WHOLE])
-            ys = [WHOLE]
-        return self._copy(op, values, needs, [*carried, *(_shifted(y, 1) for y in ys)], **blocks)
-
-
-def _keeps_partial_sums(op: OperatorWithKernel) -> bool:
-    """Whether a rank can apply it to its own terms, and lose no digits and gain no work by that.
-
-    Scaling does not qualify: with an infinite factor, a rank's 0 would make the sum NaN.
-    """
-    if not op.is_additive:
-        return False
-    x, out = op.inputs[0], op.outputs[0]
-    rounds = out.dtype != x.dtype and out.dtype.itemsize <= x.dtype.itemsize
-    return not rounds and not op.repeats_elements
-
-
-def _follow(
-    op: OperatorWithKernel, values: list[Value], lead: Value, rows: Rows
-) -> tuple[list[Placement], Rows | None] | None:
-    """What each input must be for the op to follow the `rows` of `lead`, and where they end up."""
-    if (labels := op.axis_labels()) is None:
-        return None
-    inputs, result = labels.inputs, labels.output
-    if (label := inputs[values.index(lead)][rows.axis]) is None:
-        return None
-    found = [Rows(x.index(label), rows.inner) if label in x else None for x in (*inputs, result)]
-    shapes = [x.shape for x in (*op.inputs, op.outputs[0])]
-    if len({shape[x.axis] for x, shape in zip(found, shapes, strict=True) if x}) > 1:
-        return None
-    return [x or WHOLE for x in found[:-1]], found[-1]
+            gives.append(WHOLE)
+        return self._with_blocks(op, values, needs, gives, **blocks)
 
 
 def _common(one: Value, other: Value) -> Placement:
     """A placement for the results of two branches."""
-    if one.source.shape == other.source.shape and (rows := one.rows or other.rows):
-        return rows
+    if one.source.shape == other.source.shape and (split := one.split or other.split):
+        return split
     both = one.free.keys() & other.free.keys()
     return PARTIAL if PARTIAL in both and WHOLE not in both else WHOLE
 
 
-def _next_carry(placement: Placement, result: Value) -> Placement:
-    if isinstance(placement, Rows) or (placement is PARTIAL and PARTIAL in result.free):
+def _next_carry(placement: Placement, result: Value, carry: Variable) -> Placement:
+    if result.source.shape != carry.shape:  # Only the run shows that they are equal.
+        return WHOLE
+    if isinstance(placement, Split) or (placement is PARTIAL and PARTIAL in result.free):
         return placement
-    return result.rows or WHOLE
+    return result.split or WHOLE
 
 
 def _shifted(placement: Placement, axes: int) -> Placement:
-    if isinstance(placement, Rows):
-        return Rows(placement.axis + axes, placement.inner)
-    return placement
+    return placement.on(placement.axis + axes) if isinstance(placement, Split) else placement

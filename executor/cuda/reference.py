@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ...framework import OperatorWithKernel, Program, Variable
 from ...framework.operator import is_ours
@@ -14,9 +17,11 @@ from ...framework.runtime.place import CUDAPlace
 from ...framework.runtime.scope import Scope
 from ...framework.types.dims import evaluate_shape
 from ...framework.types.dtypes import Array
+from ...ops.reduce.collectives import Collective
 from ..distributed.ranks import ranks
 from ..plan import Plan
 from .runtime.driver import DeviceArray, Driver
+from .runtime.nccl import Nccl
 from .runtime.storage import allocate, on_host, replica_of, to_device, to_host
 
 
@@ -35,12 +40,20 @@ def _needs_host(op: OperatorWithKernel) -> bool:
     return op.needs_numpy or not is_ours(getattr(op, "kernel", None))
 
 
-def start_collective(
-    driver: Driver, op: OperatorWithKernel, x: DeviceArray, out: DeviceArray
-) -> None:
-    """The ranks meet through MPI, and NCCL carries the arrays."""
-    job = ranks()
-    job.exchange(op, x, out, job.mpi and driver.nccl(job.rank, job.size, job.from_first))
+def start_collective(driver: Driver, op: OperatorWithKernel, *arrays: DeviceArray) -> None:
+    """The ranks meet through MPI. NCCL carries its collectives, and the rest go by the hosts."""
+    assert isinstance(op, Collective)
+    job, count = ranks(), len(op.inputs)
+    if not hasattr(Nccl, op.type):
+        results = [np.empty(x.shape, x.dtype) for x in arrays[count:]]
+        job.exchange(op, *(to_host(driver, x) for x in arrays[:count]), *results)
+        for out, result in zip(arrays[count:], results, strict=True):
+            driver.upload(driver.address(out), result)
+    elif len(group := op.group or job.everyone) > 1:
+        link = driver.nccl(group, job.rank, partial(job.from_first, group=group))
+        job.exchange(op, *arrays, engine=link)
+    else:
+        job.exchange(op, *arrays)
 
 
 @dataclass(frozen=True)
@@ -54,11 +67,11 @@ class DeviceRun(Run):
     def apply(self, op: OperatorWithKernel, arrays: Sequence[DeviceArray]) -> list[DeviceArray]:
         if op.communicates:
             check_requirements([op], self.sizes)
-            (result,), x = op.outputs, self.driver.borrow(arrays[0])
-            out = allocate(self.driver, evaluate_shape(result.shape, self.sizes), result.dtype)
-            start_collective(self.driver, op, x, out)
+            types = ((evaluate_shape(x.shape, self.sizes), x.dtype) for x in op.outputs)
+            results = [allocate(self.driver, *type) for type in types]
+            start_collective(self.driver, op, *map(self.driver.borrow, arrays), *results)
             self.driver.finish_collectives()
-            return [out]
+            return results
         if not _needs_host(op):
             return super().apply(op, arrays)
         results = Run(self.key, self.sizes).apply(op, [to_host(self.driver, x) for x in arrays])

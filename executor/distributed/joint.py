@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from ...framework import OperatorWithKernel
+from ...framework import OperatorWithKernel, Variable
 from ...framework.liveness import needed_ops
 from ...framework.runtime.scope import Scope
 from ...framework.types.dtypes import Array
 from ..plan import Plan
+from .meetings import Unexplained
 from .parallel import ParallelProgram
-from .ranks import Unexplained, ranks
+from .ranks import ranks
 
 
 def _collectives(ops: Iterable[OperatorWithKernel]) -> Iterator[OperatorWithKernel]:
@@ -23,26 +24,31 @@ def _collectives(ops: Iterable[OperatorWithKernel]) -> Iterator[OperatorWithKern
 
 
 class JointPlan:
+    """A plan with collectives that its user has built."""
+
     def __init__(self, plan: Plan) -> None:
         self.plan, self.revision, self.state_names = plan, plan.revision, plan.state_names
         self.feedable, self.defaults = plan.feedable, plan.defaults
         self.with_defaults, self._ranks = plan.with_defaults, ranks()
+        self._what = self._described()
+
+    def _described(self) -> str:
         listed = [
-            (op.type, op.attributes, op.outputs[0] if op.alike else op.outputs[0].type)
-            for op in _collectives(plan.ops)
+            (op.type, op.attributes, op.outputs[0].type) for op in _collectives(self.plan.ops)
         ]
         checksum = zlib.crc32(repr(listed).encode(errors="replace"))
-        self.description = f"{len(listed)} collectives (checksum {checksum:08x})"
+        return f"a run with {len(listed)} collectives (checksum {checksum:08x})"
+
+    def _begin(self, feed: Mapping[Any, Any], scope: Scope) -> Mapping[Any, Any]:
+        """Meet the other ranks, and give the feed to run on."""
+        self._ranks.meet(self._what)
+        return feed
 
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         plan, together = self.plan, self._ranks.together
         try:
             with together():
-                if isinstance(plan.program, ParallelProgram):
-                    feed = plan.program.begin(self.description, plan.fetches, feed, scope)
-                else:
-                    self._ranks.meet(f"a run with {self.description}")
-                results = plan.run(feed, scope)
+                results = plan.run(feed := self._begin(feed, scope), scope)
                 if not plan.communicates:  # Any other meets before it writes.
                     plan.agree()
                 return results
@@ -50,3 +56,31 @@ class JointPlan:
             pass
         with together():
             plan.explain_failure(feed, scope)
+
+
+class ParallelPlan(JointPlan):
+    """The plan of this rank's part of a parallel program."""
+
+    def __init__(self, plan: Plan, program: ParallelProgram, fetches: Sequence[Variable]) -> None:
+        self._program, self._fetches = program, fetches
+        super().__init__(plan)
+        self.revision = program.revision
+        self.feedable = frozenset(x.name for x in program.states() if x.feedable)
+        # Every rank is fed the defaults, even one whose stage does not read them.
+        whole = Plan(program.source, fetches, plan.fed)
+        self.defaults, self.with_defaults = whole.defaults, whole.with_defaults
+
+    def _described(self) -> str:
+        names = ", ".join(x.name for x in self._fetches) or "nothing"
+        return f"a run of {self._program.describe()} that fetches {names}"
+
+    def _begin(self, feed: Mapping[Any, Any], scope: Scope) -> Mapping[Any, Any]:
+        program, part = self._program, self.plan.program
+        feed = program.begin(self._what, feed, scope)
+        part.seed, part.runs = program.seed, program.runs
+        return feed
+
+    def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
+        results = super().run(feed, scope)
+        self._program.runs = self.plan.program.runs
+        return results

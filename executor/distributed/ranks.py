@@ -1,8 +1,4 @@
-"""Keeps the ranks of a job in step, so that none ever waits for something that will not come.
-
-Before anything is sent the ranks *meet*: each says in a few numbers what it is about to do. One
-that has failed or is exiting says that instead, so the others raise, and all are in step again.
-"""
+"""This process's link to the other ranks of its job: meetings, shared failures and collectives."""
 
 from __future__ import annotations
 
@@ -11,193 +7,173 @@ import functools
 import math
 import os
 import sys
-import time
 import traceback
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...compiler.spmd.mesh_ops import OnMesh, Receive, Send
 from ...framework import OperatorWithKernel
-from ...framework.errors import DeviceError, Error, ProgramError, RunError, ShapeError
+from ...framework.errors import DeviceError, Error, ShapeError
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.job import Job, current_job
 from ...framework.types.dims import format_shape
-from ...framework.types.dtypes import UINT8, Array
-from ...ops.reduce.collectives import AllGather, Broadcast, ReduceScatter
+from ...framework.types.dtypes import INT32, Array
+from ...ops.reduce.collectives import AllReduce, Broadcast, Collective
+from .meetings import FAILED, LEFT, UNEXPLAINED, Meetings, Unexplained
 from .mpi import Mpi
+from .watchdog import START, Watchdog
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
 
-NUMBERS = 5  # that a rank may bring to a meeting
-FAILED, UNEXPLAINED, LEFT = -1, -2, -3  # in place of the checksum of what a rank is about to do
 GRACE_SECONDS = 5.0  # for the others to hear of a crash, before the job is ended for them
 _SAME_CALLS = "; every rank must make the same runs, fits and evaluations"
 
 
-class Unexplained(Exception):
-    """A compiled kernel has failed on some rank. All must run the reference kernels to see why."""
-
-
 class Ranks:
     def __init__(self, job: Job) -> None:
-        self.rank, self.size = job.rank, job.size
-        self.mpi = Mpi(job) if job.size > 1 else None
+        self.rank, self.size, self.everyone = job.rank, job.size, tuple(range(job.size))
+        self.mpi = self._meetings = None
         self._started: list[Future[None]] = []
         self._halted = False  # One of those has raised, so the rest must not begin.
-        self._midway = False  # The others may be inside a call that they expect us to finish.
-        self._depth = 0  # of `together` statements
-        # All ranks leave those from this depth on for the error that is being raised. One may
-        # catch it further out, so there they are told anew.
-        self._known_from = math.inf
-        self.departure: str | None = None  # Once a rank has left, this says which.
-        if self.mpi:
-            atexit.register(self._leave, self.mpi, os.getpid())
+        if job.size == 1:
+            return
+        self._watchdog = Watchdog(job)
+        self._watchdog.waits(self.everyone, START)
+        self._watchdog.start()
+        try:
+            self.mpi = Mpi(job)
+        finally:
+            self._watchdog.rests()
+        self._watchdog.abort = self.mpi.abort
+        self._meetings = Meetings(self.mpi, self._watchdog, job.rank, job.size)
+        atexit.register(self._leave, self.mpi, self._meetings, os.getpid())
 
-    # Meeting
+    @property
+    def departure(self) -> str | None:
+        """Once a rank has left, this says which."""
+        return self._meetings and self._meetings.departure
 
-    def meet(self, what: str, *numbers: int) -> list[list[int]]:
+    def meet(self, what: str, *numbers: int) -> list[Sequence[int]]:
         """Every rank's numbers, once all have come to `what`."""
+        if self._meetings is None:
+            return [numbers]
         self.wait()
-        table = self._meet(zlib.crc32(what.encode(errors="replace")), what, *numbers)
-        self._midway = False
+        table = self._meetings.meet(what, numbers, self.everyone)
+        self._meetings.midway = False
         return table
-
-    def _meet(self, code: int, text: str, *numbers: int) -> list[list[int]]:
-        if self.mpi is None:
-            return [list(numbers)]
-        if self.departure:
-            raise RunError(self.departure)
-        self._midway, self._known_from = True, math.inf
-        table = self.mpi.table([code, *numbers, *[0] * (NUMBERS - len(numbers)), self._depth])
-        codes = [row[0] for row in table]
-        if code >= 0 and len(set(codes)) == 1:
-            return [row[1 : 1 + len(numbers)] for row in table]
-        error = self._disagreement(codes, self._texts(self.mpi, text))
-        self._midway, self._known_from = False, min(row[-1] for row in table)
-        raise error
-
-    def _disagreement(self, codes: list[int], texts: list[str]) -> Exception:
-        if LEFT in codes:
-            rank = codes.index(LEFT)
-            self.departure = f"rank {rank} has left the job{texts[rank]}"
-            return RunError(self.departure)
-        if FAILED in codes:
-            rank = codes.index(FAILED)
-            return RunError(f"rank {rank} failed: {texts[rank]}")
-        if UNEXPLAINED in codes:
-            return Unexplained()
-        other = next(rank for rank, found in enumerate(codes) if found != codes[0])
-        return ProgramError(
-            "the ranks were given different programs, fetches or data, or are out of step\n"
-            f"  rank 0 is at {texts[0]}\n  rank {other} is at {texts[other]}"
-        )
-
-    @staticmethod
-    def _texts(mpi: Mpi, text: str) -> list[str]:
-        own = np.frombuffer(text.encode(errors="replace"), UINT8)
-        counts = [count for (count,) in mpi.table([own.size])]
-        mpi.all_gather(own, found := np.empty(sum(counts), UINT8), counts)
-        return [part.tobytes().decode() for part in np.split(found, np.cumsum(counts)[:-1])]
 
     # Failing
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """An exception in this `with` statement is raised on the other ranks too."""
-        self._depth, self._known_from = self._depth + 1, math.inf
+        if (meetings := self._meetings) is None:
+            yield
+            return
+        meetings.depth, meetings.known_from = meetings.depth + 1, math.inf
         try:
             yield
         except BaseException as error:
             try:
-                self._tell(error)
+                self._tell(meetings, error)
             except (Error, Unexplained) as verdict:
                 if isinstance(error, Unexplained):  # Another rank may have more to say.
                     raise verdict from None
             raise
         finally:
-            self._depth -= 1
+            meetings.depth -= 1
 
-    def _tell(self, error: BaseException) -> None:
+    def _tell(self, meetings: Meetings, error: BaseException) -> None:
         """Raises what the others raise."""
         try:
             self.wait()
         except Exception:
-            if not self._midway:
+            if not meetings.midway:
                 raise
-        if self.mpi and self._midway:
+        if meetings.midway:
             traceback.print_exception(error)
-            self._abort(self.mpi, "was interrupted in the middle of a collective")
-        if self._depth < self._known_from:
-            self._meet(UNEXPLAINED if isinstance(error, Unexplained) else FAILED, _text(error))
+            self._watchdog.end_job("was interrupted in the middle of a collective")
+        if meetings.depth < meetings.known_from:
+            raise meetings.settle(
+                UNEXPLAINED if isinstance(error, Unexplained) else FAILED, _text(error)
+            )
 
-    def _leave(self, mpi: Mpi, pid: int) -> None:
-        if pid != os.getpid() or self.departure or not mpi.is_open:
+    def _leave(self, mpi: Mpi, meetings: Meetings, pid: int) -> None:
+        if pid != os.getpid() or meetings.departure or not mpi.is_open:
             return
-        if self._midway:
-            self._abort(mpi, "has exited in the middle of a collective")
+        if meetings.midway:
+            self._watchdog.end_job("has exited in the middle of a collective")
+        self._watchdog.limit = math.inf  # Another rank may have long work of its own left.
         if crash := getattr(sys, "last_value", None):
-            mpi.deadline = time.monotonic() + GRACE_SECONDS
+            self._watchdog.end_job_in(GRACE_SECONDS, "has failed")
         try:
-            self._meet(LEFT, f" with {_text(crash)}" if crash else _SAME_CALLS)
-        except (TimeoutError, KeyboardInterrupt):
-            self._abort(mpi, "has failed")
-        except RunError:  # It has heard of its own departure.
-            pass
-
-    def _abort(self, mpi: Mpi, why: str) -> None:
-        sys.stdout.flush()
-        os.write(2, f"opgraph: rank {self.rank} {why}, so the job ends\n".encode())
-        mpi.abort()
+            meetings.settle(LEFT, f" with {_text(crash)}" if crash else _SAME_CALLS)
+        except KeyboardInterrupt:
+            self._watchdog.end_job("has failed")
 
     # Sending
 
-    def exchange(self, op: OperatorWithKernel, x: Any, out: Any, engine: Any = None) -> None:
-        """Run a collective on contiguous arrays, through MPI or another `engine` like it."""
+    def exchange(self, op: OperatorWithKernel, *arrays: Any, engine: Any = None) -> None:
+        """Run a collective on its contiguous input and output, through MPI or another `engine`."""
         self.wait()
-        self._exchange(op, x, out, engine)
+        self._exchange(op, *arrays, engine=engine)
 
-    def _exchange(self, op: OperatorWithKernel, x: Any, out: Any, engine: Any = None) -> None:
-        options = [op.src] if isinstance(op, Broadcast) else []
-        whole = out if isinstance(op, AllGather) else x
-        what = f"{op.type} of {whole.dtype}{format_shape(whole.shape)}"
-        what += "".join(f" from rank {src}" for src in options)
-        counts = [count for (count,) in self._meet(zlib.crc32(what.encode()), what, x.size)]
-        made = sum(counts) if isinstance(op, AllGather) else x.size
-        parts = self.size if isinstance(op, ReduceScatter) else 1
-        if made != out.size * parts or any(src >= self.size for src in options):
+    def _exchange(self, op: OperatorWithKernel, *arrays: Any, engine: Any = None) -> None:
+        if isinstance(op, Send | Receive):
+            assert self._meetings
+            if isinstance(op, Send):
+                return self._meetings.send(op.peer, op.key, *arrays)
+            return self._meetings.receive(op.peer, op.key, arrays[0], _described(op, *arrays))
+        assert isinstance(op, Collective)
+        (x, out), group = arrays, op.group or self.everyone
+        what, table = _described(op, out if op.type == "all_gather" else x), [(x.size, out.size)]
+        if self._meetings:
+            table = self._meetings.meet(what, table[0], group)
+        if (arguments := _arguments(op, *zip(*table, strict=True), x, out)) is None:
             error = ShapeError(f"{what} does not fit the number of ranks, which is {self.size}")
             op.blame(error)
-            self._midway, self._known_from = False, self._depth
+            if self._meetings:
+                self._meetings.midway, self._meetings.known_from = False, self._meetings.depth
             raise error
-        if self.mpi is None:
+        if self.mpi is None or len(group) == 1:
             out[...] = x
-        elif out.size:
-            getattr(engine or self.mpi, op.type)(x, out, counts, *options)
-        self._midway = False
+        elif any(map(any, table)):
+            self._watchdog.waits(group, what)
+            getattr(engine or self.mpi.among(group), op.type)(x, out, *arguments)
+            if engine is None:  # Another has only started it, so the wait lasts till a meeting.
+                self._watchdog.rests()
+        if self._meetings:
+            self._meetings.midway = False
+        return None
 
-    def from_first(self, array: Array) -> Array:
-        """Rank 0's array, given one of the same type."""
+    def from_first(self, array: Array, group: tuple[int, ...] = ()) -> Array:
+        """The array of rank 0, or of the first in a group, given one of the same type."""
         out = np.empty(array.shape, array.dtype)
-        self.exchange(Broadcast(), array, out)
+        self.exchange(Broadcast().with_attributes(group=group), array, out)
         return out
 
-    def start(self, op: OperatorWithKernel, x: Array, out: Array) -> None:
+    def on_any(self, flags: Sequence[bool]) -> list[bool]:
+        own = np.array(flags, INT32)
+        self.exchange(AllReduce(), own, counts := np.empty_like(own))
+        return (counts > 0).tolist()
+
+    def start(self, op: OperatorWithKernel, *arrays: Array) -> None:
         """`exchange` on a thread, after those that have been started before. Then `wait`."""
 
         def exchange() -> None:
             if not self._halted:
                 self._halted = True
-                self._exchange(op, x, out)
+                self._exchange(op, *arrays)
                 self._halted = False
 
         if self.mpi and self.mpi.allows_threads:
             self._started.append(self._thread.submit(exchange))
         else:
-            self._exchange(op, x, out)
+            self._exchange(op, *arrays)
 
     @functools.cached_property
     def _thread(self) -> Any:
@@ -211,6 +187,28 @@ class Ranks:
             self._started, self._halted = [], False
             for error in filter(None, errors):
                 raise error
+
+
+def _described(op: Collective, whole: Array) -> str:
+    """In words that are the same on all of its ranks."""
+    shape = "" if op.type == "all_to_all" else format_shape(whole.shape)
+    source = f" from rank {op.src}" if isinstance(op, Broadcast) else ""
+    along = f" along {op.along}" if isinstance(op, OnMesh) else ""
+    return f"{op.type} of {whole.dtype}{shape}{source}{along}"
+
+
+def _arguments(
+    op: Collective, given: Sequence[int], made: Sequence[int], x: Array, out: Array
+) -> list[Any] | None:
+    """What an engine needs beside the arrays, from the sizes of all ranks'. None if those clash."""
+    if isinstance(op, Broadcast):
+        return [given, op.src] if op.src < len(given) else None
+    if op.type == "reduce_scatter":
+        return [made] if sum(made) == x.size else None
+    if op.type == "all_to_all":
+        total = sum(given) or 1
+        return [[x.size * n // total for n in made], [out.size * n // total for n in given]]
+    return [given] if op.type == "all_reduce" or sum(given) == out.size else None
 
 
 def _text(error: BaseException) -> str:
@@ -228,7 +226,7 @@ def ranks() -> Ranks:
 def join_early() -> None:
     """MPICH's mpiexec takes no notice of a rank that exits before it has started MPI.
 
-    The others would wait for it for ever. What goes wrong here is said when the ranks are needed.
+    Only the ranks on its own host would. What goes wrong here is said when the ranks are needed.
     """
     if "MPI_LOCALNRANKS" in os.environ:
         with suppress(DeviceError):
@@ -238,5 +236,5 @@ def join_early() -> None:
 class RunOnRanks(Run):
     """Runs ops one by one, and has this job's ranks carry its collectives."""
 
-    def exchange(self, op: OperatorWithKernel, x: Array, out: Array) -> None:
-        ranks().exchange(op, x, out)
+    def exchange(self, op: OperatorWithKernel, *arrays: Array) -> None:
+        ranks().exchange(op, *arrays)

@@ -1,58 +1,131 @@
-"""State across ranks: all start from rank 0's, and each may keep a share of the optimizer's."""
+"""State across ranks: all start from rank 0's, and each may keep only a share of it.
+
+Whatever is handed out or gathered goes through rank 0 one tensor at a time, so that no rank ever
+holds a whole model.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Collection, Iterator, Sequence
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...compiler.spmd.shares import element_count, share_name, share_type
+from ...compiler.spmd.layout import Layout
+from ...compiler.spmd.mesh import Mesh
+from ...compiler.spmd.mesh_ops import Receive, Send
 from ...framework import State
 from ...framework.runtime.scope import Scope
-from ...framework.types.dims import evaluate, evaluate_shape
-from ...framework.types.dtypes import INT32
-from ...ops.reduce.collectives import AllGather, AllReduce
+from ...framework.types.dims import evaluate_shape
+from ...framework.types.dtypes import Array
+from ...framework.types.shapes import TensorType
 from .ranks import ranks
 
-
-def _held_by_first(scope: Scope, states: Sequence[State], held: bool = True) -> Iterator[State]:
-    """Those that rank 0 has whole, or else the others."""
-    own = np.array([(x.name not in scope.released) == held for x in states])
-    return itertools.compress(states, ranks().from_first(own))
+_KEY = -1  # of a message with a share. A graph's messages count from 0.
 
 
-def hand_out(scope: Scope, states: Sequence[State], shared: Collection[str]) -> None:
-    """Give every rank rank 0's value of each state that it has whole, or a share of that."""
+@dataclass(frozen=True)
+class Shares:
+    """How the ranks hold one state between them."""
+
+    mesh: Mesh
+    layout: Layout
+    # Reading and saving it take all ranks. Else a fit and a save leave it whole on rank 0.
+    are_read_together: bool
+
+    def own(self, state: State, rank: int) -> State:
+        """The state under which a rank's scope has its share. No program lists it."""
+        shape = self.layout.share_shape(state.shape, self.mesh, rank)
+        own = copy.copy(state)
+        own._name, own.type = f"{state.name}@SHARE", TensorType(shape, state.dtype)
+        own.initializer, own.is_set_aside, own.feedable = None, True, False
+        return own
+
+    def whole(self, scope: Scope, state: State) -> Array:
+        """The value, on every rank."""
+        with (job := ranks()).together():
+            job.meet(f"a read of {state.name}, which the ranks hold in shares")
+            return job.from_first(self.gathered(scope, state))
+
+    def gathered(self, scope: Scope, state: State) -> Array:
+        """The value on rank 0, and an array of its type on the others."""
+        job = ranks()
+
+        def share_of(rank: int) -> Array:
+            if rank == job.rank:
+                return scope.storage(self.own(state, rank))
+            share = _empty(self.own(state, rank))
+            job.exchange(Receive(along="", peer=rank, key=_KEY), share)
+            return share
+
+        if not job.rank:
+            return self.layout.joined(share_of, self.mesh)
+        if job.rank in self.layout.holders(self.mesh):
+            job.exchange(Send(along="", peer=0, key=_KEY), share_of(job.rank))
+        return _empty(state)
+
+    def scatter(self, scope: Scope, state: State, value: Array) -> None:
+        """Give each rank its share of rank 0's `value`."""
+        job, own = ranks(), self.own(state, ranks().rank)
+        for peer in () if job.rank else job.everyone[1:]:
+            if self.layout.is_on(self.mesh, peer):
+                share = self.layout.share(value, self.mesh, peer)
+                job.exchange(Send(along="", peer=peer, key=_KEY), share)
+        if self.layout.is_on(self.mesh, job.rank):
+            share = _empty(own) if job.rank else self.layout.share(value, self.mesh, 0)
+            if job.rank:
+                job.exchange(Receive(along="", peer=0, key=_KEY), share)
+            scope.declare(own)
+            scope[own] = share
+
+
+def _empty(state: State) -> Array:
+    return np.empty(evaluate_shape(state.shape, {}), state.dtype)
+
+
+def hand_out(scope: Scope, states: Sequence[State], wanted: Mapping[str, Shares] = {}) -> None:
+    """Let each state lie as `wanted`, or else whole. If rank 0 has it whole, that value counts."""
     job = ranks()
-    for state in _held_by_first(scope, states):
-        shape = evaluate_shape(state.shape, {})
-        value = job.from_first(np.empty(shape, state.dtype) if job.rank else scope.storage(state))
+    are_whole = job.from_first(np.array([x.name not in scope.released for x in states], bool))
+    for state, is_whole in zip(states, are_whole, strict=True):
         scope.declare(state)
-        if state.name in shared:
-            size = evaluate(share_type(state).shape[0], {})
-            own = value.reshape(-1)[size * job.rank :][:size]
-            scope[share_name(state.name)] = np.pad(own, (0, size - own.size))
+        old, new = scope.shares.get(state.name), wanted.get(state.name)
+        if is_whole or old != new:
+            job.meet(f"the handing out of {state.name}")  # Rank 0 must not run ahead.
+            if is_whole or not isinstance(old, Shares):
+                value = _empty(state) if job.rank else scope.peek(state)
+            else:
+                value = old.gathered(scope, state)
+            if isinstance(old, Shares) and old != new:
+                scope.drop(old.own(state, job.rank))
+                del scope.shares[state.name]
+            if new:
+                new.scatter(scope, state, value)
+                scope.shares[state.name] = new
+            else:
+                value = job.from_first(np.asarray(value, order="C"))
+                scope.update({state: value} if job.rank or not is_whole else {})
+        if new:
             scope.release(state)
-        elif job.rank:
-            scope[state.name] = value
     scope.unshared.difference_update(x.name for x in states)
 
 
-def set_on_any_rank(scope: Scope, states: Sequence[State]) -> list[State]:
-    own = np.array([x.name in scope.unshared for x in states], INT32)
-    ranks().exchange(AllReduce(), own, counts := np.empty_like(own))
-    return list(itertools.compress(states, counts))
-
-
 def collect(scope: Scope, states: Sequence[State]) -> None:
-    """Make those that are in shares whole again on rank 0."""
+    """Make those that are in shares whole again on rank 0, until they are next handed out."""
     job = ranks()
-    for state in _held_by_first(scope, states, held=False):
-        share = scope[share_name(state.name)]
-        flat = np.empty(share.size * job.size, share.dtype)
-        job.exchange(AllGather(length=flat.size), share, flat)
-        if not job.rank:
-            shape = evaluate_shape(state.shape, {})
-            scope[state.name] = flat[: element_count(state)].reshape(shape)
-            scope.unshared.discard(state.name)
+    are_shared = job.from_first(np.array([x.name in scope.released for x in states], bool))
+    for state, is_shared in zip(states, are_shared, strict=True):
+        if is_shared and isinstance(shares := scope.shares[state.name], Shares):
+            value = shares.gathered(scope, state)
+            if not job.rank:
+                scope[state.name] = value
+                scope.unshared.discard(state.name)
+
+
+def own_form(scope: Scope, state: State) -> State | None:
+    """The state itself, or else this rank's share of it, if it has one."""
+    if not isinstance(shares := scope.shares.get(state.name), Shares):
+        return state
+    rank = ranks().rank
+    return shares.own(state, rank) if shares.layout.is_on(shares.mesh, rank) else None

@@ -48,11 +48,12 @@ def backpropagate(
     for target, cotangent in zip(targets, cotangents, strict=True):
         contribute(target, cotangent)
     calls = building.recomputed_in
-    with building_with(location=None, name_scope="", recomputed_in=calls):
+    with building_with(location=None, name_scope="", recomputed_in=calls, stage=None):
         for op in reversed(ops):
             if totals.keys().isdisjoint(op.outputs) or active.isdisjoint(op.inputs):
                 continue
             building.location, building.name_scope = op.location, op.name_scope
+            building.stage = op.pipeline_stage
             building.recomputed_in = calls + (OF_GRADIENT,) * (len(op.recomputed_in) > len(calls))
             incoming = list(map(totals.get, op.outputs))
             try:
@@ -77,7 +78,7 @@ class _Derivation(NamedTuple):
         known = {*self.given, *(x for op in self.ops for x in op.outputs)}
         used = [*(x for op in self.ops for x in op.inputs), *self.results]
         is_closed = all(x is None or x in known for x in used)
-        is_marked = any(x.exact is not None or x.stop_gradient for x in known)
+        is_marked = any(x.exact is not None or x.stop_gradient or x.shards for x in known)
         is_plain = all(op.follows_from_types and len(op.outputs) == 1 for op in self.ops)
         return is_closed and is_plain and not is_marked
 
@@ -95,7 +96,7 @@ class _Derivation(NamedTuple):
             op = op.with_attributes(
                 id=op.id + shift, inputs=inputs, location=location, name_scope=scope
             )
-            op.recomputed_in = building.recomputed_in
+            op.recomputed_in, op.pipeline_stage = building.recomputed_in, building.stage
             block.append(op, (old.type,))
             values[old] = op.outputs[0]
         return [None if x is None else values[x] for x in self.results]

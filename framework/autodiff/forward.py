@@ -47,11 +47,12 @@ def push_forward(
                 totals[x] = totals[x] + tangent if x in totals else tangent
 
     contribute(inputs, tangents)
-    with building_with(location=None, name_scope=""):
+    with building_with(location=None, name_scope="", stage=None):
         for op in ops:
             if totals.keys().isdisjoint(op.inputs) or active.isdisjoint(op.outputs):
                 continue
             building.location, building.name_scope = op.location, op.name_scope
+            building.stage = op.pipeline_stage
             incoming, wanted = list(map(totals.get, op.inputs)), [x in active for x in op.outputs]
             try:
                 push = getattr(type(op), "push_tangents", transposed_rule)

@@ -12,7 +12,7 @@ import math
 import os
 import sys
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -25,8 +25,9 @@ from safetensors.numpy import save_file
 
 from ..errors import FileError
 from ..runtime.allocation import require_memory
-from ..types.dtypes import Array, DType, bfloat16
+from ..types.dtypes import UINT8, Array, DType, as_dtype, bfloat16
 from ..types.shapes import TensorType
+from ..variable import State
 from .atomic import replacing
 from .stored import OpenFile, StoredArray
 
@@ -35,6 +36,7 @@ GRAPH_TENSOR = "__program__"
 OF_CLONES = "__clones__/"  # before the names of state that only a clone of the program has
 METADATA_KEY = "opgraph"
 _CHECKING_THREADS = 4
+_FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
 
 @dataclass(frozen=True)
@@ -89,9 +91,7 @@ def write_archive(
     optimizer_state: Iterable[str],
     of_clones: Mapping[str, Array],
 ) -> None:
-    for name in state:
-        if name in (GRAPH_TENSOR, "__metadata__") or name.startswith(OF_CLONES):
-            raise FileError(f"cannot write {path}: the format reserves {name!r}; rename that state")
+    _check_names(path, state)
     tensors = {name: _as_stored(array) for name, array in state.items()}
     tensors |= {OF_CLONES + name: _as_stored(array) for name, array in of_clones.items()}
     tensors[GRAPH_TENSOR] = np.frombuffer(graph, np.uint8)
@@ -102,6 +102,56 @@ def write_archive(
             save_file(tensors, temporary, {METADATA_KEY: manifest.to_json()})
         except SafetensorError as error:
             raise FileError(f"cannot write {path}: {error}") from error
+
+
+def stream_archive(
+    path: Path,
+    graph: bytes,
+    states: Sequence[State],
+    step: int,
+    optimizer_state: Iterable[str],
+    of_clones: Sequence[State],
+    read: Callable[[State], Array],
+) -> None:
+    """Like `write_archive`, with one array in memory at a time, which safetensors cannot do.
+
+    The header has the checksums, so it is written last, into room for the longest that it can be.
+    """
+    _check_names(path, (x.name for x in states))
+    named = {x.name: x for x in states} | {OF_CLONES + x.name: x for x in of_clones}
+    named = dict(
+        sorted(named.items(), key=lambda item: -item[1].dtype.itemsize)
+    )  # All stay aligned.
+    types = {name: x.type for name, x in named.items()} | {
+        GRAPH_TENSOR: TensorType((len(graph),), UINT8)
+    }
+    ends = itertools.accumulate((x.count_bytes({}) for x in types.values()), initial=0)
+    entries = {
+        name: {"dtype": _dtype_code(x.dtype), "shape": x.shape, "data_offsets": offsets}
+        for (name, x), offsets in zip(types.items(), itertools.pairwise(ends), strict=True)
+    }
+    manifest = Manifest(step, dict.fromkeys(types, 2**32 - 1), sorted(optimizer_state))
+
+    def header() -> bytes:
+        return _sorted_json(
+            {"__metadata__": {METADATA_KEY: manifest.to_json()}, **entries}
+        ).encode()
+
+    room = len(header()) // 8 * 8 + 24  # The manifest's own checksum may grow by nine digits.
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.seek(8 + room)
+        for name in types:
+            array = _as_stored(read(named[name]) if name in named else np.frombuffer(graph, UINT8))
+            manifest.checksums[name] = _checksum(array)
+            file.write(array.reshape(-1).view(UINT8).data)
+        file.seek(0)
+        file.write(room.to_bytes(8, "little") + header().ljust(room))
+
+
+def _check_names(path: Path, names: Iterable[str]) -> None:
+    for name in names:
+        if name in (GRAPH_TENSOR, "__metadata__") or name.startswith(OF_CLONES):
+            raise FileError(f"cannot write {path}: the format reserves {name!r}; rename that state")
 
 
 class Archive:
@@ -148,6 +198,15 @@ class Archive:
             raise FileError(f"cannot load {self.path}: it is damaged: {name!r} fails its checksum")
         return array
 
+    def float_types(self, names: Iterable[str]) -> dict[str, TensorType]:
+        """Those of the named tensors that are floats."""
+        tensors = {name: self._file.get_slice(name) for name in names}
+        return {
+            name: TensorType(tuple(x.get_shape()), as_dtype(_FLOATS[x.get_dtype()]))
+            for name, x in tensors.items()
+            if x.get_dtype() in _FLOATS
+        }
+
     def stored(self, types: Mapping[str, TensorType]) -> dict[str, StoredArray]:
         """Those of a large file's tensors that have these types and pass their checksums.
 
@@ -155,14 +214,16 @@ class Archive:
         """
         content = self._content
         is_one_file = os.path.samestat(content.status, self.path.stat())  # A save may come between.
-        if not (self.manifest and content.is_large and is_one_file and sys.byteorder == "little"):
+        if not (content.is_large and is_one_file and sys.byteorder == "little"):
             return {}
         length = int.from_bytes(content.read(0, 8).tobytes(), "little")
         header, found = json.loads(content.read(8, length).tobytes()), {}
         for name, wanted in types.items():
-            entry, checksum = header[name], self.manifest.checksums[name]
+            entry = header[name]
             if (entry["dtype"], tuple(entry["shape"])) == (_dtype_code(wanted.dtype), wanted.shape):
                 offset = 8 + length + entry["data_offsets"][0]
+                listed, size = self.manifest and self.manifest.checksums, wanted.count_bytes({})
+                checksum = listed[name] if listed else content.checksum(offset, size)
                 found[name] = StoredArray(content, offset, wanted, checksum)
         try:
             with futures.ThreadPoolExecutor(_CHECKING_THREADS) as pool:

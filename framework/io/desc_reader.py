@@ -140,6 +140,7 @@ class _Reader:
                     raise FileError("its kind is unknown, or belongs in the global block")
                 x = _CLASSES[var.kind](block, name, self.tensor_type(var))
                 x.stop_gradient, x.declared_at = var.stop_gradient, _location(var)
+                x.shards = _shards(var)
                 block.declare(x)
                 if isinstance(x, State):
                     self.set_up_state(x, var)
@@ -201,6 +202,7 @@ class _Reader:
         check_attributes(op)
         op.role = Role[pb.OpDesc.Role.Name(desc.role)]
         op.location, op.recomputed_in = _location(desc), tuple(desc.recomputed_in)
+        op.pipeline_stage = desc.stage if desc.HasField("stage") else None
         return op
 
     def compare_outputs(
@@ -216,6 +218,8 @@ class _Reader:
                 raise FileError(f"it gives {x}, which is declared as {declared}", op.location)
             if var.stop_gradient:
                 x.stop_gradient = True
+            if var.shards:
+                x.shards = _shards(var)
 
     def tensor_type(self, var: pb.VarDesc) -> TensorType:
         shape, dtype = tuple(map(self.size, var.shape)), as_dtype(var.dtype)
@@ -281,6 +285,13 @@ def _can_be_copied(op: OperatorWithKernel) -> bool:
     is_ours = type(op).__module__.startswith(OUR_MODULES)
     is_quiet = not (op.can_fail or op.random or op.requirements)
     return is_ours and is_quiet and all(map(_can_be_copied, op.body.ops))
+
+
+def _shards(var: pb.VarDesc) -> tuple[tuple[str, int], ...]:
+    found = {x.along: x.axis for x in var.shards}
+    if len(found) < len(var.shards) or any(axis >= len(var.shape) for axis in found.values()):
+        raise FileError(f"{var.name!r} is split twice along one axis, or on one that it lacks")
+    return tuple(found.items())
 
 
 def _location(desc: pb.OpDesc | pb.VarDesc) -> Location | None:

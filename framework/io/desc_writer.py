@@ -89,7 +89,8 @@ class _Writer:
             desc.vars.extend([self.variable(x) for x in block.sources()])
             add_variable, add_op = desc.vars.add, desc.ops.add
             for x in [x for op in block.ops for x in op.outputs]:
-                if (alike := self.outputs.get(key := (id(x.type), not x.stop_gradient))) is None:
+                key = id(x.type), not x.stop_gradient, x.shards
+                if (alike := self.outputs.get(key)) is None:
                     alike = self.outputs[key] = self.variable(x)
                 (var := add_variable()).CopyFrom(alike)
                 var.name = x.name
@@ -106,6 +107,7 @@ class _Writer:
             dtype=x.dtype.name,
             shape=map(self.size, x.shape),
             stop_gradient=bool(x.stop_gradient),
+            shards=[pb.ShardDesc(along=along, axis=axis) for along, axis in x.shards],
             frozen=isinstance(x, Parameter) and not x.trainable,
             initializer=self.block(initializer) if isinstance(initializer, Block) else None,
             persistent=x.persistent if isinstance(x, State) else None,
@@ -120,6 +122,7 @@ class _Writer:
 
     def op(self, op: OperatorWithKernel, desc: pb.OpDesc) -> None:
         key = type(op), id(op.role), op.name_scope, id(op.location), op.recomputed_in
+        key += (op.pipeline_stage,)
         if op.attribute_names:
             key += tuple([_identity(getattr(op, name)) for name in op.attribute_names])
         if (alike := self.ops.get(key)) is None:
@@ -133,6 +136,8 @@ class _Writer:
         desc.type, desc.name_scope = op.type, op.name_scope
         desc.role = pb.OpDesc.Role.Value(op.role.name)
         desc.recomputed_in.extend(op.recomputed_in)
+        if op.pipeline_stage is not None:
+            desc.stage = op.pipeline_stage
         _note_location(desc, op.location)
         try:
             for name, value in op.attributes.items():

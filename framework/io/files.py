@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import codecs
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
@@ -20,6 +20,7 @@ from ..errors import ArgumentError, FeedError, FileError
 from ..hints.calls import checked
 from ..program import Program, require_program
 from ..runtime.allocation import require_memory
+from ..runtime.job import current_job
 from ..runtime.scope import Scope
 from ..types import limits
 from ..types.dtypes import Array
@@ -29,8 +30,10 @@ from .atomic import replacing
 
 if TYPE_CHECKING:
     from .archive import Archive
+    from .stored import StoredArray
 
 PathLike: TypeAlias = str | os.PathLike[str]
+Held: TypeAlias = "StoredArray | Array"
 
 GRAPH_SUFFIXES = (".pb", ".pbtxt")
 _FORMATS = "use .opg for the graph and its state, or .pb or .pbtxt for the graph alone"
@@ -51,15 +54,21 @@ class Unmatched(NamedTuple):
     extra: list[str]
 
 
-def write_program(program: Program, path: Path, scope: Scope) -> None:
-    from .archive import write_archive
+def write_program(
+    program: Program, path: Path, scope: Scope, read: Callable[[State], Array] | None = None
+) -> None:
+    """With `read`, the states are asked for one at a time, and none is kept."""
+    from .archive import stream_archive, write_archive
     from .serialize import to_bytes, to_text, within_limit
 
     suffix = path.suffix.lower()
-    if suffix == ".opg":
+    others = scope.held_for_clones(program) if _trains(program) else []
+    if suffix == ".opg" and read:
+        facts = scope.step, optimizer_state(program)
+        stream_archive(path, to_bytes(program), program.states(), *facts, others, read)
+    elif suffix == ".opg":
         require_memory(scope.bytes_to_initialize(program.states()), "the program's state")
         state = {x.name: scope.storage(x) for x in program.states()}
-        others = scope.held_for_clones(program) if _trains(program) else []
         of_clones = {x.name: scope.storage(x) for x in others}
         graph = to_bytes(program)
         write_archive(path, graph, state, scope.step, optimizer_state(program), of_clones)
@@ -123,14 +132,17 @@ def load_state(
                 f"{path} does not fit the program{_listed(unmatched)}\n"
                 "  pass strict=False to load the names that match"
             )
-        values = {name: archive.read(name) for name in archive.names if name in targets}
+        keys = {name: name for name in archive.names if name in targets}
         for clone in program.family if _trains(program) else ():
             for x in (x for x in clone.states() if x.name in archive.of_clones):
-                targets[x.name], values[x.name] = x, archive.read(archive.of_clones[x.name])
+                targets[x.name], keys[x.name] = x, archive.of_clones[x.name]
+        # In a job the ranks may be about to divide a model that none of them could hold.
+        stored = archive.stored(archive.float_types(keys.values())) if _is_in_job() else {}
+        values = {name: stored.get(key) or archive.read(key) for name, key in keys.items()}
     try:
         for state in targets.values():
             scope.declare(state)
-        scope.update(_by_own_names(values, targets))
+        scope.update_from_file(_by_own_names(values, targets))
     except FeedError as error:
         raise FileError(f"{path} does not fit the program: {error.message}") from None
     if archive.manifest and not unmatched.missing:
@@ -138,12 +150,17 @@ def load_state(
     return unmatched
 
 
-def _by_own_names(values: Mapping[str, Array], targets: Mapping[str, State]) -> dict[str, Array]:
+def _is_in_job() -> bool:
+    return current_job().size > 1
+
+
+def _by_own_names(values: Mapping[str, Held], targets: Mapping[str, State]) -> dict[str, Held]:
     """`values` by the own names of their `targets`. The names of a tied weight must agree."""
     first: dict[str, str] = {}
     for name, value in values.items():
         other = first.setdefault(targets[name].name, name)
-        if other != name and not np.array_equal(values[other], value, equal_nan=True):
+        arrays = (x(name) if callable(x) else x for x in (values[other], value))
+        if other != name and not np.array_equal(*arrays, equal_nan=True):
             raise FeedError(
                 f"{other} and {name} are one tied weight here, but differ in the file; "
                 "do not tie them"
@@ -202,7 +219,8 @@ def _load_archive(path: Path) -> Program:
             raise FileError(
                 f"cannot load {path}: its state does not fit its graph{_listed(unmatched)}"
             )
-        require_memory(program.scope.bytes_to_initialize(program.states()), f"loading {path}")
+        if not _is_in_job():
+            require_memory(program.scope.bytes_to_initialize(program.states()), f"loading {path}")
         stored = archive.stored({x.name: x.type for x in program.states()})
         for state in program.states():  # one at a time, so that no second copy of all is held
             if state.name in stored:

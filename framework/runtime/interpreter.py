@@ -38,11 +38,11 @@ class Run:
         key = mix(self.key, self.first_trip + index)
         return replace(self, key=key, sizes=dict(self.sizes), first_trip=0)
 
-    def exchange(self, op: OperatorWithKernel, x: Array, out: Array) -> None:
-        """Run a collective. The runs that an executor makes can reach other ranks."""
+    def exchange(self, op: OperatorWithKernel, *arrays: Array) -> None:
+        """Run a collective on its input and output. An executor's runs can reach other ranks."""
         if current_job().size > 1:
             raise RunError(f"{op.type} needs the other ranks, which only an Executor's run reaches")
-        out[...] = x
+        arrays[1][...] = arrays[0]
 
     def call(self, block: Block, arrays: Sequence[Array]) -> list[Array]:
         values = dict(zip(block.inputs, arrays, strict=True))

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
 import numpy.typing as npt
@@ -28,6 +28,12 @@ if TYPE_CHECKING:
     from ..io.stored import StoredArray
     from ..program import Program
 
+_READ_TOGETHER = "Run the parallel program; or read or save it, with the same call on every rank"
+_ON_RANK_0 = (
+    "It is whole only on rank 0: after a fit, a Checkpoint, or an og.save of the data-parallel "
+    "program on every rank"
+)
+
 
 @dataclass(slots=True)
 class Replica:
@@ -41,6 +47,15 @@ class Replica:
     behind: bool = True  # the host's array has changed
 
 
+class Shared(Protocol):
+    """How the ranks of a job hold one state between them."""
+
+    @property
+    def are_read_together(self) -> bool: ...
+
+    def whole(self, scope: Scope, state: State) -> Array: ...
+
+
 @checks_calls
 @shows("step", "keys", "update")
 @habits.explains("a scope", habits.SCOPE)
@@ -52,13 +67,14 @@ class Scope:
         self._declared: dict[str, State] = {}
         self._arrays: dict[str, Array] = {}
         # Values of which the scope has no copy yet: those in a file, and initializers' arrays.
-        self._stored: dict[str, StoredArray | Array] = {}
+        self._stored: dict[str, Callable[[State], Array] | Array] = {}
         # What plans have computed from the values, for as long as one of them uses it.
         self.prepared: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
         self.preparing = threading.Lock()
         self.replicas: dict[str, Replica] = {}  # A device's plans make them.
         self._vacated: Counter[str] = Counter()  # how many values were renamed away from a name
-        self.released: set[str] = set()  # the state that the ranks of a job keep in shares
+        self.shares: dict[str, Shared] = {}  # for the state that the ranks of a job divide
+        self.released: set[str] = set()  # that of it which is not whole here too
         self.unshared: set[str] = set()  # what was set here since the ranks last agreed on it
         self.version = 0  # It grows whenever a value changes.
         self._changes: dict[frozenset[str], int] = {}  # the version of each group's last change
@@ -123,6 +139,8 @@ class Scope:
 
     def __getitem__(self, key: str | Variable) -> Array:
         name = key.name if isinstance(key, Variable) else key
+        if name in self.released and self.shares[name].are_read_together:
+            return self.shares[name].whole(self, self._declared[name])
         if name in self._declared:
             return self.peek(self._declared[name]).copy()
         if name in self._arrays:
@@ -150,11 +168,28 @@ class Scope:
             else:
                 self._arrays[name] = array
 
-    def leave_in_file(self, state: State, value: StoredArray) -> None:
+    def leave_in_file(self, state: State, value: Callable[[State], Array]) -> None:
         """Set a state that has no value yet to one that is read when it is first needed."""
         self.declare(state)
         self._stored[state.name] = value
+        self.released.discard(state.name)
         self.unshared.add(state.name)
+
+    def update_from_file(self, values: Mapping[str, StoredArray | Array]) -> None:
+        """Like `update`, for declared state. What has no memory yet stays in its file."""
+
+        def read(state: State, value: StoredArray | Array) -> Array:
+            return _fit(state, value(state) if callable(value) else value)
+
+        pairs = [(self._declared[name], value) for name, value in values.items()]
+        for state, value in pairs:
+            read(state, value)
+        for state, value in pairs:
+            if callable(value) and state.name not in self._arrays:
+                self.leave_in_file(state, lambda x, value=value: _aligned_copy(x, read(x, value)))
+                self.note_change(frozenset([state.name]))
+            else:
+                self._store(state, read(state, value))
 
     def peek(self, state: State) -> Array:
         """The value, only to be read. The scope gets no copy of a file's or an initializer's."""
@@ -175,8 +210,8 @@ class Scope:
         self.declare(state)
         if state.name in self.released:
             raise ProgramError(
-                f"{state} is kept in shares by the ranks. It is whole only on rank 0: after a fit, "
-                "a Checkpoint, or an og.save of the data-parallel program on every rank"
+                f"{state} is kept in shares by the ranks. "
+                + (_READ_TOGETHER if self.shares[state.name].are_read_together else _ON_RANK_0)
             )
         if (stored := self._stored.get(state.name)) is not None:
             own = stored(state) if callable(stored) else _aligned_copy(state, stored)
@@ -198,7 +233,7 @@ class Scope:
             for name, x in self._declared.items()
             if x.program.family is program.family and not (x.program.is_part or x.is_set_aside)
             if name not in program.global_block().vars
-            if name in self._arrays or name in self._stored
+            if name in self._arrays or name in self._stored or name in self.released
         ]
 
     def bytes_to_initialize(self, states: Iterable[State]) -> int:
@@ -215,6 +250,11 @@ class Scope:
         stored = self._stored.pop(state.name, None)
         if self._arrays.pop(state.name, stored) is not None:
             self._drop_plans(state.name)
+
+    def drop(self, state: State) -> None:
+        """Free a value, and its name for another type."""
+        self.forget(state)
+        self._declared.pop(state.name, None)
 
     def _drop_plans(self, name: str) -> None:
         """Those that may have the address of the value that was under `name`, in any program."""

@@ -23,6 +23,7 @@ def copy_state(state: State) -> State:
     else:
         new = create_global_var(state.shape, 0, state.dtype, update_in_test=state.update_in_test)
     new.initializer, new.stop_gradient = state.initializer, state.stop_gradient
+    new.shards = state.shards
     program.scope[new] = value
     return new
 

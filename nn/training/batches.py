@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from ...executor.distributed.rows import Rows
 from ...executor.feeds import checked_feeds, is_on_gpu
 from ...executor.plan import Plan
 from ...framework import Program, Variable
 from ...framework.errors import ArgumentError, Error, FeedError
 from ...framework.liveness import all_ops
-from ...framework.runtime.job import current_job
 from ...framework.runtime.random import mix
 from ...framework.runtime.scope import given_array
 from ...framework.types.dims import Size, symbols_of
@@ -30,23 +30,18 @@ class Share(dict[Any, Any]):
     rows: int
 
 
-def _own(count: int) -> slice:
-    job = current_job()
-    return slice(*(-(-count * rank // job.size) for rank in (job.rank, job.rank + 1)))
-
-
-def share_of(feed: Mapping[Any, Any], axes: Mapping[str, int]) -> Mapping[Any, Any]:
-    """This rank's rows of a feed. `axes` says where they lie, in each input that has some."""
-    if not axes:
+def share_of(feed: Mapping[Any, Any], rows: Rows) -> Mapping[Any, Any]:
+    """This rank's rows of a feed."""
+    if not rows.axes:
         return feed
     share = Share(feed)
     with suppress(ValueError):  # The executor says which feed is no array.
         share.rows = rows_in(feed)
         for key, value in feed.items():
-            axis = axes.get(key.name if isinstance(key, Variable) else key)
+            axis = rows.axes.get(key.name if isinstance(key, Variable) else key)
             if axis is not None and axis < np.ndim(value):
                 array = value if is_on_gpu(value) else np.asarray(value)
-                share[key] = array[(slice(None),) * axis + (_own(array.shape[axis]),)]
+                share[key] = array[(slice(None),) * axis + (rows.own(array.shape[axis]),)]
     return share
 
 
@@ -111,27 +106,27 @@ class Batches:
         seed: int | None = None,
         first_step: int = 0,
         skip: int = 0,
-        axes: Mapping[str, int] | None = None,
+        divided: Rows | None = None,
     ) -> Iterator[Mapping[Any, Any]]:
         """The feeds of the epoch that begins at `first_step`, shuffled if there is a seed.
 
-        With `axes` they are this rank's shares, and the other ranks' rows are not read.
+        If the rows are `divided`, they are this rank's shares, and the others are not read.
         """
-        order, axes = None, axes or {}
+        order, divided = None, divided or Rows()
         if seed is not None:
             order = np.random.default_rng(mix(_SHUFFLING, seed, first_step)).permutation(self.rows)
-        early = {x.name for x in self._cut if axes.get(x.name) == 0}
-        late = {name: axis for name, axis in axes.items() if name not in early}
+        early = {x.name for x in self._cut if divided.axes.get(x.name) == 0}
+        late = {name: axis for name, axis in divided.axes.items() if name not in early}
         for start in range(skip * self.size, self.count * self.size, self.size):
             rows = range(start, min(start + self.size, self.rows))
             feed = {}
             for x, array in self._cut.items():
-                part = rows[_own(len(rows))] if x.name in early else rows
+                part = rows[divided.own(len(rows))] if x.name in early else rows
                 taken = slice(part.start, part.stop)
                 feed[x.name] = _declared(x, array[taken if order is None else order[taken]])
             feed |= self._whole
-            if axes:
-                feed = Share(share_of(feed, late))
+            if divided.axes:
+                feed = Share(share_of(feed, divided._replace(axes=late)))
                 feed.rows = len(rows)
             yield feed
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...executor.saving import save
+from ...executor.distributed.ranks import ranks
+from ...executor.distributed.state import own_form
+from ...executor.saving import is_saved_together, save
+from ...framework import Program, State
 from ...framework.errors import ArgumentError, FileError, RunError
 from ...framework.hints.calls import Checked
 from ...framework.io.atomic import check_writable
@@ -49,12 +53,10 @@ class Callback(metaclass=Checked):
         """Last of all, after an error too."""
 
 
-def _written(trainer: Trainer) -> dict[str, Array]:
-    """The state that steps change: the scope's own arrays. Only rank 0 gets what is in shares."""
-    trainer._collect_state()
-    program, scope = trainer.program, trainer.program.scope
-    held = [x for x in program.states() if x.name not in scope.released]
-    return {x.name: scope.storage(x) for x in held if x in program.global_block().writes}
+def _written(program: Program) -> dict[State, State | None]:
+    """The state that steps change, each with the form in which this rank has it, if it does."""
+    written = (x for x in program.states() if x in program.global_block().writes)
+    return {x: own_form(program.scope, x) for x in written}
 
 
 class Checkpoint(Callback):
@@ -90,7 +92,9 @@ class Checkpoint(Callback):
 
     @staticmethod
     def _not_finite(trainer: Trainer) -> list[str]:
-        return [name for name, array in _written(trainer).items() if not np.isfinite(array).all()]
+        written, scope = _written(trainer.program), trainer.program.scope
+        own = [x is not None and not np.isfinite(scope.storage(x)).all() for x in written.values()]
+        return [x.name for x in itertools.compress(written, ranks().on_any(own))]
 
     def _save(self, trainer: Trainer) -> None:
         # A finite loss can still have a gradient that is not.
@@ -98,7 +102,8 @@ class Checkpoint(Callback):
             raise RunError(
                 f"{spoilt[0]} is not finite after {trainer.step:,} steps, so it is not saved"
             )
-        if not current_job().rank:
+        trainer._collect_state()
+        if not current_job().rank or is_saved_together(trainer.program.scope):
             save(trainer.program, self.path)
         self.saved_step = trainer.step
 
@@ -143,8 +148,8 @@ class EarlyStopping(Callback):
         if self._sign * (self.best - value) > self.min_delta:
             self.best, self.best_step, self._waited = value, trainer.step, 0
             if self.restore_best:
-                self._state = {name: x.copy() for name, x in _written(trainer).items()}
-                self._state |= {x.name: trainer.program.scope[x] for x in trainer._plateaus.states}
+                held = (*_written(trainer.program).values(), *trainer._plateaus.states)
+                self._state = {x.name: trainer.program.scope[x] for x in held if x is not None}
             return
         self._waited += 1
         if self._waited >= self.patience:
@@ -152,5 +157,9 @@ class EarlyStopping(Callback):
 
     def on_fit_end(self, trainer: Trainer) -> None:
         if self.restore_best and self.best_step is not None:
-            trainer.program.scope.update(self._state)
-            trainer.program.scope.step = self.best_step
+            scope = trainer.program.scope
+            scope.update(self._state)
+            scope.step = self.best_step
+            for state, own in _written(trainer.program).items():
+                if own is not state:  # A checkpoint may have left a later value whole on rank 0.
+                    scope.release(state)

@@ -33,7 +33,7 @@ class Plateaus:
     def hand_out_state(self) -> None:
         """Only rank 0 reads a checkpoint, and a program hands out only what its ops read."""
         if self.states and ranks().size > 1:
-            hand_out(self.states[0].program.scope, self.states, ())
+            hand_out(self.states[0].program.scope, self.states)
 
     def add_step(self, metrics: Mapping[str, float], rows: int) -> None:
         for plateau, monitor in self._watching if rows else ():

@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ... import ops
-from ...executor.distributed.parallel import row_axes
+from ...executor.distributed.parallel import rows_of
 from ...executor.distributed.ranks import ranks
 from ...executor.executor import Executor
 from ...framework import Block, OperatorWithKernel, Parameter, Program, Variable
@@ -98,7 +98,7 @@ class _Inlet:
 class Stepper:
     """Runs steps of a program. Each gives the mean of every loss, and then of every metric.
 
-    `spread` makes this rank's part of a program, or with one rank leaves it as it is.
+    `spread` makes a program parallel, or in a plain process leaves it as it is.
     """
 
     def __init__(
@@ -147,7 +147,7 @@ class Stepper:
         fed = dict(feed)
         for inlet in inlets:
             given = inlet.feed(gradients[inlet.parameter.name], looked_up)
-            fed.update(share_of(given, row_axes(second)))
+            fed.update(share_of(given, rows_of(second)))
         self._executor.run(second, fed, [])
         return values
 

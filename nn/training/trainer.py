@@ -6,10 +6,14 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
-from ...executor.distributed.parallel import ParallelProgram, batch_of, review_batch, row_axes
+from ...compiler.spmd.mesh import DATA
+from ...compiler.spmd.scheme import Scheme
+from ...executor.distributed.parallel import ParallelProgram, rows_of
 from ...executor.distributed.ranks import ranks
+from ...executor.distributed.rows import Rows
 from ...executor.executor import Executor
 from ...executor.feeds import as_feed
 from ...executor.plan import Plan
@@ -67,6 +71,7 @@ class Trainer(metaclass=Checked):
 
     `metrics` are variables to average over each epoch: a list, or a dict by the names to report.
     Under `mpiexec` the ranks divide each batch, and with `shard_optimizer` the optimizer's state.
+    `mesh`, `shard_parameters` and `microbatches` are those of `distributed.parallelize`.
     """
 
     def __init__(
@@ -78,14 +83,24 @@ class Trainer(metaclass=Checked):
         progress: bool = True,
         *,
         shard_optimizer: bool = False,
+        mesh: Mapping[str, int] | None = None,
+        shard_parameters: bool = False,
+        microbatches: int = 1,
     ) -> None:
         require_program(program, "Trainer")
         if not isinstance(executor, Executor | None):
             raise ArgumentError(f"executor must be an Executor, not {type(executor).__name__}")
-        self._ranks, self._shards, self._batch = ranks(), bool(shard_optimizer), None
+        self._ranks, self._parallel = ranks(), None  # The others' state lies as that one's does.
         if isinstance(program, ParallelProgram):
-            self._shards, self._batch = self._shards or program.shards, program.batch
-            program = program.source
+            if mesh is not None or shard_parameters or microbatches != 1:
+                raise ArgumentError(
+                    "the program is parallel already; give a mesh with the original"
+                )
+            shards = bool(shard_optimizer) or program.scheme.shard_optimizer
+            self._scheme, program = replace(program.scheme, shard_optimizer=shards), program.source
+        else:
+            mesh = {DATA: self._ranks.size} if mesh is None else mesh
+            self._scheme = Scheme.of(program, mesh, microbatches, shard_parameters, shard_optimizer)
         self.program, self.executor, self.progress = program, executor or Executor(), progress
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
         self._metrics = _named_metrics(program, metrics)
@@ -97,11 +112,14 @@ class Trainer(metaclass=Checked):
         self._prepare()
 
     def _spread(self, program: Program) -> Program:
-        if self._ranks.size == 1:
+        if self._ranks.size == self._scheme.mesh.ranks == self._scheme.microbatches == 1:
             return program
-        return ParallelProgram(program, self._batch or batch_of(self.program), self._shards)
+        parallel = ParallelProgram(program, self._scheme, self._parallel)
+        self._parallel = self._parallel or parallel
+        return parallel
 
     def _prepare(self) -> None:
+        self._parallel = None
         metrics = [x.name for x in self._metrics.values()]
         self._stepper = Stepper(self.program, self.executor, metrics, self._spread)
         losses = self._stepper.losses
@@ -190,7 +208,7 @@ class Trainer(metaclass=Checked):
 
     @contextmanager
     def _together(self) -> Iterator[None]:
-        """However a fit ends, it does so on every rank, and leaves rank 0 with the whole state."""
+        """However a fit ends, it does so on every rank, and gathers the optimizer's shares."""
         try:
             with self._ranks.together():
                 yield
@@ -205,8 +223,8 @@ class Trainer(metaclass=Checked):
             program.hand_out_state(program.scope)
 
     def _collect_state(self) -> None:
-        if isinstance(program := self._stepper.guarded, ParallelProgram):
-            program.collect_state(program.scope)
+        if self._parallel:
+            self._parallel.collect_state(self.program.scope)
 
     def _source(
         self, data: Data, batch_size: int | None, drop_last: bool, epochs: int | None
@@ -247,7 +265,7 @@ class Trainer(metaclass=Checked):
         test.runs = 0  # What it draws is then alike in every epoch.
         means, names = _Means(list(fetches)), list(fetches.values())
         if isinstance(source, Batches):
-            feeds = source.epoch(axes=_reviewed_axes(test, source))
+            feeds = source.epoch(divided=_reviewed_rows(test, source))
         else:
             feeds = _shares(test, source)
         for feed in feeds:
@@ -274,11 +292,11 @@ class Trainer(metaclass=Checked):
         load_state(self.program, path)
 
     def _array_epochs(self, batches: Batches, seed: int | None, origin: int) -> Iterator[_Pass]:
-        axes = _reviewed_axes(self._stepper.guarded, batches)
+        rows = _reviewed_rows(self._stepper.guarded, batches)
         while True:
             self.epoch, skip = divmod(self.step - origin, batches.count)
             first = self.step - skip
-            yield _Pass(batches.epoch(seed, first, skip, axes), not skip, first + batches.count)
+            yield _Pass(batches.epoch(seed, first, skip, rows), not skip, first + batches.count)
 
     def _feed_epochs(self, feeds: Iterable[Feed], skip: int, epochs: int | None) -> Iterator[_Pass]:
         """Passes over `feeds`, without the first `skip`, which a resumed fit has had."""
@@ -369,17 +387,18 @@ class Trainer(metaclass=Checked):
             raise
 
 
-def _reviewed_axes(program: Program, batches: Batches) -> Mapping[str, int]:
-    if axes := row_axes(program):
-        review_batch(program, next(batches.epoch()), f"a pass over {batches}")
-    return axes
+def _reviewed_rows(program: Program, batches: Batches) -> Rows:
+    if (rows := rows_of(program)).axes:
+        rows.review(program, next(batches.epoch()), f"a pass over {batches}")
+    return rows
 
 
 def _shares(program: Program, feeds: Iterable[Feed]) -> Iterator[Feed]:
+    rows = rows_of(program)
     for at, feed in enumerate(map(as_feed, feeds)):
-        if not at:
-            review_batch(program, feed, "a pass over feeds")
-        yield share_of(feed, row_axes(program))
+        if rows.axes and not at:
+            rows.review(program, feed, "a pass over feeds")
+        yield share_of(feed, rows)
 
 
 def _watches(callback: Callback) -> bool:

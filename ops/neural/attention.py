@@ -10,6 +10,7 @@ from ...framework import CompositeOp, Variable, op_function, register
 from ...framework.autodiff.backward import differentiate_block
 from ...framework.context import current_block
 from ...framework.errors import ShapeError
+from ...framework.labels import AxisLabels, Labels
 from ...framework.rewrite import rebuild_op
 from ...framework.runtime.random import signed
 from ...framework.types.dims import Dim, Size
@@ -39,6 +40,20 @@ class AttentionOp(CompositeOp):
     @property
     def options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in AttentionOp.attribute_names}
+
+    def axis_labels(self) -> AxisLabels | None:
+        """Those of its batch and heads. For draws or a mask's adjoint, it is taken apart."""
+        shapes = [x.shape for x in (*self.inputs[:3], *self.outputs)]
+        if self.random or len(self.outputs) > 3 or len(set(map(len, shapes))) > 1:
+            return None
+        columns = list(zip(*shapes, strict=True))[:-2]
+        labels = [*(at if len(set(x)) == 1 else None for at, x in enumerate(columns)), None, None]
+
+        def own(x: Variable) -> Labels:
+            sizes = enumerate(x.shape, len(labels) - x.ndim)
+            return [labels[at] if size == shapes[0][at] else None for at, size in sizes]
+
+        return AxisLabels(list(map(own, self.inputs)), labels)
 
     def with_rows(self, rows: Size, *inputs: Variable | None) -> Sequence[Variable] | None:
         """They are one more axis of its batch, unless it draws or broadcasts to another rank."""

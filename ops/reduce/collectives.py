@@ -28,11 +28,13 @@ from ..tensor.views import reshape
 class Collective(OperatorWithKernel):
     communicates = True
     only_moves = True
+    group = ()  # the ranks that take part, unless all do
+    in_place = False  # Its input is a bucket: a `concat` that nothing else reads.
 
     def run(self, run: Run, arrays: Sequence[Array]) -> Sequence[Array]:
-        out = np.empty(evaluate_shape(self.outputs[0].shape, run.sizes), arrays[0].dtype)
-        run.exchange(self, np.asarray(arrays[0], order="C"), out)
-        return [out]
+        results = [np.empty(evaluate_shape(x.shape, run.sizes), x.dtype) for x in self.outputs]
+        run.exchange(self, *[np.asarray(x, order="C") for x in arrays], *results)
+        return results
 
     def with_rows(self, rows: Size, x: Variable) -> Sequence[Variable]:
         """The rows go last, since some collectives work along the first axis."""
@@ -53,7 +55,6 @@ class AllReduce(Collective):
     """The sum of all ranks' inputs."""
 
     type = "all_reduce"
-    in_place = False  # Its input is a bucket: a `concat` that nothing else reads.
 
     def infer(self, x: Variable) -> TensorType:
         self.summed(x)

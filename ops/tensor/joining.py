@@ -26,6 +26,9 @@ class Concat(AxisOp):
     is_cheap = True
     only_moves = True
 
+    def run_lengths(self) -> Sequence[str]:
+        return ()
+
     def infer(self, first: Variable, *others: Variable) -> TensorType:
         self.linear_inputs = (tuple(range(1 + len(others))),)
         self.axis, shape = as_axis(self.axis, first.ndim), list(first.shape)
@@ -70,6 +73,9 @@ class Split(AxisOp, ViewOp):
 
     type = "split"
     sizes: Shape
+
+    def run_lengths(self) -> Sequence[str]:
+        return ("sizes",)
 
     def infer(self, x: Variable) -> tuple[TensorType, ...]:
         self.axis = as_axis(self.axis, x.ndim)

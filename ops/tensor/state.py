@@ -31,7 +31,7 @@ class Assign(OperatorWithKernel):
     """Gives state its value for the next run. Every read in this run still sees the old one."""
 
     type = "assign"
-    writes_state = True
+    writes_state = has_effect = True
     chained = False  # made by `chain_assign`, so in a branch it may build on an assign outside
 
     def infer(self, state: Variable, value: Variable) -> tuple[TensorType, ...]:

@@ -213,6 +213,9 @@ class StridedOp(AxisOp, ViewOp):
     size: Size  # of the result along the axis
     step: int = 1
 
+    def run_lengths(self) -> Sequence[str] | None:
+        return ("start", "size") if self.step == 1 else None
+
     def _require_inside(self, count: Size, length: Size, x: Variable) -> None:
         if self.step == 0 or self.axis != as_axis(self.axis, x.ndim):
             raise ArgumentError(f"{self.type} needs an axis from 0 up, and a step that is not 0")

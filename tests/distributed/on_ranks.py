@@ -51,7 +51,7 @@ def compare(name, executor, shards=False):
         source.seed, source.scope.step = 99, 5
     parallel = og.distributed.data_parallel(source, shard_optimizer=shards)
     for feed in models.feeds(name):
-        found = executor.run(parallel, share_of(feed, parallel.axes), fetches)
+        found = executor.run(parallel, share_of(feed, parallel.rows), fetches)
         for pair in zip(found, PLAIN.run(one, feed, fetches), strict=True):
             assert_close(*pair, name, tolerance)
     parallel.collect_state(source.scope)
@@ -191,7 +191,7 @@ def state_that_a_script_changes_follows_rank_0():
 
         def step(one=one, parallel=parallel, feed=feed):
             PLAIN.run(one, feed)
-            PLAIN.run(parallel, share_of(feed, parallel.axes))
+            PLAIN.run(parallel, share_of(feed, parallel.rows))
 
         step()
         one.scope[first.name] *= 2
@@ -227,7 +227,7 @@ def buckets_leave_during_the_backward_pass():
     one, parallel = built(), og.distributed.data_parallel(built())
     feed = {"x": np.random.default_rng(0).normal(size=(9, 16))}
     with mock.patch.object(buckets, "BUCKET_BYTES", 2 * 17 * 16 * 8):
-        BOTH[1].run(parallel, share_of(feed, parallel.axes))
+        BOTH[1].run(parallel, share_of(feed, parallel.rows))
     PLAIN.run(one, feed)
     assert_same_state(parallel.source, one)
     (joint,) = parallel.plans.values()
@@ -240,7 +240,7 @@ def buckets_leave_during_the_backward_pass():
 def each_rank_keeps_only_its_share():
     source, _ = models.built("fixed_batch")
     parallel = og.distributed.data_parallel(source, shard_optimizer=True)
-    PLAIN.run(parallel, share_of(next(models.feeds("fixed_batch")), parallel.axes))
+    PLAIN.run(parallel, share_of(next(models.feeds("fixed_batch")), parallel.rows))
     moments = [x for x in source.states() if "exp_avg" in x.name]
     held = sum(x.size for name, x in source.scope._arrays.items() if "exp_avg" in name)
     assert held == sum(-(-np.prod(x.shape) // SIZE) for x in moments) > 0

@@ -231,13 +231,14 @@ def like_cupyx():
 class _LateLink:
     """Stands in for NCCL: MPI carries the arrays, and they arrive only when they are waited for."""
 
-    def __init__(self, emulator):
-        self._emulator = emulator
+    def __init__(self, emulator, group):
+        self._emulator, self._group = emulator, group
 
     def __getattr__(self, name):
         def send(x, out, *arguments):
             self._emulator.synchronize()
-            getattr(ranks().mpi, name)(x, result := np.empty_like(out), *arguments)
+            link = ranks().mpi.among(self._group)
+            getattr(link, name)(x, result := np.empty_like(out), *arguments)
             out.reshape(-1).view(np.uint8)[...] = JUNK
             self._emulator.arriving.append((out, result))
 
@@ -329,8 +330,8 @@ class Emulator:
                 case Clear():
                     ctypes.memset(call.target, 0, call.size)
 
-    def nccl(self, rank, size, from_first):
-        return _LateLink(self)
+    def nccl(self, group, rank, from_first):
+        return _LateLink(self, group)
 
     def finish_collectives(self):
         self.synchronize()

@@ -76,9 +76,19 @@ def test_all_reduce(link, dtype):
 
 def test_reduce_scatter(link):
     made, calls, _ = link
-    made.reduce_scatter(array(100, 6), array(200, 2), [6] * 3)
+    made.reduce_scatter(array(100, 6), array(200, 2), [2] * 3)
     sum_of = {"datatype": nccl.NCCL_FLOAT, "op": nccl.NCCL_SUM}
     assert calls() == [call("reduceScatter", sendbuf=100, recvbuf=200, recvcount=2, **sum_of)]
+
+
+def test_reduce_scatter_of_unequal_parts(link):
+    made, calls, _ = link
+    made.reduce_scatter(array(100, 3), array(200, 1), [2, 1, 0])
+    common = {"recvbuf": 200, "datatype": nccl.NCCL_FLOAT, "op": nccl.NCCL_SUM}
+    assert calls() == [
+        call("reduce", sendbuf=100, count=2, root=0, **common),
+        call("reduce", sendbuf=108, count=1, root=1, **common),
+    ]
 
 
 def sent(target, count, root):

@@ -5,20 +5,31 @@ from __future__ import annotations
 import importlib.util
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
 import click
 
+from ...compiler.spmd.scheme import Scheme
 from ...framework import Parameter, Program, State, Variable
 from ...framework.context import Role
+from ...framework.errors import ArgumentError, suggest
 from ...framework.io.files import holds_state
 from ...framework.io.text import format_block
 from ...framework.runtime.place import place_named
 from ...framework.types.dims import evaluate_shape, symbols_of
+from ..mesh_listing import show_mesh
 from ..model import load_model, step_of
-from ..options import count_option, device_option, json_option, model_parameters, step_options
+from ..options import (
+    count_option,
+    device_option,
+    json_option,
+    mesh_options,
+    model_parameters,
+    sizes_option,
+    step_options,
+)
 from ..terminal import counted, note, say, say_json, say_table
 
 
@@ -35,8 +46,13 @@ from ..terminal import counted, note, say, say_json, say_table
 @device_option
 @step_options
 @count_option(
-    "--batch-size", "With --device cuda: the size of each named dim.", default=32, show_default=True
+    "--batch-size",
+    "With --device cuda or --mesh: the size of each named dim.",
+    default=32,
+    show_default=True,
 )
+@sizes_option("--dims", "The sizes of those named dims that differ from --batch-size.")
+@mesh_options
 @json_option
 def show(
     model: Path,
@@ -47,12 +63,17 @@ def show(
     fetches: tuple[str, ...],
     test: bool,
     batch_size: int,
+    dims: dict[str, int] | None,
+    mesh: dict[str, int] | None,
+    shard_parameters: bool,
+    microbatches: int,
     as_json: bool,
 ) -> None:
     """List a saved program's inputs, outputs, parameters and ops.
 
     MODEL is a .opg, .onnx, .pb or .pbtxt file. With --device cuda it lists instead the kernels of a
-    step, and estimates how well each would use a GPU. That needs none.
+    step, and estimates how well each would use a GPU. That needs none. With --mesh it lists where
+    each value would lie, and what a step would send. That needs no job.
 
     \b
     Examples:
@@ -61,17 +82,28 @@ def show(
       opgraph show digits.opg --stage loops --test --fetch logits
       opgraph show digits.opg --stage cuda --device cuda
       opgraph show digits.opg --device cuda --batch-size 4096
+      opgraph show gpt.opg --mesh data=8,model=8 --dims batch=512,length=2048
     """
     program = load_model(model, plugins)
     if stage and as_json:
         raise click.UsageError("--stage prints text; leave out --json")
+    if mesh is None and (shard_parameters or microbatches > 1):
+        raise click.UsageError("--shard-parameters and --microbatches describe a --mesh; add that")
+    if mesh is not None and stage:
+        raise click.UsageError("--stage is of one process; leave out --mesh")
+    sizes = _sizes(program, batch_size, dims or {})
+    if mesh is not None:
+        step, fetched = step_of(program, fetches, test)
+        scheme = Scheme.of(step, mesh, microbatches, shard_parameters)
+        show_mesh(step, fetched, scheme, sizes, summary, as_json)
+        return
     if stage:
         from ...executor.debug.listing import listing
 
         say(listing(*step_of(program, fetches, test), stage, place_named(device).kind))
         return
     if place_named(device).kind == "cuda":
-        _show_estimates(*step_of(program, fetches, test), batch_size, as_json)
+        _show_estimates(*step_of(program, fetches, test), sizes, as_json)
         return
     if fetches or test:
         raise click.UsageError("--fetch and --test choose the step for --stage; add that option")
@@ -90,14 +122,20 @@ def show(
     _show_ops(program, summary)
 
 
+def _sizes(program: Program, default: int, given: Mapping[str, int]) -> dict[str, int]:
+    names = symbols_of(size for x in program.inputs() for size in x.shape)
+    for name in sorted(given.keys() - names):
+        raise ArgumentError(f"no input has a dim named {name!r}{suggest(name, names)}")
+    return {name: given.get(name, default) for name in names}
+
+
 def _show_estimates(
-    program: Program, fetches: Sequence[Variable], size: int, as_json: bool
+    program: Program, fetches: Sequence[Variable], sizes: Mapping[str, int], as_json: bool
 ) -> None:
     from ...executor.debug.estimate import estimates
 
-    names = symbols_of(size for x in program.inputs() for size in x.shape)
     compiles = importlib.util.find_spec("cupy") is not None
-    found = estimates(program, fetches, dict.fromkeys(names, size), compiles)
+    found = estimates(program, fetches, sizes, compiles)
     if not compiles:
         note("Registers and spills are left out, since only CuPy's NVRTC can count them.")
     if as_json:

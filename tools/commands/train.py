@@ -77,13 +77,15 @@ OPTIMIZERS = {
 @options.no_compile_option
 @count_option("--threads", "Default: one for each core, divided among a host's ranks.")
 @click.option("--shard-optimizer", is_flag=True, help="Divide its state among mpiexec's ranks.")
+@options.mesh_options
 @click.option("--quiet", is_flag=True, help="Show no progress.")
 @options.json_option
 def train(model: Path, output: Path, **given: Any) -> None:
     """Train a saved program, and save it with its optimizer's state.
 
     Ctrl-C and SIGTERM finish the step and save. After those or a crash, the same command with
-    --resume carries on to the same end, bit for bit. Under mpiexec, the ranks divide each batch.
+    --resume carries on to the same end, bit for bit. Under mpiexec, the ranks divide each batch,
+    or with --mesh the model too.
 
     \b
     Examples:
@@ -92,6 +94,7 @@ def train(model: Path, output: Path, **given: Any) -> None:
           --batch-size 64 --checkpoint-every 500 --resume --logdir logs
       opgraph train forward.opg --loss loss --optimizer adam --lr 1e-3 --epochs 5 \\
           --feed x=data.csv:p0..p63 --feed y=data.csv:label --output trained.opg
+      mpiexec -n 4 opgraph train gpt.opg --mesh data=2,model=2 --feed text.npz --epochs 1 -o out.opg
     """
     if (given["epochs"] is None) == (given["steps"] is None):
         raise click.UsageError("give either --epochs or --steps")
@@ -136,6 +139,7 @@ def _train(model: Path, output: Path, given: dict[str, Any]) -> signal.Signals |
             executor,
             progress=not given["quiet"],
             shard_optimizer=given["shard_optimizer"],
+            **{name: given[name] for name in ("mesh", "shard_parameters", "microbatches")},
         )
         stopped_by = _fit(trainer, checkpoint, resumed, given)
     _report(trainer, output, start, given["as_json"])

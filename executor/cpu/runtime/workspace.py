@@ -148,8 +148,8 @@ class Workspace(Execution):
     def write(self, buffer: Buffer, shape: Shape, array: Array) -> None:
         self.view(buffer, shape)[...] = array
 
-    def start_collective(self, call: HostCall, x: Array, out: Array) -> None:
-        (ranks().start if call.overlaps else ranks().exchange)(call.op, x, out)
+    def start_collective(self, call: HostCall, *views: Array) -> None:
+        (ranks().start if call.overlaps else ranks().exchange)(call.op, *views)
 
     def finish_collectives(self) -> None:
         ranks().wait()

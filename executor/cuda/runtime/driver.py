@@ -67,7 +67,8 @@ class Driver:
         self._api = bindings("cuda.bindings.driver", "cuda-bindings")
         self._lock = threading.RLock()
         self._kernels: dict[str, Any] = {}
-        self._nccl: Nccl | None = None
+        self._links: dict[Sequence[int], Nccl] = {}
+        self._link_stream: Any = None  # All share one, so that all ranks run them in one order.
         with self.active():
             self.capability = int(self._cuda.Device(device).compute_capability)
             # These only ever capture. The libraries' calls on each share a workspace.
@@ -232,12 +233,14 @@ class Driver:
 
     # Collectives
 
-    def nccl(self, rank: int, size: int, from_first: Callable[[Array], Array]) -> Nccl:
-        """The link to the other ranks' GPUs. All make their first call together."""
-        self._nccl = self._nccl or Nccl(self.xp, rank, size, from_first)
-        return self._nccl
+    def nccl(self, group: Sequence[int], rank: int, from_first: Callable[[Array], Array]) -> Nccl:
+        """The link to the GPUs of a group of ranks. All of those make their first call together."""
+        if group not in self._links:
+            link = Nccl(self.xp, group.index(rank), len(group), from_first, self._link_stream)
+            self._links[group], self._link_stream = link, link.stream
+        return self._links[group]
 
     def finish_collectives(self) -> None:
         """Make later work wait for them."""
-        if self._nccl:
-            self._cuda.get_current_stream().wait_event(self._nccl.stream.record())
+        if self._links:
+            self._cuda.get_current_stream().wait_event(self._link_stream.record())

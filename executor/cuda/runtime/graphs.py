@@ -179,8 +179,8 @@ class DeviceExecution(Execution):
         for output, result in zip(outputs, results, strict=True):
             output[...] = result
 
-    def start_collective(self, call: HostCall, x: DeviceArray, out: DeviceArray) -> None:
-        start_collective(self._driver, call.op, x, out)
+    def start_collective(self, call: HostCall, *views: DeviceArray) -> None:
+        start_collective(self._driver, call.op, *views)
 
     def finish_collectives(self) -> None:
         self._driver.finish_collectives()

@@ -17,15 +17,20 @@ NCCL_UNIQUE_ID_BYTES = 128  # from nccl.h
 
 
 class Nccl:
-    """What `Mpi` does, for arrays on a GPU. Each call is only started, on a stream of its own."""
+    """What MPI's `Group` does, on a GPU. Each call is only started, on a stream of its own."""
 
     def __init__(
-        self, cupy: Any, rank: int, size: int, from_first: Callable[[Array], Array]
+        self,
+        cupy: Any,
+        rank: int,
+        size: int,
+        from_first: Callable[[Array], Array],
+        stream: Any = None,
     ) -> None:
         self._cuda, self._nccl = cupy.cuda, importlib.import_module("cupy.cuda.nccl")
         if not self._nccl.available:
             raise DeviceError(f"ranks on GPUs need NVIDIA's library NCCL; {INSTALL}")
-        self.stream = self._cuda.Stream(non_blocking=True)
+        self.stream = self._cuda.Stream(non_blocking=True) if stream is None else stream
         key = bytes(NCCL_UNIQUE_ID_BYTES) if rank else self._nccl.get_unique_id()
         key = from_first(np.frombuffer(key, UINT8)).tobytes()
         try:
@@ -46,8 +51,16 @@ class Nccl:
         self._link.allReduce(x.data.ptr, out.data.ptr, x.size, *self._sum_of(x), self._begin())
 
     def reduce_scatter(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int]) -> None:
-        ends = x.data.ptr, out.data.ptr
-        self._link.reduceScatter(*ends, out.size, *self._sum_of(x), self._begin())
+        """NCCL scatters only equal parts. Others are a group of reductions."""
+        source, target, stream = x.data.ptr, out.data.ptr, self._begin()
+        if len(set(counts)) == 1:
+            return self._link.reduceScatter(source, target, out.size, *self._sum_of(x), stream)
+        self._nccl.groupStart()
+        for rank, count in enumerate(counts):
+            if count:
+                self._link.reduce(source, target, count, *self._sum_of(x), rank, stream)
+            source += count * x.itemsize
+        self._nccl.groupEnd()
 
     def broadcast(self, x: DeviceArray, out: DeviceArray, counts: Sequence[int], src: int) -> None:
         ends = x.data.ptr, out.data.ptr
