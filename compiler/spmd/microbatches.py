@@ -7,7 +7,7 @@ pass at 2P - 1 - s + 2m. So a stage holds the activations of at most P - s micro
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from functools import partial
 
 from ... import ops
@@ -19,7 +19,8 @@ from .mesh_ops import MICROBATCH, Accumulate, Gather, OnMesh, add_op
 from .placement import Along
 
 
-def unrolled(source: Block, along: Along, stages: int) -> Block:
+def unrolled(source: Block, whole: Container[Variable], along: Along, stages: int) -> Block:
+    """The `whole` values are the same for all microbatches."""
     graph, shared = empty_like(source)
     sizes = [along.sizes(index) for index in range(along.size)]
     each = [ChainMap[Variable, Variable]({}, shared) for _ in sizes]
@@ -56,6 +57,7 @@ def unrolled(source: Block, along: Along, stages: int) -> Block:
             for index, values in enumerate(each):
                 rewrite_ops(graph, [op], values, partial(resized, sizes=sizes[index]))  # pyright: ignore[reportArgumentType]
                 note_turn(op, index)
+            shared |= {x: each[0][x] for x in op.outputs if x in whole}
     ordered, values = empty_like(graph)
     wanted = [*sorted(turns, key=turns.__getitem__), *graph.ops]
     rewrite_ops(ordered, _on_demand(wanted, graph.ops), values)

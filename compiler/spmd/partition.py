@@ -27,7 +27,7 @@ from .marking import with_gathers, with_marks
 from .mesh import DATA, PIPELINE
 from .mesh_ops import MICROBATCH, OnMesh
 from .microbatches import unrolled
-from .placement import Along, Placement, Split
+from .placement import WHOLE, Along, Placement, Split
 from .scheme import Scheme
 from .spreading import Spreader, Value
 from .stages import folded_stages, own_stage, stages_of
@@ -100,8 +100,9 @@ class Partition:
         if (count := self.scheme.microbatches) > 1:
             rows = found.axes[-1].batch if DATA in self._axes else None
             along = Along(MICROBATCH, count, rows.own if rows else self.scheme.batch)
-            graph, _ = Spreader(along, found.graph).run({}, self._rows(found.graph, along))
-            found.graph = unrolled(graph, along, mesh.size(PIPELINE))
+            graph, values = Spreader(along, found.graph).run({}, self._rows(found.graph, along))
+            whole = {x.known[WHOLE] for x in values.values() if WHOLE in x.known}
+            found.graph = unrolled(graph, whole, along, mesh.size(PIPELINE))
         dims = (item for x in found.axes if x.name != DATA for item in x.sizes(0).items())
         fixed = {name for name, size in dims if isinstance(size, int)}
         found.graph = bucket_collectives(found.graph, mesh.size(DATA), fixed, count > 1)
