@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks proto clean
+.PHONY: help demo test fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -20,7 +20,8 @@ demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
 	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu \
-		--ignore=tests/fuzz --ignore=tests/emulators --ignore=tests/distributed/test_at_length.py
+		--ignore=tests/fuzz --ignore=tests/emulators --ignore=tests/distributed/test_at_length.py \
+		--ignore=tests/distributed/test_hosts.py
 
 fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and on planted faults
 	$(RUN) -m pytest -q -n $(WORKERS) tests/fuzz
@@ -28,8 +29,11 @@ fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and
 test-onnx: $(VENV)/.has-test  ## Run ONNX's own node cases on the compiled executor
 	$(RUN) tests/onnx_suite.py --workers $(WORKERS)
 
-test-ranks: $(VENV)/.has-test  ## Try data parallelism on every model compiled, and on random programs
+test-ranks: $(VENV)/.has-test  ## Try meshes of up to four ranks compiled, and on random programs
 	$(RUN) -m pytest -q tests/distributed/test_at_length.py
+
+test-hosts: $(VENV)/.has-test build/openmpi/.ready  ## As root: run jobs over TCP, under both MPIs
+	OPEN_MPI=$(CURDIR)/build/openmpi $(RUN) -m pytest -q tests/distributed/test_hosts.py
 
 test-emulators: $(VENV)/.has-test  ## Run other processors' dot products under QEMU and Bochs
 	$(RUN) -m pytest -q tests/emulators
@@ -89,8 +93,10 @@ bench-torch: $(VENV)/.has-bench $(VENV)/.has-models  ## Time the torch.compile b
 	$(RUN) benchmarks/pytorch/derivatives.py
 	$(RUN) benchmarks/pytorch/importing.py
 
-bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside DistributedDataParallel
-	$(RUN) benchmarks/scaling.py
+bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside PyTorch, and weigh four
+	$(RUN) benchmarks/ranks/rows.py
+	$(RUN) benchmarks/ranks/meshes.py
+	$(RUN) benchmarks/ranks/memory.py
 
 # The old generator's code runs on every protobuf from 4.21 on. It needs an old protobuf itself, so
 # it has an environment of its own, and it has wheels only up to Python 3.11.
@@ -102,6 +108,10 @@ proto: build/protoc/.ready  ## Generate the code for proto/framework.proto
 
 clean:  ## Remove what the other targets made, but for the environment
 	rm -rf build dist .pytest_cache .ruff_cache
+
+build/openmpi/.ready:
+	micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge openmpi=5.0
+	touch $@
 
 # A packaged llama.cpp is built for any processor, and is several times slower. This needs CMake.
 build/llama/.ready: | $(BIN)/pip

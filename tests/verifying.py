@@ -17,7 +17,7 @@ def verify(graph):
     for op in graph.ops:
         if not defined.issuperset(op.inputs):
             raise ProgramError(f"{op} runs before its inputs")
-        if not op.writes_state:
+        if not op.writes_state and hasattr(op, "infer"):  # A partition gives its own their types.
             with building_with(block=Block(graph.program, OpIds())):
                 found = op.with_attributes().infer(*op.arguments(op.inputs))
             types = [found] if isinstance(found, TensorType) else list(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Container, Iterator, Sequence, Set
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -57,6 +57,23 @@ def _can_move(op: Reduce | Gather, fixed: Set[str]) -> bool:
     return fits and 0 not in shape and symbols_of(shape) <= fixed
 
 
+def _eager(
+    ops: Sequence[OperatorWithKernel], moved: Container[OperatorWithKernel]
+) -> set[OperatorWithKernel]:
+    """Those that run as soon as they can: collectives that free a gradient, and views for them."""
+    found, sent = set(), set[Variable]()
+    for op in reversed(ops):
+        leads = (
+            len(op.inputs) == 1
+            and (op.is_view or op.is_elementwise)
+            and not sent.isdisjoint(op.outputs)
+        )
+        if leads or op in moved or (isinstance(op, Scatter) and op.along == DATA):
+            found.add(op)
+            sent.update(op.inputs)
+    return found
+
+
 def _in_buckets(
     ops: Sequence[OperatorWithKernel], kinds: dict[OperatorWithKernel, _Kind]
 ) -> Iterator[list[OperatorWithKernel]]:
@@ -69,6 +86,7 @@ def _in_buckets(
     for at, op in enumerate(ops):
         order.add(at, *{makers[key] for key in (*op.inputs, *op.symbols) if key in makers})
         makers.update(dict.fromkeys((*op.outputs, op.binds), at))
+    eager = _eager(ops, kinds)
     ready: list[tuple[bool, int]] = []
     filling: dict[_Kind, list[int]] = defaultdict(list)
     filled = Counter[_Kind]()  # in bytes
@@ -82,7 +100,7 @@ def _in_buckets(
     order.prepare()
     while order.is_active():
         for at in order.get_ready():
-            heapq.heappush(ready, (ops[at] not in kinds, at))
+            heapq.heappush(ready, (ops[at] not in eager, at))
         if not ready:
             urgent = True in sent or any(kind.urgent for kind in filling)
             yield from [send(kind) for kind in list(filling) if kind.urgent == urgent]
@@ -116,7 +134,7 @@ def bucket_collectives(source: Block, ranks: int, fixed: Set[str], keeps_order: 
     If it `keeps_order`, only those move that nothing but the end of the step waits for.
     """
     kinds = {op: x for op, x in _kinds(source.ops, fixed).items() if not (keeps_order and x.urgent)}
-    if not kinds:
+    if not kinds and not any(isinstance(op, Scatter) for op in source.ops):
         return source
     graph, values = empty_like(source)
     for ops in _in_buckets(source.ops, kinds):

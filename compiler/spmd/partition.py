@@ -11,8 +11,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ...framework import Block, Program, Variable
-from ...framework.context import without_collector
-from ...framework.errors import ProgramError
+from ...framework.context import warn_at_user_line, without_collector
+from ...framework.errors import ProgramError, suggest
 from ...framework.liveness import all_ops
 from ...framework.operator import communicates
 from ...framework.rewrite import prune
@@ -85,7 +85,13 @@ class Partition:
         self._axes += [DATA] * (mesh.size(DATA) > 1)
         self.layouts = Layouts(source, scheme, like.layouts.by_name if like else {})
         variables = (x for op in all_ops(block.ops) for x in (*op.inputs, *op.outputs))
-        is_marked = any(x.shards for x in (*block.sources(), *variables)) or bool(self._stages)
+        marked = {along for x in (*block.sources(), *variables) for along, _ in x.shards}
+        for name in () if like else sorted({*self._axes} - marked - {DATA}):
+            warn_at_user_line(
+                f"nothing is marked along {name!r}, so its ranks all do the same work; mark "
+                f"weights with og.distributed.shard{suggest(name, [*marked, DATA, PIPELINE])}"
+            )
+        is_marked = bool(marked.intersection(self._axes) or self._stages)
         if self.layouts.undecided and (
             is_marked or scheme.shard_parameters or scheme.shard_optimizer
         ):
@@ -95,7 +101,6 @@ class Partition:
     @without_collector()
     def spread(self, fetches: Sequence[Variable], fed: Collection[str] = ()) -> Spread:
         """The graph for the updates and `fetches`. Feeds stand in for the `fed` states."""
-        _refuse_collectives(self.source)
         found, mesh = self._on_mesh(fetches, fed), self.scheme.mesh
         if (count := self.scheme.microbatches) > 1:
             rows = found.axes[-1].batch if DATA in self._axes else None
@@ -121,9 +126,7 @@ class Partition:
         return own_stage(graph, homes, mesh.group(rank, PIPELINE), rank)
 
     def _on_mesh(self, fetches: Sequence[Variable], fed: Collection[str]) -> Spread:
-        states = {x.name for x in self.source.states()}.intersection(
-            self.layouts.by_name
-        ).difference(fed)
+        states = {x.name for x in self.source.states()}.difference(fed)
         found = Spread(graph := self._prepared(fetches, states), states)
         found.forms = {name: (x, {}) for name, x in graph.vars.items()}
         if self._stages:
@@ -141,14 +144,15 @@ class Partition:
         """The needed ops as primitives and marks, each value computed once."""
         block, gradients = self.source.global_block(), self.layouts.gradient_marks(self._axes)
         graph = prune(block, block.sources(), fetches)
+        if aliases := self.scheme.aliases(self.source):
+            graph = with_sizes(graph, aliases)
         graph = decompose(with_marks(graph, self._axes, states, gradients))
-        for op in all_ops(graph.ops):
+        graph = merge_equal_ops(merge_loops(graph))
+        for op in all_ops(graph.ops):  # A rank's plan must check the conditions of composites too.
             if inherited := op.part_of and op.part_of.requirements:
                 op.requirements = tuple(dict.fromkeys([*inherited, *op.requirements]))
                 op.symbols = op.symbols.union(*(x.symbols for x in inherited))
-        if aliases := self.scheme.aliases(self.source):
-            graph = with_sizes(graph, aliases)
-        return merge_equal_ops(merge_loops(graph))
+        return graph
 
     def _rows(self, graph: Block, along: Along) -> dict[Variable, Split]:
         axes = ((x, self.row_axes.get(x.name)) for x in graph.inputs)

@@ -67,7 +67,7 @@ class ParallelPlan(JointPlan):
         self.revision = program.revision
         self.feedable = frozenset(x.name for x in program.states() if x.feedable)
         # Every rank is fed the defaults, even one whose stage does not read them.
-        whole = Plan(program.source, fetches, plan.fed)
+        whole = Plan(program, fetches, plan.fed)
         self.defaults, self.with_defaults = whole.defaults, whole.with_defaults
 
     def _described(self) -> str:

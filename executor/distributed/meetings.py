@@ -66,7 +66,7 @@ class Meetings:
             note = own if peer == self._rank else self._next(peer, what)
             if note.code != own.code:
                 raise self.settle(OUT_OF_STEP, what, peer)
-            table.append(note.numbers[: len(numbers)])
+            table.append(tuple(note.numbers[: len(numbers)]))
         return table
 
     def send(self, peer: int, key: int, array: Array) -> None:

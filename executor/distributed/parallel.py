@@ -86,30 +86,30 @@ class ParallelProgram(Program):
         super().__init__(source.seed, source.default_dtype)
         self.source, self.scheme, self.scope = source, scheme, source.scope
         self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
+        graph = source.clone()  # What is built into the source later is no part of this program.
         self._block, self.objectives, self.family = (
-            source.global_block(),
-            source.objectives,
-            source.family,
+            graph.global_block(),
+            graph.objectives,
+            graph.family,
         )
         if scheme.mesh.ranks != self._ranks.size:
             raise ArgumentError(
                 f"the mesh {scheme.mesh} has {scheme.mesh.ranks} ranks, but this job has "
                 f"{self._ranks.size}; start it with mpiexec -n {scheme.mesh.ranks}"
             )
-        self._partition: Partition = Partition(source, scheme, like and like._partition)
+        self._partition: Partition = Partition(graph, scheme, like and like._partition)
         self.rows = Rows(self._partition.row_axes, scheme.batch, scheme.mesh, self._ranks.rank)
         layouts = {k: x for k, x in self._partition.layouts.by_name.items() if x != Layout()}
         # Without marks, `shard_optimizer` leaves the weights whole, and a rank can hold them all.
         together = any(x.name in layouts for x in source.parameters()) or not scheme.shard_optimizer
         self._shares = {k: Shares(scheme.mesh, x, together) for k, x in layouts.items()}
         self._shares |= like._shares if like else {}
-        self._note_states()
-        self.family.add(self)
-
-    def _note_states(self) -> None:
         read = {x for op in self._block.ops for x in op.inputs}
-        self._states = {x.name: x for x in self.states() if x in read or x.name in self._shares}
+        self._states = {
+            x.name: x for x in self.states() if x in read or (together and x.name in layouts)
+        }
         self._placed = list(map(self._shares.get, self._states))
+        self.family.add(self)
 
     def describe(self) -> str:
         digest = _digest(self._block, self.scheme)
@@ -119,7 +119,6 @@ class ParallelProgram(Program):
         self, fetches: Sequence[Variable], fed: Collection[str] = ()
     ) -> tuple[Program, list[Variable]]:
         """What this rank runs for the updates and `fetches`, and its own variables for those."""
-        self._note_states()
         partition, rank = self._partition, self._ranks.rank
         graph = partition.for_rank(partition.spread(fetches, fed), rank)
         part = Program(self.seed, self.default_dtype)

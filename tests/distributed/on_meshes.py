@@ -1,10 +1,16 @@
 """Checks of meshes that every rank of a job runs. Each works out one process's result by itself."""
 
+import itertools
+import tracemalloc
+
+import numpy as np
+import pytest
+
 import opgraph as og
 from opgraph.nn.training.batches import share_of
 
 from . import gpt
-from .on_ranks import BOTH, PLAIN, SIZE, assert_close
+from .on_ranks import BOTH, PLAIN, RANK, SIZE, alone, assert_close
 
 
 def schemes():
@@ -46,3 +52,120 @@ def a_gpt_trains_to_one_process_s_weights(executor=PLAIN, chosen=None):
 
 def a_compiled_gpt_too():
     a_gpt_trains_to_one_process_s_weights(BOTH[1])
+
+
+def _fit(steps, *callbacks, resume=None, **scheme):
+    program = gpt.built(SIZE)
+    trainer = og.Trainer(program, callbacks, (), PLAIN, False, **scheme)
+    history = trainer.fit(gpt.data(10), 5, steps=steps, validation=gpt.data(3, 1), resume=resume)
+    return program, history[-1]
+
+
+def a_checkpoint_resumes_on_any_mesh():
+    """Each scheme takes one step, on from the file that the one before has written."""
+    chosen, path = schemes(), "meshes.opg"
+    for steps, scheme in enumerate(chosen, 1):
+        program, last = _fit(steps, og.Checkpoint(path), resume=path, **scheme)
+    with alone():
+        one, expected = _fit(len(chosen))
+        assert_close(last["val_loss"], expected["val_loss"])
+        assert_same_state(og.load(path), one)
+        further = [_fit(len(chosen) + 1, resume=x)[0] for x in (path, None)]
+        assert_same_state(*further)
+    assert_same_state(program, one)
+    assert og.load(path).serialize_to_string() == program.serialize_to_string()
+
+
+def callbacks_work_on_shares():
+    def fit(**scheme):
+        stopping = og.EarlyStopping(mode="max", patience=1, restore_best=True)
+        monitor = og.GradientMonitor(every=3)
+        return _fit(8, stopping, monitor, **scheme)[0], [x.norm for x in monitor.records]
+
+    with alone():
+        one, norms = fit()
+    assert one.scope.step < 8
+    for scheme in schemes()[1:]:
+        program, found = fit(**scheme)
+        assert_close(found, norms)
+        assert_same_state(program, one)
+
+
+def a_failure_in_one_stage_changes_nothing_in_any(executors=(PLAIN,)):
+    for executor, (name, words) in itertools.product(
+        executors, [("tokens", "id"), ("targets", "target")]
+    ):
+        one, feed = gpt.built(SIZE), gpt.data(6)
+        parallel = og.distributed.parallelize(gpt.built(SIZE), {"pipeline": SIZE}, microbatches=3)
+        bad = feed | {name: np.vstack([feed[name][:-1], [[99] * gpt.LENGTH]])}
+        with pytest.raises(og.RunError, match=f"the {words} 99 is"):
+            executor.run(parallel, bad, ["loss"])
+        assert_close(executor.run(parallel, feed, ["loss"]), PLAIN.run(one, feed, ["loss"]))
+        assert_same_state(parallel, one)
+
+
+def a_compiled_failure_too():
+    a_failure_in_one_stage_changes_nothing_in_any(BOTH[1:])
+
+
+def _product():
+    with og.program_guard(og.Program(default_dtype="float64")) as program:
+        weight = og.distributed.shard(og.create_parameter([3, 5], name="w"), 1, "model")
+        og.optimizer.SGD(0.1, 0.9).minimize(og.sum((og.data("x", ["batch", 3]) @ weight) ** 2))
+    return program
+
+
+def ranks_of_one_row_must_be_fed_alike():
+    parallel = og.distributed.parallelize(_product(), {"model": SIZE})
+    with pytest.raises(og.ProgramError, match=r"(?s)checksum.*checksum"):
+        PLAIN.run(parallel, {"x": np.full((2, 3), RANK)})
+    parallel = og.distributed.parallelize(_product(), {"model": SIZE}, microbatches=2)
+    with pytest.raises(og.FeedError, match="ranks 0 and 1 were fed different rows"):
+        PLAIN.run(parallel, {"x": np.full((2, 3), RANK)})
+    with pytest.raises(og.ArgumentError, match=f"has 7 ranks, but this job has {SIZE}"):
+        og.distributed.parallelize(_product(), {"model": 7})
+
+
+def shares_follow_a_script():
+    one, source, feed = _product(), _product(), {"x": np.arange(12).reshape(4, 3) / 9}
+    split = og.distributed.parallelize(source, {"model": SIZE})
+    sharded = og.distributed.parallelize(source, {"data": SIZE}, shard_parameters=True)
+    for parallel in (split, sharded, split, og.distributed.data_parallel(source), sharded):
+        for program in (one, source):
+            program.scope["w"] += 1 + RANK * (program is source)  # Rank 0's counts.
+        PLAIN.run(one, feed)
+        PLAIN.run(parallel, share_of(feed, parallel.rows))
+        assert_same_state(source, one)
+    assert source.scope.keys() == one.scope.keys()
+    with pytest.raises(og.ProgramError, match=r"kept in shares by the ranks\. Run the parallel"):
+        PLAIN.run(source, feed)
+    with pytest.raises(og.Error, match="there is no folder"):
+        og.save(source, "nowhere/model.opg")
+
+
+def no_rank_holds_the_whole_model():
+    def built():
+        with og.program_guard(og.Program()) as program:
+            x = og.data("x", ["batch", 256])
+            for _ in range(72):
+                x = x + og.nn.Linear(256, 256, bias=False)(x)
+            og.mean(x).named("y")
+        return program
+
+    def result(program, prepare=lambda: None):
+        """It is set up, run and saved in little more than a rank's share."""
+        parallel = og.distributed.parallelize(program, {"data": SIZE}, shard_parameters=True)
+        PLAIN._plan(parallel, ["y"])
+        tracemalloc.start()
+        prepare()
+        (y,) = PLAIN.run(parallel, {"x": np.ones((1, 256))}, ["y"])
+        og.save(parallel, "large.opg")
+        assert tracemalloc.get_traced_memory()[1] < (1 / SIZE + 0.25) * 72 * 256 * 256 * 4
+        tracemalloc.stop()
+        return y
+
+    first, other = result(built()), built()
+    other.seed = 9
+    assert result(other, lambda: og.load_state(other, "large.opg")) == first
+    loaded = og.load("large.opg")
+    assert not loaded.scope._arrays and result(loaded) == first

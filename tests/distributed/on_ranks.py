@@ -243,7 +243,11 @@ def each_rank_keeps_only_its_share():
     PLAIN.run(parallel, share_of(next(models.feeds("fixed_batch")), parallel.rows))
     moments = [x for x in source.states() if "exp_avg" in x.name]
     held = sum(x.size for name, x in source.scope._arrays.items() if "exp_avg" in name)
-    assert held == sum(-(-np.prod(x.shape) // SIZE) for x in moments) > 0
+    shares, total = (
+        [n for (n,) in ranks().meet("a count", held)],
+        sum(np.prod(x.shape) for x in moments),
+    )
+    assert sum(shares) == total and max(shares) <= total / 2
     with pytest.raises(og.ProgramError, match="kept in shares"):
         source.scope[moments[0]]
     og.save(parallel, f"saved-by-{RANK}.opg")

@@ -5,6 +5,7 @@ Seeds 0 to 999: `PYTHONPATH=tests mpiexec -n 4 python -P -m distributed.random_p
 
 import random
 import sys
+import warnings
 from collections import Counter
 from dataclasses import replace
 
@@ -84,7 +85,8 @@ def check(seed, tally):
 
 def search(first=0, count=40):
     tally = Counter()
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "nothing is marked")
         for seed in range(first, first + count):
             check(seed, tally)
     assert min(tally[x] for x in ("all_reduce", "all_gather")) > count / 4, tally

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 
 import opgraph as og
 from distributed import models
-from distributed.jobs import PATIENCE, TESTS, finished, mpiexec, run_checks, started
+from distributed.jobs import TESTS, finished, mpiexec, run_checks, started, wait_for
 
 CHECKS = "distributed.on_ranks"
 
@@ -49,6 +48,20 @@ def test_two_ranks(tmp_path):
     )
 
 
+def test_meshes_of_two_ranks(tmp_path):
+    run_checks(
+        2,
+        "distributed.on_meshes",
+        "a_gpt_trains_to_one_process_s_weights",
+        "a_checkpoint_resumes_on_any_mesh",
+        "a_failure_in_one_stage_changes_nothing_in_any",
+        "ranks_of_one_row_must_be_fed_alike",
+        "shares_follow_a_script",
+        "no_rank_holds_the_whole_model",
+        cwd=tmp_path,
+    )
+
+
 def test_the_example_splits_a_layer():
     done = mpiexec(2, TESTS.parent / "examples" / "split_layer.py")
     assert done.returncode == 0, done.stderr
@@ -65,13 +78,6 @@ def train(tmp_path):
     og.save(models.built("weighted_classes_and_dropout")[0], tmp_path / "model.opg")
     words = "train model.opg --feed data.npz --batch-size 7 --no-compile --output out.opg --resume"
     return ["-m", "opgraph.tools", *words.split()]
-
-
-def wait_for(path, job):
-    deadline = time.monotonic() + PATIENCE
-    while not path.exists():
-        assert job.poll() is None and time.monotonic() < deadline, finished(job).stderr
-        time.sleep(0.02)
 
 
 def last_rank_of(job):
@@ -146,3 +152,26 @@ if og.distributed.get_rank():
 """
     done = mpiexec(2, "-c", code)
     assert done.returncode and words in done.stderr
+
+
+def test_a_rank_that_exits_before_it_imports_opgraph_ends_the_job():
+    code = "import os\nif os.environ['PMI_RANK'] == '0':\n    import opgraph"
+    done = mpiexec(2, "-c", code)
+    assert done.returncode and "another rank on its host has exited" in done.stderr
+
+
+def test_a_rank_that_is_stuck_is_named():
+    code = """
+import time, opgraph as og
+from opgraph.executor.distributed.ranks import ranks
+ranks()._watchdog.limit = 0.5
+@og.register_kernel("exp")
+def stuck(op, xp, x):
+    time.sleep(999 * og.distributed.get_rank())
+    return x
+total = og.all_reduce(og.exp(og.ones([3])))
+og.Executor(compile=False).run(og.default_main_program(), {}, [total])
+"""
+    done = mpiexec(2, "-c", code)
+    told = "rank 0 has waited 0.5 s (OPGRAPH_RANK_TIMEOUT) for rank 1 at all_reduce of float32[3]"
+    assert done.returncode and told in done.stderr

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 import opgraph as og
 from distributed import models
-from opgraph.executor.compiled import CompiledPlan, optimized_graph
-from opgraph.executor.cpu.host import host_target
-from opgraph.executor.plan import Plan
+from distributed.parts import graph_of, loops_of
+from opgraph.compiler.spmd.mesh import Mesh
+from opgraph.executor.distributed.rows import Rows
 from opgraph.framework.runtime.job import Job, current_job
 from opgraph.framework.types.dims import evaluate, product, symbols_of
 from opgraph.nn.training.batches import Batches, share_of
@@ -61,6 +61,13 @@ def test_without_mpi4py_a_job_says_so(launched, monkeypatch):
         og.Trainer(models.built("batch_norm")[0])
 
 
+@pytest.mark.parametrize("text", ["0", "-1", "soon", "nan"])
+def test_the_time_limit_is_a_number_of_seconds(launched, text):
+    launched(f"{MPICH} OPGRAPH_RANK_TIMEOUT={text}")
+    with pytest.raises(og.DeviceError, match=f"OPGRAPH_RANK_TIMEOUT must be .* not '{text}'"):
+        og.Trainer(models.built("batch_norm")[0])
+
+
 def test_a_rank_s_second_command_is_told_why_it_cannot_join(launched):
     own, launcher = socket.socketpair()
     launcher.close()
@@ -69,17 +76,19 @@ def test_a_rank_s_second_command_is_told_why_it_cannot_join(launched):
         og.Trainer(models.built("batch_norm")[0])
 
 
-def test_a_rank_reads_only_its_rows(launched):
-    launched(MPICH)
+SECOND_OF_THREE = Rows({"x": 0, "y": 0}, mesh=Mesh.of({"data": 3}), rank=1)
+
+
+def test_a_rank_reads_only_its_rows():
     x, y = np.full((9, 6), "unreadable", object), np.arange(9)
     x[[3, 4, 8]] = 1.0
     batches = Batches(models.built("batch_norm")[0], {"x": x, "y": y}, 7)
-    shares = list(batches.epoch(axes={"x": 0, "y": 0}))
+    shares = list(batches.epoch(divided=SECOND_OF_THREE))
     assert [(share["y"].tolist(), share.rows) for share in shares] == [([3, 4], 7), ([8], 2)]
     assert all((share["x"] == 1).all() for share in shares)
 
 
-def test_a_table_is_divided_by_its_rows(launched):
+def test_a_table_is_divided_by_its_rows():
     class Table:
         """As a data frame, it has a shape, and its items are columns."""
 
@@ -91,15 +100,12 @@ def test_a_table_is_divided_by_its_rows(launched):
         def __getitem__(self, column):
             raise KeyError(column)
 
-    launched(MPICH)
-    assert share_of({"x": Table()}, {"x": 0})["x"].tolist() == [[4, 5], [6, 7]]
+    assert share_of({"x": Table()}, SECOND_OF_THREE)["x"].tolist() == [[4, 5], [6, 7]]
 
 
 def collectives(name):
     source, (loss, *_) = models.built(name)
-    parallel = og.distributed.data_parallel(source)
-    graph = optimized_graph(Plan(parallel, [parallel.var(loss)]), host_target())
-    return [op for op in graph.ops if op.communicates]
+    return [op for op in graph_of(source, [loss], {"data": 2}).ops if op.communicates]
 
 
 @pytest.mark.parametrize(
@@ -121,8 +127,7 @@ def test_sparse_gradients_travel_as_rows(name):
 
 
 def test_a_rank_draws_and_stores_only_its_rows():
-    parallel = og.distributed.data_parallel(models.built("weighted_classes_and_dropout")[0])
-    steps = CompiledPlan(parallel, [], host_target()).loops.steps
+    steps = loops_of(models.built("weighted_classes_and_dropout")[0], [], {"data": 2}).steps
     named = symbols_of(buffer.size for step in steps for buffer in step.buffers())
     assert "@own_rows" in named and "batch" not in named
 
@@ -157,7 +162,7 @@ def test_the_parallel_program_stands_for_its_source(exe, tmp_path):
 def test_the_batch_may_be_any_named_dim():
     with og.program_guard(og.Program()) as program:
         og.data("x", ["time", "rows", 2]), og.data("mask", ["time", "time"])
-    assert og.distributed.data_parallel(program, batch_dim="rows").axes == {"x": 1}
+    assert og.distributed.data_parallel(program, batch_dim="rows").rows.axes == {"x": 1}
     with pytest.raises(og.ArgumentError, match="no input has a dim named 'row'"):
         og.distributed.data_parallel(program, batch_dim="row")
 
@@ -168,15 +173,15 @@ def test_what_cannot_be_made_parallel_is_refused(tmp_path):
             og.distributed.data_parallel(program)
         x = og.data("x", ["batch"])
         parallel = og.distributed.data_parallel(program)
-        with pytest.raises(og.ProgramError, match="data-parallel already"):
+        with pytest.raises(og.ProgramError, match="parallel already"):
             og.distributed.data_parallel(parallel)
         with pytest.raises(og.ProgramError, match="give to_onnx the original"):
             og.to_onnx(parallel, tmp_path / "model.onnx", [x])
         with pytest.raises(og.ProgramError, match="give check_numerics the original"):
             og.check_numerics(parallel, {x: [1]}, [x])
-        with pytest.raises(og.ProgramError, match="apply data_parallel last"):
+        with pytest.raises(og.ProgramError, match="apply data_parallel or parallelize last"):
             og.amp(parallel)
-        with pytest.raises(og.ProgramError, match="built after data_parallel"):
+        with pytest.raises(og.NotFoundError, match="only what was built before"):
             parallel.var(og.all_gather(x))
         with pytest.raises(og.ProgramError, match="all_gather splits the program across ranks"):
             og.distributed.data_parallel(program)
