@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -114,6 +115,7 @@ class CompiledPlan(Plan):
 
     def compile(self) -> Compiled:
         graph = optimized_graph(self, self.target)
+        gc.collect(0)  # The passes have left a graph each, whose memory the loops can now use.
         chosen = (op.candidate for op in all_ops(graph.ops) if isinstance(op, Selected))
         claims = tuple(dict.fromkeys(x for x in chosen if isinstance(x, Claim)))
         retries = any(x.retries for x in claims) or any(map(is_assumption, all_ops(graph.ops)))

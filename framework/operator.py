@@ -4,7 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeAlias, TypeVar, dataclass_transform
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    NamedTuple,
+    Self,
+    TypeAlias,
+    TypeVar,
+    dataclass_transform,
+)
 
 import numpy as np
 
@@ -32,6 +41,13 @@ if TYPE_CHECKING:
 
 Gradients: TypeAlias = "Variable | Sequence[Variable | None] | None"
 T = TypeVar("T")
+
+
+class Composite(NamedTuple):
+    """What a composite's parts keep of it. The op itself would keep its whole graph in memory."""
+
+    type: str
+    requirements: tuple[Requirement, ...]
 
 
 @shows(
@@ -92,7 +108,7 @@ class OperatorWithKernel:
     recomputed_in: tuple[int, ...] = ()  # the calls of `recompute` that built it, outermost first
     pipeline_stage: int | None = None
     location: Location | None = None
-    part_of: OperatorWithKernel | None = None  # the composite that a pass took it out of
+    part_of: Composite | None = None  # that a pass took it out of
     requirements: tuple[Requirement, ...] = ()
     symbols: frozenset[str] = frozenset()  # the named dims that it needs bound
 

@@ -1,11 +1,13 @@
 """The peak memory of each of four ranks that divide a 100M-parameter GPT, and of one process.
 
-Each builds the model, takes two steps with Adam, saves a checkpoint, resumes from it and goes on.
+Each builds the model, compiles it from nothing, takes three steps with Adam, and saves checkpoints.
+The ranks also load one, which would add a second copy of the state to the one process.
 """
 
 from __future__ import annotations
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -29,7 +31,8 @@ def train(folder: Path) -> None:
     program = gpt.training_program(SIZES)
     trainer = og.Trainer(program, [og.Checkpoint(path, 99)], progress=False, shard_parameters=True)
     trainer.fit(data, steps=2)
-    og.load_state(program, path)
+    if og.distributed.get_world_size() > 1:
+        og.load_state(program, path)
     (last,) = trainer.fit(data, steps=1)
     count = sum(int(np.prod(x.shape)) for x in program.parameters())
     found = {"MiB": (peak_memory() - idle) / 2**20, "loss": last["loss"], "parameters": count}
@@ -39,7 +42,8 @@ def train(folder: Path) -> None:
 def measured(ranks: int) -> list[dict[str, float]]:
     mpiexec = [str(Path(sys.executable).with_name("mpiexec")), *LOOPBACK, "-n", str(ranks)]
     with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([*mpiexec, sys.executable, "-P", __file__, folder], check=True)
+        env = os.environ | {"OPGRAPH_CACHE_DIR": f"{folder}/kernels"}
+        subprocess.run([*mpiexec, sys.executable, "-P", __file__, folder], check=True, env=env)
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(ranks)]
 
 

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
 from ...framework.context import current_block
 from ...framework.liveness import all_ops
+from ...framework.operator import Composite
 from ...framework.rewrite import Rule, copy_op, replay, rewrite
 from ...framework.runtime.kernels import UserKernel, user_kernel, user_kernels
 from ...framework.types.shapes import TensorType
@@ -132,8 +133,9 @@ def decompose(source: Block) -> Block:
 def _parts(op: CompositeOp, inputs: list[Variable], rule: Rule[Variable]) -> list[Variable]:
     ops = current_block().ops
     start, results = len(ops), replay(op.body, inputs, rule)
+    whole = op.part_of or Composite(op.type, op.requirements)
     for part in ops[start:]:  # Listings and profiles then speak of what the user built.
-        part.location, part.part_of = op.location, op.part_of or op
+        part.location, part.part_of = op.location, whole
     return results
 
 

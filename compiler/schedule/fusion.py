@@ -240,14 +240,18 @@ class Scheduler:
                     self._ready_readers[key][node] = None
 
     def _priority(self, node: Node) -> int:
+        is_small = isinstance(node, Nest) and typical(node.count) <= SMALL // 64
+        updates = isinstance(node, Nest) and any(op.role is Role.UPDATE for op in node.origins)
+        if _is_last_wait(self._nodes[-1]):
+            # Writes wait for the ranks' last meeting, and that for every check. An update that ran
+            # before it would have to store its new values, and then copy them.
+            if _is_last_wait(node) or ((is_small or updates) and _can_stop(node)):
+                return -1
+            if updates and not is_small:
+                return 2
         # Small nests may be all that keeps a large one from joining a kernel, and updates free
         # their gradients while those are in cache.
-        urgent = isinstance(node, Nest) and (
-            typical(node.count) <= SMALL // 64 or any(op.role is Role.UPDATE for op in node.origins)
-        )
-        # Updates wait for the ranks' last meeting, and that for every check.
-        checks_first = urgent and _can_stop(node) and _is_last_wait(self._nodes[-1])
-        return -1 if checks_first or _is_last_wait(node) else not urgent
+        return not (is_small or updates)
 
     def _place(self, node: Node, unit: Unit) -> None:
         unit.nodes.append(node)

@@ -53,6 +53,8 @@ def converted(
         own = added(Scatter(along=along.name), terms, (wanted.part.own, *terms.shape[1:]))
         return ops.cast(_from_front(own, wanted, own_shape(shape, wanted)), whole.dtype)
     assert isinstance(given, Split)
+    if wanted is WHOLE and given.axis == 0 and given.outer(shape) == 1:  # It needs no copy.
+        return added(Gather(along=along.name), x, shape)
     parts = _to_front(x, given, given.part.own, shape)
     if not isinstance(wanted, Split):
         joined = added(Gather(along=along.name), parts, (given.part.total, *parts.shape[1:]))

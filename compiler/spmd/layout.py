@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from ...framework.types.dims import Shape, evaluate, exact_quotient
 from ...framework.types.dtypes import Array
-from ...framework.types.shapes import replaced
+from ...framework.types.shapes import TensorType, replaced
 from .mesh import PIPELINE, Mesh
 from .placement import Along, Split, bounds
 
@@ -38,6 +38,12 @@ class Cut(NamedTuple):
         count = array.shape[self.axis] // (self.outer * self.inner)
         return array.reshape(replaced(array.shape, self.axis, self.outer, count, self.inner))
 
+    def part(self, array: Array, mesh: Mesh, rank: int) -> Array:
+        """A view of a rank's part, with the axis still taken apart."""
+        total = (apart := self.apart(array)).shape[self.axis + 1]
+        own = bounds(total, mesh.size(self.along), mesh.index(rank, self.along))
+        return apart[(*[slice(None)] * (self.axis + 1), slice(*own))]
+
     def merged(self, array: Array) -> Array:
         before, (outer, count, inner, *after) = array.shape[: self.axis], array.shape[self.axis :]
         return array.reshape(*before, outer * count * inner, *after)
@@ -57,9 +63,7 @@ class Layout(NamedTuple):
 
     def share(self, array: Array, mesh: Mesh, rank: int) -> Array:
         for cut in self.cuts:
-            total = (apart := cut.apart(array)).shape[cut.axis + 1]
-            own = bounds(total, mesh.size(cut.along), mesh.index(rank, cut.along))
-            array = cut.merged(apart[(*[slice(None)] * (cut.axis + 1), slice(*own))])
+            array = cut.merged(cut.part(array, mesh, rank))
         return array
 
     def share_shape(self, shape: Shape, mesh: Mesh, rank: int) -> tuple[int, ...]:
@@ -73,14 +77,19 @@ class Layout(NamedTuple):
             found = [rank for first in found for rank in mesh.group(first, cut.along)]
         return found
 
-    def joined(self, share_of: Callable[[int], Array], mesh: Mesh) -> Array:
-        """The whole array, from the shares of the `holders`."""
+    def joined(self, share_of: Callable[[int], Array], whole: TensorType, mesh: Mesh) -> Array:
+        """The whole array, from the shares of the `holders`, which it takes one at a time."""
 
-        def join(first: int, cuts: Sequence[Cut]) -> Array:
-            if not cuts:
+        def join(first: int, done: int) -> Array:
+            if done == len(self.cuts):
                 return share_of(first)
-            cut, *later = cuts
-            parts = [cut.apart(join(rank, later)) for rank in mesh.group(first, cut.along)]
-            return cut.merged(np.concatenate(parts, cut.axis + 1))
+            cut, shape = (
+                self.cuts[done],
+                Layout(self.cuts[:done]).share_shape(whole.shape, mesh, first),
+            )
+            found = np.empty(shape, whole.dtype)
+            for rank in mesh.group(first, cut.along):
+                cut.part(found, mesh, rank)[...] = cut.apart(join(rank, done + 1))
+            return found
 
-        return join(self.holders(mesh)[0], self.cuts)
+        return join(self.holders(mesh)[0], 0)

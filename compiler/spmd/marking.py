@@ -8,8 +8,9 @@ from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import Role, building_with
 from ...framework.rewrite import Values, close, copy_op, empty_like, rewrite_ops
 from ...framework.types.dims import estimate, product
+from ...ops.tensor.indexed import Gather
 from .mesh import DATA
-from .mesh_ops import Mark, added
+from .mesh_ops import Mark, Stored, added
 
 KEPT_GATHERED = 4  # the weights that were read last, whose next read needs no new gathering
 
@@ -67,7 +68,8 @@ def with_gathers(source: Block, names: Collection[str]) -> Block:
             weight_of[op.outputs[0]] = weight_of[op.inputs[0]]
             return None
         pairs = zip(op.inputs, inputs, strict=True)
-        return copy_op(op, [gathered(old) if old in weight_of else new for old, new in pairs], True)
+        found = copy_op(op, [gathered(old) if old in weight_of else new for old, new in pairs])
+        return [added(Stored(), found[0])] if isinstance(op, Gather) else found
 
     rewrite_ops(graph, source.ops, values, rule)
     return close(graph, [values[x] for x in source.outputs])

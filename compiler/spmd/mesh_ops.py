@@ -79,16 +79,18 @@ class Receive(Transfer):
     type = "receive"
 
 
-class Accumulate(OperatorWithKernel):
-    """A sum that is stored. Fused with the next one, it would keep its terms alive till then."""
+class Stored(OperatorWithKernel):
+    """Its input, in memory. Fused into a later reader, that would keep its own inputs alive."""
 
-    type = "accumulate"
+    type = "stored"
+    is_elementwise = only_moves = True
+    linear_inputs = ((0,),)
 
-    def kernel(self, xp: ArrayModule, total: Array, term: Array) -> Array:
-        return total + term
+    def kernel(self, xp: ArrayModule, x: Array) -> Array:
+        return x
 
-    def lower(self, b: Any, total: Any, term: Any) -> Any:
-        return b.copy(b.compute(total.shape, lambda i: b.apply("add", total[i], term[i])))
+    def lower(self, b: Any, x: Any) -> Any:
+        return b.copy(x)
 
 
 def add_op(op: OperatorWithKernel, inputs: Sequence[Variable], *types: TensorType) -> None:

@@ -15,7 +15,7 @@ from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import Role, building_with
 from ...framework.rewrite import close, empty_like, rewrite_ops
 from ..passes.equal_dims import resized
-from .mesh_ops import MICROBATCH, Accumulate, Gather, OnMesh, add_op
+from .mesh_ops import MICROBATCH, Gather, OnMesh, Stored, added
 from .placement import Along
 
 
@@ -39,9 +39,8 @@ def unrolled(source: Block, whole: Container[Variable], along: Along, stages: in
             whole.type = op.outputs[0].type
             return whole
         for index, term in enumerate(others, 1):
-            add_op(total := Accumulate(), [first, term], first.type)
+            first = added(Stored(), first + term)
             note_turn(term.op or op, index)
-            (first,) = total.outputs
         return first
 
     for op in source.ops:

@@ -110,7 +110,8 @@ class Partition:
             found.graph = unrolled(graph, whole, along, mesh.size(PIPELINE))
         dims = (item for x in found.axes if x.name != DATA for item in x.sizes(0).items())
         fixed = {name for name, size in dims if isinstance(size, int)}
-        found.graph = bucket_collectives(found.graph, mesh.size(DATA), fixed, count > 1)
+        keeps_order = count > 1 or self.scheme.shard_parameters
+        found.graph = bucket_collectives(found.graph, mesh.size(DATA), fixed, keeps_order)
         return found
 
     @without_collector()

@@ -70,17 +70,19 @@ class Meetings:
         return table
 
     def send(self, peer: int, key: int, array: Array) -> None:
+        """The array must not change until the peer has it."""
         self._begin()
-        self._post([peer], Note(SENT, [key], np.array(array, order="C")))
+        self._post([peer], Note(SENT, [key], np.asarray(array, order="C")))
         self.midway = False
 
-    def receive(self, peer: int, key: int, out: Array, what: str) -> None:
+    def receive(self, peer: int, key: int, what: str) -> Array:
+        """The bytes that `peer` has sent under that key."""
         self._begin()
         while (peer, key) not in self._arrived:
             if self._take(peer, what).code != SENT:
                 raise self.settle(OUT_OF_STEP, what, peer)
-        out[...] = self._arrived.pop((peer, key)).view(out.dtype).reshape(out.shape)
         self.midway = False
+        return self._arrived.pop((peer, key))
 
     def settle(self, code: int, text: str, unlike: int = -1) -> Exception:
         """What all ranks raise. The rank `unlike` was not where we expected it."""

@@ -25,6 +25,7 @@ OPT_OUT = "set OPGRAPH_MPI=0 for a process that has nothing to do with the other
 SPIN_SECONDS = 2e-3  # for which a rank keeps its core while it waits for the others
 PUSH_SECONDS = 1e-3  # between two pushes of the messages that are on their way
 ABORT_SECONDS = 5  # after which a rank ends itself, if MPI cannot reach the others to end them
+PAIRWISE_BYTES = 1 << 18
 LONGEST_MESSAGE = 1 << 30  # in bytes. MPI counts them in 32 bits.
 
 
@@ -118,7 +119,19 @@ class Group:
         _complete(self._link.Iallgatherv(_bytes(x), [_bytes(out), sizes]))
 
     def reduce_scatter(self, x: Array, out: Array, counts: Sequence[int]) -> None:
-        _complete(self._link.Ireduce_scatter(x.reshape(-1), out.reshape(-1), counts))
+        """For a large array MPI would make two copies of it. This has room for one part only."""
+        link, total = self._link, out.reshape(-1)
+        if x.nbytes < PAIRWISE_BYTES:
+            return _complete(link.Ireduce_scatter(x.reshape(-1), total, counts))
+        parts, own = np.split(x.reshape(-1), np.cumsum(counts)[:-1]), link.Get_rank()
+        term, before = np.empty_like(total), parts[own]
+        for distance in range(1, len(counts)):
+            target, source = (own + distance) % len(counts), (own - distance) % len(counts)
+            for request in (link.Isend(parts[target], target), link.Irecv(term, source)):
+                _complete(request)
+            with np.errstate(all="ignore"):
+                before = np.add(before, term, out=total)
+        return None
 
     def broadcast(self, x: Array, out: Array, counts: Sequence[int], src: int) -> None:
         if self._link.Get_rank() == src:

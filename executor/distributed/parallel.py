@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 import itertools
 import weakref
 import zlib
@@ -121,6 +122,7 @@ class ParallelProgram(Program):
         """What this rank runs for the updates and `fetches`, and its own variables for those."""
         partition, rank = self._partition, self._ranks.rank
         graph = partition.for_rank(partition.spread(fetches, fed), rank)
+        gc.collect(0)  # Each pass has left a graph behind, whose memory the compiler can now use.
         part = Program(self.seed, self.default_dtype)
         part.scope, part.is_part = self.scope, True
         part.takes_steps = any(

@@ -14,13 +14,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ...compiler.spmd.mesh_ops import OnMesh, Receive, Send
+from ...compiler.spmd.mesh_ops import OnMesh, Send, Transfer
 from ...framework import OperatorWithKernel
 from ...framework.errors import DeviceError, Error, ShapeError
 from ...framework.runtime.interpreter import Run
 from ...framework.runtime.job import Job, current_job
-from ...framework.types.dims import format_shape
+from ...framework.types.dims import evaluate_shape, format_shape
 from ...framework.types.dtypes import INT32, Array
+from ...framework.types.shapes import TensorType
 from ...ops.reduce.collectives import AllReduce, Broadcast, Collective
 from .meetings import FAILED, LEFT, UNEXPLAINED, Meetings, Unexplained
 from .mpi import Mpi
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 GRACE_SECONDS = 5.0  # for the others to hear of a crash, before the job is ended for them
+_OUTSIDE_RUNS = -1  # a key of messages. Those of a graph count from 0.
 _SAME_CALLS = "; every rank must make the same runs, fits and evaluations"
 
 
@@ -123,13 +125,22 @@ class Ranks:
         self._exchange(op, *arrays, engine=engine)
 
     def _exchange(self, op: OperatorWithKernel, *arrays: Any, engine: Any = None) -> None:
-        if isinstance(op, Send | Receive):
-            assert self._meetings
-            if isinstance(op, Send):
-                return self._meetings.send(op.peer, op.key, *arrays)
-            return self._meetings.receive(op.peer, op.key, arrays[0], _described(op, *arrays))
         assert isinstance(op, Collective)
-        (x, out), group = arrays, op.group or self.everyone
+        if isinstance(op, Transfer):
+            self._transfer(op, *arrays)
+        else:
+            self._collective(op, *arrays, engine=engine)
+
+    def _transfer(self, op: Transfer, array: Array) -> None:
+        assert self._meetings
+        if isinstance(op, Send):
+            self._meetings.send(op.peer, op.key, array.copy())
+        else:
+            content = self._meetings.receive(op.peer, op.key, _described(op, array))
+            array[...] = content.view(array.dtype).reshape(array.shape)
+
+    def _collective(self, op: Collective, x: Any, out: Any, *, engine: Any) -> None:
+        group = op.group or self.everyone
         what, table = _described(op, out if op.type == "all_gather" else x), [(x.size, out.size)]
         if self._meetings:
             table = self._meetings.meet(what, table[0], group)
@@ -148,7 +159,16 @@ class Ranks:
                 self._watchdog.rests()
         if self._meetings:
             self._meetings.midway = False
-        return None
+
+    def send(self, peer: int, array: Array) -> None:
+        """Outside any run. The array must not change before the next meeting."""
+        assert self._meetings
+        self._meetings.send(peer, _OUTSIDE_RUNS, array)
+
+    def receive(self, peer: int, type: TensorType) -> Array:
+        assert self._meetings
+        content = self._meetings.receive(peer, _OUTSIDE_RUNS, f"the sending of a share, {type}")
+        return content.view(type.dtype).reshape(evaluate_shape(type.shape, {}))
 
     def from_first(self, array: Array, group: tuple[int, ...] = ()) -> Array:
         """The array of rank 0, or of the first in a group, given one of the same type."""

@@ -14,15 +14,13 @@ import numpy as np
 
 from ...compiler.spmd.layout import Layout
 from ...compiler.spmd.mesh import Mesh
-from ...compiler.spmd.mesh_ops import Receive, Send
 from ...framework import State
+from ...framework.runtime.allocation import return_freed_memory
 from ...framework.runtime.scope import Scope
 from ...framework.types.dims import evaluate_shape
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import TensorType
 from .ranks import ranks
-
-_KEY = -1  # of a message with a share. A graph's messages count from 0.
 
 
 @dataclass(frozen=True)
@@ -53,16 +51,13 @@ class Shares:
         job = ranks()
 
         def share_of(rank: int) -> Array:
-            if rank == job.rank:
-                return scope.storage(self.own(state, rank))
-            share = _empty(self.own(state, rank))
-            job.exchange(Receive(along="", peer=rank, key=_KEY), share)
-            return share
+            own = self.own(state, rank)
+            return scope.storage(own) if rank == job.rank else job.receive(rank, own.type)
 
         if not job.rank:
-            return self.layout.joined(share_of, self.mesh)
+            return self.layout.joined(share_of, state.type, self.mesh)
         if job.rank in self.layout.holders(self.mesh):
-            job.exchange(Send(along="", peer=0, key=_KEY), share_of(job.rank))
+            job.send(0, share_of(job.rank).copy())
         return _empty(state)
 
     def scatter(self, scope: Scope, state: State, value: Array) -> None:
@@ -70,14 +65,12 @@ class Shares:
         job, own = ranks(), self.own(state, ranks().rank)
         for peer in () if job.rank else job.everyone[1:]:
             if self.layout.is_on(self.mesh, peer):
-                share = self.layout.share(value, self.mesh, peer)
-                job.exchange(Send(along="", peer=peer, key=_KEY), share)
+                job.send(peer, self.layout.share(value, self.mesh, peer))
         if self.layout.is_on(self.mesh, job.rank):
-            share = _empty(own) if job.rank else self.layout.share(value, self.mesh, 0)
-            if job.rank:
-                job.exchange(Receive(along="", peer=0, key=_KEY), share)
             scope.declare(own)
-            scope[own] = share
+            scope[own] = (
+                job.receive(0, own.type) if job.rank else self.layout.share(value, self.mesh, 0)
+            )
 
 
 def _empty(state: State) -> Array:
@@ -90,25 +83,32 @@ def hand_out(scope: Scope, states: Sequence[State], wanted: Mapping[str, Shares]
     are_whole = job.from_first(np.array([x.name not in scope.released for x in states], bool))
     for state, is_whole in zip(states, are_whole, strict=True):
         scope.declare(state)
-        old, new = scope.shares.get(state.name), wanted.get(state.name)
-        if is_whole or old != new:
-            job.meet(f"the handing out of {state.name}")  # Rank 0 must not run ahead.
-            if is_whole or not isinstance(old, Shares):
-                value = _empty(state) if job.rank else scope.peek(state)
-            else:
-                value = old.gathered(scope, state)
-            if isinstance(old, Shares) and old != new:
-                scope.drop(old.own(state, job.rank))
-                del scope.shares[state.name]
-            if new:
-                new.scatter(scope, state, value)
-                scope.shares[state.name] = new
-            else:
-                value = job.from_first(np.asarray(value, order="C"))
-                scope.update({state: value} if job.rank or not is_whole else {})
-        if new:
+        if is_whole or scope.shares[state.name] != wanted.get(state.name):
+            _move(scope, state, is_whole, wanted.get(state.name))
+        if state.name in wanted:
             scope.release(state)
     scope.unshared.difference_update(x.name for x in states)
+    if any(x.name in wanted for x in states):
+        return_freed_memory()
+
+
+def _move(scope: Scope, state: State, is_whole: bool, new: Shares | None) -> None:
+    job, old = ranks(), scope.shares.get(state.name)
+    assert isinstance(old, Shares | None)
+    if is_whole or old is None:
+        value = _empty(state) if job.rank else scope.peek(state)
+    else:
+        value = old.gathered(scope, state)
+    if old and old != new:
+        scope.drop(old.own(state, job.rank))
+    if new:
+        new.scatter(scope, state, value)
+        scope.shares[state.name] = new
+        job.meet(f"the handing out of {state.name}")  # Rank 0 must not run ahead.
+    else:
+        value = job.from_first(np.asarray(value, order="C"))
+        scope.update({state: value} if job.rank or not is_whole else {})
+        scope.shares.pop(state.name, None)
 
 
 def collect(scope: Scope, states: Sequence[State]) -> None:

@@ -144,6 +144,7 @@ def stream_archive(
             array = _as_stored(read(named[name]) if name in named else np.frombuffer(graph, UINT8))
             manifest.checksums[name] = _checksum(array)
             file.write(array.reshape(-1).view(UINT8).data)
+            del array
         file.seek(0)
         file.write(room.to_bytes(8, "little") + header().ljust(room))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import math
 import os
@@ -45,6 +46,12 @@ def require_memory(size: int, what: object) -> None:
         gc.collect()  # A program that was dropped holds its memory until then.
         if size > available_memory():
             raise out_of_memory(size, what)
+
+
+def return_freed_memory() -> None:
+    """glibc would keep what large temporaries have left between the arrays that last."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def out_of_memory(size: int, what: object) -> DeviceError:

@@ -7,6 +7,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import numpy as np
@@ -183,10 +184,12 @@ class Scope:
 
         pairs = [(self._declared[name], value) for name, value in values.items()]
         for state, value in pairs:
-            read(state, value)
+            if not callable(value) or value.type != state.type:
+                read(state, value)
         for state, value in pairs:
             if callable(value) and state.name not in self._arrays:
-                self.leave_in_file(state, lambda x, value=value: _aligned_copy(x, read(x, value)))
+                is_same = value.type == state.type
+                self.leave_in_file(state, value if is_same else partial(_converted, value))
                 self.note_change(frozenset([state.name]))
             else:
                 self._store(state, read(state, value))
@@ -289,6 +292,10 @@ class Scope:
             if state is not None:
                 raise NotFoundError(f"{state} is no state, so it has a value only in Executor.run")
         raise NotFoundError(f"the scope has no state named {name!r}{suggest(name, self)}")
+
+
+def _converted(stored: StoredArray, state: State) -> Array:
+    return _aligned_copy(state, _fit(state, stored(state)))
 
 
 def _aligned_copy(state: State, value: Array) -> Array:

@@ -33,6 +33,8 @@ class Hosts(NamedTuple):
 
     def set_link(self, state):
         ip("-n", self.names[1], "link", "set", LINK, state)
+        while state == "up" and not all(b"state UP" in ip("-n", x, "link") for x in self.names):
+            time.sleep(0.1)
 
     def have_ranks(self):
         pids = b"".join(ip("netns", "pids", name) for name in self.names).decode().split()
@@ -62,7 +64,8 @@ def hosts(tmp_path):
             ip("-n", name, "address", "add", f"{address}/24", "dev", LINK)
             for link in ("lo", LINK):
                 ip("-n", name, "link", "set", link, "up")
-        yield Hosts(names, shell)
+        (made := Hosts(names, shell)).set_link("up")
+        yield made
     finally:
         for name in names:
             for pid in ip("netns", "pids", name).split():  # A cut link hides these from mpiexec.

@@ -172,7 +172,9 @@ def test_shares_join_to_the_array_that_was_cut(stage):
         shares = {rank: layout.share(array, mesh, rank) for rank in layout.holders(mesh)}
         assert sum(x.size for x in shares.values()) == array.size
         assert all(layout.is_on(mesh, rank) for rank in shares)
-        np.testing.assert_array_equal(layout.joined(shares.__getitem__, mesh), array)
+        np.testing.assert_array_equal(
+            layout.joined(shares.__getitem__, og.TensorType(array.shape, array.dtype), mesh), array
+        )
 
 
 @pytest.mark.parametrize(
