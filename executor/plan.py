@@ -80,6 +80,9 @@ class Plan:
         """The plan that runs such feeds. See `Variants`."""
         return self
 
+    def rest(self) -> None:
+        """Give back the host's memory that only a run needs."""
+
     def key(self, scope: Scope) -> int:
         return run_key(self.program.seed, scope.step if self.is_step else self.program.runs)
 

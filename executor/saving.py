@@ -8,12 +8,13 @@ from ..framework import Program, State
 from ..framework.hints.calls import checked
 from ..framework.io.files import PathLike, as_path, scope_of, write_program
 from ..framework.program import require_program
+from ..framework.runtime.allocation import return_freed_memory
 from ..framework.runtime.job import current_job
 from ..framework.runtime.scope import Scope
 from ..framework.types.dtypes import Array
 from .distributed.parallel import ParallelProgram
 from .distributed.ranks import ranks
-from .distributed.state import Shares
+from .distributed.state import Shares, make_room
 
 _DONE = -1
 
@@ -60,9 +61,11 @@ def _save_shares(program: Program, path: Path, scope: Scope) -> None:
         return gathered(state.name)
 
     with job.together():
+        make_room(program)
         if job.rank:
             while (at := job.meet(what, 0)[0][0]) != _DONE:
                 gathered(names[at])
         else:
             write_program(program, path, scope, read)
             job.meet(what, _DONE)
+            return_freed_memory()

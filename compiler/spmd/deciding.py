@@ -8,12 +8,12 @@ from ...framework import Block, Parameter, Program, Variable
 from ...framework.block import Derivative
 from ...framework.io.files import optimizer_state
 from ...framework.types.dims import estimate, product
+from .axis.control import Spreader
+from .axis.placement import Along, Placement, Split
 from .layout import Cut, Layout
 from .mesh import DATA
 from .mesh_ops import Mark
-from .placement import Along, Placement, Split
 from .scheme import Scheme
-from .spreading import Spreader
 from .stages import stages_of
 
 

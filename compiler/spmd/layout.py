@@ -10,8 +10,8 @@ import numpy as np
 from ...framework.types.dims import Shape, evaluate, exact_quotient
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import TensorType, replaced
+from .axis.placement import Along, Split, bounds
 from .mesh import PIPELINE, Mesh
-from .placement import Along, Split, bounds
 
 
 class Cut(NamedTuple):

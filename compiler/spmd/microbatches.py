@@ -15,8 +15,8 @@ from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import Role, building_with
 from ...framework.rewrite import close, empty_like, rewrite_ops
 from ..passes.equal_dims import resized
+from .axis.placement import Along
 from .mesh_ops import MICROBATCH, Gather, OnMesh, Stored, added
-from .placement import Along
 
 
 def unrolled(source: Block, whole: Container[Variable], along: Along, stages: int) -> Block:

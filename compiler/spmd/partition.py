@@ -21,15 +21,16 @@ from ..passes.equal_dims import with_sizes
 from ..passes.loop_merging import merge_loops
 from ..passes.merging import merge_equal_ops
 from ..passes.selection import decompose
+from .axis.control import Spreader
+from .axis.placement import WHOLE, Along, Placement, Split
+from .axis.spreading import Value
 from .buckets import bucket_collectives
 from .deciding import Layouts
 from .marking import with_gathers, with_marks
 from .mesh import DATA, PIPELINE
 from .mesh_ops import MICROBATCH, OnMesh
 from .microbatches import unrolled
-from .placement import WHOLE, Along, Placement, Split
 from .scheme import Scheme
-from .spreading import Spreader, Value
 from .stages import folded_stages, own_stage, stages_of
 
 

@@ -56,8 +56,8 @@ def stages_of(
             return stage.get(op.inputs[0])
         if op.binds or not (staged or waiting):
             return None
-        if op.role is not Role.UPDATE and op.pipeline_stage in places:
-            return places[op.pipeline_stage]
+        if op.pipeline_stage is not None and op.role is not Role.UPDATE:
+            return places.get(op.pipeline_stage, max(places.values()))
         return stage[max(staged, key=pull)] if staged else None
 
     for op in graph.ops:

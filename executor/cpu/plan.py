@@ -129,6 +129,9 @@ class NativePlan(CompiledPlan):
     def arena_bytes(self, sizes: Mapping[str, int]) -> int:
         return self.layout_for(sizes).arena_bytes
 
+    def rest(self) -> None:
+        self._idle.clear()
+
     def run(self, feed: Mapping[Any, Any], scope: Scope) -> list[Array]:
         if scope.replicas:
             scope.recall(self.states, self.updates)

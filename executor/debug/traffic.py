@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from ...compiler.spmd.axis.placement import FIRST_ROW, OWN_ROWS, PARTIAL, Placement, Split, bounds
 from ...compiler.spmd.mesh import DATA, PIPELINE
 from ...compiler.spmd.mesh_ops import OnMesh, Receive
 from ...compiler.spmd.partition import Partition, Spread
-from ...compiler.spmd.placement import FIRST_ROW, OWN_ROWS, PARTIAL, Placement, Split, bounds
 from ...compiler.spmd.scheme import Scheme
 from ...framework import Block, Program, Variable
 from ...framework.types.dims import estimate, evaluate, product, substitute

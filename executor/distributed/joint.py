@@ -29,7 +29,7 @@ class JointPlan:
     def __init__(self, plan: Plan) -> None:
         self.plan, self.revision, self.state_names = plan, plan.revision, plan.state_names
         self.feedable, self.defaults = plan.feedable, plan.defaults
-        self.with_defaults, self._ranks = plan.with_defaults, ranks()
+        self.with_defaults, self.rest, self._ranks = plan.with_defaults, plan.rest, ranks()
         self._what = self._described()
 
     def _described(self) -> str:

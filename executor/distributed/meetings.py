@@ -56,7 +56,9 @@ class Meetings:
         # catch it further out, so there they are told anew.
         self.known_from = math.inf
 
-    def meet(self, what: str, numbers: Sequence[int], group: Sequence[int]) -> list[Sequence[int]]:
+    def meet(
+        self, what: str, numbers: Sequence[int], group: Sequence[int]
+    ) -> list[tuple[int, ...]]:
         """The numbers of each rank of the group, once all have come to `what`."""
         self._begin()
         own = Note(zlib.crc32(what.encode(errors="replace")), numbers)

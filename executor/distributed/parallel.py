@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...compiler.spmd.axis.placement import FIRST_ROW, OWN_ROWS
 from ...compiler.spmd.layout import Layout
 from ...compiler.spmd.mesh import DATA, Mesh
-from ...compiler.spmd.placement import FIRST_ROW, OWN_ROWS
 from ...compiler.spmd.scheme import Scheme, batch_of
 from ...framework import Block, Data, Program, State, Variable
 from ...framework.errors import ArgumentError
@@ -27,7 +27,7 @@ from ...framework.types.dtypes import UINT8
 from ...framework.types.shapes import TensorType
 from .ranks import ranks
 from .rows import Rows
-from .state import Shares, collect, hand_out
+from .state import Shares, collect, hand_out, make_room
 
 if TYPE_CHECKING:
     from ...compiler.spmd.partition import Partition
@@ -163,6 +163,8 @@ class ParallelProgram(Program):
         with job.together():
             what = f"the start of {self.describe()}"
             scope.step, self.seed = job.meet(what, scope.step, self.seed)[0]
+            if self._shares:
+                make_room(self)
             hand_out(scope, list(self._states.values()), self._shares)
         self._started.add(scope)
 
@@ -196,7 +198,7 @@ class ParallelProgram(Program):
             {SIZES: np.empty((0, *place), UINT8)} if self.scheme.mesh.size(DATA) > 1 else {}
         )
 
-    def _meet_in_one_state(self, what: str, scope: Scope, *numbers: int) -> list[Sequence[int]]:
+    def _meet_in_one_state(self, what: str, scope: Scope, *numbers: int) -> Sequence[Sequence[int]]:
         """Each number of every rank. Where a script has set state on any rank, rank 0's holds."""
         has_whole = not self._shares.keys() & self._states.keys() <= scope.released
         has_set = has_whole or not scope.unshared.isdisjoint(self._states)

@@ -59,7 +59,7 @@ class Ranks:
         """Once a rank has left, this says which."""
         return self._meetings and self._meetings.departure
 
-    def meet(self, what: str, *numbers: int) -> list[Sequence[int]]:
+    def meet(self, what: str, *numbers: int) -> list[tuple[int, ...]]:
         """Every rank's numbers, once all have come to `what`."""
         if self._meetings is None:
             return [numbers]
@@ -144,7 +144,7 @@ class Ranks:
         what, table = _described(op, out if op.type == "all_gather" else x), [(x.size, out.size)]
         if self._meetings:
             table = self._meetings.meet(what, table[0], group)
-        if (arguments := _arguments(op, *zip(*table, strict=True), x, out)) is None:
+        if (arguments := _arguments(op, table, x, out)) is None:
             error = ShapeError(f"{what} does not fit the number of ranks, which is {self.size}")
             op.blame(error)
             if self._meetings:
@@ -218,9 +218,10 @@ def _described(op: Collective, whole: Array) -> str:
 
 
 def _arguments(
-    op: Collective, given: Sequence[int], made: Sequence[int], x: Array, out: Array
+    op: Collective, table: Sequence[Sequence[int]], x: Array, out: Array
 ) -> list[Any] | None:
     """What an engine needs beside the arrays, from the sizes of all ranks'. None if those clash."""
+    given, made = zip(*table, strict=True)
     if isinstance(op, Broadcast):
         return [given, op.src] if op.src < len(given) else None
     if op.type == "reduce_scatter":

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...compiler.spmd.axis.placement import bounds
 from ...compiler.spmd.mesh import DATA, Mesh
-from ...compiler.spmd.placement import bounds
 from ...framework import Program
 from ...framework.errors import FeedError
 from ...framework.types.dims import Dim, Size, format_shape

@@ -14,7 +14,7 @@ import numpy as np
 
 from ...compiler.spmd.layout import Layout
 from ...compiler.spmd.mesh import Mesh
-from ...framework import State
+from ...framework import Program, State
 from ...framework.runtime.allocation import return_freed_memory
 from ...framework.runtime.scope import Scope
 from ...framework.types.dims import evaluate_shape
@@ -75,6 +75,14 @@ class Shares:
 
 def _empty(state: State) -> Array:
     return np.empty(evaluate_shape(state.shape, {}), state.dtype)
+
+
+def make_room(program: Program) -> None:
+    """Rank 0 takes whole tensors, for which the memory of its runs' temporaries will do."""
+    for relative in () if ranks().rank else program.family:
+        for plan in relative.plans.values():
+            plan.rest()
+    return_freed_memory()
 
 
 def hand_out(scope: Scope, states: Sequence[State], wanted: Mapping[str, Shares] = {}) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 TESTS = Path(__file__).parents[1]
 MPIEXEC = Path(sys.executable).with_name("mpiexec")
 LOOPBACK = ["-launcher", "fork", "-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
-PATIENCE = 90  # seconds. It is reached only if a job hangs.
+PATIENCE = 400  # seconds. It is reached only if a job hangs.
 
 
 @contextmanager

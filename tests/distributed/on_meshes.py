@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opgraph as og
+from opgraph.nn.distributed import shard, stage
 from opgraph.nn.training.batches import share_of
 
 from . import gpt
@@ -110,7 +111,7 @@ def a_compiled_failure_too():
 
 def _product():
     with og.program_guard(og.Program(default_dtype="float64")) as program:
-        weight = og.distributed.shard(og.create_parameter([3, 5], name="w"), 1, "model")
+        weight = shard(og.create_parameter([3, 5], name="w"), 1, "model")
         og.optimizer.SGD(0.1, 0.9).minimize(og.sum((og.data("x", ["batch", 3]) @ weight) ** 2))
     return program
 
@@ -169,3 +170,22 @@ def no_rank_holds_the_whole_model():
     assert result(other, lambda: og.load_state(other, "large.opg")) == first
     loaded = og.load("large.opg")
     assert not loaded.scope._arrays and result(loaded) == first
+
+
+def every_collective_carries_uneven_parts(executors=BOTH):
+    """The product is large enough for its sum to be scattered pair by pair."""
+    with og.program_guard(og.Program(default_dtype="float64")) as program:
+        with stage(0):
+            rows = shard(og.exp(og.data("x", [7, 5])), 0, "model")
+            wide = shard(og.sin(rows), 1, "model") @ og.create_parameter([5, 6001])
+        with stage(1):
+            results = [og.tanh(shard(wide, 0, "model")), og.max(rows, 0)]
+        for later in range(2, SIZE):
+            with stage(later):
+                results[0] *= 2
+    feed = {"x": np.random.default_rng(0).normal(size=(7, 5))}
+    expected = PLAIN.run(program, feed, results, og.Scope())
+    for executor, along in itertools.product(executors, ("model", "pipeline")):
+        parallel = og.distributed.parallelize(program, {along: SIZE})
+        for pair in zip(executor.run(parallel, feed, results), expected, strict=True):
+            assert_close(*pair)

@@ -53,7 +53,7 @@ def test_meshes_of_two_ranks(tmp_path):
         2,
         "distributed.on_meshes",
         "a_gpt_trains_to_one_process_s_weights",
-        "a_checkpoint_resumes_on_any_mesh",
+        "every_collective_carries_uneven_parts",
         "a_failure_in_one_stage_changes_nothing_in_any",
         "ranks_of_one_row_must_be_fed_alike",
         "shares_follow_a_script",

@@ -24,7 +24,7 @@ KEY = bytes(range(NCCL_UNIQUE_ID_BYTES))
 def test_a_job_of_two_ranks():
     if REAL and cupy.cuda.runtime.getDeviceCount() < 2:
         pytest.skip("NCCL needs a GPU for each rank")
-    run_checks(2, "gpu.on_ranks", "collectives", "training", "failing")
+    run_checks(2, "gpu.on_ranks", "collectives", "training", "meshes", "failing")
 
 
 def array(address, size, dtype="float32"):

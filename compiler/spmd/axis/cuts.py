@@ -10,11 +10,11 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from typing import TypeAlias
 
-from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
-from ...framework.types.dims import Size, exact_quotient, product
-from ...ops.control.blocks import ControlFlowOp
-from ...ops.families import AxisOp
-from ...ops.tensor.views import Reshape
+from ....framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ....framework.types.dims import Size, exact_quotient, product
+from ....ops.control.blocks import ControlFlowOp
+from ....ops.families import AxisOp
+from ....ops.tensor.views import Reshape
 
 Axis: TypeAlias = tuple[Variable, int]
 Factor: TypeAlias = Axis | int  # A number stands for so many pieces, which are not to be divided.

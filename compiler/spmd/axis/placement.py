@@ -5,8 +5,8 @@ from __future__ import annotations
 import enum
 from typing import NamedTuple, TypeAlias
 
-from ...framework.types.dims import Dim, Shape, Size, ceil_divide, exact_quotient, product, symbol
-from ...framework.types.shapes import replaced
+from ....framework.types.dims import Dim, Shape, Size, ceil_divide, exact_quotient, product, symbol
+from ....framework.types.shapes import replaced
 
 OWN_ROWS, FIRST_ROW = symbol("@own_rows"), symbol("@first_row")  # of the batch, for one rank
 

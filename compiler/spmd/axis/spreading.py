@@ -16,27 +16,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias
 
-from ... import ops
-from ...framework import Block, CompositeOp, OperatorWithKernel, Variable
-from ...framework.context import Role, building_with, current_block
-from ...framework.liveness import all_ops, free_symbols
-from ...framework.lowering import neutral
-from ...framework.rewrite import close, copy_op, empty_like, rewrite_ops
-from ...framework.runtime.kernels import user_kernels
-from ...framework.types.dims import estimate, is_at_most, product, symbols_of
-from ...framework.types.dtypes import computing_dtype, is_float, is_half
-from ...framework.types.shapes import TensorType
-from ...ops.control.branches import Cond
-from ...ops.control.loops import LoopOp, Scan, WhileLoop
-from ...ops.linalg.contraction import Contract
-from ...ops.tensor.checks import check
-from ...ops.tensor.creation import Full
-from ...ops.tensor.indexed import IndexedOp, Scatter
-from ...ops.tensor.views import pad_axis, reshape, slice_axis
-from ..passes.selection import decompose
+from .... import ops
+from ....framework import Block, CompositeOp, OperatorWithKernel, Variable
+from ....framework.context import Role, building_with, current_block
+from ....framework.liveness import all_ops, free_symbols
+from ....framework.rewrite import close, copy_op, empty_like, rewrite_ops
+from ....framework.runtime.kernels import user_kernels
+from ....framework.types.dims import estimate, product, symbols_of
+from ....framework.types.dtypes import computing_dtype, is_float, is_half
+from ....framework.types.shapes import TensorType
+from ....ops.linalg.contraction import Contract
+from ....ops.tensor.creation import Full
+from ....ops.tensor.indexed import IndexedOp
+from ...passes.selection import decompose
+from ..mesh_ops import Gather, Mark, added
 from .converting import converted, cost, is_direct
 from .cuts import Cuts
-from .mesh_ops import MICROBATCH, Gather, Mark, added
+from .lookups import on_own_part
 from .placement import PARTIAL, WHOLE, Along, Placement, Split, own_shape
 from .ways import Way, way_from, way_to, whole_way
 
@@ -63,7 +59,9 @@ class Value:
         return next((x for x in self.free if isinstance(x, Split)), None)
 
 
-class Spreader:
+class OpSpreader:
+    """It takes an op with blocks only whole. `Spreader` goes into those."""
+
     def __init__(self, along: Along, source: Block) -> None:
         self.along, self._source = along, source
         self._uses = Counter(x for op in all_ops(source.ops) for x in op.inputs)
@@ -99,13 +97,11 @@ class Spreader:
             for old, new in inputs.items():
                 new.type = self._type(old, placement := given.get(old, WHOLE))
                 values[old] = value = self.value(old, {placement: new})
-                value.free |= (
-                    {sliced[old]: self.placed(value, sliced[old])} if old in sliced else {}
-                )
+                if old in sliced:
+                    value.free[sliced[old]] = self.placed(value, sliced[old])
             self.spread(self._source, values)
-            return close(
-                graph, [self.placed(values[x], WHOLE) for x in self._source.outputs]
-            ), values
+            close(graph, [self.placed(values[x], WHOLE) for x in self._source.outputs])
+        return graph, values
 
     def spread(self, source: Block, values: dict[Variable, Value], replayed: bool = False) -> None:
         """Add what the ops of `source` make of `values`, which has its inputs."""
@@ -127,10 +123,8 @@ class Spreader:
 
     def _sent(self, value: Value, known: Placed, wanted: Placement) -> Variable:
         given = min(known, key=lambda x: cost(value.source.type, x, wanted, self.along))
-        is_near = wanted is WHOLE or (
-            isinstance(wanted, Split) and is_direct(given, wanted, self.along)
-        )
-        given = given if is_near else WHOLE
+        if wanted is not WHOLE and not is_direct(given, wanted, self.along):
+            given = WHOLE
         return converted(self.placed(value, given), value.source.type, given, wanted, self.along)
 
     def _remade(self, value: Value, wanted: Split, depth: int) -> list[Variable]:
@@ -152,13 +146,7 @@ class Spreader:
             return [self._marked(op, values[0])]
         if op.writes_state:
             return self._write(op, *values)
-        if isinstance(op, Cond | LoopOp):
-            found = self._cond(op, values) if isinstance(op, Cond) else self._loop(op, values)
-            if found is not None:
-                return list(map(self.value, op.outputs, found))
-            ways = [whole_way(op)]
-        else:
-            ways = self._ways(op, values)
+        ways = self._ways(op, values)
         sends = any(self._way_cost(values, way) for way in ways)
         if isinstance(op, CompositeOp) and sends and not user_kernels(op):  # Parts may do better.
             inner = dict(zip((body := decompose(op.body)).inputs, values, strict=True))
@@ -264,7 +252,8 @@ class Spreader:
     def _built(self, op: OperatorWithKernel, values: Sequence[Value], way: Way) -> list[Variable]:
         inputs, changes = list(map(self.placed, values, way.needs)), dict(way.changes)
         if way.masks:
-            return [self._masked(op, way.needs[0], *inputs)]  # pyright: ignore[reportArgumentType]
+            assert isinstance(op, IndexedOp) and isinstance(way.needs[0], Split)
+            return [on_own_part(op, way.needs[0], self.along.size, *inputs)]
         types = [self._type(x, way.gives) for x in op.outputs]
         if way.gives is PARTIAL:
             inputs = op.for_computing(inputs)
@@ -277,7 +266,8 @@ class Spreader:
             return found
         each = ops.unsqueeze(found[0], 0)
         each = added(Gather(along=self.along.name), each, (self.along.size, *found[0].shape))
-        return [type(op)(axes=(0,))(each)]
+        combine: Any = type(op)
+        return [combine(axes=(0,))(each)]
 
     def _copy(
         self,
@@ -299,117 +289,3 @@ class Spreader:
         for x, type in zip(outputs, types, strict=True):
             x.type = type
         return list(outputs)
-
-    def _masked(
-        self, op: IndexedOp, split: Split, table: Variable, index: Variable, *updates: Variable
-    ) -> Variable:
-        """A lookup gives zeros for other ranks' rows, so the ranks' results add up."""
-        axis, size, count = op.axis, op.inputs[0].shape[op.axis], table.shape[op.axis]
-        message = f"the index {{value}} is out of range for axis {axis} of size {{0}}"
-        at = (
-            check(index, (index >= 0) & (index < size), message, size)
-            - split.part.start * split.inner
-        )
-        is_own = (at >= 0) & (at < count)
-        after = (1,) * (table.ndim - axis - 1) * op.whole
-        mask, mode = (
-            reshape(is_own, (*is_own.shape, *after)),
-            op.mode if isinstance(op, Scatter) else "add",
-        )
-        # Others go to row 0 with a neutral value, or else to a spare row.
-        if needs_spare := mode == "replace" or not is_at_most(self.along.size, split.part.total):
-            table = pad_axis(table, axis, 0, count + 1)
-        at = ops.where(is_own, at, count if needs_spare else 0)
-        if not updates:
-            return ops.cast(ops.where(mask, op(table, at), 0), computing_dtype(table.dtype))
-        if mode != "replace":
-            updates = (
-                ops.where(mask, updates[0], ops.full((), neutral(mode, table.dtype), table.dtype)),
-            )
-        found = op(table, at, *updates)
-        return slice_axis(found, axis, 0, count) if needs_spare else found
-
-    # Control flow. All ranks take one path, so its blocks may hold collectives.
-
-    def _block(self, source: Block, placements: Sequence[Placement]) -> tuple[Block, list[Value]]:
-        """A block that as yet has no outputs, and their values."""
-        outer = current_block()
-        block, values = Block(outer.program, outer.ids), {}
-        with building_with(block=block):
-            for x, placement in zip(source.inputs, placements, strict=True):
-                type = self._type(x, placement)
-                values[x] = self.value(x, {placement: block.add_input(x.name, type)})
-            self.spread(source, values)
-        return block, [values[x] for x in source.outputs]
-
-    def _close(self, block: Block, results: list[Value], wanted: Sequence[Placement]) -> Block:
-        with building_with(block=block):
-            return close(block, map(self.placed, results, wanted))
-
-    def _with_blocks(
-        self,
-        op: OperatorWithKernel,
-        values: Sequence[Value],
-        needs: Sequence[Placement],
-        gives: Sequence[Placement],
-        **blocks: Block,
-    ) -> list[Placed] | None:
-        """None if microbatches would have to meet inside it, which they cannot."""
-        inner = all_ops(x for block in blocks.values() for x in block.ops)
-        if any(x.communicates and getattr(x, "along", None) == MICROBATCH for x in inner):
-            return None
-        types = list(map(self._type, op.outputs, gives))
-        found = self._copy(op, list(map(self.placed, values, needs)), types, **blocks)
-        return [{where: x} for where, x in zip(gives, found, strict=True)]
-
-    def _cond(self, op: Cond, values: list[Value]) -> list[Placed] | None:
-        needs = [value.split or WHOLE for value in values]
-        (first, ones), (second, others) = (
-            self._block(branch, needs[1:]) for branch in (op.if_true, op.if_false)
-        )
-        gives = [_common(*pair) for pair in zip(ones, others, strict=True)]
-        if_true, if_false = self._close(first, ones, gives), self._close(second, others, gives)
-        return self._with_blocks(op, values, needs, gives, if_true=if_true, if_false=if_false)
-
-    def _loop(self, op: LoopOp, values: list[Value]) -> list[Placed] | None:
-        count, needs = op.carries, [value.split or WHOLE for value in values]
-        sequences = range(count, count + op.sequences) if isinstance(op, Scan) else ()
-        for at, value in enumerate(values):
-            if at < count and PARTIAL in value.free and not value.split:
-                needs[at] = PARTIAL
-            elif at in sequences and value.split and not value.split.axis:
-                needs[at] = WHOLE
-        while True:  # A carry goes from partial to whole to split, until the step keeps it so.
-            inner = [_shifted(x, -1) if at in sequences else x for at, x in enumerate(needs)]
-            step, results = self._block(op.step, inner)
-            carried = [*map(_next_carry, needs[:count], results, op.step.inputs)]
-            if carried == needs[:count]:
-                break
-            needs[:count] = carried
-        ys = [y.split or (WHOLE if WHOLE in y.free else PARTIAL) for y in results[count:]]
-        blocks = {"step": self._close(step, results, [*carried, *ys])}
-        gives = [*carried, *(_shifted(y, 1) for y in ys)]
-        if isinstance(op, WhileLoop):
-            blocks["condition"] = self._close(*self._block(op.condition, needs), [WHOLE])
-            gives.append(WHOLE)
-        return self._with_blocks(op, values, needs, gives, **blocks)
-
-
-def _common(one: Value, other: Value) -> Placement:
-    """A placement for the results of two branches."""
-    if one.source.shape == other.source.shape and (split := one.split or other.split):
-        return split
-    both = one.free.keys() & other.free.keys()
-    return PARTIAL if PARTIAL in both and WHOLE not in both else WHOLE
-
-
-def _next_carry(placement: Placement, result: Value, carry: Variable) -> Placement:
-    if result.source.shape != carry.shape:  # Only the run shows that they are equal.
-        return WHOLE
-    if isinstance(placement, Split) or (placement is PARTIAL and PARTIAL in result.free):
-        return placement
-    return result.split or WHOLE
-
-
-def _shifted(placement: Placement, axes: int) -> Placement:
-    return placement.on(placement.axis + axes) if isinstance(placement, Split) else placement

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from ... import ops
-from ...framework import Variable
-from ...framework.types.dims import Shape, Size, estimate, product
-from ...framework.types.dtypes import computing_dtype
-from ...framework.types.shapes import TensorType, replaced
-from ...ops.reduce.collectives import summable
-from ...ops.tensor.views import Reshape, slice_axis
-from .mesh_ops import MICROBATCH, AllToAll, Gather, Reduce, Scatter, added
+from .... import ops
+from ....framework import Variable
+from ....framework.types.dims import Shape, Size, estimate, product
+from ....framework.types.dtypes import computing_dtype
+from ....framework.types.shapes import TensorType, replaced
+from ....ops.reduce.collectives import summable
+from ....ops.tensor.views import Reshape, slice_axis
+from ..mesh_ops import MICROBATCH, AllToAll, Gather, Reduce, Scatter, added
 from .placement import PARTIAL, WHOLE, Along, Placement, Split, own_shape
 
 
-def is_direct(given: Placement, wanted: Split, along: Along) -> bool:
+def is_direct(given: Placement, wanted: Placement, along: Along) -> bool:
     """Whether one collective splits it so. Microbatches only ever add up or join their values."""
-    return along.name != MICROBATCH and (not isinstance(given, Split) or given.axis != wanted.axis)
+    if along.name == MICROBATCH or not isinstance(wanted, Split):
+        return False
+    return not isinstance(given, Split) or given.axis != wanted.axis
 
 
 def cost(whole: TensorType, given: Placement, wanted: Placement, along: Along) -> float:
@@ -23,7 +25,7 @@ def cost(whole: TensorType, given: Placement, wanted: Placement, along: Along) -
     if given in (wanted, WHOLE):
         return 0
     size = estimate(product(whole.shape)) * whole.dtype.itemsize + 1
-    if isinstance(wanted, Split) and is_direct(given, wanted, along):
+    if is_direct(given, wanted, along):
         return size if given is PARTIAL else size / along.size
     return 2 * size if given is PARTIAL else size
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...framework import OperatorWithKernel
-from ...framework.lowering import Combiner
-from ...framework.types.dtypes import BOOL
-from ...ops.families import AxisOp
-from ...ops.reduce.reduction import ReduceOp
-from ...ops.tensor.creation import Full
-from ...ops.tensor.indexed import Gather, IndexedOp
-from ...ops.tensor.views import Reshape
+from ....framework import OperatorWithKernel
+from ....framework.lowering import Combiner
+from ....framework.types.dtypes import BOOL
+from ....ops.families import AxisOp
+from ....ops.reduce.reduction import ReduceOp
+from ....ops.tensor.creation import Full
+from ....ops.tensor.indexed import Gather, IndexedOp
+from ....ops.tensor.views import Reshape
 from .placement import PARTIAL, WHOLE, Placement, Split
 
 

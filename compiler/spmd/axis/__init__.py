@@ -1,0 +1,1 @@
+"""Spreading a graph along one axis of a mesh."""
