@@ -97,6 +97,7 @@ bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside PyTorch, 
 	$(RUN) benchmarks/ranks/rows.py
 	$(RUN) benchmarks/ranks/meshes.py
 	$(RUN) benchmarks/ranks/memory.py
+	$(RUN) benchmarks/ranks/estimate.py
 
 # The old generator's code runs on every protobuf from 4.21 on. It needs an old protobuf itself, so
 # it has an environment of its own, and it has wheels only up to Python 3.11.

@@ -9,7 +9,7 @@ from ...framework.block import Derivative
 from ...framework.io.files import optimizer_state
 from ...framework.types.dims import estimate, product
 from .axis.control import Spreader
-from .axis.placement import Along, Placement, Split
+from .axis.placement import Along, Split
 from .layout import Cut, Layout
 from .mesh import DATA
 from .mesh_ops import Mark
@@ -52,7 +52,7 @@ class Layouts:
         cuts = ((x, self.by_name[x.name].cut_along(along.name)) for x in states)
         return {x: cut.split(x.shape, along) for x, cut in cuts if cut}
 
-    def of_gradients(self, states: Sequence[Variable], along: Along) -> dict[str, Placement]:
+    def of_gradients(self, states: Sequence[Variable], along: Along) -> dict[str, Split]:
         """What `gradient_marks` mean. With `shard_optimizer` a whole weight's is split too."""
         shards = along.name == DATA and self._scheme.shard_optimizer
         found = {

@@ -44,6 +44,7 @@ def with_gathers(source: Block, names: Collection[str]) -> Block:
     """The named weights are gathered just before each use, so that none need stay whole.
 
     What only views or casts a weight, as the transpose of a linear layer does, is built again too.
+    A weight that is rounded to fewer bytes travels so.
     """
     graph, values = empty_like(source)
     weight_of = {x: x for x in source.inputs if x.name in names}
@@ -55,7 +56,7 @@ def with_gathers(source: Block, names: Collection[str]) -> Block:
         if len(recent) > KEPT_GATHERED:
             del recent[next(iter(recent))]
         if x not in forms:
-            if x.op is None:
+            if x.op is None or x.dtype.itemsize < x.op.inputs[0].dtype.itemsize:
                 forms[x] = added(Mark(along=DATA), values[x])
             else:
                 (forms[x],) = copy_op(x.op, [gathered(x.op.inputs[0])], True)

@@ -17,6 +17,7 @@ from ...compiler.spmd.layout import Layout
 from ...compiler.spmd.mesh import DATA, Mesh
 from ...compiler.spmd.scheme import Scheme, batch_of
 from ...framework import Block, Data, Program, State, Variable
+from ...framework.clone import stays_in_test
 from ...framework.errors import ArgumentError
 from ...framework.hints.calls import checked
 from ...framework.program import require_original
@@ -74,7 +75,7 @@ def rows_of(program: Program) -> Rows:
 
 
 class ParallelProgram(Program):
-    """It has the graph and the scope of its `source`. A run is one of this rank's `part_for` it."""
+    """It has the graph and the scope of its `source`. A run is one of this rank's part of it."""
 
     is_part = True
 
@@ -88,11 +89,7 @@ class ParallelProgram(Program):
         self.source, self.scheme, self.scope = source, scheme, source.scope
         self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
         graph = source.clone()  # What is built into the source later is no part of this program.
-        self._block, self.objectives, self.family = (
-            graph.global_block(),
-            graph.objectives,
-            graph.family,
-        )
+        self._block, self.objectives = graph.global_block(), graph.objectives
         if scheme.mesh.ranks != self._ranks.size:
             raise ArgumentError(
                 f"the mesh {scheme.mesh} has {scheme.mesh.ranks} ranks, but this job has "
@@ -101,15 +98,15 @@ class ParallelProgram(Program):
         self._partition: Partition = Partition(graph, scheme, like and like._partition)
         self.rows = Rows(self._partition.row_axes, scheme.batch, scheme.mesh, self._ranks.rank)
         layouts = {k: x for k, x in self._partition.layouts.by_name.items() if x != Layout()}
-        # Without marks, `shard_optimizer` leaves the weights whole, and a rank can hold them all.
-        together = any(x.name in layouts for x in source.parameters()) or not scheme.shard_optimizer
-        self._shares = {k: Shares(scheme.mesh, x, together) for k, x in layouts.items()}
-        self._shares |= like._shares if like else {}
-        read = {x for op in self._block.ops for x in op.inputs}
-        self._states = {
-            x.name: x for x in self.states() if x in read or (together and x.name in layouts)
-        }
+        divides_weights = any(x.name in layouts for x in source.parameters())
+        # If only the optimizer's state is divided, rank 0 gets all of it back after a fit.
+        self._gathers = scheme.shard_optimizer and not divides_weights
+        self._shares = {k: Shares(scheme.mesh, x, not self._gathers) for k, x in layouts.items()}
+        used = {x.name for op in self._block.ops for x in op.inputs}
+        used.update(() if self._gathers else layouts)
+        self._states = {x.name: x for x in self.states() if x.name in used}
         self._placed = list(map(self._shares.get, self._states))
+        self.family = source.family
         self.family.add(self)
 
     def describe(self) -> str:
@@ -125,9 +122,7 @@ class ParallelProgram(Program):
         gc.collect(0)  # Each pass has left a graph behind, whose memory the compiler can now use.
         part = Program(self.seed, self.default_dtype)
         part.scope, part.is_part = self.scope, True
-        part.takes_steps = any(
-            not x.update_in_test for x in self.states() if x in self._block.writes
-        )
+        part.takes_steps = not all(map(stays_in_test, self._block.writes))
         block, values = part.global_block(), {}
         block.ids, block.counters = graph.ids, graph.counters
         for original, x in zip(self._block.sources(), graph.inputs, strict=True):
@@ -136,7 +131,7 @@ class ParallelProgram(Program):
                 own = self._shares[x.name].own(original, rank)
             own.block, own.type, own.is_set_aside, values[x] = block, x.type, False, own
             block.declare(own)
-        if self.scheme.mesh.size(DATA) > 1 and self.scheme.batch is not None:
+        if self.scheme.batch is not None:
             sizes = TensorType((0, FIRST_ROW, OWN_ROWS, self.scheme.batch), UINT8)
             block.declare(Data(block, SIZES, sizes))
         rewrite_ops(block, graph.ops, values)
@@ -145,9 +140,8 @@ class ParallelProgram(Program):
     # As a Program
 
     def clone(self, for_test: bool = False, *, minimizing: Variable | str | None = None) -> Program:
-        return ParallelProgram(
-            self.source.clone(for_test, minimizing=minimizing), self.scheme, self
-        )
+        source = self.source.clone(for_test, minimizing=minimizing)
+        return ParallelProgram(source, self.scheme, like=self)
 
     def serialize_to_string(self) -> bytes:
         return self.source.serialize_to_string()
@@ -170,15 +164,13 @@ class ParallelProgram(Program):
 
     def collect_state(self, scope: Scope) -> None:
         """Give rank 0 the whole state until the next run, if only the optimizer's is in shares."""
-        if self.scheme.shard_optimizer and not any(
-            x.are_read_together for x in self._shares.values()
-        ):
+        if self._gathers:
             with self._ranks.together():
                 collect(scope, self.states())
 
     def prepare_save(self, scope: Scope) -> None:
         """Else rank 0 would make or read all first values at once."""
-        if any(x.are_read_together for x in self._shares.values()) and scope not in self._started:
+        if self._shares and not self._gathers and scope not in self._started:
             self.hand_out_state(scope)
         self.collect_state(scope)
 
@@ -193,26 +185,19 @@ class ParallelProgram(Program):
         table = self._meet_in_one_state(f"{what}, on {described}", scope, count or 0, checksum)
         if count is None:
             return feed
-        place = self.rows.place(*table)
-        return feed | (
-            {SIZES: np.empty((0, *place), UINT8)} if self.scheme.mesh.size(DATA) > 1 else {}
-        )
+        return feed | {SIZES: np.empty((0, *self.rows.place(*table)), UINT8)}
 
     def _meet_in_one_state(self, what: str, scope: Scope, *numbers: int) -> Sequence[Sequence[int]]:
         """Each number of every rank. Where a script has set state on any rank, rank 0's holds."""
-        has_whole = not self._shares.keys() & self._states.keys() <= scope.released
-        has_set = has_whole or not scope.unshared.isdisjoint(self._states)
-        table = self._ranks.meet(what, self.runs, scope.step, has_set, *numbers)
-        (self.runs, *_), steps, have_set, *columns = zip(*table, strict=True)
+        whole_again = (self._shares.keys() & self._states.keys()) - scope.released
+        changed = whole_again | (scope.unshared & self._states.keys())
+        table = self._ranks.meet(what, self.runs, scope.step, bool(changed), *numbers)
+        (self.runs, *_), steps, have_changed, *columns = zip(*table, strict=True)
         if len(set(steps)) > 1:
             self.hand_out_state(scope)
-        elif any(have_set):
-            own = [
-                x in scope.unshared or (x in self._shares and x not in scope.released)
-                for x in self._states
-            ]
-            changed = itertools.compress(self._states.values(), self._ranks.on_any(own))
-            hand_out(scope, list(changed), self._shares)
+        elif any(have_changed):
+            flags = self._ranks.on_any([name in changed for name in self._states])
+            hand_out(scope, list(itertools.compress(self._states.values(), flags)), self._shares)
         return columns
 
 

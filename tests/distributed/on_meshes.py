@@ -180,6 +180,8 @@ def every_collective_carries_uneven_parts(executors=BOTH):
             wide = shard(og.sin(rows), 1, "model") @ og.create_parameter([5, 6001])
         with stage(1):
             results = [og.tanh(shard(wide, 0, "model")), og.max(rows, 0)]
+            _, last = og.split(og.cos(og.arange(12.0)), [11, 1])
+            results.append(shard(last, 0, "model") * 2)
         for later in range(2, SIZE):
             with stage(later):
                 results[0] *= 2

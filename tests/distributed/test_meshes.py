@@ -134,6 +134,12 @@ def test_sharded_weights_are_dropped_after_use(program):
     assert most_bytes_in_use(loops, batch=8, **{"@own_rows": 1}) < (shares + 7) * 64 * 64 * 4
 
 
+def test_sharded_weights_travel_in_the_precision_of_their_products(program):
+    chain(2, 16)
+    graph = graph_of(og.amp(program), [], {"data": 2}, shard_parameters=True)
+    assert {op.outputs[0].dtype.name for op in graph.ops if op.type == "all_gather"} == {"bfloat16"}
+
+
 @pytest.mark.parametrize(
     ("rank", "order"), [(0, "FFFBFBFBBB"), (1, "FFBFBFBFBB"), (2, "FBFBFBFBFB")]
 )

@@ -143,7 +143,7 @@ def _check_vmap(sketch, tally):
             if is_float(x.dtype)
         }
         singles = batched = []
-        if floats and asked:
+        if floats and asked and "scale_gradient" not in op_types(ops):  # It looks at the target.
             singles = og.gradients([og.sin(fetches[at]) for at in floats], list(asked))
             batched = og.gradients([og.sin(found[at]) for at in floats], list(asked.values()))
     gradients = [

@@ -79,7 +79,9 @@ def add_training(feed):
     model = og.nn.Sequential(og.nn.Linear(3, 4, False), og.nn.BatchNorm1d(4), og.nn.Dropout(0.25))
     frozen = og.create_parameter([4, 2], "bfloat16", "frozen")
     frozen.trainable = False
-    logits = og.recompute(model, images := og.data("images", ["batch", 3])) @ frozen
+    with og.distributed.stage(1):
+        logits = og.recompute(model, images := og.data("images", ["batch", 3])) @ frozen
+    og.distributed.shard(frozen, 1, "model"), og.distributed.shard(logits, 0, "data")
     loss = og.cross_entropy(logits, og.data("labels", ["batch"], "int64"))
     og.optimizer.Adam(og.optimizer.StepLR(0.1, 2)).minimize(loss)
     average = og.create_global_var([4, 3], 0, name="average")

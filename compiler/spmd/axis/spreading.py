@@ -65,7 +65,7 @@ class OpSpreader:
     def __init__(self, along: Along, source: Block) -> None:
         self.along, self._source = along, source
         self._uses = Counter(x for op in all_ops(source.ops) for x in op.inputs)
-        self.likes: dict[str, Placement] = {}  # what marks that name a state mean
+        self.likes: dict[str, Split] = {}  # what marks that name a state mean
         self.split_writes: dict[Variable, Split] = {}  # the states whose new values came out split
 
     @cached_property
@@ -137,7 +137,8 @@ class OpSpreader:
         for x, need in zip(inputs, way.needs, strict=True):
             self.placed(x, need, depth + 1)
         with building_with(role=op.role, location=op.location, recomputed_in=op.recomputed_in):
-            return self._built(op, inputs, way)
+            built = zip(op.outputs, self._built(op, inputs, way), strict=True)
+        return [new for old, new in built if old is value.source]
 
     # Ops
 
@@ -166,10 +167,10 @@ class OpSpreader:
 
     def _marked(self, op: Mark, value: Value) -> Value:
         (out,), split = op.outputs, value.split
-        if op.like is not None and op.like not in self.likes:
-            return value
         if op.like is not None:
-            wanted = self.likes[op.like]
+            wanted = self.likes.get(op.like)
+            if not (wanted and wanted.outer(out.shape)):  # Another axis may have split only one.
+                return value
         elif op.axis is None:
             return Value(out, {WHOLE: self.placed(Value(out, value.free), WHOLE)})
         else:

@@ -47,7 +47,7 @@ def way_from(op: OperatorWithKernel, at: int, split: Split) -> Way | None:
 
 
 def way_to(op: OperatorWithKernel, split: Split) -> Way | None:
-    """The way in which its only output comes out split."""
+    """The way in which its outputs come out split."""
     if isinstance(op, Reshape):
         before = split.reshaped(op.shape, op.inputs[0].shape)
         return before and Way([before], split)
@@ -56,9 +56,9 @@ def way_to(op: OperatorWithKernel, split: Split) -> Way | None:
     if isinstance(op, AxisOp | IndexedOp) and not isinstance(op, Gather) and split.axis == op.axis:
         return way_from(op, 0, split)
     labels = op.axis_labels()
-    return (
-        labels and _by_label(op, labels.output[split.axis], split) if len(op.outputs) == 1 else None
-    )
+    if labels is None or len(op.outputs) > 1 or split.axis >= len(labels.output):
+        return None
+    return _by_label(op, labels.output[split.axis], split)
 
 
 def _by_label(op: OperatorWithKernel, label: Hashable, split: Split) -> Way | None:
