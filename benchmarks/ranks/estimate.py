@@ -32,9 +32,8 @@ def main() -> None:
     weights = sum(math.prod(x.shape) for x in program.parameters())
     per_token = 6 * weights + 12 * SIZES.layers * SIZES.width * SIZES.length
     print(f"{weights:,} parameters, {ROWS * SIZES.length:,} tokens\n")
-    print(
-        "| mesh | state, GB | GB sent in a host | between hosts | computing, s | sending, s | step, s |"
-    )
+    sent = "GB sent in a host | between hosts"
+    print(f"| mesh | state, GB | {sent} | computing, s | sending, s | step, s |")
     print("|---|--:|--:|--:|--:|--:|--:|")
     for sizes, microbatches, shards in SCHEMES:
         scheme = Scheme.of(program, sizes, microbatches, shards)
