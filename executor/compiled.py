@@ -27,7 +27,7 @@ from ..framework.runtime.scope import Scope
 from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array
 from .distributed.meetings import Unexplained
-from .execution import Observer
+from .execution import Condition, Observer
 from .memory import fitted
 from .plan import Plan
 
@@ -98,20 +98,28 @@ class CompiledPlan(Plan):
     ) -> None:
         super().__init__(program, fetches, fed)
         self.target = target
+        self._late_checks = (
+            _late_checks(self.ops) if any(x.binds for x in all_ops(self.ops)) else {}
+        )
         with compiling(target.sizes):
             compiled = self.compile()
         self.loops, self.claims, self._retries = compiled.loops, compiled.claims, compiled.retries
         self._buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )
-        self._late_checks = (
-            _late_checks(self.ops) if any(x.binds for x in all_ops(self.ops)) else {}
-        )
         self._late = frozenset(self._late_checks)
         for x in program.inputs() if self._late else ():
             for name in symbols_of(x.shape) & self._late:
                 raise RunError(f"the dim {name} has its size from {x}, so no op may bind it")
         self.observer: Observer | None = None
+
+    @property
+    def conditions(self) -> list[Condition]:
+        """Those on sizes that are tested before a run, or when it binds a dim."""
+        found = [Condition(op, x) for op in self._conditional for x in op.requirements]
+        for name, ops in self._late_checks.items():
+            found += [Condition(op, x) for op in ops for x in op.requirements if name in x.symbols]
+        return list(dict.fromkeys(found))
 
     def compile(self) -> Compiled:
         graph = optimized_graph(self, self.target)

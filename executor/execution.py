@@ -10,7 +10,7 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..compiler.ir.loops import Buffer, HostCall, Kernel, Wait
 from ..framework import OperatorWithKernel
@@ -19,6 +19,7 @@ from ..framework.runtime.interpreter import Run, check_requirements
 from ..framework.runtime.place import CPUPlace
 from ..framework.types.dims import Shape
 from ..framework.types.dtypes import Array
+from ..framework.types.shapes import Requirement
 from .distributed.ranks import ranks
 from .schedule import Schedule, bytes_of, value_of
 
@@ -29,6 +30,11 @@ FAILURE = -1  # in place of a position, once a check in a kernel has failed
 Observer: TypeAlias = Callable[["Execution", int, float, float], None]
 # For each late dim, the ops whose conditions on sizes can be tested once it is bound.
 LateChecks: TypeAlias = Mapping[str, Sequence[OperatorWithKernel]]
+
+
+class Condition(NamedTuple):
+    op: OperatorWithKernel
+    requirement: Requirement
 
 
 class Execution(ABC):

@@ -66,13 +66,18 @@ class Plan:
         given = fed_names(feed)
         return {**feed, **{name: x for name, x in self.defaults.items() if name not in given}}
 
-    def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
+    def bind(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
         """The feeds as declared, and the sizes that they give the named dims."""
         arrays = checked_feeds(self.program, self.with_defaults(feed))
         require_feeds(self.inputs, arrays, self.fetches)
         sizes = bind_dims(arrays)
         for name in self.symbols - sizes.keys():
             evaluate(symbol(name), sizes)
+        return arrays, sizes
+
+    def check(self, feed: Mapping[Any, Any]) -> tuple[dict[Variable, Array], dict[str, int]]:
+        """Like `bind`, but it refuses sizes that an op cannot take."""
+        arrays, sizes = self.bind(feed)
         check_requirements(self._conditional, sizes)
         return arrays, sizes
 

@@ -111,14 +111,16 @@ class Schedule:
         """
         found: dict[str, list[T]] = defaultdict(list)
         for item, symbols in items if self._late else ():
-            for name in self._late_sources(symbols):
+            for name in self.late_sources(symbols):
                 found[name].append(item)
         return found
 
-    def _late_sources(self, symbols: Iterable[str]) -> set[str]:
+    def late_sources(self, symbols: Iterable[str]) -> set[str]:
+        if not self._late:
+            return set()
         found = self._late.intersection(symbols)
         for size in map(self.program.derived.get, symbols):
-            found |= self._late_sources(size.symbols) if isinstance(size, Dim) else set()
+            found |= self.late_sources(size.symbols) if isinstance(size, Dim) else set()
         return found
 
     @cached_property

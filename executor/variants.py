@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..compiler.ir.sizes import Classes, class_of, exactly
 from ..compiler.target import Budget
 from ..framework import Program, Variable
+from ..framework.runtime.interpreter import check_requirements
 from ..framework.runtime.scope import Scope
 from ..framework.types.dims import Dim, product, symbols_of
 from ..framework.types.dtypes import Array, is_float
@@ -62,13 +63,16 @@ class Variants(Plan):
         self._chosen: dict[tuple[Any, ...], Plan] = {}  # by the feed's keys and shapes
 
     def variant_for(self, feed: Mapping[Any, Any]) -> Plan:
-        arrays, sizes = self.check(self._described(feed))
+        arrays, sizes = self.bind(self._described(feed))
         classes = classes_of(arrays, {name: sizes[name] for name in self._dims & sizes.keys()})
         # Tiny runs take microseconds on any schedule, and all ranks must run the same one.
         is_tiny = all((value_of(size, sizes) or 0) <= SMALL for size in self._value_sizes)
         if len(self._chosen) >= MOST_FORMS:
             self._chosen = {}
-        return self._variant(() if is_tiny or self.is_joint else classes, sizes)
+        classes = () if is_tiny or self.is_joint else classes
+        if not self.compiled.find(classes):  # Else its plan checks them.
+            check_requirements(self._conditional, sizes)
+        return self._variant(classes, sizes)
 
     def _variant(self, classes: Classes, sizes: Mapping[str, int]) -> Plan:
         if not self.compiled.find(classes):

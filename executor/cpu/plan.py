@@ -24,20 +24,19 @@ from ...framework.runtime.recycling import RESULTS
 from ...framework.runtime.scope import Scope
 from ...framework.types import dims
 from ...framework.types.dtypes import INT64, Array, DType
-from ..cache import Recent
 from ..compiled import Compiled, CompiledPlan
 from ..feeds import checked_feeds
 from ..schedule import bytes_of
-from .codegen.assembler import STEP, Assembly, emit_program
+from .codegen.assembler import STEP, emit_program
 from .plan_cache import PlanCache
 from .runtime import jit
-from .runtime.driver import Team, runtime_text
+from .runtime.driver import Team
 from .runtime.guard import GuardedWorkspace, is_guarded
+from .runtime.loaded import Loaded, runtime_text
 from .runtime.setup import SetupResults
-from .runtime.workspace import Layout, Workspace, lay_out
+from .runtime.workspace import Workspace
 
 LARGEST_COPIED = 16 << 10  # Up to this many bytes, a copy is quicker than asking for an address.
-MOST_LAYOUTS = 64
 MANY_OPS = 24  # With fewer, starting threads to compile on takes as long as it saves.
 
 
@@ -88,7 +87,6 @@ class NativePlan(CompiledPlan):
         self._in_use = [x for x in self.states if self._buffers[x] in self.assembly.slots]
         self._team = self.team._replace(size=threads)
         self._draws = self.loops.key in self.assembly.slots
-        self._layouts = Recent[Layout](MOST_LAYOUTS)
         self._setups: weakref.WeakKeyDictionary[Scope, SetupResults] = weakref.WeakKeyDictionary()
         self._idle: list[_Session] = []  # Each thread that runs the plan at once needs its own.
 
@@ -104,11 +102,9 @@ class NativePlan(CompiledPlan):
                 if cache:
                     cache.put(replace(compiled, loops=emitted))
             loops = compiled.loops
-            self.assembly = Assembly(loops, emitted, target, self.is_step)
+            self.assembly = Loaded(loops, emitted, target, self.is_step, self.conditions)
             self._setup = (
-                loops.setup
-                and emitted.setup
-                and Assembly(loops.setup, emitted.setup, target, False)
+                loops.setup and emitted.setup and Loaded(loops.setup, emitted.setup, target)
             )
         return compiled
 
@@ -121,13 +117,8 @@ class NativePlan(CompiledPlan):
         workspace.attach(self.loops.key, key)
         return workspace
 
-    def layout_for(self, sizes: Mapping[str, int]) -> Layout:
-        return self._layouts.get(
-            tuple(sizes.items()), lambda: lay_out(self.assembly, sizes, self._threads)
-        )
-
     def arena_bytes(self, sizes: Mapping[str, int]) -> int:
-        return self.layout_for(sizes).arena_bytes
+        return Workspace(self.assembly, self._team, {}).lay_out(sizes)
 
     def rest(self) -> None:
         self._idle.clear()
@@ -173,14 +164,13 @@ class NativePlan(CompiledPlan):
         if session.scope is scope and _take_feeds(session, feed):  # It only had to be converted.
             return
         workspace, session.scope = session.workspace, None
-        arrays, sizes = self.check(feed)
-        other_bytes = scope.bytes_to_initialize(
+        arrays, sizes = self.bind(feed)
+        state_bytes = scope.bytes_to_initialize(
             {*self._in_use, *filterfalse(scope.lends, self.states)}
         )
-        layout = self.layout_for(sizes)
-        if layout is not workspace.layout or other_bytes:
+        if sizes != workspace.fed_sizes or state_bytes:
             results = (*self.loops.outputs, *(() if scope in self._setups else self.loops.kept))
-            workspace.use(layout, other_bytes + sum(bytes_of(results, sizes).values()))
+            workspace.use(sizes, state_bytes + sum(bytes_of(results, sizes).values()))
         for state in self._in_use:
             workspace.attach(self._buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
@@ -205,7 +195,7 @@ class NativePlan(CompiledPlan):
         _take_feeds(session, dict(zip(feed, arrays.values(), strict=True)))
         session.scope = scope
 
-    def _setup_for(self, setup: Assembly, scope: Scope) -> SetupResults:
+    def _setup_for(self, setup: Loaded, scope: Scope) -> SetupResults:
         if scope not in self._setups:
             states = {self._buffers[x]: x for x in self.states}
             new_workspace = partial(self._workspace, setup, self._team, {})

@@ -4,7 +4,6 @@ import numpy as np
 
 import opgraph as og
 from opgraph.executor import execution, schedule
-from opgraph.executor.cpu.codegen import assembler
 
 
 def test_the_work_of_a_run_grows_as_the_number_of_its_dims(monkeypatch):
@@ -14,7 +13,7 @@ def test_the_work_of_a_run_grows_as_the_number_of_its_dims(monkeypatch):
         evaluated.append(size)
         return value_of(size, sizes)
 
-    for module in (execution, schedule, assembler):
+    for module in (execution, schedule):
         monkeypatch.setattr(module, "value_of", counting)
 
     def work(count):

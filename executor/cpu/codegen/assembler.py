@@ -7,8 +7,6 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from ....compiler.ir.forms import form_of
 from ....compiler.ir.loops import (
     Buffer,
@@ -25,10 +23,8 @@ from ....compiler.ir.loops import (
 from ....compiler.target import Target
 from ....framework.runtime.allocation import ALIGNMENT
 from ....framework.types.dims import Dim, Size, ceil_divide
-from ....framework.types.dtypes import INT64
-from ...schedule import Edge, Jump, JumpUnless, Schedule, value_of
-from ..runtime import jit
-from ..runtime.driver import FIRST_FREE_SLOT, SCRATCH_STRIDE, Opcode, runtime_for
+from ...schedule import Edge, Jump, JumpUnless, Schedule
+from ..runtime.driver import FIRST_FREE_SLOT, NEEDED_SCRATCH, Opcode
 from .emitter import Emitter
 from .llvm import module_text
 from .products.contraction import ContractionEmitter, Tiling
@@ -36,6 +32,7 @@ from .products.single_row import emit_single_row
 from .products.strips import Strip
 from .sorting import emit_sort
 from .sweeps import emit_row_kernel
+from .tables.image import Symbol
 
 STEP = object()  # the key of the slot that holds the address of the scope's step
 _STOP = Opcode.STOP, 0, 0, 0
@@ -65,6 +62,8 @@ class Source:
 
 # A slot, and what it holds once a run's sizes are known. A tiling fills several slots.
 Formula: TypeAlias = "tuple[int, Size | Tiling]"
+Word: TypeAlias = "int | Symbol"
+Instruction: TypeAlias = "tuple[Opcode, Word, int, int | list[int]]"
 
 
 def emit_kernel(kernel: Kernel, target: Target) -> Source:
@@ -120,43 +119,49 @@ class Assembly(Schedule):
     """An instruction for each step. They name buffers and sizes by slots, which a run fills."""
 
     def __init__(
-        self, program: LoopProgram, emitted: LoopProgram, target: Target, counts_step: bool
+        self,
+        program: LoopProgram,
+        emitted: LoopProgram,
+        target: Target,
+        counts_step: bool,
+        link: Callable[[str], Word],
     ) -> None:
-        """`emitted` is the same program, with `Source`s for its kernels."""
+        """`emitted` has `Source`s for the program's kernels, and `link` gives a text's address."""
         super().__init__(program)
         steps: Sequence[Any] = self.steps if emitted is program else Schedule(emitted).steps
         self.sources: dict[int, Source] = {
             at: x for at, x in enumerate(steps) if isinstance(x, Source)
         }
-        self.runtime, self._target = runtime_for(target), target
+        self.target, self._link = target, link
         self.slots: dict[Hashable, int] = {}
         self.buffers: dict[int, list[Buffer]] = {}  # of each kernel, by its position
-        self.formulas: list[Formula] = []  # for the slots that follow from sizes
-        self._libraries: list[jit.Library] = []
-        self._arguments: list[int] = []
+        self.formulas: dict[Formula, None] = {}  # for the slots that follow from sizes
+        self.constants: dict[int, Word] = {}  # for those that never change
         code = [self._instruction(at, counts_step) for at in range(len(self.steps))]
         # The undo steps follow, the latest first. Each has the position from which on it is due.
         undo: Sequence[Any] = sorted(emitted.undo, key=self.due_from, reverse=True)
         self.undo = {at: self.due_from(x) for at, x in enumerate(undo, len(code) + 1)}
         code += [_STOP, *map(self._launch, self.undo, undo), _STOP]
-        self.late_formulas = self.by_late_dim(
-            ((slot, x), x.symbols) for slot, x in self.formulas if not isinstance(x, int)
-        )
-        self._argument_table = np.array(self._arguments, INT64)
-        self._code = np.array(code, INT64)
-        self._code[self._code[:, 0] == Opcode.LAUNCH, 3] += self._argument_table.ctypes.data
-        self.address: int = self._code.ctypes.data
+        self.code = [word for instruction in code for word in instruction]
+
+    @property
+    def slot_count(self) -> int:
+        return FIRST_FREE_SLOT + len(self.slots)
+
+    def reserve(self, key: Hashable) -> int:
+        """A slot that something else will fill."""
+        return self.slots.setdefault(key, self.slot_count)
 
     def slot(self, key: Hashable) -> int:
         if key not in self.slots:
-            self.slots[key] = FIRST_FREE_SLOT + len(self.slots)
+            slot = self.reserve(key)
             if isinstance(key, (int, Dim)):
-                self.formulas.append((self.slots[key], key))
+                self.formulas[slot, key] = None
             elif isinstance(key, Strip):
-                self.formulas.append((self.slots[key], self._load(key.text(self._target))))
+                self.constants[slot] = self._link(key.text(self.target))
         return self.slots[key]
 
-    def _instruction(self, at: int, counts_step: bool) -> tuple[Opcode, int, int, int]:
+    def _instruction(self, at: int, counts_step: bool) -> Instruction:
         match step := self.steps[at]:
             case Edge.END if counts_step:  # Natively, so no interrupt can part it from updates.
                 return Opcode.COUNT, self.slot(STEP), 0, 0
@@ -173,34 +178,14 @@ class Assembly(Schedule):
             case _:
                 return self._launch(at, self.sources[at])
 
-    def _load(self, text: str) -> int:
-        self._libraries.append(jit.load(text, self._target))
-        return self._libraries[-1].address("kernel")
-
-    def _launch(self, at: int, source: Source) -> tuple[Opcode, int, int, int]:
-        first = len(self._arguments)
-        self._arguments += map(self.slot, source.arguments)
+    def _launch(self, at: int, source: Source) -> Instruction:
+        arguments = list(map(self.slot, source.arguments))
         self.buffers[at] = [key for key in source.arguments if isinstance(key, Buffer)]
         used: Size = 0
         for buffer in (b for b in self.buffers[at] if b.kind is Kind.SCRATCH):
-            self.formulas.append((self.slots[buffer], used))
+            self.formulas[self.slots[buffer], used] = None
             used += ceil_divide(buffer.size * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
-        if used != 0:
-            self.formulas.append((SCRATCH_STRIDE, used))
+        self.formulas[NEEDED_SCRATCH, used] = None
         if isinstance(source.chunks, tuple):
-            self.formulas.append((self.slot(source.chunks), source.chunks[0]))
-        return Opcode.LAUNCH, self._load(source.text), self.slot(source.chunks), 8 * first
-
-    def numbers(
-        self, formulas: Iterable[Formula], sizes: Mapping[str, int], threads: int
-    ) -> dict[int, int]:
-        """The value of each slot, leaving out those that wait for a dim which `sizes` lacks."""
-        found = {SCRATCH_STRIDE: 0}
-        for slot, x in formulas:
-            if isinstance(x, Tiling):
-                named = x.numbers(sizes, threads) if x.symbols <= sizes.keys() else {}
-                found.update((self.slots[x, name], number) for name, number in named.items())
-            elif (number := value_of(x, sizes)) is not None:
-                # All kernels share the scratch, so it must fit the one that needs the most.
-                found[slot] = max(number, found.get(slot, number))
-        return found
+            self.formulas[self.slot(source.chunks), source.chunks[0]] = None
+        return Opcode.LAUNCH, self._link(source.text), self.slot(source.chunks), arguments

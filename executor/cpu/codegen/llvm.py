@@ -293,6 +293,12 @@ class Function:
             self.jump(body, self.compare("slt", following, stop))
 
 
+def bytes_constant(name: str, content: bytes) -> str:
+    """The definition of read-only bytes. Those of an array start on a cache line."""
+    spelt, alignment = "\\" + content.hex("\\"), 64 if len(content) > 256 else 8
+    return f'@{name} = private constant [{len(content)} x i8] c"{spelt}", align {alignment}'
+
+
 def module_text(*functions: Function) -> str:
     declared = {name: line for f in functions for name, line in f.declarations.items()}
     outside = [line for name, line in declared.items() if all(name != f.name for f in functions)]

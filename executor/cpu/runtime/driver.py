@@ -13,28 +13,23 @@ a program that has an OpenMP team, as PyTorch does, a pool can borrow that team 
 
 from __future__ import annotations
 
-import ctypes
 import enum
-import functools
-import os
 from typing import NamedTuple
 
 from ....compiler.target import Target
-from ....framework.errors import DeviceError
-from ....framework.runtime.allocation import aligned_empty
-from ....framework.types.dtypes import INT64
 from ...execution import FAILURE
-from ..codegen.llvm import Function, Value, constant, module_text
-from . import jit
+from ..codegen.llvm import Function, Value, constant
+from ..codegen.tables.translation import external
+from . import libc
 
 # The slots that every plan begins with.
-FAILED, SCRATCH, SCRATCH_STRIDE, REACHED, FIRST_FREE_SLOT = range(5)
+FAILED, SCRATCH, SCRATCH_STRIDE, NEEDED_SCRATCH, REACHED, FIRST_FREE_SLOT = range(6)
 
 
 class Opcode(enum.IntEnum):
     """An instruction is four words: one of these, and its operands."""
 
-    STOP = 0  # hands control to Python
+    STOP = 0  # hands control to its caller
     LAUNCH = 1  # a kernel's address, the slot of its number of chunks, the address of its arguments
     JUMP = 2  # where to
     JUMP_UNLESS = 3  # where to, the slot of a bool's address
@@ -47,6 +42,8 @@ _THREADS, _NEXT_NUMBER, _MUTEX, _CONDITION, _SLEEPERS, _BUSY, _JOB, _DONE, _RANG
     0, 9 * _LINE, _LINE
 )
 _PARALLEL, _THREAD_NUMBER = _THREADS + 1, _THREADS + 2  # a borrowed team's functions, or 0
+_STARTED, _ENDS = _THREADS + 3, _THREADS + 4  # how many workers run, and whether they are to end
+_HANDLE = 1  # The word after a worker's range has its pthread_t.
 _YIELD_EVERY = 256  # spins; another process may want the core
 _SPINS = 8192  # before a worker sleeps: a few hundred microseconds
 _PATIENCE = 64  # jumps and chunks, before Python gets a turn to notice an interrupt
@@ -123,6 +120,9 @@ def _worker(target: Target) -> Function:
             f.jump(work, f.compare("ult", *_halves(f, _read(f, mine))))
             _relax(f, target, spins)
         f.call("pthread_mutex_lock", "i32", mutex)
+        with f.when(f.compare("ne", f.word(pool, _ENDS), 0)):
+            f.call("pthread_mutex_unlock", "i32", mutex)
+            f.give(Value("ptr", 1, "null"))
         _increase(f, sleepers, constant(1))
         with f.when(f.compare("uge", *_halves(f, _read(f, mine)))):
             f.call("pthread_cond_wait", "i32", _at(f, pool, _CONDITION), mutex)
@@ -222,42 +222,39 @@ def _driver() -> Function:
     return f
 
 
-@functools.cache
-def runtime_text(target: Target) -> str:
-    return module_text(_drain(), _worker(target), _team_member(), _share_out(target), _driver())
+@external
+def worker(pool: list[int]) -> int: ...
 
 
-def _keep_forever(thing: object) -> None:
-    """Workers use their code and their pool until the process has gone, after Python has."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+@external
+def drive(code: list[int], start: int, slots: list[int], pool: list[int], single: bool) -> int: ...
 
 
-class Runtime:
-    def __init__(self, target: Target) -> None:
-        library = jit.load(runtime_text(target), target, ("drive", "worker"))
-        _keep_forever(library)
-        word = ctypes.c_int64
-        self.drive = ctypes.CFUNCTYPE(word, word, word, word, word, word)(library.address("drive"))
-        self.worker = library.address("worker")
+def pool_words(threads: int) -> int:
+    return _RANGES + threads * _LINE
 
 
-@functools.cache
-def pool_for(runtime: Runtime, team: Team) -> int:
-    """The address of a pool of native threads, which never hold the GIL."""
-    words = aligned_empty((_RANGES + team.size * _LINE,), INT64)
-    words[:] = 0
-    words[[_THREADS, _PARALLEL, _THREAD_NUMBER, _NEXT_NUMBER]] = *team, 1
-    _keep_forever(words)
-    libc, pointer, address = ctypes.CDLL(None), ctypes.c_void_p, words.ctypes.data
-    libc.pthread_mutex_init(pointer(address + 8 * _MUTEX), None)
-    libc.pthread_cond_init(pointer(address + 8 * _CONDITION), None)
-    worker, pool = pointer(runtime.worker), pointer(address)
-    for _ in range(0 if team.parallel else team.size - 1):
-        if code := libc.pthread_create(ctypes.byref(pointer()), None, worker, pool):
-            cause = os.strerror(code)
-            raise DeviceError(f"cannot start {team.size} threads: {cause}; ask for fewer")
-    return address
+def start_pool(pool: list[int], threads: int, parallel: int, thread_number: int) -> int:
+    """Set up words that are all 0, and start the workers. Gives the system's error, or 0."""
+    pool[_THREADS], pool[_PARALLEL], pool[_THREAD_NUMBER] = threads, parallel, thread_number
+    pool[_NEXT_NUMBER] = 1
+    libc.pthread_mutex_init(pool[_MUTEX:], None)
+    libc.pthread_cond_init(pool[_CONDITION:], None)
+    for thread in range(1, 1 if parallel else threads):
+        if error := libc.pthread_create(pool[pool_words(thread) + _HANDLE :], None, worker, pool):
+            return error
+        pool[_STARTED] = thread
+    return 0
 
 
-runtime_for = functools.cache(Runtime)
-os.register_at_fork(after_in_child=pool_for.cache_clear)  # A child has none of the threads.
+def end_pool(pool: list[int]) -> None:
+    libc.pthread_mutex_lock(pool[_MUTEX:])
+    pool[_ENDS] = 1
+    libc.pthread_cond_broadcast(pool[_CONDITION:])
+    libc.pthread_mutex_unlock(pool[_MUTEX:])
+    for thread in range(1, pool[_STARTED] + 1):
+        libc.pthread_join(pool[pool_words(thread) + _HANDLE], None)
+
+
+def driver_functions(target: Target) -> list[Function]:
+    return [_drain(), _worker(target), _team_member(), _share_out(target), _driver()]

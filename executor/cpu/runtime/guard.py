@@ -23,7 +23,8 @@ from ....framework.types.dtypes import UINT8, Array
 from ...arena import aligned
 from ...execution import Observer
 from ...schedule import Entry
-from .driver import REACHED, SCRATCH, Team, pool_for
+from .driver import REACHED, SCRATCH, Team
+from .loaded import pool_for
 from .workspace import Workspace, allocate
 
 SHORTEST_BAND, LONGEST_BAND = 1 << 10, 1 << 16  # in bytes. Between these, as long as its buffer.

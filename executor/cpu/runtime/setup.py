@@ -21,7 +21,7 @@ from ....framework.types.dtypes import UINT8, Array
 from ...arena import aligned
 from ...schedule import bytes_of
 from ..codegen.assembler import Assembly
-from .workspace import Workspace, allocate, lay_out
+from .workspace import Workspace, allocate
 
 
 @dataclass(eq=False)
@@ -37,7 +37,7 @@ class _Recipe:
     names: frozenset[str] = frozenset()
 
 
-def _recipes(setup: Assembly) -> dict[Buffer, _Recipe]:
+def recipes_of(setup: Assembly) -> dict[Buffer, _Recipe]:
     found: dict[Buffer, _Recipe] = {}
 
     def recipe_of(key: Hashable) -> _Recipe:
@@ -69,7 +69,7 @@ class SetupResults:
     ) -> None:
         self._setup, self._new_workspace, self._states = setup, new_workspace, states
         self.version: int | None = None  # of the scope, when they were last known to be right
-        recipes, sizes = _recipes(setup), bytes_of(setup.program.kept, setup.with_derived({}))
+        recipes, sizes = recipes_of(setup), bytes_of(setup.program.kept, setup.with_derived({}))
         for state in states.values():
             scope.declare(state)
         with scope.preparing:
@@ -117,7 +117,7 @@ class SetupResults:
         """A weight that is still in its file is held only by the steps that read it."""
         workspace, steps = self._new_workspace(), self._steps_for(stale)
         written = {x for at in steps for x in self._setup.sources[at].written}
-        workspace.use(lay_out(self._setup, {}, workspace.threads))
+        workspace.use({})
         for buffer, array in self.arrays.items():
             is_spare = (
                 buffer in written and buffer not in stale

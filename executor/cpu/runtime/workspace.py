@@ -1,13 +1,12 @@
 """Runs a schedule on the CPU, and holds the memory for that.
 
 No kernel has an address or a named dim's size in its code. It reads those from *slots*, a table of
-integers that the workspace fills. So a new batch size needs a new `Layout`, but no new code.
+integers that the workspace fills. So a new batch size needs new slots, but no new code.
 """
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,48 +14,33 @@ from ....compiler.ir.loops import Buffer, HostCall
 from ....framework.errors import ShapeError
 from ....framework.runtime.allocation import aligned_empty as allocate
 from ....framework.runtime.allocation import require_memory
+from ....framework.runtime.interpreter import check_requirements
 from ....framework.types import dims
 from ....framework.types.dims import Shape
 from ....framework.types.dtypes import INT64, UINT8, Array
-from ...arena import place_buffers
 from ...distributed.ranks import ranks
 from ...execution import Execution, LateChecks, Observer
-from ...schedule import bytes_of
-from ..codegen.assembler import Assembly
-from .driver import FIRST_FREE_SLOT, REACHED, SCRATCH, SCRATCH_STRIDE, Team, pool_for
-
-
-@dataclass(frozen=True)
-class Layout:
-    """All that follows from the sizes of the dims. It costs no compiling."""
-
-    sizes: Mapping[str, int]
-    numbers: dict[int, int]  # by slot
-    offsets: dict[Buffer, int]  # in the arena
-    arena_bytes: int
-
-
-def lay_out(assembly: Assembly, sizes: Mapping[str, int], threads: int) -> Layout:
-    """Work out what `sizes` decide, leaving out what depends on a dim that the run will bind."""
-    known, slots = assembly.with_derived(sizes), assembly.slots
-    numbers = assembly.numbers(assembly.formulas, known, threads)
-    placed = bytes_of(filter(slots.__contains__, assembly.lifetimes), known)
-    return Layout(known, numbers, *place_buffers(assembly.lifetimes, placed))
+from .driver import NEEDED_SCRATCH, REACHED, SCRATCH, SCRATCH_STRIDE, Team
+from .loaded import Loaded, pool_for
+from .sizing import FITS
 
 
 class Workspace(Execution):
     """It serves one run at a time, and keeps its memory for the next."""
 
-    def __init__(self, assembly: Assembly, team: Team, checks: LateChecks) -> None:
+    def __init__(self, assembly: Loaded, team: Team, checks: LateChecks) -> None:
         super().__init__(assembly, checks)
         self.assembly, self.threads, self._team = assembly, team.size, team
-        self.slots = np.zeros(FIRST_FREE_SLOT + len(assembly.slots), INT64)
+        self.slots = assembly.first_slots()
         self.address: int = self.slots.ctypes.data
-        self.layout: Layout | None = None
+        self.fed_sizes: Mapping[str, int] | None = None  # that it is laid out for
         self._arrays: dict[Hashable, Array] = {}
         self._scratch = np.empty(0, UINT8)
         # One for the buffers that each late dim sizes, and under "" that of all the others.
         self._arenas: dict[str, Array] = {}
+        self._late_homes: dict[Buffer, str] = {}
+        self._lists = np.empty((3, 2 * assembly.most_buffers + 1), INT64)
+        self._room = np.array([*(x.ctypes.data for x in self._lists), 0, 0], INT64)  # a `Room`
         for key in assembly.slots:
             if isinstance(key, Buffer) and key.array is not None:
                 self.attach(key, key.array)
@@ -70,32 +54,47 @@ class Workspace(Execution):
     def detach(self, buffer: Buffer) -> Array:
         return self._arrays.pop(buffer)
 
-    def use(self, layout: Layout, other_bytes: int = 0) -> None:
-        """Memory is taken only when it is written, so all that a run needs is asked for at once."""
-        self.layout = None
-        start = self._arena("", layout.arena_bytes, other_bytes, "this run").ctypes.data
-        for buffer, offset in layout.offsets.items():
-            self.slots[self.assembly.slots[buffer]] = start + offset
-        self._fill(layout.numbers)
-        self.layout, self.sizes, self.bound = layout, dict(layout.sizes), []
-        self.layout_bytes = layout.arena_bytes
+    def lay_out(self, sizes: Mapping[str, int]) -> int:
+        """Check the feeds' sizes and work out what they decide. Gives the bytes of the arena."""
+        self.fed_sizes, self.sizes, self.bound = None, dict(sizes), []
+        self.slots[NEEDED_SCRATCH] = 0
+        total = self._work_out(sizes)
+        derived = self.assembly.sections.derived
+        self.sizes.update(zip(derived, self.slots[list(derived.values())].tolist(), strict=True))
+        return total
 
-    def _arena(self, name: str, size: int, other_bytes: int, what: str) -> Array:
-        """The memory that it had, unless that is too small, or far too large."""
-        arena = self._arenas.pop(name, None)
+    def use(self, sizes: Mapping[str, int], other_bytes: int = 0) -> None:
+        """Memory is taken only when it is written, so all that a run needs is asked for at once."""
+        self.layout_bytes = self.lay_out(sizes)
+        self._take_memory("", self.layout_bytes, other_bytes, "this run")
+        self.fed_sizes = sizes
+
+    def _work_out(self, given: Mapping[str, int]) -> int:
+        assembly, slots = self.assembly, self.assembly.slots
+        for name in slots.keys() & given.keys():
+            self.slots[slots[name]] = given[name]
+        section, room = assembly.section_addresses[(*self.bound,)], self._room.ctypes.data
+        if (verdict := assembly.runtime.work_out(section, self.address, room, self.threads)) >= 0:
+            check_requirements([assembly.sections.conditions[verdict].op], self.sizes)
+        if verdict != FITS:
+            raise ShapeError("this run has a size that is too large: the limit is 2**63")
+        return int(self._room[-1])
+
+    def _take_memory(self, name: str, size: int, other_bytes: int, what: str) -> None:
+        """An arena keeps the memory that it had, unless that is too small, or far too large."""
+        arena, assembly = self._arenas.pop(name, None), self.assembly
         if arena is not None and not size <= len(arena) <= 8 * size + (64 << 20):
             arena = None
         require_memory(size * (arena is None) + other_bytes, what)
-        return self._arenas.setdefault(name, allocate((size,), UINT8) if arena is None else arena)
-
-    def _fill(self, numbers: Mapping[int, int]) -> None:
-        if (largest := max(map(abs, numbers.values()))) >= 2**63:
-            raise ShapeError(f"this run has a size of {largest:,}, and the limit is 2**63")
-        if len(self._scratch) < (needed := numbers[SCRATCH_STRIDE] * self.threads):
+        arena = self._arenas[name] = allocate((size,), UINT8) if arena is None else arena
+        section = assembly.section_addresses[(*self.bound,)]
+        assembly.runtime.relocate(section, self.address, arena.ctypes.data)
+        if len(self._scratch) < (needed := int(self.slots[NEEDED_SCRATCH]) * self.threads):
             self._scratch = allocate((needed,), UINT8)
-            self.slots[SCRATCH] = self._scratch.ctypes.data
-        self.slots[list(numbers)] = list(numbers.values())
-        self.slots[SCRATCH_STRIDE] = len(self._scratch) // self.threads
+            self.slots[[SCRATCH, SCRATCH_STRIDE]] = (
+                self._scratch.ctypes.data,
+                needed // self.threads,
+            )
 
     def run(self, observer: Observer | None = None) -> bool:
         try:
@@ -118,27 +117,23 @@ class Workspace(Execution):
         return assembly.runtime.drive(assembly.address, at, self.address, pool, single)
 
     def resize(self, name: str, needs: Mapping[Buffer, int]) -> int:
-        assembly = self.assembly
-        self._fill(assembly.numbers(assembly.late_formulas[name], self.sizes, self.threads))
-        shared = {buffer: size for buffer, size in needs.items() if buffer in assembly.lifetimes}
-        offsets, total = place_buffers(assembly.lifetimes, shared)
+        total = self._work_out({name: self.sizes[name]})
+        fetched = {x: size for x, size in needs.items() if x not in self.assembly.lifetimes}
         what = f"this run, in which {name} is {self.sizes[name]},"
-        arena = self._arena(name, total, sum(needs.values()) - sum(shared.values()), what)
-        for buffer, size in needs.items():
-            memory = (
-                arena[offsets[buffer] :][:size] if buffer in shared else allocate((size,), UINT8)
-            )
-            self.attach(buffer, memory.view(buffer.dtype))
+        self._take_memory(name, total, sum(fetched.values()), what)
+        self._late_homes |= dict.fromkeys(self.assembly.sections.buffers[(*self.bound,)], name)
+        for buffer, size in fetched.items():
+            self.attach(buffer, allocate((size,), UINT8).view(buffer.dtype))
         return total
 
     def view(self, buffer: Buffer, shape: Shape) -> Array:
-        assert self.layout is not None
-        sizes = dims.evaluate_shape(shape, self.sizes)
-        if buffer in self.layout.offsets:
-            return np.ndarray(
-                sizes, buffer.dtype, self._arenas[""].data, self.layout.offsets[buffer]
-            )
-        return self._arrays[buffer].reshape(sizes) if all(sizes) else np.empty(sizes, buffer.dtype)
+        if not all(sizes := dims.evaluate_shape(shape, self.sizes)):
+            return np.empty(sizes, buffer.dtype)
+        if buffer not in self.assembly.lifetimes:
+            return self._arrays[buffer].reshape(sizes)
+        arena = self._arenas[self._late_homes.get(buffer, "")]
+        offset = self.slots[self.assembly.slots[buffer]] - arena.ctypes.data
+        return np.ndarray(sizes, buffer.dtype, arena.data, offset)
 
     def read(self, buffer: Buffer, shape: Shape) -> Array:
         array = self.view(buffer, shape).view()

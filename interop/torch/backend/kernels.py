@@ -127,9 +127,9 @@ class _Plan(NativePlan):
         for x, tensor in zip(self.inputs, tensors, strict=True):
             if dtype_of(tensor.dtype) != x.dtype:
                 raise FeedError(f"{x} has become {tensor.dtype} since the forward pass")
-        _, sizes = self.check(self._feed(call, tensors))
+        _, sizes = self.bind(self._feed(call, tensors))
         result_bytes = sum(bytes_of(self.loops.outputs, sizes).values())
-        session.workspace.use(self.layout_for(sizes), result_bytes)
+        session.workspace.use(sizes, result_bytes)
         session.results = [(evaluate_shape(x.shape, sizes), x.dtype) for x in self.fetches]
 
     def _feed(self, call: Call, tensors: Sequence[Tensor]) -> dict[Any, Array]:

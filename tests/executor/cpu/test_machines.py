@@ -16,7 +16,7 @@ from opgraph.executor.cpu.codegen.products.strips import Strip
 from opgraph.executor.cpu.host import cache_sizes, host_target, usable_cores
 from opgraph.executor.cpu.plan import NativePlan
 from opgraph.executor.cpu.runtime import jit
-from opgraph.executor.cpu.runtime.driver import runtime_text
+from opgraph.executor.cpu.runtime.loaded import runtime_text
 from opgraph.executor.plan import Plan
 
 

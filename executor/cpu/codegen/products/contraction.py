@@ -8,7 +8,7 @@ whole.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -18,7 +18,7 @@ from .....compiler.ir.loops import Buffer, Contraction, Kind, Sweep
 from .....compiler.ir.sizes import few, typical
 from .....compiler.microkernel import Microkernel
 from .....framework.types import dims
-from .....framework.types.dims import Shape, Size, ceil_divide, evaluate
+from .....framework.types.dims import Shape, Size, ceil_divide
 from .....framework.types.dtypes import INT64
 from ..emitter import Emitter
 from ..llvm import Value, constant, element_of
@@ -30,14 +30,12 @@ LARGEST_BLOCK = 256 << 10  # of `b`, in bytes. It stays in the second cache whil
 STREAMED_BYTES = 1536  # of `b` for each row: while one small block is used, the next one arrives
 MOST_ROWS, MOST_COLUMNS = 32 * ROWS, 512  # of a chunk
 CHUNK_WORK = 400_000  # multiplications that pay for handing a chunk to another thread
-CHUNKS_PER_THREAD = 8
-WIDE = 16  # A chunk is cut this much wider than high: long rows stream best through an epilogue.
 LONGEST_PREFETCHED = 512  # of the rows of `a`, in bytes
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a contraction is cut into chunks. It changes no bit, so it may depend on the threads."""
+    """What decides how a contraction is cut into chunks, once a run's sizes are known."""
 
     extents: Shape  # the parts of all batches, the rows, the columns, and a part's inner loop
     panel_width: int
@@ -54,34 +52,6 @@ class Tiling:
     @property
     def symbols(self) -> frozenset[str]:
         return dims.symbols_of(self.extents)
-
-    def numbers(self, sizes: Mapping[str, int], threads: int) -> dict[str, int]:
-        (groups, rows, columns, inner), width = (
-            dims.evaluate_shape(self.extents, sizes),
-            self.panel_width,
-        )
-        how = self.microkernel
-        strips, panels = -(-rows // how.rows), -(-columns // width)
-        budget = (
-            min(self.block_bytes, rows * STREAMED_BYTES) if self.streams_b else self.block_bytes
-        )
-        fitting = budget // (evaluate(self.depth, sizes) * width * how.words * how.word.itemsize)
-        widest = min(max(fitting, 1), MOST_COLUMNS // width)
-        down, across = max(-(-strips // (MOST_ROWS // how.rows)), 1), max(-(-panels // widest), 1)
-        worthwhile = groups * rows * columns * inner * (how.depth // how.neighbours) // CHUNK_WORK
-        wanted = min(CHUNKS_PER_THREAD * threads, worthwhile) if threads > 1 else 1
-        while groups * down * across < wanted and (down < strips or across < panels):
-            if across < panels and (down >= strips or columns / across > WIDE * rows / down):
-                across += 1
-            else:
-                down += 1
-        height, breadth = (
-            max(-(-strips // down), 1) * how.rows,
-            max(-(-panels // across), 1) * width,
-        )
-        down, across = -(-rows // height), -(-columns // breadth)
-        shape = {"height": height, "breadth": breadth, "down": down, "across": across}
-        return shape | {"chunks": groups * down * across}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Native code that is written in Python, and the tables through which it reads a plan."""
