@@ -12,7 +12,7 @@ from ..framework.runtime.allocation import return_freed_memory
 from ..framework.runtime.job import current_job
 from ..framework.runtime.scope import Scope
 from ..framework.types.dtypes import Array
-from .distributed.parallel import ParallelProgram
+from .distributed.parallel import ParallelProgram, latest_dividing
 from .distributed.ranks import ranks
 from .distributed.state import Shares, make_room
 
@@ -32,6 +32,8 @@ def save(program: Program, path: PathLike, scope: Scope | None = None) -> None:
     if isinstance(program, ParallelProgram):
         program.prepare_save(scope)
         program = program.source
+    elif not scope.shares and (latest := latest_dividing(program, scope)):
+        latest.prepare_save(scope)  # A Trainer on a mesh has not run yet.
     if path.suffix.lower() == ".opg" and is_saved_together(scope):
         _save_shares(program, path, scope)
     elif not (is_for_rank_0 and current_job().rank):

@@ -124,8 +124,7 @@ def give_own_state(program: Program, clone: Program) -> None:
     """Let a clone from `empty_clone` have a scope of its own, with the present values."""
     clone.scope = type(program.scope)()
     for state in clone.states():
-        clone.scope.declare(state)
-        clone.scope[state] = program.scope.peek(program.global_block().vars[state.name])  # pyright: ignore[reportArgumentType]
+        clone.scope.copy_from(program.scope, state)
 
 
 def copy_objectives(program: Program, clone: Program, values: Values) -> None:

@@ -48,6 +48,7 @@ class Composite(NamedTuple):
 
     type: str
     requirements: tuple[Requirement, ...]
+    operands: str | None = None  # If it is given, errors name the composite in place of its part.
 
 
 @shows(
@@ -300,7 +301,10 @@ class OperatorWithKernel:
 
     def blame(self, error: Error) -> None:
         name = getattr(self, "type", type(self).__name__)
-        error.blame(name, ", ".join(map(repr, self.inputs)), self.location)
+        if self.part_of and self.part_of.operands is not None:
+            error.blame(self.part_of.type, self.part_of.operands, self.location)
+        else:
+            error.blame(name, ", ".join(map(repr, self.inputs)), self.location)
 
     # Conditions on sizes: refused at once if false, and checked before a run if not yet known.
 

@@ -51,6 +51,7 @@ class Program:
     """
 
     is_part = False  # It is another program on a mesh, or what one rank runs of that.
+    divides_state = False  # It is on a mesh whose ranks each hold only a share of its weights.
     takes_steps = False  # A run counts as a step even if this rank holds none of what it updates.
 
     def __init__(self, seed: int = 0, default_dtype: DTypeLike = "float32") -> None:

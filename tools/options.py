@@ -54,9 +54,9 @@ def model_parameters(command: Command) -> Command:
 
 def _sizes(_: click.Context, __: click.Parameter, text: str | None) -> dict[str, int] | None:
     """Those of `name=2,other=4`."""
-    pairs = [[word.strip() for word in item.split("=")] for item in (text or "").split(",")]
     if text is None:
         return None
+    pairs = [[word.strip() for word in item.split("=")] for item in text.split(",")]
     if any(len(pair) != 2 or not pair[0] or not pair[1].isdecimal() for pair in pairs):
         raise click.BadParameter(f"write names with numbers, as in data=2,model=4, not {text!r}")
     if len({name for name, _ in pairs}) < len(pairs):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from ...framework import Block, Parameter, Program, Variable
+from ...framework import Block, Parameter, Program, State, Variable
 from ...framework.block import Derivative
+from ...framework.context import Role
 from ...framework.io.files import optimizer_state
 from ...framework.types.dims import estimate, product
 from .axis.control import Spreader
@@ -71,6 +72,17 @@ class Layouts:
             elif along.name == DATA and x.name in self.sharded:
                 self._add(x, _even_cut(x, along))
 
+    def follow_weights(self, states: Sequence[Variable], along: Along) -> None:
+        """A table's moments are split like it, even if a sparse update writes only some rows."""
+        block, by_name = self._program.global_block(), {x.name: x for x in states}
+        for weight in (
+            x for x in self._program.parameters() if x in block.writes and self.undecided
+        ):
+            if cut := self.by_name[weight.name].cut_along(along.name):
+                for x in map(by_name.__getitem__, _moments_of(weight, block) & self.undecided):
+                    if x.shape == by_name[weight.name].shape and not self.splits([x], along):
+                        self._add(x, cut)
+
     def follow_writes(self, writes: Mapping[Variable, Split], along: Along) -> bool:
         """A state stays split if its new value is, as a split weight's moment. Tell if one does."""
         free, scheme = self.undecided, self._scheme
@@ -85,6 +97,16 @@ class Layouts:
     def _add(self, x: Variable, cut: Cut) -> None:
         before = self.by_name[x.name]
         self.by_name[x.name] = before._replace(cuts=(*before.cuts, cut))
+
+
+def _moments_of(weight: Variable, block: Block) -> set[str]:
+    """The other state that its update reads, leaving out what comes through single numbers."""
+    seen, unvisited = set[Variable](), [block.writes[weight].inputs[1]]
+    while unvisited:
+        if (x := unvisited.pop()).ndim and x not in seen:
+            seen.add(x)
+            unvisited += x.op.inputs if x.op and x.op.role is Role.UPDATE else ()
+    return {x.name for x in seen if type(x) is State}
 
 
 def _is_divisible(x: Variable) -> bool:

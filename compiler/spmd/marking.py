@@ -8,7 +8,7 @@ from ...framework import Block, OperatorWithKernel, Variable
 from ...framework.context import Role, building_with
 from ...framework.rewrite import Values, close, copy_op, empty_like, rewrite_ops
 from ...framework.types.dims import estimate, product
-from ...ops.tensor.indexed import Gather
+from ...ops.tensor import indexed
 from .mesh import DATA
 from .mesh_ops import Mark, Stored, added
 
@@ -70,7 +70,7 @@ def with_gathers(source: Block, names: Collection[str]) -> Block:
             return None
         pairs = zip(op.inputs, inputs, strict=True)
         found = copy_op(op, [gathered(old) if old in weight_of else new for old, new in pairs])
-        return [added(Stored(), found[0])] if isinstance(op, Gather) else found
+        return [added(Stored(), found[0])] if isinstance(op, indexed.Gather) else found
 
     rewrite_ops(graph, source.ops, values, rule)
     return close(graph, [values[x] for x in source.outputs])

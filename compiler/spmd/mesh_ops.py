@@ -7,6 +7,7 @@ from typing import Any
 
 from ...framework import OperatorWithKernel, Variable
 from ...framework.context import building, current_block
+from ...framework.errors import Error
 from ...framework.labels import AxisLabels
 from ...framework.types.dims import Shape, symbols_of
 from ...framework.types.dtypes import Array, ArrayModule
@@ -33,6 +34,9 @@ class OnMesh(Collective):
     along: str
     group: tuple[int, ...] = ()
     own_axes = 1  # the leading ones that it works along
+
+    def blame(self, error: Error) -> None:
+        """An error that comes from another rank says itself where it arose."""
 
     def axis_labels(self) -> AxisLabels:
         axes = [None if axis < self.own_axes else axis for axis in range(self.inputs[0].ndim)]

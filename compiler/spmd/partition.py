@@ -14,7 +14,7 @@ from ...framework import Block, Program, Variable
 from ...framework.context import warn_at_user_line, without_collector
 from ...framework.errors import ProgramError, suggest
 from ...framework.liveness import all_ops
-from ...framework.operator import communicates
+from ...framework.operator import Composite, communicates
 from ...framework.rewrite import prune
 from ...framework.types.dims import Size, substitute
 from ..passes.equal_dims import with_sizes
@@ -148,6 +148,9 @@ class Partition:
         graph = prune(block, block.sources(), fetches)
         if aliases := self.scheme.aliases(self.source):
             graph = with_sizes(graph, aliases)
+        for op in graph.ops:  # An error then speaks of the user's own variables.
+            if op.can_fail or op.requirements:
+                op.part_of = Composite(op.type, op.requirements, ", ".join(map(repr, op.inputs)))
         graph = decompose(with_marks(graph, self._axes, states, gradients))
         graph = merge_equal_ops(merge_loops(graph))
         for op in all_ops(graph.ops):  # A rank's plan must check the conditions of composites too.
@@ -163,6 +166,7 @@ class Partition:
     def _spread_along(self, spread: Spread, along: Along) -> None:
         spreader, states, layouts = Spreader(along, spread.graph), spread.state_inputs, self.layouts
         layouts.follow_marks(states, spreader)
+        layouts.follow_weights(states, along)
         while True:
             spreader.likes = layouts.of_gradients(states, along)
             result = spreader.run(layouts.splits(states, along) | self._rows(spread.graph, along))
@@ -171,7 +175,7 @@ class Partition:
 
 
 def _refuse_collectives(program: Program) -> None:
-    for op in filter(communicates, program.global_block().ops):
+    if op := next(filter(communicates, program.global_block().ops), None):
         raise ProgramError(
             f"{op.type} splits the program across ranks by hand, so it cannot be made parallel "
             "too; run it with an Executor",

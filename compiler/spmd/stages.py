@@ -26,7 +26,7 @@ def folded_stages(block: Block, ranks: int) -> dict[int, int]:
         raise ProgramError(
             f"the mesh has {PIPELINE}={ranks}, but the program has "
             f"{f'only the stages {stages}' if stages else 'no stages'}; "
-            "build its parts under `with og.distributed.stage(k):`"
+            "build its parts under `with og.distributed.stage(k):`, outside any branch or loop"
         )
     return {stage: at * ranks // len(stages) for at, stage in enumerate(stages)}
 

@@ -55,7 +55,7 @@ def narrow_weights(program: Program, format: str) -> Program:
             # A table that also gives the logits loses too much in 4 bits.
             is_tied = len({layer.op.is_product for layer in layers}) > 1
             own = "int8" if format == "int4" and is_tied else format
-            values[x] = _stored(x, widened(test.scope.peek(x)), layers[0], own)
+            values[x] = _stored(x, widened(test.scope.read(x)), layers[0], own)
         rewrite_and_derive(source, source.ops, values, lambda op, inputs: None)
     join_family(test, small)
     return small
@@ -113,6 +113,8 @@ def _stored(x: State, value: Array, layer: Layer, format: str) -> Variable:
     def declared(array: Array, suffix: str) -> State:
         block = current_block()
         state = State(block, block.free_name(x.name + suffix), TensorType(array.shape, array.dtype))
+        marks = ((along, axes[axis]) for along, axis in x.shards if axis in axes)
+        state.shards = tuple((along, axis) for along, axis in marks if array.shape[axis] > 1)
         block.declare(state)
         block.program.scope.declare(state)
         block.program.scope[state] = array
@@ -120,6 +122,8 @@ def _stored(x: State, value: Array, layer: Layer, format: str) -> Variable:
 
     suffixes, widen = (".codes", ".scales"), Dequantize(dtype=x.dtype)
     order, outer = _as_rows(layer)
+    # The axis of the codes and the scales that each of the weight's becomes, for its marks.
+    axes = {order[0]: 0, order[outer]: 1} if format == "int4" else {at: at for at in range(x.ndim)}
     if format == "int8":
         return widen(*map(declared, in_eight_bits(value, tuple(order[outer:])), suffixes), None)
     if format != "int4":

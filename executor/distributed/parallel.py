@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from ...compiler.spmd.partition import Partition
 
 SIZES = "@sizes"  # An input without elements, whose shape tells a run what its feeds cannot.
+_numbers = itertools.count()
 
 
 @checked
@@ -74,6 +75,12 @@ def rows_of(program: Program) -> Rows:
     return program.rows if isinstance(program, ParallelProgram) else Rows()
 
 
+def latest_dividing(program: Program, scope: Scope) -> ParallelProgram | None:
+    """Of the parallel programs that would divide the weights in that scope, the last one made."""
+    found = (x for x in program.family if isinstance(x, ParallelProgram) and x.scope is scope)
+    return max((x for x in found if x.divides_state), key=lambda x: x.number, default=None)
+
+
 class ParallelProgram(Program):
     """It has the graph and the scope of its `source`. A run is one of this rank's part of it."""
 
@@ -83,31 +90,40 @@ class ParallelProgram(Program):
         self, source: Program, scheme: Scheme, like: ParallelProgram | None = None
     ) -> None:
         """State lies as it does for the program `like`, which has the same scope."""
-        from ...compiler.spmd.partition import Partition  # `import opgraph` does not load it.
-
         super().__init__(source.seed, source.default_dtype)
         self.source, self.scheme, self.scope = source, scheme, source.scope
+        self.number = next(_numbers)
         self._ranks, self._started = ranks(), weakref.WeakSet[Scope]()
-        graph = source.clone()  # What is built into the source later is no part of this program.
-        self._block, self.objectives = graph.global_block(), graph.objectives
         if scheme.mesh.ranks != self._ranks.size:
             raise ArgumentError(
                 f"the mesh {scheme.mesh} has {scheme.mesh.ranks} ranks, but this job has "
                 f"{self._ranks.size}; start it with mpiexec -n {scheme.mesh.ranks}"
             )
-        self._partition: Partition = Partition(graph, scheme, like and like._partition)
-        self.rows = Rows(self._partition.row_axes, scheme.batch, scheme.mesh, self._ranks.rank)
-        layouts = {k: x for k, x in self._partition.layouts.by_name.items() if x != Layout()}
-        divides_weights = any(x.name in layouts for x in source.parameters())
-        # If only the optimizer's state is divided, rank 0 gets all of it back after a fit.
-        self._gathers = scheme.shard_optimizer and not divides_weights
-        self._shares = {k: Shares(scheme.mesh, x, not self._gathers) for k, x in layouts.items()}
-        used = {x.name for op in self._block.ops for x in op.inputs}
-        used.update(() if self._gathers else layouts)
-        self._states = {x.name: x for x in self.states() if x.name in used}
-        self._placed = list(map(self._shares.get, self._states))
+        self._graph = source.clone()  # What is built into the source later is no part of this.
+        self._block, self.objectives = self._graph.global_block(), self._graph.objectives
+        self._partitioned(like and like._partition)
         self.family = source.family
         self.family.add(self)
+
+    def _partitioned(self, like: Partition | None = None) -> None:
+        from ...compiler.spmd.partition import Partition  # `import opgraph` does not load it.
+
+        scheme, self._revision = self.scheme, self.revision
+        self._partition: Partition = Partition(self._graph, scheme, like)
+        self.rows = Rows(self._partition.row_axes, scheme.batch, scheme.mesh, self._ranks.rank)
+        layouts = {k: x for k, x in self._partition.layouts.by_name.items() if x != Layout()}
+        # If only the optimizer's state is divided, rank 0 gets all of it back after a fit.
+        has_weights = any(x.name in layouts for x in self.parameters())
+        self.divides_state = has_weights if scheme.shard_optimizer else bool(layouts)
+        self._shares = {k: Shares(scheme.mesh, x, self.divides_state) for k, x in layouts.items()}
+        used = {x.name for op in self._block.ops for x in op.inputs}
+        used.update(layouts if self.divides_state else ())
+        self._states = {x.name: x for x in self.states() if x.name in used}
+        self._placed = list(map(self._shares.get, self._states))
+
+    def _follow_renaming(self) -> None:
+        if self._revision != self.revision:
+            self._partitioned()
 
     def describe(self) -> str:
         digest = _digest(self._block, self.scheme)
@@ -117,6 +133,7 @@ class ParallelProgram(Program):
         self, fetches: Sequence[Variable], fed: Collection[str] = ()
     ) -> tuple[Program, list[Variable]]:
         """What this rank runs for the updates and `fetches`, and its own variables for those."""
+        self._follow_renaming()
         partition, rank = self._partition, self._ranks.rank
         graph = partition.for_rank(partition.spread(fetches, fed), rank)
         gc.collect(0)  # Each pass has left a graph behind, whose memory the compiler can now use.
@@ -140,6 +157,7 @@ class ParallelProgram(Program):
     # As a Program
 
     def clone(self, for_test: bool = False, *, minimizing: Variable | str | None = None) -> Program:
+        self._follow_renaming()
         source = self.source.clone(for_test, minimizing=minimizing)
         return ParallelProgram(source, self.scheme, like=self)
 
@@ -154,6 +172,7 @@ class ParallelProgram(Program):
     def hand_out_state(self, scope: Scope) -> None:
         """Go on from rank 0's state, step and seed."""
         job = self._ranks
+        self._follow_renaming()
         with job.together():
             what = f"the start of {self.describe()}"
             scope.step, self.seed = job.meet(what, scope.step, self.seed)[0]
@@ -164,13 +183,13 @@ class ParallelProgram(Program):
 
     def collect_state(self, scope: Scope) -> None:
         """Give rank 0 the whole state until the next run, if only the optimizer's is in shares."""
-        if self._gathers:
+        if self._shares and not self.divides_state:
             with self._ranks.together():
                 collect(scope, self.states())
 
     def prepare_save(self, scope: Scope) -> None:
         """Else rank 0 would make or read all first values at once."""
-        if self._shares and not self._gathers and scope not in self._started:
+        if self.divides_state and scope not in self._started:
             self.hand_out_state(scope)
         self.collect_state(scope)
 

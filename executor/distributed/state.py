@@ -16,7 +16,7 @@ from ...compiler.spmd.layout import Layout
 from ...compiler.spmd.mesh import Mesh
 from ...framework import Program, State
 from ...framework.runtime.allocation import return_freed_memory
-from ...framework.runtime.scope import Scope
+from ...framework.runtime.scope import Scope, share_name
 from ...framework.types.dims import evaluate_shape
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import TensorType
@@ -36,15 +36,17 @@ class Shares:
         """The state under which a rank's scope has its share. No program lists it."""
         shape = self.layout.share_shape(state.shape, self.mesh, rank)
         own = copy.copy(state)
-        own._name, own.type = f"{state.name}@SHARE", TensorType(shape, state.dtype)
+        own._name, own.type = share_name(state.name), TensorType(shape, state.dtype)
         own.initializer, own.is_set_aside, own.feedable = None, True, False
         return own
 
     def whole(self, scope: Scope, state: State) -> Array:
-        """The value, on every rank."""
+        """The value, on every rank. If a script has set it on rank 0, that one counts."""
         with (job := ranks()).together():
-            job.meet(f"a read of {state.name}, which the ranks hold in shares")
-            return job.from_first(self.gathered(scope, state))
+            what = f"a read of {state.name}, which the ranks hold in shares"
+            if job.meet(what, state.name in scope.released)[0][0]:
+                return job.from_first(self.gathered(scope, state))
+            return job.from_first(_empty(state) if job.rank else scope.peek(state))
 
     def gathered(self, scope: Scope, state: State) -> Array:
         """The value on rank 0, and an array of its type on the others."""
@@ -63,8 +65,8 @@ class Shares:
     def scatter(self, scope: Scope, state: State, value: Array) -> None:
         """Give each rank its share of rank 0's `value`."""
         job, own = ranks(), self.own(state, ranks().rank)
-        for peer in () if job.rank else job.everyone[1:]:
-            if self.layout.is_on(self.mesh, peer):
+        for peer in job.everyone[1:]:
+            if job.rank == 0 and self.layout.is_on(self.mesh, peer):
                 job.send(peer, self.layout.share(value, self.mesh, peer))
         if self.layout.is_on(self.mesh, job.rank):
             scope.declare(own)
@@ -79,8 +81,8 @@ def _empty(state: State) -> Array:
 
 def make_room(program: Program) -> None:
     """Rank 0 takes whole tensors, for which the memory of its runs' temporaries will do."""
-    for relative in () if ranks().rank else program.family:
-        for plan in relative.plans.values():
+    if ranks().rank == 0:
+        for plan in (x for relative in program.family for x in relative.plans.values()):
             plan.rest()
     return_freed_memory()
 

@@ -136,8 +136,8 @@ def load_state(
         for clone in program.family if _trains(program) else ():
             for x in (x for x in clone.states() if x.name in archive.of_clones):
                 targets[x.name], keys[x.name] = x, archive.of_clones[x.name]
-        # In a job the ranks may be about to divide a model that none of them could hold.
-        stored = archive.stored(archive.float_types(keys.values())) if _is_in_job() else {}
+        is_lazy = _may_be_divided(program)  # No rank may be able to hold it.
+        stored = archive.stored(archive.float_types(keys.values())) if is_lazy else {}
         values = {name: stored.get(key) or archive.read(key) for name, key in keys.items()}
     try:
         for state in targets.values():
@@ -150,8 +150,11 @@ def load_state(
     return unmatched
 
 
-def _is_in_job() -> bool:
-    return current_job().size > 1
+def _may_be_divided(program: Program) -> bool:
+    """Whether this is a job whose ranks divide the program's weights, or have the marks for it."""
+    ops = program.global_block().ops
+    is_marked = any(x.shards for x in program.states()) or any(op.pipeline_stage for op in ops)
+    return current_job().size > 1 and (is_marked or any(x.divides_state for x in program.family))
 
 
 def _by_own_names(values: Mapping[str, Held], targets: Mapping[str, State]) -> dict[str, Held]:
@@ -219,7 +222,7 @@ def _load_archive(path: Path) -> Program:
             raise FileError(
                 f"cannot load {path}: its state does not fit its graph{_listed(unmatched)}"
             )
-        if not _is_in_job():
+        if current_job().size == 1:  # Else the ranks may be about to divide it.
             require_memory(program.scope.bytes_to_initialize(program.states()), f"loading {path}")
         stored = archive.stored({x.name: x.type for x in program.states()})
         for state in program.states():  # one at a time, so that no second copy of all is held

@@ -29,7 +29,9 @@ if TYPE_CHECKING:
     from ..io.stored import StoredArray
     from ..program import Program
 
-_READ_TOGETHER = "Run the parallel program; or read or save it, with the same call on every rank"
+_READ_TOGETHER = (
+    "Run the parallel program; or og.save it on every rank, and load that file in one process"
+)
 _ON_RANK_0 = (
     "It is whole only on rank 0: after a fit, a Checkpoint, or an og.save of the data-parallel "
     "program on every rank"
@@ -46,6 +48,11 @@ class Replica:
     read_into: Callable[[Array], None]
     ahead: bool = False  # a run has changed it, so the host's array is out of date
     behind: bool = True  # the host's array has changed
+
+
+def share_name(name: str) -> str:
+    """Under which a rank holds its share of a state."""
+    return f"{name}@SHARE"
 
 
 class Shared(Protocol):
@@ -123,6 +130,14 @@ class Scope:
             self.note_change(frozenset([new]))
         if old in self.replicas:
             self.replicas[new] = self.replicas.pop(old)
+        for names in (x for x in (self.released, self.unshared) if old in x):
+            names.symmetric_difference_update([old, new])
+        if old in self.shares:
+            self.shares[new] = self.shares.pop(old)
+            self._vacated[old] += new in self.released
+            if share_name(old) in self._declared:
+                self.rename(share_name(old), share_name(new))
+                self._declared[share_name(new)]._name = share_name(new)
 
     def __copy__(self) -> NoReturn:
         raise ProgramError("a scope cannot be copied that way; dict(scope) copies its values")
@@ -140,10 +155,8 @@ class Scope:
 
     def __getitem__(self, key: str | Variable) -> Array:
         name = key.name if isinstance(key, Variable) else key
-        if name in self.released and self.shares[name].are_read_together:
-            return self.shares[name].whole(self, self._declared[name])
         if name in self._declared:
-            return self.peek(self._declared[name]).copy()
+            return self.read(self._declared[name]).copy()
         if name in self._arrays:
             return self._arrays[name].copy()
         return self.storage(self._sibling(name)).copy()
@@ -193,6 +206,21 @@ class Scope:
                 self.note_change(frozenset([state.name]))
             else:
                 self._store(state, read(state, value))
+
+    def read(self, state: State) -> Array:
+        """Like `peek`. State that the ranks of a job divide is joined, so all must call this."""
+        shares = self.shares.get(state.name)
+        return (
+            shares.whole(self, state) if shares and shares.are_read_together else self.peek(state)
+        )
+
+    def copy_from(self, other: Scope, state: State) -> None:
+        """Take the value that a state has in another scope. One that is in a file stays there."""
+        self.declare(state)
+        if callable(stored := other._stored.get(state.name)) and state.name not in other.shares:
+            self.leave_in_file(state, stored)
+        else:
+            self[state] = other.read(other._declared.get(state.name, state))
 
     def peek(self, state: State) -> Array:
         """The value, only to be read. The scope gets no copy of a file's or an initializer's."""

@@ -21,7 +21,7 @@ from ...framework.hints.public import shows
 from ...framework.io.files import optimizer_state
 from ...framework.op_functions import builds_ops
 from ...framework.program import require_program
-from ...framework.runtime.scope import Scope
+from ...framework.runtime.scope import Scope, share_name
 from ...framework.types.dtypes import INT64, Array, computing_dtype, is_float
 from ..arguments import number
 from ..naming import unused_prefix
@@ -178,5 +178,9 @@ def _averages(program: Program, prefixes: Sequence[str]) -> dict[str, Array]:
                     f"{name} has several averages; name one, as in "
                     f"ExponentialMovingAverage.of(program, {prefix[:-1]!r})"
                 )
-            found[name] = scope.storage(states[average]).astype(states[name].dtype, copy=False)
+            source, target = average, name
+            if {name, average} <= scope.released and scope.shares[name] == scope.shares[average]:
+                source, target = share_name(average), share_name(name)  # Each rank takes its own.
+            if target in scope:
+                found[target] = scope[source].astype(states[name].dtype, copy=False)
     return found

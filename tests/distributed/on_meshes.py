@@ -191,3 +191,53 @@ def every_collective_carries_uneven_parts(executors=BOTH):
         parallel = og.distributed.parallelize(program, {along: SIZE})
         for pair in zip(executor.run(parallel, feed, results), expected, strict=True):
             assert_close(*pair)
+
+
+def shares_follow_renaming_and_a_write_on_rank_0():
+    one, source, feed = _product(), _product(), {"x": np.arange(12).reshape(4, 3) / 9}
+    parallel = og.distributed.parallelize(source, {"model": SIZE})
+    for name in ("first", "second"):
+        PLAIN.run(one, feed), PLAIN.run(parallel, feed)
+        for program in (one, source):
+            program.parameters()[0].named(name)
+        assert_same_state(source, one)
+    for program in [one] if RANK else [one, source]:
+        program.scope["second"] = np.ones((3, 5))
+    assert_same_state(source, one)
+    PLAIN.run(one, feed), PLAIN.run(parallel, feed)
+    assert_same_state(source, one)
+
+
+def _table():
+    with og.program_guard(og.Program()) as program:
+        table = og.nn.Embedding(41, 32)
+        shard(table.weight, 0, "model")
+        loss = og.sum(og.tanh(table(og.data("ids", ["batch"], "int64")).named("rows")))
+        og.optimizer.Adam(0.1, lazy_mode=True).minimize(loss)
+        (average := og.optimizer.ExponentialMovingAverage(0.5)).update()
+    return program, average
+
+
+def a_split_table_is_averaged_saved_and_quantized():
+    data = {"ids": np.array([3, 40, 3, 20])}
+
+    def results(folder, **scheme):
+        program, average = _table()
+        trainer = og.Trainer(program, (), (), PLAIN, False, **scheme)
+        og.save(program, f"{folder}-first.opg")
+        assert not scheme or {x.name for x in program.states() if x.ndim} == program.scope.released
+        trainer.fit(data, steps=3)
+        with average.apply():
+            found = [trainer.evaluate(data)["loss"], *program.scope[program.parameters()[0]].flat]
+        small = og.quantize(program)
+        small = og.distributed.parallelize(small, **scheme) if scheme else small
+        (rows,) = PLAIN.run(small, data, ["rows"])
+        assert not scheme or small.scope.released
+        return np.array([*found, trainer.evaluate(data)["loss"], *rows.flat])
+
+    with alone():
+        expected = results(f"alone-{RANK}")
+    assert_close(results("job", mesh={"model": SIZE}), expected, "", 1e-5)
+    parallel = og.distributed.parallelize(_table()[0], {"model": SIZE})
+    with pytest.raises(og.RunError, match=r"in embedding\(ids int64\[batch\], embedding_0.weight"):
+        PLAIN.run(parallel, {"ids": [41]})

@@ -57,6 +57,8 @@ def test_meshes_of_two_ranks(tmp_path):
         "a_failure_in_one_stage_changes_nothing_in_any",
         "ranks_of_one_row_must_be_fed_alike",
         "shares_follow_a_script",
+        "shares_follow_renaming_and_a_write_on_rank_0",
+        "a_split_table_is_averaged_saved_and_quantized",
         "no_rank_holds_the_whole_model",
         cwd=tmp_path,
     )

@@ -89,6 +89,8 @@ def show(
         raise click.UsageError("--stage prints text; leave out --json")
     if mesh is None and (shard_parameters or microbatches > 1):
         raise click.UsageError("--shard-parameters and --microbatches describe a --mesh; add that")
+    if dims and mesh is None and (stage or place_named(device).kind != "cuda"):
+        raise click.UsageError("--dims gives the sizes for --mesh or --device cuda; add one")
     if mesh is not None and stage:
         raise click.UsageError("--stage is of one process; leave out --mesh")
     sizes = _sizes(program, batch_size, dims or {})
@@ -124,7 +126,7 @@ def show(
 
 def _sizes(program: Program, default: int, given: Mapping[str, int]) -> dict[str, int]:
     names = symbols_of(size for x in program.inputs() for size in x.shape)
-    for name in sorted(given.keys() - names):
+    if name := min(given.keys() - names, default=None):
         raise ArgumentError(f"no input has a dim named {name!r}{suggest(name, names)}")
     return {name: given.get(name, default) for name in names}
 

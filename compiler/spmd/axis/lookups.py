@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from .... import ops
 from ....framework import Variable
+from ....framework.context import current_block
 from ....framework.lowering import neutral
 from ....framework.types.dims import is_at_most
 from ....framework.types.dtypes import computing_dtype
@@ -20,6 +21,7 @@ def on_own_part(
     axis, size, count = op.axis, op.inputs[0].shape[op.axis], table.shape[op.axis]
     message = f"the index {{value}} is out of range for axis {axis} of size {{0}}"
     index = check(index, (index >= 0) & (index < size), message, size)
+    current_block().ops[-1].part_of = op.part_of
     at = index - split.part.start * split.inner
     is_own = (at >= 0) & (at < count)
     mask = reshape(is_own, is_own.shape + (1,) * (table.ndim - axis - 1) * op.whole)

@@ -55,7 +55,7 @@ def to_graph(program: Program, fetches: Sequence[Variable]) -> tuple[Graph, dict
     graph.inputs = [values[x] for x in inputs if x in read or values[x] in live]
     # An input that is an initializer too has that as its default.
     graph.inputs += [values[x] for x in states if x.feedable and values[x] in live]
-    stored = {values[x]: program.scope.storage(x) for x in states if values[x] in live}
+    stored = {values[x]: program.scope.read(x) for x in states if values[x] in live}
     stored |= {x: unsigned(array) for x, array in stored.items() if x.name in moved}
     defaults = {values[x]: x.default for x in program.inputs() if x.default is not None}
     return graph, stored | {x: defaults[x] for x in graph.inputs if x in defaults}
