@@ -43,6 +43,7 @@ from .framework.runtime.scope import Scope
 from .framework.types.dims import Dim
 from .framework.types.shapes import TensorType
 from .framework.variable import Parameter, Variable
+from .interop.native import export
 from .interop.onnx.exporter import to_onnx
 from .interop.onnx.importer import from_onnx
 from .interop.torch import from_torch, to_state_dict

@@ -103,8 +103,8 @@ class CompiledPlan(Plan):
         )
         with compiling(target.sizes):
             compiled = self.compile()
-        self.loops, self.claims, self._retries = compiled.loops, compiled.claims, compiled.retries
-        self._buffers: dict[Variable, Buffer] = dict(
+        self.loops, self.claims, self.retries = compiled.loops, compiled.claims, compiled.retries
+        self.buffers: dict[Variable, Buffer] = dict(
             zip([*self.inputs, *self.states], self.loops.inputs, strict=True)
         )
         self._late = frozenset(self._late_checks)
@@ -147,7 +147,7 @@ class CompiledPlan(Plan):
 
         A tuned kernel may refuse values that the op allows, as Winograd's does an infinity.
         """
-        if self._retries:
+        if self.retries:
             return self._without_retries.run(feed, scope)
         if self.communicates:
             raise Unexplained

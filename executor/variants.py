@@ -12,7 +12,7 @@ from ..compiler.target import Budget
 from ..framework import Program, Variable
 from ..framework.runtime.interpreter import check_requirements
 from ..framework.runtime.scope import Scope
-from ..framework.types.dims import Dim, product, symbols_of
+from ..framework.types.dims import Dim, Size, product, symbols_of
 from ..framework.types.dtypes import Array, is_float
 from .cache import Recent
 from .feeds import checked_feeds
@@ -43,6 +43,11 @@ def classes_of(arrays: Mapping[Variable, Array], sizes: Mapping[str, int]) -> Cl
     return tuple(sorted(found.items()))
 
 
+def sizes_of_values(plan: Plan) -> list[Size]:
+    values = (*plan.inputs, *plan.states, *(x for op in plan.ops for x in op.outputs))
+    return list(dict.fromkeys(map(product, dict.fromkeys(x.shape for x in values))))
+
+
 class Variants(Plan):
     def __init__(
         self,
@@ -57,8 +62,7 @@ class Variants(Plan):
         self._compile, self._described = compile, described
         self.is_joint = self.communicates or program.is_part
         self._dims = self.symbols | symbols_of(size for x in self.inputs for size in x.shape)
-        values = (*self.inputs, *self.states, *(x for op in self.ops for x in op.outputs))
-        self._value_sizes = {product(shape) for shape in {x.shape for x in values}}
+        self._value_sizes = sizes_of_values(self)
         self.compiled = Recent["CompiledPlan"](MOST_VARIANTS)
         self._chosen: dict[tuple[Any, ...], Plan] = {}  # by the feed's keys and shapes
 

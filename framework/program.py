@@ -218,6 +218,17 @@ def _was_named(x: Variable) -> bool:
     return "@GRAD" not in x.name and not (numbered and numbered[1] in registered_ops())
 
 
+def predictions(program: Program) -> list[Variable]:
+    """Its outputs. Of one that trains, those of the forward pass that are more than one number."""
+    losses = {objective.loss for objective in program.objectives}
+    outputs = [x for x in program.outputs() if x not in losses]
+    if losses:
+        outputs = [x for x in outputs if x.shape and x.op and x.op.role is Role.FORWARD]
+    if not outputs:
+        raise ArgumentError("the program has no output but its loss; name one with --fetch")
+    return outputs
+
+
 def require_program(given: object, function: str) -> None:
     if isinstance(given, Program):
         return

@@ -15,6 +15,7 @@ from .commands.check import check
 from .commands.convert import convert
 from .commands.debug import debug
 from .commands.draw import draw
+from .commands.export import export
 from .commands.profile import profile
 from .commands.quantize import quantize
 from .commands.run import run
@@ -110,7 +111,7 @@ def _describe(error: Exception) -> str:
     cls=_Commands,
     commands=[
         _refusing_extra_words(command)
-        for command in (run, train, show, profile, check, debug, draw, convert, quantize)
+        for command in (run, train, show, profile, check, debug, draw, convert, export, quantize)
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

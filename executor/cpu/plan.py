@@ -84,7 +84,7 @@ class NativePlan(CompiledPlan):
         self._reuses = reuses and not is_guarded()
         super().__init__(program, fetches, target, fed)
         # The scope need not hold the state that only the setup reads.
-        self._in_use = [x for x in self.states if self._buffers[x] in self.assembly.slots]
+        self._in_use = [x for x in self.states if self.buffers[x] in self.assembly.slots]
         self._team = self.team._replace(size=threads)
         self._draws = self.loops.key in self.assembly.slots
         self._setups: weakref.WeakKeyDictionary[Scope, SetupResults] = weakref.WeakKeyDictionary()
@@ -172,7 +172,7 @@ class NativePlan(CompiledPlan):
             results = (*self.loops.outputs, *(() if scope in self._setups else self.loops.kept))
             workspace.use(sizes, state_bytes + sum(bytes_of(results, sizes).values()))
         for state in self._in_use:
-            workspace.attach(self._buffers[state], scope.storage(state))
+            workspace.attach(self.buffers[state], scope.storage(state))
         workspace.attach(STEP, scope.step_storage)
         if self._setup and session.setup is not (setup := self._setup_for(self._setup, scope)):
             for buffer, array in setup.arrays.items():
@@ -186,7 +186,7 @@ class NativePlan(CompiledPlan):
             return _Port(key, buffer, shape, x.dtype, place)
 
         session.feeds = [
-            port(key, self._buffers.get(x), x) for key, x in zip(feed, arrays, strict=True)
+            port(key, self.buffers.get(x), x) for key, x in zip(feed, arrays, strict=True)
         ]
         session.fetches = [
             None if dims.symbols_of(x.shape) & self._late else port(None, buffer, x)
@@ -197,7 +197,7 @@ class NativePlan(CompiledPlan):
 
     def _setup_for(self, setup: Loaded, scope: Scope) -> SetupResults:
         if scope not in self._setups:
-            states = {self._buffers[x]: x for x in self.states}
+            states = {self.buffers[x]: x for x in self.states}
             new_workspace = partial(self._workspace, setup, self._team, {})
             self._setups.setdefault(scope, SetupResults(setup, new_workspace, states, scope))
         return self._setups[scope]

@@ -102,7 +102,7 @@ class CUDAPlan(CompiledPlan):
         if not (known and known.scope() is scope and known.version == scope.version):
             addresses = {}
             for state in self.states:
-                buffer, replica = self._buffers[state], replica_of(self._driver, scope, state)
+                buffer, replica = self.buffers[state], replica_of(self._driver, scope, state)
                 replica.ahead |= buffer in self.assembly.written
                 addresses[buffer] = replica.address
             known = self._states = _States(weakref.ref(scope), scope.version, addresses)
@@ -128,7 +128,7 @@ class CUDAPlan(CompiledPlan):
         stand_ins = {key: stand_in(x) for key, x in usable.items()}
         arrays, sizes = self.check({**feed, **moved, **stand_ins})
         checked = dict(zip(feed, arrays.values(), strict=True))
-        inputs = dict(zip(feed, map(self._buffers.get, arrays), strict=True))
+        inputs = dict(zip(feed, map(self.buffers.get, arrays), strict=True))
         staged = {buffer for key, buffer in inputs.items() if buffer and key not in usable}
         form = self._forms.get(
             _form_key(checked, usable), lambda: self._form(inputs, staged, sizes)

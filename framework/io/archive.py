@@ -10,6 +10,7 @@ import itertools
 import json
 import math
 import os
+import re
 import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,6 +36,7 @@ FORMAT_VERSION = 1
 GRAPH_TENSOR = "__program__"
 OF_CLONES = "__clones__/"  # before the names of state that only a clone of the program has
 METADATA_KEY = "opgraph"
+STEP_KEY = "opgraph.step"  # in the metadata of an exported model's state, which has no manifest
 _CHECKING_THREADS = 4
 _FLOATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F64": "float64"}
 
@@ -91,7 +93,7 @@ def write_archive(
     optimizer_state: Iterable[str],
     of_clones: Mapping[str, Array],
 ) -> None:
-    _check_names(path, state)
+    check_names(path, state)
     tensors = {name: _as_stored(array) for name, array in state.items()}
     tensors |= {OF_CLONES + name: _as_stored(array) for name, array in of_clones.items()}
     tensors[GRAPH_TENSOR] = np.frombuffer(graph, np.uint8)
@@ -117,7 +119,7 @@ def stream_archive(
 
     The header has the checksums, so it is written last, into room for the longest that it can be.
     """
-    _check_names(path, (x.name for x in states))
+    check_names(path, (x.name for x in states))
     named = {x.name: x for x in states} | {OF_CLONES + x.name: x for x in of_clones}
     named = dict(
         sorted(named.items(), key=lambda item: -item[1].dtype.itemsize)
@@ -127,15 +129,14 @@ def stream_archive(
     }
     ends = itertools.accumulate((x.count_bytes({}) for x in types.values()), initial=0)
     entries = {
-        name: {"dtype": _dtype_code(x.dtype), "shape": x.shape, "data_offsets": offsets}
+        name: {"dtype": dtype_code(x.dtype), "shape": x.shape, "data_offsets": offsets}
         for (name, x), offsets in zip(types.items(), itertools.pairwise(ends), strict=True)
     }
     manifest = Manifest(step, dict.fromkeys(types, 2**32 - 1), sorted(optimizer_state))
 
     def header() -> bytes:
-        return _sorted_json(
-            {"__metadata__": {METADATA_KEY: manifest.to_json()}, **entries}
-        ).encode()
+        content = {"__metadata__": {METADATA_KEY: manifest.to_json()}, **entries}
+        return json.dumps(content, ensure_ascii=False, separators=(",", ":")).encode()
 
     room = len(header()) // 8 * 8 + 24  # The manifest's own checksum may grow by nine digits.
     with replacing(path) as temporary, temporary.open("wb") as file:
@@ -149,7 +150,7 @@ def stream_archive(
         file.write(room.to_bytes(8, "little") + header().ljust(room))
 
 
-def _check_names(path: Path, names: Iterable[str]) -> None:
+def check_names(path: Path, names: Iterable[str]) -> None:
     for name in names:
         if name in (GRAPH_TENSOR, "__metadata__") or name.startswith(OF_CLONES):
             raise FileError(f"cannot write {path}: the format reserves {name!r}; rename that state")
@@ -162,6 +163,8 @@ class Archive:
         self.path, self._file, self._content = path, file, content
         text = (file.metadata() or {}).get(METADATA_KEY)
         self.manifest = None if text is None else Manifest.from_json(text, path)
+        step = self.manifest.step if self.manifest else (file.metadata() or {}).get(STEP_KEY, "")
+        self.step = int(step) if re.fullmatch("0*[0-9]{1,18}", str(step)) or self.manifest else None
         names = set(file.keys())
         listed = self.manifest.checksums.keys() if self.manifest else names - {GRAPH_TENSOR}
         if odd := names ^ listed:
@@ -221,7 +224,7 @@ class Archive:
         header, found = json.loads(content.read(8, length).tobytes()), {}
         for name, wanted in types.items():
             entry = header[name]
-            if (entry["dtype"], tuple(entry["shape"])) == (_dtype_code(wanted.dtype), wanted.shape):
+            if (entry["dtype"], tuple(entry["shape"])) == (dtype_code(wanted.dtype), wanted.shape):
                 offset = 8 + length + entry["data_offsets"][0]
                 listed, size = self.manifest and self.manifest.checksums, wanted.count_bytes({})
                 checksum = listed[name] if listed else content.checksum(offset, size)
@@ -234,7 +237,7 @@ class Archive:
         return dict(itertools.compress(found.items(), intact))
 
 
-def _dtype_code(dtype: DType) -> str:
+def dtype_code(dtype: DType) -> str:
     plain = f"{dtype.kind.upper()}{8 * dtype.itemsize}"
     return {"bool": "BOOL", "bfloat16": "BF16"}.get(dtype.name, plain)
 

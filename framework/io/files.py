@@ -111,8 +111,8 @@ def load_state(
 
     It sets all that matches or, after an error, nothing. With `strict`, a name on one side only is
     an error, except an optimizer's state where the program trains nothing, or the file is not
-    opgraph's. A `.opg` file that holds all of the program's state sets the step too. A tied weight
-    may be there under any of its names.
+    opgraph's. A `.opg` file or an exported model's that holds all of the program's state sets the
+    step too. A tied weight may be there under any of its names.
     """
     from .archive import open_archive
 
@@ -145,8 +145,8 @@ def load_state(
         scope.update_from_file(_by_own_names(values, targets))
     except FeedError as error:
         raise FileError(f"{path} does not fit the program: {error.message}") from None
-    if archive.manifest and not unmatched.missing:
-        scope.step = archive.manifest.step
+    if archive.step is not None and not unmatched.missing:
+        scope.step = archive.step
     return unmatched
 
 

@@ -280,7 +280,7 @@ class Trainer(metaclass=Checked):
         if not (path := as_path(resume, "a checkpoint to resume from")).exists():
             return
         with open_archive(path) as archive:
-            step = archive.manifest.step if archive.manifest else None
+            step = archive.step
         if step is None:
             raise FileError(f"cannot resume from {path}: it is no checkpoint")
         if step < self.step or (self.last_step is not None and step > self.last_step):

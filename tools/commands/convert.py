@@ -7,11 +7,9 @@ from pathlib import Path
 import click
 
 from ...executor.saving import save
-from ...framework import Program
 from ...framework.clone import keep_predictions
-from ...framework.context import Role
-from ...framework.errors import ArgumentError
 from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx
+from ...framework.program import predictions
 from ...interop.onnx.exporter import export
 from ..model import fetches_in, load_model, require_another_file
 from ..options import PATH, fetch_option, model_parameters
@@ -52,7 +50,7 @@ def convert(
     kept = []
     if inference:
         program = saved.clone(for_test=True)
-        kept = fetches_in(program, saved, fetches or _predictions(saved))
+        kept = fetches_in(program, saved, fetches or [x.name for x in predictions(saved)])
         keep_predictions(program, kept)
     if is_onnx(output):
         graph = export(program, output, kept)
@@ -68,13 +66,3 @@ def convert(
     if program.states() and not graph_only and not holds_state(model):
         note(f"{model} holds a graph only, so {output} has freshly initialised parameters")
     say(f"Wrote {output}: {contents}; inputs: {', '.join(inputs) or 'none'}")
-
-
-def _predictions(program: Program) -> list[str]:
-    losses = {objective.loss for objective in program.objectives}
-    outputs = [x for x in program.outputs() if x not in losses]
-    if losses:
-        outputs = [x for x in outputs if x.shape and x.op and x.op.role is Role.FORWARD]
-    if not outputs:
-        raise ArgumentError("the program has no output but its loss; name one with --fetch")
-    return [x.name for x in outputs]

@@ -87,13 +87,13 @@ def _applied(operation: int, x: int, y: int) -> int:
     if operation == Operation.ADD:
         return x + (min(y, LIMIT - x) if x > 0 else max(y, -LIMIT - x))
     if operation == Operation.MULTIPLY:
-        return _times(x, y)
+        return times(x, y)
     if operation == Operation.DIVIDE:
         return x // y
     return min(x, y) if operation == Operation.MINIMUM else max(x, y)
 
 
-def _times(x: int, y: int) -> int:
+def times(x: int, y: int) -> int:
     if (abs(x) | abs(y)) >> 31 and x and abs(y) > LIMIT // abs(x):
         return LIMIT if (x > 0) == (y > 0) else -LIMIT
     return x * y
@@ -107,13 +107,13 @@ def _cut(t: Tiles, slots: list[int], threads: int) -> None:
     groups, rows, columns = slots[t.groups], slots[t.rows], slots[t.columns]
     strips, panels = _parts(rows, t.strip), _parts(columns, t.panel)
     budget = (
-        min(t.block_bytes, _times(rows, t.streamed_bytes)) if t.streamed_bytes else t.block_bytes
+        min(t.block_bytes, times(rows, t.streamed_bytes)) if t.streamed_bytes else t.block_bytes
     )
     widest = min(max(budget // (slots[t.depth] * t.step_bytes), 1), t.most_panels)
     down, across = max(_parts(strips, t.most_strips), 1), max(_parts(panels, widest), 1)
-    work = _times(_times(groups, rows), _times(columns, slots[t.inner] * t.step_work))
+    work = times(times(groups, rows), times(columns, slots[t.inner] * t.step_work))
     wanted = min(CHUNKS_PER_THREAD * threads, work // t.chunk_work) if threads > 1 else 1
-    while _times(groups, _times(down, across)) < wanted and (down < strips or across < panels):
+    while times(groups, times(down, across)) < wanted and (down < strips or across < panels):
         if across < panels and (down >= strips or columns * down > WIDE * rows * across):
             across += 1
         else:

@@ -25,6 +25,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, NewType, TypeVar
 
+from .....framework.runtime.random import signed
 from .....framework.types.dtypes import INT64
 from .. import arithmetic
 from ..llvm import Function, Value, bytes_constant, constant
@@ -215,7 +216,7 @@ class _Body:
         elif callable(value):
             name = symbol_of(value)
         else:
-            return _Typed(constant(value or 0))
+            return _Typed(constant(signed(int(value or 0))))
         return _Typed(self.f.convert("ptrtoint", Value("ptr", 1, f"@{name}"), "i64"), bytes)
 
     def _word(self, node: ast.expr) -> Value:
@@ -256,12 +257,13 @@ class _Body:
         return self._load(self._place(node))
 
     def _first_deciding(self, operands: list[ast.expr], relation_to_zero: str) -> _Typed:
-        result, end = self.f.cell(0), self.f.new_label()
+        result, end, found = self.f.cell(0), self.f.new_label(), list[_Typed]()
         for operand in operands:
-            result.set(word := self._word(operand))
-            self.f.jump(end, self.f.compare(relation_to_zero, word, 0))
+            found.append(self._value(operand))
+            result.set(found[-1].word)
+            self.f.jump(end, self.f.compare(relation_to_zero, found[-1].word, 0))
         self.f.place(end)
-        return _Typed(result.get())
+        return _Typed(result.get(), found[0].type)
 
     def _chosen(self, test: ast.expr, first: ast.expr, second: ast.expr) -> _Typed:
         result, found = self.f.cell(0), list[_Typed]()
