@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo test fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks proto clean
+.PHONY: help demo demo-c test fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks bench-c proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -17,6 +17,10 @@ help:  ## List the targets
 
 demo: $(VENV)/.has-demo  ## Train on handwritten digits, save, and run the saved file
 	$(RUN) examples/digits.py --folder build/demo
+
+demo-c: demo  ## Export the digits classifier, then run it and train it in C, under valgrind
+	$(MAKE) -C examples/c OPGRAPH="$(abspath $(BIN))/opgraph" FOLDER=$(CURDIR)/build/demo \
+		CHECKER="valgrind -q --error-exitcode=1 --leak-check=full --show-leak-kinds=all" run
 
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
 	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu \
@@ -35,8 +39,8 @@ test-ranks: $(VENV)/.has-test  ## Try meshes of up to four ranks compiled, and o
 test-hosts: $(VENV)/.has-test build/openmpi/.ready  ## As root: run jobs over TCP, under both MPIs
 	OPEN_MPI=$(CURDIR)/build/openmpi $(RUN) -m pytest -q tests/distributed/test_hosts.py
 
-test-emulators: $(VENV)/.has-test  ## Run other processors' dot products under QEMU and Bochs
-	$(RUN) -m pytest -q tests/emulators
+test-emulators: $(VENV)/.has-test  ## Run exports and other processors' dot products under QEMU and Bochs
+	$(RUN) -m pytest -q -n $(WORKERS) tests/emulators
 
 test-cuda: $(VENV)/.has-test $(VENV)/.has-nvrtc  ## Check the CUDA back end without a GPU (needs g++)
 	$(RUN) -m pytest -q -n $(WORKERS) --dist loadgroup tests/gpu
@@ -99,6 +103,9 @@ bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside PyTorch, 
 	$(RUN) benchmarks/ranks/memory.py
 	$(RUN) benchmarks/ranks/estimate.py
 
+bench-c: $(VENV)/.has-models build/onnxruntime/.ready  ## Time exported models in C, beside onnxruntime's library
+	$(RUN) benchmarks/native/run.py build/onnxruntime
+
 # The old generator's code runs on every protobuf from 4.21 on. It needs an old protobuf itself, so
 # it has an environment of its own, and it has wheels only up to Python 3.11.
 proto: build/protoc/.ready  ## Generate the code for proto/framework.proto
@@ -109,6 +116,10 @@ proto: build/protoc/.ready  ## Generate the code for proto/framework.proto
 
 clean:  ## Remove what the other targets made, but for the environment
 	rm -rf build dist .pytest_cache .ruff_cache
+
+build/onnxruntime/.ready:
+	micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge 'onnxruntime-cpp=*=*cpu'
+	touch $@
 
 build/openmpi/.ready:
 	micromamba create -y -q -p $(CURDIR)/$(@D) -c conda-forge openmpi=5.0

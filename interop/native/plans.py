@@ -187,7 +187,7 @@ def _failure(step: Entry) -> bytes | None:
     if not ops:
         return b"a value is one that the model cannot take" if hasattr(step, "origins") else None
     told = (
-        op.message.replace("{value} ", "") if isinstance(op, Check) else "an index is out of range"
+        op.message_for("given") if isinstance(op, Check) else "an index is out of range"
         for op in ops
     )
     return f"{', or '.join(dict.fromkeys(told))}, in {format_origins(ops)}".encode()

@@ -45,11 +45,14 @@ class Check(OperatorWithKernel):
     def kernel(self, xp: ArrayModule, x: Array, valid: Array) -> Array:
         x, valid = xp.broadcast_arrays(x, valid)
         if not valid.all():
-            message = self.message.replace("{value}", str(x[~valid][0]))
-            for position, size in enumerate(self.sizes):
-                message = message.replace(f"{{{position}}}", str(size))
-            raise self.error(message)
+            raise self.error(self.message_for(x[~valid][0]))
         return x
+
+    def message_for(self, value: object) -> str:
+        message = self.message.replace("{value}", str(value))
+        for position, size in enumerate(self.sizes):
+            message = message.replace(f"{{{position}}}", str(size))
+        return message
 
     def grad(self, g: Variable, out: Variable, x: Variable, valid: Variable) -> Gradients:
         return g, None

@@ -37,10 +37,10 @@ def check_transforms(sketch):
         for check in (_check_jvp, _check_vmap, _check_recompute):
             try:
                 check(sketch, tally)
-            except og.ShapeError as error:
-                if "padding that leaves nothing" not in str(error):
+            except (og.ShapeError, og.GradientError) as error:
+                if not re.search("padding that leaves nothing|the complete Q", str(error)):
                     raise
-                tally["convolutions of empty images, which have no gradient"] += 1
+                tally["no gradient: a convolution of an empty image, or a complete Q"] += 1
     return tally
 
 

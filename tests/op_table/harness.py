@@ -90,15 +90,18 @@ class Built:
         self.weights.append(og.data(f"weight{len(self.weights)}", target.shape, target.dtype))
         return self.weights[-1]
 
-    def run(self, arrays, fetches, compile=False, program=None, executor=None):
-        """The fetches from fresh state, with the same random draws every time."""
+    def feed(self, arrays):
         feed = {x.name: array for x, array in zip(self.inputs, arrays, strict=True)}
         sizes = bind_dims({x: feed[x.name] for x in self.inputs})
         for seed, x in enumerate(self.weights, 100):
             feed[x.name] = normal(*evaluate_shape(x.shape, sizes), seed=seed)
+        return feed
+
+    def run(self, arrays, fetches, compile=False, program=None, executor=None):
+        """The fetches from fresh state, with the same random draws every time."""
         program, scope = program or self.program, og.Scope()
         program.runs = 0
         executor, names = executor or og.Executor(compile=compile), [x.name for x in fetches]
         for _ in range(getattr(self.row, "runs", 1)):
-            results = executor.run(program, feed, names, scope)
+            results = executor.run(program, self.feed(arrays), names, scope)
         return results
