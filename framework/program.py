@@ -225,7 +225,9 @@ def predictions(program: Program) -> list[Variable]:
     if losses:
         outputs = [x for x in outputs if x.shape and x.op and x.op.role is Role.FORWARD]
     if not outputs:
-        raise ArgumentError("the program has no output but its loss; name one with --fetch")
+        raise ArgumentError(
+            "the program has no output but its loss; name one with --fetch, or in fetch_list"
+        )
     return outputs
 
 

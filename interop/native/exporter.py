@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -12,7 +12,7 @@ from ...executor.plan import Plan
 from ...framework import Program, Variable
 from ...framework.context import warn_at_user_line
 from ...framework.errors import ArgumentError, ProgramError
-from ...framework.io.atomic import check_writable, replacing
+from ...framework.io.atomic import replacing
 from ...framework.io.files import PathLike, as_path
 from ...framework.program import predictions, require_original
 from .interface import Interface
@@ -42,8 +42,6 @@ def write_export(
         Interface.of(plan, stem.name),
         [stem.with_name(stem.name + x) for x in SUFFIXES],
     )
-    for own in paths:
-        check_writable(own)
     if others := interface.dims[CLASSED_DIMS:]:
         warn_at_user_line(
             f"the export has one schedule for all sizes of {', '.join(others)}, so it agrees with "
@@ -52,6 +50,8 @@ def write_export(
     # A trained model's file has all of its state, so that Python can go on from it.
     states = States(plan.program.states() if train else plan.states)
     code = _object_file(plan, interface, states, processors)
+    with suppress(OSError):  # Writing then says what is wrong.
+        stem.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:  # No file is replaced unless all three are written.
         header, compiled, state = (stack.enter_context(replacing(x)) for x in paths)
         header.write_text(interface.header(processors))

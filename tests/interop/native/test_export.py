@@ -230,7 +230,7 @@ def test_two_models_link_into_one_c_or_cpp_program(predicting, training, program
         ({"fetch_list": ["inverse"]}, r"linalg_\w+, built at test_export.py:\d+"),
         ({"path": "model.o"}, "adds the endings itself"),
         ({"path": "3d"}, "start it with a letter"),
-        ({"path": "nowhere/model"}, "there is no folder"),
+        ({"path": "/dev/null/model", "fetch_list": ["x"]}, "there is no folder"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(program, tmp_path, monkeypatch, options, words):
