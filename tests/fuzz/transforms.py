@@ -15,10 +15,9 @@ from verifying import plans_of, verify_every_pass
 import opgraph as og
 from opgraph.compiler.ir.loops import all_steps
 from opgraph.compiler.transforms.vmap import _mapped
-from opgraph.executor.feeds import bind_dims, checked_feeds
 from opgraph.framework.liveness import all_ops, needed_ops
 from opgraph.framework.rewrite import replay_ops
-from opgraph.framework.types.dims import symbols_of
+from opgraph.framework.types.dims import Dim, symbols_of
 from opgraph.framework.types.dtypes import is_float
 from opgraph.ops.control.loops import LoopOp
 
@@ -55,11 +54,11 @@ def _check_compiled(program, feed, fetches, tally):
     check_values(step, Runner(program, og.Executor(threads=1), _debug_mode).run(step), tally)
 
 
-def _close(found, expected, what):
+def _is_close(found, expected):
     """Both are float64, but constants in rules are only as exact as their own dtype."""
-    assert found.shape == expected.shape, what
+    assert found.shape == expected.shape
     size = np.abs(expected[np.isfinite(expected)].astype(float)).max(initial=0)
-    np.testing.assert_allclose(found * 1.0, expected * 1.0, 1e-6, 1e-6 * size + 1e-9, err_msg=what)
+    return np.allclose(found * 1.0, expected * 1.0, 1e-6, 1e-6 * size + 1e-9, equal_nan=True)
 
 
 def _check_jvp(sketch, tally):
@@ -109,8 +108,8 @@ def _check_vmap(sketch, tally):
     read = {x for op in ops for x in op.inputs}.union(fetches)
     sources = [x for x in block.sources() if x in read]
     specs, rows = made.inputs | made.stored, chance.choice([1, 2, 3, 5])
-    sizes = bind_dims(checked_feeds(made.program, feed))
-    if any(symbols_of(x.shape) - sizes.keys() for x in fetches):
+    named = {size.name for x in made.program.inputs() for size in x.shape if isinstance(size, Dim)}
+    if symbols_of(size for x in (*fetches, *made.program.inputs()) for size in x.shape) - named:
         return
     drawn = [x for x in sources if x.name in specs]
     if not (mapped := [x for x in drawn if chance.random() < 0.6] or drawn[:1]):
@@ -153,24 +152,31 @@ def _check_vmap(sketch, tally):
     feed |= {y.name: stacks[x] for x, y in zip(mapped, inputs, strict=True)}
     outputs = [*found, *(h for _, _, h in gradients)]
     step = Step(made.program, feed, outputs, 0)
+    wanted = [*fetches, *(g for _, g, _ in gradients)]
+
+    def looped(scale):
+        stacked = {x: wide(a) * scale if is_float(x.dtype) else a for x, a in stacks.items()}
+        each = ({x: a[row, ...] for x, a in stacked.items()} for row in range(rows))
+        return list(zip(*(_in_float64(step, wanted, row) for row in each), strict=True))
+
     try:
-        loop = [
-            _in_float64(
-                step,
-                [*fetches, *(g for _, g, _ in gradients)],
-                {x: wide(a[row, ...]) for x, a in stacks.items()},
-            )
-            for row in range(rows)
-        ]
+        loop = looped(1)
     except og.Error:
         tally["vmap: a row is refused"] += 1
         return
     is_summed = [False] * len(found) + [x not in stacks for x, _, _ in gradients]
-    for x, value, each, summed in zip(
-        outputs, _in_float64(step, outputs), zip(*loop, strict=True), is_summed, strict=True
-    ):
-        if not summed or np.isfinite(each).all():  # Where 0 meets an infinity, the order decides.
-            _close(value, np.sum(each, 0) if summed else np.stack(each), f"vmap: {x.name}")
+    found = zip(outputs, _in_float64(step, outputs), loop, is_summed, strict=True)
+    for at, (x, value, each, summed) in enumerate(found):
+        if summed and not np.isfinite(each).all():  # Where 0 meets an infinity, the order decides.
+            continue
+        expected = np.sum(each, 0) if summed else np.stack(each)
+        if not _is_close(value, expected):
+            # It is excused only if the loop differs as much when its inputs' last bits change.
+            assert not _is_close(np.stack(looped(1 + 2**-50)[at]), np.stack(each)), (
+                f"vmap: {x.name}"
+            )
+            tally["vmap: lost to cancellation, even in float64"] += 1
+            return
     tally["vmap: agrees with a loop"] += 1
     _check_compiled(made.program, feed, outputs, tally)
 
@@ -234,5 +240,5 @@ def _check_recompute(sketch, tally):
         first = Step(fresh.program, own.feed, fresh.fetch_lists[0], 0)
         with suppress(og.Error):
             for pair in zip(*(_in_float64(x, x.plan.fetches) for x in (own, first)), strict=True):
-                _close(*pair, "scan with recompute")
+                assert _is_close(*pair), "scan with recompute"
             tally["scan with recompute: agrees with one without"] += 1
