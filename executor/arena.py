@@ -55,7 +55,8 @@ def place_buffers(
     """An offset for each buffer in `sizes`, and the arena's size."""
     count, slots = len(sizes), [*sizes.values(), *[0] * len(sizes)]
     arena = arena_of([lives[x] for x in sizes], [*range(count)], [*range(count, 2 * count)])
-    place(arena, slots, room := Room(*([0] * (2 * count + 1) for _ in range(3))))
+    events, starts, ends = ([0] * (2 * count + 1) for _ in range(3))
+    place(arena, slots, room := Room(events, starts, ends))
     return dict(zip(sizes, slots[count:], strict=True)), room.total
 
 

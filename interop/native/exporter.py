@@ -37,11 +37,10 @@ def write_export(
     stem, processors = as_path(path), processors_for(target, cpu)
     if stem.suffix in SUFFIXES:
         raise ArgumentError(f"export adds the endings itself; give it {stem.with_suffix('')}")
+    if stem.is_dir():
+        raise ArgumentError(f"{stem} is a folder; add a name for the files, as in {stem / 'model'}")
     plan = _plan_of(program, fetch_list, train)
-    interface, paths = (
-        Interface.of(plan, stem.name),
-        [stem.with_name(stem.name + x) for x in SUFFIXES],
-    )
+    interface = Interface.of(plan, stem.name)
     if others := interface.dims[CLASSED_DIMS:]:
         warn_at_user_line(
             f"the export has one schedule for all sizes of {', '.join(others)}, so it agrees with "
@@ -53,6 +52,7 @@ def write_export(
     with suppress(OSError):  # Writing then says what is wrong.
         stem.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:  # No file is replaced unless all three are written.
+        paths = (stem.with_name(stem.name + x) for x in SUFFIXES)
         header, compiled, state = (stack.enter_context(replacing(x)) for x in paths)
         header.write_text(interface.header(processors))
         compiled.write_bytes(code)
@@ -62,13 +62,14 @@ def write_export(
 
 def _plan_of(program: Program, fetch_list: Sequence[Variable | str] | None, train: bool) -> Plan:
     step = program if train else program.clone(for_test=True)
-    default = (
-        (lambda: [x.loss for x in program.objectives]) if train else partial(predictions, program)
-    )
-    fetches = default() if fetch_list is None else as_fetch_list(fetch_list)
-    plan = Plan(step, list(map(step.var, fetches)))
+    if fetch_list is None:
+        fetch_list = [x.loss for x in program.objectives] if train else predictions(program)
+    plan = Plan(step, list(map(step.var, as_fetch_list(fetch_list))))
     if train and not plan.is_step:
-        raise ProgramError("the program trains nothing; call an optimizer's minimize on its loss")
+        raise ProgramError(
+            "the program trains nothing; call an optimizer's minimize on its loss, or export what "
+            "`opgraph train` saves"
+        )
     if not (plan.fetches or plan.updates):
         raise ArgumentError("the export would compute nothing; name a variable to fetch")
     return plan

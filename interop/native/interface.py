@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...executor.plan import Plan
-from ...framework import Variable
+from ...framework import Data, Variable
 from ...framework.errors import ArgumentError, ProgramError
 from ...framework.types.dims import Dim, symbols_of
 from .runtime.tables import Status
@@ -17,15 +17,16 @@ _TYPES = {"bool": "uint8_t", "float32": "float", "float64": "double"}
 _TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
 _RESERVED = frozenset(
     """alignas alignof and and_eq asm assert auto bitand bitor bool break case catch char class
-    compl complex concept const constexpr continue decltype default delete do double else enum errno
-    explicit export extern false float for friend goto I if inline int linux long model mutable
-    namespace new noexcept not not_eq NULL nullptr operator or or_eq private protected public
-    register requires restrict return short signed sizeof static stderr stdin stdout struct switch
-    template this throw true try typedef typeid typename typeof union unix unsigned using virtual
-    void volatile while xor xor_eq""".split()  # noqa: SIM905
+    co_await co_return co_yield compl complex concept const const_cast consteval constexpr constinit
+    continue decltype default delete do double dynamic_cast else enum errno explicit export extern
+    false float for friend goto if inline int linux long model mutable namespace new noexcept not
+    not_eq nullptr operator or or_eq private protected public register reinterpret_cast requires
+    restrict return short signed sizeof static static_assert static_cast stderr stdin stdout struct
+    switch template this thread_local throw true try typedef typeid typename typeof typeof_unqual
+    union unix unsigned using virtual void volatile while xor xor_eq""".split()  # noqa: SIM905
 )
 _MEANINGS = {
-    Status.BAD_ARGUMENT: "a pointer is NULL, or the number of threads is out of range",
+    Status.BAD_ARGUMENT: "a pointer is NULL or into the model, or threads is out of range",
     Status.BAD_SIZE: "the model cannot take these sizes",
     Status.BAD_VALUE: "it cannot take these values, such as an index that is out of range",
     Status.BAD_FILE: "a state file is missing, cut short or of another model, or cannot be written",
@@ -68,10 +69,10 @@ class Interface:
         return not symbols_of(x.shape) <= {*self.dims}
 
     def arguments(self) -> list[Argument]:
-        taken = set(_RESERVED)
+        taken = set[str](_RESERVED)
 
         def named(wanted: str) -> str:
-            name = re.sub("[^A-Za-z0-9]+", "_", wanted).strip("_")
+            name = re.sub("[^A-Za-z0-9]+", "_", wanted).strip("_").lower()  # unlike C's macros
             name = name if name[:1].isalpha() else f"x{name}"
             while name in taken or name.endswith("_t"):
                 name += "_"
@@ -79,15 +80,17 @@ class Interface:
             return name
 
         found = [Argument(f"int64_t {named(x)}", f"the size of the dim {x}") for x in self.dims]
-        found += [
-            Argument(f"const {_type(x)} *{named(x.name)}", f"in: {_told(x)}") for x in self.inputs
-        ]
+        for x in self.inputs:
+            optional = ", or NULL for its default" * (default_of(x) is not None)
+            found.append(
+                Argument(f"const {_type(x)} *{named(x.name)}", f"in: {_told(x)}{optional}")
+            )
         for x in self.fetches:
             name = named(x.name)
             if not self.is_late(x):
                 found.append(Argument(f"{_type(x)} *{name}", f"out: {_told(x)}"))
                 continue
-            lent = "It points into the model, and is valid until the next call"
+            lent = "It points into the model until the next call starts; copy it to feed it"
             found.append(Argument(f"const {_type(x)} **{name}", f"out: {_told(x)}. {lent}"))
             found.append(
                 Argument(f"int64_t *{named(f'{name}_shape')}", f"out: its sizes, int64[{x.ndim}]")
@@ -113,6 +116,13 @@ class Interface:
             does="Takes one step of training" if self.is_step else "Runs the model once",
             arguments=listed,
         )
+
+
+def default_of(x: Variable) -> bytes | None:
+    """An input's default, if that fits every run."""
+    if isinstance(x, Data) and x.default is not None and not symbols_of(x.shape):
+        return x.default.tobytes()
+    return None
 
 
 def _type(x: Variable) -> str:

@@ -114,7 +114,7 @@ def processors_for(target: str | None, cpu: str | None) -> list[Processor]:
 def _normal(triple: str) -> str:
     family, *rest = str(triple).split("-")
     found = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(family)
-    if found is None or "linux" not in rest:
+    if found is None or "linux" not in rest or rest[-1].endswith("32"):
         raise ArgumentError(
             f"cannot export for {triple!r}; the targets are x86_64-linux-gnu and aarch64-linux-gnu"
         )

@@ -27,7 +27,7 @@ from ...framework import State, Variable
 from ...framework.errors import ProgramError
 from ...framework.types.dims import Size, product, symbols_of
 from ...ops.tensor.checks import Check
-from .interface import Interface
+from .interface import Interface, default_of
 from .runtime import tables
 
 CLASSED_DIMS = 2  # Each multiplies the variants by six.
@@ -59,11 +59,9 @@ class Planner:
         dims = self._interface.dims
         sizes = [x for x in sizes_of_values(self._plan) if symbols_of([x]) <= {*dims}]
         has_small_runs = all(x <= SMALL for x in sizes if isinstance(x, int))
-        variants = [()] * (has_small_runs and bool(dims)) + list(self._classes())
+        variants = [(), *self._classes()] if dims and has_small_runs else self._classes()
         compiled = [self._compiled(replace(target, sizes=x)) for x in variants]
-        found = [
-            self._described(x, sizes if dims and not x.target.sizes else None) for x in compiled
-        ]
+        found = [self._described(x, sizes if dims and not x.target.sizes else ()) for x in compiled]
         if any(x.retries for x in compiled):
             retry = self._described(self._compiled(target.without_retries()))
             found = [
@@ -94,10 +92,10 @@ class Planner:
     def _compiled(self, target: Target) -> CompiledPlan:
         plan = CompiledPlan(self._plan.program, self._plan.fetches, target)
         calls = (x.op for x in all_steps(plan.loops.steps) if isinstance(x, HostCall))
-        if refused := {f"\n  {op.type}, built at {op.location}": 0 for op in calls if not op.binds}:
+        if refused := [f"\n  {op.type}, built at {op.location}" for op in calls if not op.binds]:
             raise ProgramError(
                 "these ops have only a kernel in Python, so C cannot run them; make your own an "
-                f"og.CompositeOp, or compute them outside the program:{''.join(refused)}"
+                f"og.CompositeOp, or compute them outside the program:{''.join(sorted({*refused}))}"
             )
         return plan
 
@@ -105,19 +103,15 @@ class Planner:
         loops, target = plan.loops, plan.target
         with compiling(target.sizes):
             emitted = emit_program(loops, target, lambda text: None)
-            setup = (
-                loops.setup
-                and emitted.setup
-                and Assembly(loops.setup, emitted.setup, target, False, self._link)
-            )
+            setup = None
+            if loops.setup and emitted.setup:
+                setup = Assembly(loops.setup, emitted.setup, target, False, self._link)
             return Assembly(loops, emitted, target, plan.is_step, self._link), setup
 
-    def _described(self, plan: CompiledPlan, small: Sequence[Size] | None = None) -> tables.Plan:
+    def _described(self, plan: CompiledPlan, small: Sequence[Size] = ()) -> tables.Plan:
         (assembly, setup), interface = self._assembled(plan), self._interface
-        ports, small_slots = (
-            list(self._ports(plan, assembly)),
-            small and list(map(assembly.slot, small)),
-        )
+        ports = list(self._ports(plan, assembly))
+        small_slots = list(map(assembly.slot, small))
         fetched = zip(plan.fetches, plan.loops.outputs, strict=True)
         sections = Sections(
             assembly, plan.conditions, [x for y, x in fetched if interface.is_late(y)]
@@ -156,10 +150,12 @@ class Planner:
     def _ports(self, plan: CompiledPlan, assembly: Assembly) -> Iterator[tables.Port]:
         at = len(self._interface.dims)
         held: list[tuple[Variable, Buffer]] = [(x, plan.buffers[x]) for x in self._interface.inputs]
-        for x, buffer in (*held, *zip(plan.fetches, plan.loops.outputs, strict=True)):
+        defaults = [*map(default_of, self._interface.inputs), *[None] * len(plan.fetches)]
+        held += zip(plan.fetches, plan.loops.outputs, strict=True)
+        for (x, buffer), default in zip(held, defaults, strict=True):
             shape = list(map(assembly.slot, x.shape)) if self._interface.is_late(x) else None
             count = assembly.slot(product(x.shape))
-            yield tables.Port(repr(x).encode(), at, assembly.slot(buffer), count, shape)
+            yield tables.Port(repr(x).encode(), at, assembly.slot(buffer), count, shape, default)
             at += 2 if shape else 1
 
     def _binding(self, assembly: Assembly, sections: Sections, at: int) -> tables.Binding | None:
@@ -168,9 +164,8 @@ class Planner:
         name, late = step.op.binds, self._numbers.late
         block = tables.FIRST_LATE_BLOCK + late.setdefault(name, len(late))
         section, ((size, _),) = sections.by_bound[sections.bound_at[at]], step.inputs
-        return tables.Binding(
-            assembly.slot(size), sections.dim(name), section, block, name.encode()
-        )
+        origin = format_origins((step.op,)).encode()
+        return tables.Binding(assembly.slot(size), sections.dim(name), section, block, origin)
 
     def _prepared(
         self, loops: LoopProgram, assembly: Assembly, setup: Assembly
@@ -183,14 +178,14 @@ class Planner:
 
 def _failure(step: Entry) -> bytes | None:
     """Kernels only raise a flag, so this names all that the kernel checks."""
-    ops = [op for op in getattr(step, "origins", ()) if op.can_fail]
+    ops = tuple(op for op in getattr(step, "origins", ()) if op.can_fail)
     if not ops:
         return b"a value is one that the model cannot take" if hasattr(step, "origins") else None
-    told = (
-        op.message_for("given") if isinstance(op, Check) else "an index is out of range"
-        for op in ops
-    )
-    return f"{', or '.join(dict.fromkeys(told))}, in {format_origins(ops)}".encode()
+    told: dict[object, str] = {}  # for each of the user's ops, whose own check says the most
+    for op in sorted(ops, key=lambda op: not isinstance(op, Check)):
+        words = op.message_for("given") if isinstance(op, Check) else "an index is out of range"
+        told.setdefault(op.part_of or op, words)
+    return f"{', or '.join(dict.fromkeys(told.values()))}, in {format_origins(ops)}".encode()
 
 
 def _broken(condition: Condition) -> bytes:

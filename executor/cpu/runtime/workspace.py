@@ -71,8 +71,9 @@ class Workspace(Execution):
 
     def _work_out(self, given: Mapping[str, int]) -> int:
         assembly, slots = self.assembly, self.assembly.slots
-        for name in slots.keys() & given.keys():
-            self.slots[slots[name]] = given[name]
+        for name, size in given.items():
+            if name in slots:
+                self.slots[slots[name]] = size
         section, room = assembly.section_addresses[(*self.bound,)], self._room.ctypes.data
         if (verdict := assembly.runtime.work_out(section, self.address, room, self.threads)) >= 0:
             check_requirements([assembly.sections.conditions[verdict].op], self.sizes)

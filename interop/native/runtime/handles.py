@@ -12,7 +12,7 @@ from .memory import release, reserve
 from .messages import fail
 from .state_file import read_state, write_state
 from .system import MESSAGE_BYTES, thread_message
-from .tables import KEY, POOL, STATE, Export, Machine, Model, Status
+from .tables import KEY, POOL, SPARE_BYTES, STATE, Export, Machine, Model, Status
 
 MOST_THREADS = 1024  # So many bits are in the C library's set of cores.
 _MODEL_WORDS, _ROOM_WORDS = len(fields(Model)), len(fields(Room))
@@ -41,7 +41,7 @@ def _no_argument(model: Model) -> int:
 def _new_model(export: Export) -> Model | None:
     """One piece of memory holds it and its lists."""
     events, blocks, dims = 2 * export.most_buffers + 1, export.blocks, len(export.dims)
-    fixed = _MODEL_WORDS + _ROOM_WORDS + MESSAGE_BYTES // 8 + KEY + 1
+    fixed = _MODEL_WORDS + _ROOM_WORDS + (MESSAGE_BYTES + SPARE_BYTES) // 8 + KEY + 1
     words = system.calloc(
         fixed + 3 * events + 2 * blocks + dims + export.prepared + export.most_slots, 8
     )
@@ -51,14 +51,14 @@ def _new_model(export: Export) -> Model | None:
     model.export = export
     model.room, words = cast(Room, words), words[_ROOM_WORDS:]
     model.error, words = cast(bytearray, words), words[MESSAGE_BYTES // 8 :]
+    model.spare, words = cast(bytearray, words), words[SPARE_BYTES // 8 :]
     model.counters, words = words, words[KEY + 1 :]
-    model.room.events, model.room.starts, model.room.ends = (
-        words,
-        words[events:],
-        words[2 * events :],
-    )
-    model.blocks, words = words[3 * events :], words[3 * events + blocks :]
-    model.capacities, model.dims, words = words, words[blocks:], words[blocks + dims :]
+    model.room.events, words = words, words[events:]
+    model.room.starts, words = words, words[events:]
+    model.room.ends, words = words, words[events:]
+    model.blocks, words = words, words[blocks:]
+    model.capacities, words = words, words[blocks:]
+    model.dims, words = words, words[dims:]
     model.prepared, model.slots = words, words[export.prepared :]
     return model
 
@@ -68,7 +68,7 @@ def _start(model: Model, path: bytes, threads: int) -> int:
         return fail(model, Status.BAD_ARGUMENT, b"threads must be from 0 to 1024", b"", b"")
     if not (machine := _this_machine(model.export)):
         return fail(model, Status.BAD_CPU, model.export.lacking, b"", b"")
-    model.machine, model.threads = machine, threads or _usable_cores(model.error)
+    model.machine, model.threads = machine, threads or _usable_cores(model.spare)
     if status := reserve(model, STATE, model.export.state_bytes) or read_state(model, path):
         return status
     if status := reserve(model, POOL, 8 * pool_words(model.threads)):
@@ -98,12 +98,10 @@ def _is_here(machine: Machine) -> bool:
 
 
 def _usable_cores(room: bytearray) -> int:
-    """`room` is all zeros, and stays so."""
     system.sched_getaffinity(0, MOST_THREADS // 8, room)
     count = 0
     for core in range(MOST_THREADS):
         count += room[core // 8] >> core % 8 & 1
-    system.memset(room, 0, MOST_THREADS // 8)
     return max(count, 1)
 
 

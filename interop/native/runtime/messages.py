@@ -16,7 +16,7 @@ def say_number(model: Model, number: int) -> None:
     if number < 0:
         say(model, b"-")
     if (length := strlen(model.error)) + DIGITS < MESSAGE_BYTES:
-        write_number(model.error[length:], abs(number), 1)
+        write_number(model.error[length:], number, 1)
 
 
 def fail(model: Model, status: int, first: bytes, second: bytes, third: bytes) -> int:
@@ -28,9 +28,12 @@ def fail(model: Model, status: int, first: bytes, second: bytes, third: bytes) -
 
 
 def write_number(text: bytearray, number: int, least_digits: int) -> None:
-    count, rest = 0, number
-    while rest > 0 or count < least_digits:
-        count, rest = count + 1, rest // 10
+    """Without its sign. It counts below zero, where there is one number more."""
+    count, number = 0, min(number, -number)
+    rest = number
+    while rest < 0 or count < least_digits:
+        count, rest = count + 1, (rest + 9) // 10
     text[count] = 0
     for at in range(count):
-        text[count - 1 - at], number = ZERO + number % 10, number // 10
+        rest = (number + 9) // 10
+        text[count - 1 - at], number = ZERO + 10 * rest - number, rest

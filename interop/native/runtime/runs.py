@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import cast
 
-from ....executor.arena import aligned
+from ....executor.arena import LIMIT, aligned
 from ....executor.cpu.runtime.driver import NEEDED_SCRATCH, REACHED, SCRATCH, SCRATCH_STRIDE, drive
 from ....executor.cpu.runtime.sizing import FITS, Section, relocate, times, work_out
 from ....executor.execution import FAILURE
@@ -26,6 +26,7 @@ from .tables import (
     Code,
     Model,
     Plan,
+    Port,
     Status,
 )
 
@@ -99,6 +100,8 @@ def _placed(model: Model, plan: Plan, section: Section, block: int) -> int:
         return _bad_size(
             model, plan.conditions[verdict] if verdict >= 0 else b"a size is too large"
         )
+    if model.room.total > LIMIT - 2 * ALIGNMENT:
+        return _bad_size(model, b"a size is too large")
     scratch = times(slots[NEEDED_SCRATCH], model.threads)
     if status := reserve(model, block, model.room.total) or reserve(model, SCRATCH_SPACE, scratch):
         return status
@@ -116,7 +119,7 @@ def _set_up(model: Model, plan: Plan, setup: Code) -> int:
     if first < 0:
         return Status.OK
     _fill(model, setup, None)
-    block = model.export.blocks - model.export.prepared + first
+    block = model.export.blocks - model.export.prepared + first  # Each number has one to spare.
     if status := reserve(model, block, size) or _placed(model, plan, setup.first, ARENA):
         return status
     address = model.blocks[block]
@@ -139,10 +142,8 @@ def _lay_out(model: Model, plan: Plan) -> int:
         return status
     for x in plan.prepared:
         model.slots[x.slot] = model.prepared[x.number]
-    model.slots[plan.key], model.slots[plan.step] = (
-        cast(int, model.counters[KEY:]),
-        cast(int, model.counters[STEP:]),
-    )
+    model.slots[plan.key] = cast(int, model.counters[KEY:])
+    model.slots[plan.step] = cast(int, model.counters[STEP:])
     model.laid_out = plan
     return Status.OK
 
@@ -159,20 +160,17 @@ def _mixed(key: int, value: int) -> int:
 
 
 def _run_plan(model: Model, plan: Plan, arguments: list[int]) -> int:
+    for port in plan.ports:
+        if _is_lent(model, arguments[port.argument]):
+            return _bad_argument(model, port, b" points into the model; copy it first")
     if model.laid_out is not plan and (status := _lay_out(model, plan)):
         return status
     slots, counters = model.slots, model.counters
     for port in plan.ports:
-        given = arguments[port.argument]
-        if not (
-            given and arguments[port.argument + 1] if port.shape else given or not slots[port.count]
-        ):
-            return fail(model, Status.BAD_ARGUMENT, b"the argument for ", port.name, b" is NULL")
-        if not port.shape:
-            slots[port.slot] = given
-    counters[KEY] = _mixed(
-        _mixed(0, model.export.seed), counters[STEP if model.export.is_step else RUNS]
-    )
+        if status := _attach(model, port, arguments[port.argument :]):
+            return status
+    count = counters[STEP if model.export.is_step else RUNS]
+    counters[KEY] = _mixed(_mixed(0, model.export.seed), count)
     if status := _take_steps(model, plan):
         _undo(model, plan)
         return status
@@ -182,6 +180,28 @@ def _run_plan(model: Model, plan: Plan, arguments: list[int]) -> int:
             for axis in range(len(port.shape)):
                 cast(list[int], arguments[port.argument + 1])[axis] = slots[port.shape[axis]]
     return Status.OK
+
+
+def _is_lent(model: Model, address: int) -> bool:
+    """Whether it lies in memory that a run writes, as the last run's late fetches do."""
+    for block in range(ARENA, model.export.blocks - model.export.prepared):
+        start = model.blocks[block]
+        if start and address >= start and address < start + model.capacities[block]:
+            return True
+    return False
+
+
+def _attach(model: Model, port: Port, words: list[int]) -> int:
+    if port.shape:
+        is_given = words[0] and words[1]
+    else:
+        model.slots[port.slot] = words[0] or cast(int, port.default)
+        is_given = model.slots[port.slot] or not model.slots[port.count]
+    return Status.OK if is_given else _bad_argument(model, port, b" is NULL")
+
+
+def _bad_argument(model: Model, port: Port, fault: bytes) -> int:
+    return fail(model, Status.BAD_ARGUMENT, b"the argument for ", port.name, fault)
 
 
 def _advance(model: Model, code: Code, at: int) -> int:
@@ -207,9 +227,7 @@ def _take_steps(model: Model, plan: Plan) -> int:
 def _bind(model: Model, plan: Plan, binding: Binding) -> int:
     size = cast(list[int], model.slots[binding.source])[0]
     if size < 0:
-        return fail(
-            model, Status.BAD_VALUE, b"the dim ", binding.name, b" cannot have a negative size"
-        )
+        return fail(model, Status.BAD_VALUE, b"a size is negative, in ", binding.origin, b"")
     model.slots[binding.dim] = size
     return _placed(model, plan, binding.section, binding.block)
 

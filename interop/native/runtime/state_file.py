@@ -12,7 +12,20 @@ from ....framework.io.archive import STEP_KEY
 from . import system
 from .memory import release, reserve
 from .messages import DIGITS, fail, say, write_number
-from .system import SEEK_END, SEEK_SET, fread, fseek, fwrite, last_error, strlen, strstr, strtoll
+from .system import (
+    AT_FDCWD,
+    MODE_AT,
+    SEEK_END,
+    SEEK_SET,
+    STATX_MODE,
+    fread,
+    fseek,
+    fwrite,
+    last_error,
+    strlen,
+    strstr,
+    strtoll,
+)
 from .tables import ARENA, STATE, STEP, Model, Status, Tensor
 
 HEADER_START = b'{"__metadata__":{"' + STEP_KEY.encode() + b'":"'  # The step follows, in DIGITS.
@@ -37,11 +50,10 @@ def _bad_file(model: Model, deed: bytes, path: bytes, reason: bytes) -> int:
 
 
 def _read_file(model: Model, path: bytes, file: int) -> int:
-    counters = model.counters
-    is_read = fread(counters, 8, 1, file)
+    is_read = fread(model.spare, 8, 1, file)
     if system.ferror(file) or fseek(file, 0, SEEK_END):
         return _bad_file(model, b"cannot read ", path, last_error())
-    length, size = counters[0], system.ftell(file)
+    length, size = cast(list[int], model.spare)[0], system.ftell(file)
     if not is_read or length < 2 or length > size - 8:
         return _bad_file(model, b"cannot read ", path, b"it is cut short, or no safetensors file")
     if status := reserve(model, ARENA, length + 1):
@@ -50,7 +62,8 @@ def _read_file(model: Model, path: bytes, file: int) -> int:
     if fseek(file, 8, SEEK_SET) or not fread(header, length, 1, file) or header[0] != _BRACE:
         return _bad_file(model, b"cannot read ", path, b"it is no safetensors file")
     _drop_spaces(header, length)
-    counters[STEP] = max(_number_after(header, _STEP), _number_after(header, _STEP_OF_OPG), 0)
+    step = max(_number_after(header, _STEP), _number_after(header, _STEP_OF_OPG))
+    model.counters[STEP] = max(step, 0)
     for tensor in model.export.tensors:
         if (start := _start_of(tensor, header)) < 0:
             _bad_file(model, b"cannot read ", path, b"it is of another model, since it lacks ")
@@ -85,7 +98,10 @@ def _number_after(text: bytearray, label: bytes) -> int:
 
 def _start_of(tensor: Tensor, header: bytearray) -> int:
     """Where its bytes start after the header, or -1 if that has no such tensor."""
-    if not (key := strstr(header, tensor.key)):
+    key = strstr(header, tensor.key)
+    while key and key[-1] == _BACKSLASH:  # That quote is a part of a longer name.
+        key = strstr(key[1:], tensor.key)
+    if not key:
         return -1
     entry = key[strlen(tensor.key) :]
     if not (end := strstr(entry, b"}")):
@@ -100,35 +116,46 @@ def _start_of(tensor: Tensor, header: bytearray) -> int:
 
 
 def write_state(model: Model, path: bytes) -> int:
-    """It goes to a file beside `path`, which takes that name once all of it is on the disk."""
-    length = strlen(path)
-    if not (memory := system.calloc(length + 3 * DIGITS, 1)):
-        return fail(model, Status.NO_MEMORY, b"there is no memory to write ", path, b"")
-    temporary, status = cast(bytearray, memory), Status.OK
-    system.memcpy(temporary, path, length)
-    write_number(temporary[length:], system.getpid(), 1)
-    write_number(temporary[strlen(temporary) :], cast(int, model), 1)
-    system.strncat(temporary, b".tmp", 4)
-    if not (file := system.fopen(temporary, b"wbx")):
-        status = _bad_file(model, b"cannot write ", path, last_error())
+    """As in `framework.io.atomic`, a link stays a link, and a file keeps its mode."""
+    real = system.realpath(path, None)
+    target = real or path
+    if temporary := cast(bytearray, system.calloc(strlen(target) + 3 * DIGITS, 1)):
+        system.memcpy(temporary, target, strlen(target))
+        write_number(temporary[strlen(temporary) :], system.getpid(), 1)
+        write_number(temporary[strlen(temporary) :], cast(int, model), 1)
+        system.strncat(temporary, b".tmp", 4)
+        status = _replace(model, path, target, temporary)
     else:
-        is_written = _write_file(model, file)
-        if system.fclose(file) or not is_written or system.rename(temporary, path):
-            status = _bad_file(model, b"cannot write ", path, last_error())
-            system.remove(temporary)
+        status = fail(model, Status.NO_MEMORY, b"there is no memory to write ", path, b"")
     system.free(temporary)
+    system.free(real)
     return status
 
 
+def _replace(model: Model, path: bytes, target: bytes, temporary: bytearray) -> int:
+    system.remove(temporary)  # A power cut may have left it.
+    if not (file := system.fopen(temporary, b"wbx")):
+        return _bad_file(model, b"cannot write ", path, last_error())
+    if not system.statx(AT_FDCWD, target, 0, STATX_MODE, model.spare):
+        system.fchmod(system.fileno(file), model.spare[MODE_AT] | model.spare[MODE_AT + 1] << 8)
+    is_written = _write_file(model, file)
+    if system.fclose(file) or not is_written or system.rename(temporary, target):
+        status = _bad_file(model, b"cannot write ", path, last_error())
+        system.remove(temporary)
+        return status
+    if folder := system.fopen(system.dirname(temporary), b"rb"):
+        system.fsync(system.fileno(folder))
+        system.fclose(folder)
+    return Status.OK
+
+
 def _write_file(model: Model, file: int) -> bool:
-    """The handle's message, which is empty, lends its room to two numbers."""
-    export, room = model.export, model.error
+    export, room = model.export, model.spare
     cast(list[int], room)[0] = strlen(HEADER_START) + DIGITS + strlen(export.header)
     fwrite(room, 8, 1, file)
     fwrite(HEADER_START, strlen(HEADER_START), 1, file)
     write_number(room, model.counters[STEP], DIGITS)
     fwrite(room, DIGITS, 1, file)
-    room[0] = 0
     fwrite(export.header, strlen(export.header), 1, file)
     for tensor in export.tensors:
         fwrite(model.blocks[STATE] + tensor.offset, 1, tensor.size, file)

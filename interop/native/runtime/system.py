@@ -8,6 +8,7 @@ from ....executor.cpu.codegen.tables.translation import CInt, external
 MESSAGE_BYTES = 1024
 CONTROL_REGISTER = -1  # in place of a leaf: which registers the system saves
 HUGE_PAGES, SEEK_SET, SEEK_END = 14, 0, 2  # MADV_HUGEPAGE, and where `fseek` counts from
+AT_FDCWD, STATX_MODE, MODE_AT = -100, 2, 28  # for `statx`; the last is a place in its result
 
 
 @external
@@ -104,6 +105,22 @@ def rename(old: bytearray, new: bytes) -> CInt: ...
 
 @external
 def remove(path: bytearray) -> CInt: ...
+
+
+@external
+def realpath(path: bytes, result: None) -> bytes | None: ...
+
+
+@external
+def dirname(path: bytearray) -> bytes: ...
+
+
+@external
+def statx(folder: int, path: bytes, flags: int, wanted: int, result: bytearray) -> CInt: ...
+
+
+@external
+def fchmod(descriptor: int, mode: int) -> CInt: ...
 
 
 @external

@@ -36,6 +36,7 @@ class Port:
     slot: int  # for its address
     count: int  # the slot that has its number of elements
     shape: list[int] | None  # the slots of its sizes, if only the run finds those out
+    default: bytes | None  # what NULL stands for
 
 
 @dataclass
@@ -46,7 +47,7 @@ class Binding:
     dim: int  # the slot that gets it
     section: Section
     block: int  # for the buffers that it sizes
-    name: bytes
+    origin: bytes  # the user's op and line
 
 
 @dataclass
@@ -124,6 +125,7 @@ class Export:
 # A handle's blocks of memory. Those for late dims follow, and last those for prepared weights.
 POOL, STATE, ARENA, SCRATCH_SPACE, FIRST_LATE_BLOCK = range(5)
 STEP, RUNS, KEY = range(3)  # its counters
+SPARE_BYTES = 256
 
 
 @dataclass
@@ -133,6 +135,7 @@ class Model:
     export: Export
     machine: Machine
     error: bytearray
+    spare: bytearray  # SPARE_BYTES, for a call to work in
     threads: int
     counters: list[int]
     blocks: list[int]  # the address of each, or 0

@@ -95,7 +95,8 @@ def test_a_refused_call_leaves_the_state(training, tmp_path):
         bad = feed | {"y": feed["y"] + 2}
         refusal(Status.BAD_VALUE, "not one of the 5 classes.* at test_export.py", model.run, bad)
         refusal(Status.BAD_SIZE, "batch_norm.*; got batch = 1", model.run, rows(1))
-        refusal(Status.BAD_SIZE, "negative; got batch = -4", model.call, -4, x, y, out)
+        refusal(Status.BAD_SIZE, "negative; got batch = -40", model.call, -40, x, y, out)
+        refusal(Status.BAD_SIZE, f"batch = {-(2**63)}", model.call, -(2**63), x, y, out)
         refusal(Status.BAD_SIZE, "too large", model.call, 2**62, x, y, out)
         refusal(Status.NO_MEMORY, "no memory for [0-9]+ more bytes", model.call, 2**46, x, y, out)
         refusal(Status.BAD_ARGUMENT, r"y int64\[batch\] is NULL", model.call, 4, x, 0, out)
@@ -138,6 +139,33 @@ def test_a_header_may_be_spelt_in_any_way(predicting, tmp_path):
     (tmp_path / "state").write_bytes(len(text).to_bytes(8, "little") + text + content[end:])
     with predicting.open() as plain, predicting.open(tmp_path / "state") as spelt:
         assert_same_bits(*(x.run({"x": normal(2, 20)}) for x in (plain, spelt)))
+
+
+def test_a_name_may_end_in_another_and_an_input_may_have_a_default(program, tmp_path):
+    first, second = (og.create_global_var([2], x, name=k) for k, x in (('a"w', 1.0), ("w", 5.0)))
+    (first + og.data("times", [], default=2.0) * second).named("y")
+    y = np.zeros(2, "float32")
+    with Exported(program, tmp_path / "names").open() as model:
+        model.call(0, y.ctypes.data)
+        assert [y.tolist(), model.run({"times": 3})[0].tolist()] == [[11, 11], [16, 16]]
+
+
+def test_a_save_keeps_a_link_and_the_file_s_mode(predicting, tmp_path):
+    (real := tmp_path / "real").touch(0o600)
+    (link := tmp_path / "link").symlink_to(real)
+    with predicting.open() as model:
+        model.save(link)
+    assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600 and load_file(real)
+
+
+def test_what_the_model_has_lent_cannot_be_fed_to_it(program, tmp_path):
+    x = og.data("x", [2])
+    og.masked_select(x * 2, x > 0).named("y")
+    values, lent = np.ones(2, "float32"), np.zeros(2, "int64")
+    results = lent.ctypes.data, lent[1:].ctypes.data
+    with Exported(program, tmp_path / "late").open() as model:
+        model.call(values.ctypes.data, *results)
+        refusal(Status.BAD_ARGUMENT, "x .* points into", model.call, int(lent[0]), *results)
 
 
 def test_threads_may_each_have_a_handle(training):
@@ -197,7 +225,7 @@ def test_values_that_a_tuned_kernel_refuses_are_computed_by_a_plain_one(program,
 
 
 def test_two_models_link_into_one_c_or_cpp_program(predicting, training, program, folder):
-    (-og.data("class", ["int */ n"])).named("model")
+    (-og.data("class", ["int */ n"])).named("INT8_MAX")
     og.export(program, folder / "odd-name", cpu="native")
     (folder / "app.c").write_text(
         """#include "predict.h"
@@ -229,6 +257,8 @@ def test_two_models_link_into_one_c_or_cpp_program(predicting, training, program
         ({"fetch_list": []}, "compute nothing"),
         ({"fetch_list": ["inverse"]}, r"linalg_\w+, built at test_export.py:\d+"),
         ({"path": "model.o"}, "adds the endings itself"),
+        ({"path": "."}, "is a folder; add a name"),
+        ({"target": "x86_64-linux-gnux32"}, "the targets are"),
         ({"path": "3d"}, "start it with a letter"),
         ({"path": "/dev/null/model", "fetch_list": ["x"]}, "there is no folder"),
     ],

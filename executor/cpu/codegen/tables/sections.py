@@ -46,7 +46,8 @@ class Sections:
         late = {item: assembly.late_sources(symbols) for item, symbols in items}
         self.derived = {k: x for k, x in self.derived.items() if not assembly.late_sources([k])}
         self.buffers: dict[tuple[str, ...], list[Buffer]] = {}  # by the late dims that are bound
-        self.by_bound = {(): self._section((), [x for x, names in late.items() if not names])}
+        self.by_bound: dict[tuple[str, ...], Section] = {}
+        self.by_bound[()] = self._section((), [x for x, names in late.items() if not names])
         self.bound_at: dict[int, tuple[str, ...]] = {}  # after each step that binds one
         by_dim, bound, first = assembly.by_late_dim(late.items()), (), self._known
         for at, step in enumerate(assembly.steps):
