@@ -13,7 +13,7 @@ from opgraph.compiler.schedule import buffering
 from opgraph.executor import schedule
 from opgraph.executor.cpu.codegen import arithmetic, sweeps
 from opgraph.executor.cpu.codegen.functions import exponential
-from opgraph.executor.cpu.codegen.products import contraction
+from opgraph.executor.cpu.runtime.workspace import Workspace
 from opgraph.framework.registry import op_class
 
 MOST_PROGRAMS = 1000
@@ -74,13 +74,15 @@ def the_setup_goes_stale(patch):
 
 
 def threads_lose_the_last_chunk_of_a_product(patch):
-    numbers = contraction.Tiling.numbers
+    lay_out = Workspace.lay_out
 
-    def short(self, sizes, threads):
-        found = numbers(self, sizes, threads)
-        return found | {"chunks": found["chunks"] - (threads > 1 and found["chunks"] > 1)}
+    def short(self, sizes):
+        total = lay_out(self, sizes)
+        for tiles in self.assembly.sections.by_bound[()].tilings:
+            self.slots[tiles.chunks] -= self.threads > 1 and self.slots[tiles.chunks] > 1
+        return total
 
-    patch(contraction.Tiling, "numbers", short)
+    patch(Workspace, "lay_out", short)
     return OTHER_BITS
 
 

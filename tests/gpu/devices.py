@@ -13,14 +13,14 @@ from opgraph.executor.cuda import target
 from opgraph.executor.cuda.codegen.assembler import Assembly
 from opgraph.executor.cuda.runtime import driver
 from opgraph.executor.cuda.runtime.nvrtc import resources
-from opgraph.ops.linalg import lapack
+from opgraph.ops.linalg import functions, lapack, solving
 
 from .emulator import Emulator, like_cupyx
 
 REAL = bool(os.environ.get("OPGRAPH_TEST_GPU"))
 emulated_only = pytest.mark.skipif(REAL, reason="it looks inside the emulator")
 if not REAL:
-    lapack.load_cupyx = functools.cache(like_cupyx)
+    lapack.load_cupyx = solving.load_cupyx = functions.load_cupyx = functools.cache(like_cupyx)
 
 
 def drivers():

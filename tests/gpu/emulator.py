@@ -16,6 +16,7 @@ import tempfile
 import threading
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
@@ -191,11 +192,14 @@ class LikeCupy:
     def __getattr__(self, name):
         inner = LikeCupy(*self._path, name)
         inner._in("cupy")
-        return found if isinstance(found := inner._in("numpy"), type) else inner
+        return found if isinstance(found := inner._in("numpy"), type | float) else inner
 
     def __call__(self, *arguments, **options):
         if hasattr(real := self._in("cupy"), "nin"):  # a ufunc
             assert len(arguments) == real.nin and options.keys() <= {"dtype", "out", "casting"}
+        elif inspect.isbuiltin(real):  # Cython puts the signature at the head of the docstring.
+            names = re.findall(r"(\w+)(?:=[^,)]*)?[,)]", real.__doc__.splitlines()[0])
+            assert len(arguments) <= len(names) and options.keys() <= set(names)
         else:
             inspect.signature(real).bind(*arguments, **options)
         return self._in("numpy")(*arguments, **options)
@@ -203,8 +207,11 @@ class LikeCupy:
 
 def like_cupyx():
     """SciPy, behind the signatures of the functions that the real `cupyx` has."""
-    import cupyx.scipy.linalg
+    import cupy.cuda
     import scipy.linalg
+
+    with mock.patch.dict(vars(cupy.cuda), cublas=None):  # which need not be installed
+        import cupyx.scipy.linalg
 
     def solve_triangular(a, b, trans, lower, unit_diagonal):
         def solve(a, b):

@@ -7,7 +7,6 @@ import opgraph as og
 from opgraph.compiler.ir.loops import Contraction, Kind, RowKernel, all_steps
 from opgraph.executor.cpu.codegen.assembler import emit_kernel
 from opgraph.executor.cpu.host import host_target
-from opgraph.executor.cpu.runtime.workspace import lay_out
 
 
 def temporaries(plan):
@@ -102,7 +101,7 @@ def test_the_arena_reuses_memory(fed, compile_plan):
     x, w = fed(512, 64), fed(64, 64)
     for _ in range(12):
         x = og.relu(x @ w)
-    assert lay_out(compile_plan(x).assembly, {}, 1).arena_bytes <= 3 * 512 * 64 * 4
+    assert compile_plan(x).arena_bytes({}) <= 3 * 512 * 64 * 4
 
 
 CHAINS = {
