@@ -9,7 +9,7 @@ PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
 
-.PHONY: help demo demo-c test fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks bench-c proto clean
+.PHONY: help demo demo-c test fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks bench-data bench-c proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -102,6 +102,9 @@ bench-ranks: $(VENV)/.has-bench  ## Time two ranks against one, beside PyTorch, 
 	$(RUN) benchmarks/ranks/meshes.py
 	$(RUN) benchmarks/ranks/memory.py
 	$(RUN) benchmarks/ranks/estimate.py
+
+bench-data: $(VENV)/.has-data  ## Time a training step on JPEG files, against one on arrays
+	$(RUN) benchmarks/data/loading.py
 
 bench-c: $(VENV)/.has-models build/onnxruntime/.ready  ## Time exported models in C, beside onnxruntime's library
 	$(RUN) benchmarks/native/run.py build/onnxruntime

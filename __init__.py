@@ -50,6 +50,7 @@ from .interop.torch import from_torch, to_state_dict
 from .nn import distributed, initializer
 from .nn.optim import optimizers as optimizer
 from .nn.training.callbacks import Callback, Checkpoint, EarlyStopping
+from .nn.training.metrics import Metric
 from .nn.training.monitor import GradientMonitor, GradientWarning
 from .nn.training.trainer import Trainer
 from .ops import *

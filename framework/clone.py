@@ -24,14 +24,15 @@ if TYPE_CHECKING:
 
 
 @without_collector()
-def clone_program(program: Program, for_test: bool) -> Program:
+def clone_program(program: Program, for_test: bool, rule: Rule[Variable] | None = None) -> Program:
+    """A `rule` is for a copy that is not in test mode."""
     clone, values = empty_clone(program)
     source, target = program.global_block(), clone.global_block()
     if for_test:
         with building_with(block=target):
             _copy_for_test(source, values)
     else:
-        rewrite_ops(target, source.ops, values)
+        rewrite_ops(target, source.ops, values, rule)
         target.requests = [_moved(request, values) for request in source.requests]
         copy_objectives(program, clone, values)
     join_family(program, clone)
@@ -110,7 +111,7 @@ def empty_clone(program: Program) -> tuple[Program, Values]:
     clone = type(program)(program.seed, program.default_dtype)
     source, target = program.global_block(), clone.global_block()
     clone.scope, clone.family, target.counters = program.scope, program.family, source.counters
-    target.ids = replace(source.ids)
+    clone.feeding, target.ids = program.feeding, replace(source.ids)
     values: Values = {}
     for x in source.vars.values():
         if x.op is None:

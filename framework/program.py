@@ -25,6 +25,7 @@ from .hints import habits
 from .hints.calls import checked, checks_calls
 from .hints.public import shows
 from .io.dot import render, to_dot
+from .io.feeding import Feeding
 from .registry import registered_ops
 from .runtime.scope import Scope
 from .types.dtypes import DType, DTypeLike, as_dtype, is_float
@@ -63,6 +64,7 @@ class Program:
             raise DTypeError(f"default_dtype must be a float, not {self._default_dtype}")
         self.scope = Scope()
         self.objectives: list[Objective] = []
+        self.feeding = Feeding()
         self.family: weakref.WeakSet[Program] = weakref.WeakSet([self])  # itself and its clones
         self.runs = 0  # the counter of random draws, if the program has no updates
         self.plans: dict[Any, Any] = {}  # executors keep these here, to be freed with the program

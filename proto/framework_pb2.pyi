@@ -31,6 +31,7 @@ class ProgramDesc(google.protobuf.message.Message):
     EXPRESSIONS_FIELD_NUMBER: builtins.int
     OBJECTIVES_FIELD_NUMBER: builtins.int
     DEFAULT_DTYPE_FIELD_NUMBER: builtins.int
+    FEEDING_FIELD_NUMBER: builtins.int
     FORMAT_VERSION_FIELD_NUMBER: builtins.int
     seed: builtins.int
     op_ids_taken: builtins.int
@@ -44,6 +45,8 @@ class ProgramDesc(google.protobuf.message.Message):
     def objectives(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ObjectiveDesc]: ...
     default_dtype: builtins.str
     """float32 if it is empty"""
+    @property
+    def feeding(self) -> global___FeedingDesc: ...
     format_version: builtins.int
     """The highest number is written last, so a message that was cut short has no version."""
     def __init__(
@@ -55,9 +58,11 @@ class ProgramDesc(google.protobuf.message.Message):
         expressions: collections.abc.Iterable[global___ExpressionDesc] | None = ...,
         objectives: collections.abc.Iterable[global___ObjectiveDesc] | None = ...,
         default_dtype: builtins.str = ...,
+        feeding: global___FeedingDesc | None = ...,
         format_version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing_extensions.Literal["blocks", b"blocks", "default_dtype", b"default_dtype", "expressions", b"expressions", "format_version", b"format_version", "objectives", b"objectives", "op_ids_taken", b"op_ids_taken", "seed", b"seed"]) -> None: ...
+    def HasField(self, field_name: typing_extensions.Literal["feeding", b"feeding"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing_extensions.Literal["blocks", b"blocks", "default_dtype", b"default_dtype", "expressions", b"expressions", "feeding", b"feeding", "format_version", b"format_version", "objectives", b"objectives", "op_ids_taken", b"op_ids_taken", "seed", b"seed"]) -> None: ...
 
 global___ProgramDesc = ProgramDesc
 
@@ -527,3 +532,95 @@ class ObjectiveDesc(google.protobuf.message.Message):
     def ClearField(self, field_name: typing_extensions.Literal["gradients", b"gradients", "loss", b"loss", "parameters", b"parameters"]) -> None: ...
 
 global___ObjectiveDesc = ObjectiveDesc
+
+class FeedingDesc(google.protobuf.message.Message):
+    """How `opgraph train` made feeds of its data. framework/io/feeding.py explains each field."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class Column(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        POSITION_FIELD_NUMBER: builtins.int
+        CATEGORIES_FIELD_NUMBER: builtins.int
+        TYPICAL_FIELD_NUMBER: builtins.int
+        SHIFT_FIELD_NUMBER: builtins.int
+        SCALE_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        position: builtins.int
+        @property
+        def categories(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        typical: builtins.float
+        shift: builtins.float
+        scale: builtins.float
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            position: builtins.int = ...,
+            categories: collections.abc.Iterable[builtins.str] | None = ...,
+            typical: builtins.float = ...,
+            shift: builtins.float = ...,
+            scale: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["categories", b"categories", "name", b"name", "position", b"position", "scale", b"scale", "shift", b"shift", "typical", b"typical"]) -> None: ...
+
+    class Encoding(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        INPUT_FIELD_NUMBER: builtins.int
+        COLUMNS_FIELD_NUMBER: builtins.int
+        SELECTION_FIELD_NUMBER: builtins.int
+        TABLE_WIDTH_FIELD_NUMBER: builtins.int
+        ONE_HOT_FIELD_NUMBER: builtins.int
+        MISSING_FIELD_NUMBER: builtins.int
+        IMAGE_SIZE_FIELD_NUMBER: builtins.int
+        input: builtins.str
+        @property
+        def columns(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FeedingDesc.Column]: ...
+        selection: builtins.str
+        table_width: builtins.int
+        one_hot: builtins.bool
+        missing: builtins.str
+        @property
+        def image_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+        def __init__(
+            self,
+            *,
+            input: builtins.str = ...,
+            columns: collections.abc.Iterable[global___FeedingDesc.Column] | None = ...,
+            selection: builtins.str = ...,
+            table_width: builtins.int = ...,
+            one_hot: builtins.bool = ...,
+            missing: builtins.str = ...,
+            image_size: collections.abc.Iterable[builtins.int] | None = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing_extensions.Literal["columns", b"columns", "image_size", b"image_size", "input", b"input", "missing", b"missing", "one_hot", b"one_hot", "selection", b"selection", "table_width", b"table_width"]) -> None: ...
+
+    ENCODINGS_FIELD_NUMBER: builtins.int
+    TASK_FIELD_NUMBER: builtins.int
+    LABEL_FIELD_NUMBER: builtins.int
+    SCORES_FIELD_NUMBER: builtins.int
+    BATCH_SIZE_FIELD_NUMBER: builtins.int
+    CHECKSUM_FIELD_NUMBER: builtins.int
+    @property
+    def encodings(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FeedingDesc.Encoding]: ...
+    task: builtins.str
+    label: builtins.str
+    scores: builtins.str
+    batch_size: builtins.int
+    checksum: builtins.int
+    def __init__(
+        self,
+        *,
+        encodings: collections.abc.Iterable[global___FeedingDesc.Encoding] | None = ...,
+        task: builtins.str = ...,
+        label: builtins.str = ...,
+        scores: builtins.str = ...,
+        batch_size: builtins.int = ...,
+        checksum: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing_extensions.Literal["batch_size", b"batch_size", "checksum", b"checksum", "encodings", b"encodings", "label", b"label", "scores", b"scores", "task", b"task"]) -> None: ...
+
+global___FeedingDesc = FeedingDesc

@@ -1,168 +1,292 @@
-"""The `--feed` option: from its arguments to an array for each input."""
+"""Reads a command's feeds as the program was fed in training, or learns how to feed it."""
 
 from __future__ import annotations
 
 import functools
-import math
-import os
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
+from dataclasses import dataclass, replace
 
-import click
+import numpy as np
 
 from ..framework import Program, Variable
-from ..framework.errors import FeedError, suggest
-from ..framework.types.dims import Shape
-from ..framework.types.dtypes import Array
-from .data.arrays import READABLE, Contents, read_arrays
-from .data.table import Table, listed, matching
-from .options import Command
-from .terminal import note
+from ..framework.errors import ArgumentError, FeedError
+from ..framework.io.feeding import Column, Encoding
+from ..framework.types.dtypes import Array, is_float
+from ..nn.training.lazy import Examples
+from .data.arrays import Contents, read_arrays
+from .data.cells import TEXT
+from .data.images import Folder, Images, spelt
+from .data.table import Table, matching
+from .feeding.categories import categories_in, holds_words
+from .feeding.columns import Columns
+from .feeding.matching import known_columns
+from .feeding.options import Reading
+from .feeding.pictures import images_for
+from .feeding.shapes import reshaped, shape_for
+from .feeding.sources import Source, sources_of
+from .tasks.finding import REGRESS, labels_of, task_of
+from .terminal import counted, listed, note
 
-_feed_option = click.option(
-    "--feed",
-    "feeds",
-    multiple=True,
-    metavar="NAME=FILE[:SELECTION]",
-    help=f"Feed the input NAME from a {READABLE} file. SELECTION is an array's key, or a table's "
-    "columns by name or position (from 0): label, p0..p63, 0,2,5. A file of named arrays alone "
-    "feeds each input that it has an array for. May be repeated.",
-)
-_header_option = click.option(
-    "--header/--no-header",
-    default=None,
-    help="Whether the first row of each table names its columns. Default: its cells tell, and a "
-    "row that may be either is an error.",
-)
+CHECKED_BYTES = 1 << 28  # Of a larger array, a checksum takes evenly spaced rows.
 
 
-def feed_options(command: Command) -> Command:
-    """Decorator: give a subcommand `feeds` and `header`, to pass on to `read_feeds`."""
-    return _feed_option(_header_option(command))
+@dataclass(frozen=True)
+class Dataset:
+    feed: dict[str, Examples]  # That of a `.npy` file is mapped, and keeps the file's dtype.
+    ids: dict[str, Array]  # what tells the rows apart: the names of files, and kept columns
+
+    @property
+    def has_images(self) -> bool:
+        return any(isinstance(x, Images) for x in self.feed.values())
+
+    def checksum(self) -> int:
+        found = 0
+        for _, x in sorted(self.feed.items()):
+            if isinstance(x, Images):
+                files = [(name, (x.folder.path / name).stat().st_size) for name in x.folder.files]
+                content = ascii(files).encode()
+            else:
+                array = np.atleast_1d(np.asarray(x))
+                content = array[:: 1 + array.nbytes // CHECKED_BYTES].tobytes()
+            found = zlib.crc32(content, zlib.crc32(str(x.shape).encode(), found))
+        return found
 
 
 def read_feeds(
-    program: Program, arguments: Iterable[str], header: bool | None = None
+    program: Program, arguments: Iterable[str], reading: Reading | None = None
 ) -> dict[str, Array]:
-    """The array for each input. That of a `.npy` file is mapped, and keeps the file's dtype."""
-    inputs = {x.name: x for x in (*program.inputs(), *(x for x in program.states() if x.feedable))}
-    read = functools.cache(lambda path: read_arrays(path, header))
-    feed: dict[str, Array] = {}
-    for argument in arguments:
-        name, source = _split(argument, list(inputs))
-        path, selection = _path_and_selection(os.path.expanduser(source))
-        if "," in path.name and not path.exists():
-            raise FeedError(
-                f"there is no file {path}; give each input a file of its own, as --feed x=x.npy "
-                "--feed y=y.npy. A .json file may hold a list of numbers"
+    """Whole arrays, and the labels too if they lie with the rest."""
+    feed = Feeder(program, reading or Reading()).read(arguments, with_labels=True).feed
+    return {name: np.asanyarray(x) for name, x in feed.items()}
+
+
+class Feeder:
+    """`feeding` starts as the program's, and gains an encoding for each input that lacks one.
+
+    Only if it `trains` do words become new categories. `label` is an input that the program is yet
+    to get. If that `names_classes`, its numbers become categories too.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        reading: Reading,
+        trains: bool = False,
+        label: Variable | None = None,
+        names_classes: bool = False,
+    ) -> None:
+        self.feeding, self._reading, self._trains = program.feeding, reading, trains
+        added = [] if label is None else [label]
+        feedable = (x for x in program.states() if x.feedable)
+        self._inputs = {x.name: x for x in (*program.inputs(), *feedable, *added)}
+        self._labels = [x.name for x in added or labels_of(program)]
+        self._required = [x.name for x in program.inputs() if x.default is None]
+        self._names_classes, task = names_classes, task_of(program)
+        self._regresses = (task.kind if task else self.feeding.task) == REGRESS
+        gaps = bool(reading.missing) or any(x.missing for x in self.feeding.encodings)
+        self._read = functools.cache(lambda path: read_arrays(path, reading.header, gaps))
+
+    def read(
+        self, arguments: Iterable[str], with_labels: bool, keep: Sequence[str] = ()
+    ) -> Dataset:
+        """`with_labels` takes those that no argument names from another feed's folder or table."""
+        sources = sources_of(arguments, list(self._inputs), self._read, self._usual_inputs)
+        for name in self._labels:
+            sources = self._with_label(sources, name, with_labels)
+        if self._reading.normalize and not any(_is_folder(x) for x in sources.values()):
+            raise ArgumentError("--normalize scales images, and none are fed; try --standardize")
+        tables = [x.contents for x in sources.values() if isinstance(x.contents, Table)]
+        kept = [_kept(tables, name) for name in keep]
+        ids = {
+            table.names[at] if table.names else f"column_{at}": table.text(at) for table, at in kept
+        }
+        columns = {k: x for k in sources if (x := self._columns(k, sources, kept)) is not None}
+        feed = self._without_dropped_rows(sources, columns, ids)
+        for name, x in feed.items():
+            if isinstance(x, Images) and name not in columns:
+                ids = {"file": np.array([spelt(k) for k in x.folder.files])} | ids
+        return Dataset(feed, {name: np.array(x.tolist(), str) for name, x in ids.items()})
+
+    def _usual_inputs(self, contents: Contents) -> list[str]:
+        others = [name for name in self._required if name not in self._labels]
+        if not isinstance(contents, Table | Folder):
+            return []
+        is_folder, known = isinstance(contents, Folder), map(self.feeding.encoding_of, others)
+        if len(others) == 1 and (is_folder or self.feeding.task):
+            return others
+        return [x.input for x in known if x and bool(x.image_size) == is_folder]
+
+    def _with_label(self, sources: dict[str, Source], name: str, wanted: bool) -> dict[str, Source]:
+        """For a label, a folder stands for the table of its images' subfolders."""
+        source, known = sources.get(name), self.feeding.encoding_of(name)
+        if source is None and wanted:
+            source = next((x for x in sources.values() if self._holds_label(x, name, known)), None)
+            source = source and source._replace(selection=None)
+        if source is None or not isinstance(folder := source.contents, Folder):
+            return sources if source is None else sources | {name: source}
+        if self._inputs[name].ndim > 2:
+            return sources
+        sorted_in = folder.with_classes()
+        classes = Table.of_array(source.path, np.array(sorted_in.classes(), TEXT), ["subfolder"])
+        sources = {
+            k: Source(x.path, sorted_in) if x.contents is folder else x for k, x in sources.items()
+        }
+        return sources | {name: Source(source.path, classes, "subfolder")}
+
+    def _holds_label(self, source: Source, name: str, known: Encoding | None) -> bool:
+        if isinstance(table := source.contents, Folder):
+            is_wanted = self._trains or any("/" in x for x in table.files)
+            return is_wanted and self._labels == [name] and self._inputs[name].ndim <= 2
+        if not (isinstance(table, Table) and known):
+            return False
+        if table.names and known.columns[0].name:
+            return bool(matching(known.columns[0].name, table.names))
+        return table.width == known.table_width > len(known.columns)
+
+    def _columns(
+        self, name: str, sources: Mapping[str, Source], kept: Sequence[tuple[Table, int]]
+    ) -> Columns | None:
+        """None for images, and for an array that is fed as it is."""
+        (path, table, selection), x = sources[name], self._inputs[name]
+        known = self.feeding.encoding_of(name)
+        if known and known.image_size and not isinstance(table, Folder):
+            note(f"{x.name} was trained on image files, but {path} is fed as it is, unscaled")
+            known = None
+        missing = self._reading.missing or (known.missing if known else "")
+        if isinstance(table, np.ndarray) and self._needs_encoding(x, table, known, missing):
+            table = Table.of_array(path, reshaped(table, x.shape))
+        if not isinstance(table, Table):
+            return None
+        if known:
+            return Columns(
+                x, table, known_columns(table, selection, known), replace(known, missing=missing)
             )
-        if name is not None:
-            arrays = {name: _selected(path, read(path), selection, inputs[name])}
-        elif selection is None and isinstance(contents := read(path), Mapping):
-            arrays = _by_names(path, contents, list(inputs))
-        else:
-            raise FeedError(
-                f"say which input {source} is for: --feed NAME={source} "
-                f"(inputs: {listed(list(inputs))})"
-            )
-        for repeated in sorted(arrays.keys() & feed.keys()):
-            raise FeedError(f"the input {repeated} is fed twice")
-        feed.update((key, _reshaped(array, inputs[key].shape)) for key, array in arrays.items())
-    return feed
-
-
-def _split(argument: str, inputs: Sequence[str]) -> tuple[str | None, str]:
-    """An input's name, if one is given, and a path. Either may have an `=` in it."""
-    for name in sorted(inputs, key=len, reverse=True):
-        if argument.startswith(f"{name}="):
-            if file := argument[len(name) + 1 :]:
-                return name, file
-            raise FeedError(f"--feed {argument} names no file")
-    if argument in inputs and not os.path.isfile(argument):
-        raise FeedError(f"--feed {argument} names no file; write --feed {argument}=FILE.npy")
-    if argument.replace(".", "", 1).isdecimal() and not os.path.isfile(argument):
-        raise FeedError(f"{argument} is a number, but data comes from files: write NAME=FILE")
-    if "=" not in argument or os.path.isfile(argument):
-        return None, argument
-    name = argument.partition("=")[0]
-    raise FeedError(
-        f"{name!r} is not an input of the program, whose inputs are "
-        f"{', '.join(inputs) or 'none'}{suggest(name, inputs)}"
-    )
-
-
-def _path_and_selection(source: str) -> tuple[Path, str | None]:
-    """Either may have a colon in it, so the longest path that exists is taken."""
-    file = source
-    while not os.path.exists(file) and ":" in file:
-        file = file.rpartition(":")[0]
-    if file != source and (os.path.exists(file) or Path(file).suffix):
-        return Path(file), source[len(file) + 1 :] or None
-    return Path(source), None
-
-
-def _selected(path: Path, contents: Contents, selection: str | None, x: Variable) -> Array:
-    if isinstance(contents, Table):
-        return _from_table(contents, selection, x)
-    if not isinstance(contents, Mapping):
-        if selection is not None:
-            raise FeedError(f"{path} holds one array, with no {selection!r} to select")
-        return contents
-    keys, wanted = list(contents), selection or x.name
-    if len(found := matching(wanted, keys)) == 1:
-        return contents[keys[found[0]]]
-    if selection is None and len(keys) == 1:
-        return contents[keys[0]]
-    raise FeedError(
-        f"{path} has no array named {wanted}, but {listed(keys)}; choose with {x.name}={path}:KEY"
-    )
-
-
-def _from_table(table: Table, selection: str | None, x: Variable) -> Array:
-    matrix = table.select(selection, x.dtype)
-    rows, columns = matrix.shape
-    if rows == 1 and x.shape == (columns,):
-        return matrix[0]
-    if matrix.size == 1 and not x.shape:
-        return matrix.reshape(())
-    if x.shape and (shape := _row_shape(x.shape[1:], columns)) is not None:
-        return matrix.reshape(rows, *shape)
-    known = f" from {listed(table.names)}" if table.names else ""
-    raise FeedError(
-        f"{table.path} gives {rows:,} rows of {columns:,} columns, which do not fit the input {x}; "
-        f"choose columns{known} with {x.name}={table.path}:FIRST..LAST"
-    )
-
-
-def _row_shape(declared: Shape, count: int) -> tuple[int, ...] | None:
-    """The one shape of `count` elements that fits, if there is one."""
-    fixed = [size for size in declared if isinstance(size, int)]
-    if len(declared) - len(fixed) > 1 or 0 in fixed:
-        return None
-    shape = tuple(s if isinstance(s, int) else count // math.prod(fixed) for s in declared)
-    return shape if math.prod(shape) == count else None
-
-
-def _reshaped(array: Array, declared: Shape) -> Array:
-    """Flatten or unflatten each row. Any other shape stays: its axes may be in another order."""
-    if array.ndim in (0, len(declared)) or not declared:
-        return array
-    shape = _row_shape(declared[1:], math.prod(array.shape[1:]))
-    if shape is None or not all(isinstance(size, int) for size in declared[1:]):
-        return array
-    given, wanted = ([size for size in sizes if size != 1] for sizes in (array.shape[1:], shape))
-    is_plain = given == wanted or min(len(given), len(wanted)) == 1
-    return array.reshape(len(array), *shape) if is_plain else array
-
-
-def _by_names(path: Path, contents: Mapping[str, Array], inputs: Sequence[str]) -> dict[str, Array]:
-    keys = list(contents)
-    chosen = {name: keys[found[0]] for name in inputs if len(found := matching(name, keys)) == 1}
-    chosen = {name: key for name, key in chosen.items() if key == name or key not in inputs}
-    if not chosen:
-        raise FeedError(
-            f"no array in {path} ({listed(keys)}) has the name of an input ({listed(inputs)})"
+        positions = (
+            table.columns(selection) if selection else self._unclaimed(x, table, sources, kept)
         )
-    if unused := [key for key in keys if key not in chosen.values()]:
-        note(f"the program has no input for {listed(unused)} in {path}")
-    return {name: contents[key] for name, key in chosen.items()}
+        columns = tuple(self._new_column(name, table, at) for at in positions)
+        encoding = Encoding(name, columns, selection or "", table.width, missing=missing)
+        return Columns(x, table, positions, encoding)
+
+    def _needs_encoding(
+        self, x: Variable, array: Array, known: Encoding | None, missing: str
+    ) -> bool:
+        if not (array.size and array.ndim and x.ndim) or (x.shape == array.shape and not known):
+            return (
+                self._names_classes and x.name in self._labels and bool(array.size and array.ndim)
+            )
+        if known and any(column.is_scaled or column.categories for column in known.columns):
+            return True
+        is_class = x.name in self._labels and (self._names_classes or array.dtype.kind == "U")
+        return is_class or self._standardizes(x) or bool(missing and is_float(array.dtype))
+
+    def _standardizes(self, x: Variable) -> bool:
+        return self._reading.standardize and is_float(x.dtype) and x.name not in self._labels
+
+    def _unclaimed(
+        self,
+        x: Variable,
+        table: Table,
+        sources: Mapping[str, Source],
+        kept: Sequence[tuple[Table, int]],
+    ) -> list[int]:
+        """The columns that no other feed chooses, unless all are numbers and just fit."""
+        left = [at for at in range(table.width) if (table, at) not in kept]
+        chosen = (y.selection for y in sources.values() if y.contents is table)
+        claimed = {at for selection in chosen if selection for at in table.columns(selection)}
+        fits = shape_for(x.shape, len(table.lines), len(left)) is not None
+        if (
+            claimed
+            and fits
+            and not self.feeding.task
+            and not any(holds_words(table, at) for at in left)
+        ):
+            return left
+        return [at for at in left if at not in claimed] or left
+
+    def _new_column(self, name: str, table: Table, at: int) -> Column:
+        is_label = name in self._labels
+        title = table.names[at] if table.names and table.names.count(table.names[at]) == 1 else ""
+        takes_words = not self._regresses if is_label else self._trains
+        if (is_label and self._names_classes) or (takes_words and holds_words(table, at)):
+            return Column(title, at, categories_in(table, at, is_label))
+        return Column(title, at)
+
+    def _without_dropped_rows(
+        self, sources: Mapping[str, Source], columns: Mapping[str, Columns], ids: dict[str, Array]
+    ) -> dict[str, Examples]:
+        dropped = self._dropped_rows(columns)
+
+        def rows_of(count: int) -> Array | slice:
+            return np.flatnonzero(~dropped[count]) if count in dropped else slice(None)
+
+        ids.update({name: x[rows_of(len(x))] for name, x in ids.items()})
+        feed: dict[str, Examples] = {}
+        for name, (_, contents, _) in sources.items():
+            if (own := columns.get(name)) is not None:
+                own.keep(rows_of(len(own.rows)))
+                feed[name] = self._encoded(own)
+            elif isinstance(contents, Folder):
+                files = np.array(contents.files, object)[rows_of(len(contents.files))]
+                feed[name] = self._images(name, Folder(contents.path, files.tolist()))
+            else:
+                array = np.asanyarray(contents)
+                array = array[rows_of(len(array))] if array.ndim else array
+                feed[name] = reshaped(array, self._inputs[name].shape)
+        return feed
+
+    def _dropped_rows(self, columns: Mapping[str, Columns]) -> dict[int, Array]:
+        """By the number of rows of the feeds that lose them. A label is never made up."""
+        dropped: dict[int, Array] = {}
+        for name, own in columns.items():
+            gaps, how = own.gaps(), own.encoding.missing
+            if gaps.any() and (how == "drop" or (name in self._labels and how != "keep")):
+                lines = listed(own.table.lines[gaps].astype(str).tolist())
+                rows = counted(gaps.sum(), "row")
+                note(f"{own.table.path}: dropped {rows} with a gap for {name}: {lines}")
+                dropped[len(gaps)] = dropped.get(len(gaps), False) | gaps
+                if dropped[len(gaps)].all():
+                    raise FeedError(f"every row of {own.table.path} has a gap")
+        return dropped
+
+    def _encoded(self, own: Columns) -> Array:
+        known, scales = self.feeding.encoding_of(own.x.name), self._standardizes(own.x)
+        is_new = known is None or bool(known.image_size)
+        if known and scales and not is_new and not any(x.is_scaled for x in known.columns):
+            if not self._trains:
+                raise ArgumentError(f"{own.x.name} was trained unscaled; leave out --standardize")
+            is_new = True
+        if is_new:
+            own.learn(scales)
+            if not (self._names_classes and own.x.name in self._labels):
+                own.tell_of_words()
+            if not self._trains and (scales or own.encoding.missing == "mean"):
+                note(
+                    f"the model remembers no training data, so {own.table.path} gives its own means"
+                )
+        self._remember(own.encoding)
+        return own.array()
+
+    def _images(self, name: str, folder: Folder) -> Images:
+        known = self.feeding.encoding_of(name)
+        images, encoding = images_for(self._inputs[name], folder, known, self._reading.normalize)
+        if known and known.image_size and encoding != known and not self._trains:
+            raise ArgumentError(f"{name} was trained with another scaling; leave out --normalize")
+        self._remember(encoding)
+        return images
+
+    def _remember(self, encoding: Encoding) -> None:
+        encodings = {x.input: x for x in (*self.feeding.encodings, encoding)}
+        self.feeding = replace(self.feeding, encodings=tuple(encodings.values()))
+
+
+def _is_folder(source: Source) -> bool:
+    return isinstance(source.contents, Folder)
+
+
+def _kept(tables: Sequence[Table], name: str) -> tuple[Table, int]:
+    if not tables:
+        raise ArgumentError(f"--keep {name} takes a column of a table, and none is fed")
+    table = next((x for x in tables if matching(name, x.names)), tables[0])
+    return table, table.column(name)

@@ -15,6 +15,7 @@ from .commands.check import check
 from .commands.convert import convert
 from .commands.debug import debug
 from .commands.draw import draw
+from .commands.evaluate import evaluate
 from .commands.export import export
 from .commands.profile import profile
 from .commands.quantize import quantize
@@ -30,6 +31,9 @@ _OUR_FLAGS = {
     "--gpu": "--device",
 }
 _FILE_FLAGS = {"--feed": "data as --feed NAME=FILE", "--output": "a file to write as --output FILE"}
+
+
+_ALL = run, train, evaluate, show, profile, check, debug, draw, convert, export, quantize
 
 
 class _Commands(click.Group):
@@ -109,10 +113,7 @@ def _describe(error: Exception) -> str:
 
 @click.group(
     cls=_Commands,
-    commands=[
-        _refusing_extra_words(command)
-        for command in (run, train, show, profile, check, debug, draw, convert, export, quantize)
-    ],
+    commands=[_refusing_extra_words(command) for command in _ALL],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__, prog_name="opgraph")
@@ -125,6 +126,7 @@ def main(traceback: bool) -> None:
       opgraph show digits.opg
       opgraph run digits.opg --feed x=images.npy --fetch logits
       opgraph train digits.opg --feed data.npz --epochs 5 --output trained.opg
+      opgraph train resnet18.onnx --feed input=photos --classify --epochs 3 --output pets.opg
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name may have letters that the terminal lacks.
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -16,8 +16,7 @@ from ..framework.io.files import holds_state, is_onnx, load
 from ..framework.program import program_guard
 from ..framework.types.dtypes import is_float
 from ..interop.onnx.importer import from_onnx
-from .data.table import listed
-from .terminal import note
+from .terminal import listed, note
 
 
 def step_of(saved: Program, fetches: Iterable[str], test: bool) -> tuple[Program, list[Variable]]:
@@ -44,7 +43,7 @@ def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[V
                 "`opgraph run --train` computes it"
             )
     if wanted:
-        loss = program.var(_loss_of(saved).name)
+        loss = program.var(loss_of(saved).name)
         with program_guard(program):
             found = gradients(loss, wanted)
         for name, gradient in zip(wanted, found, strict=True):
@@ -53,18 +52,30 @@ def fetches_in(program: Program, saved: Program, names: Iterable[str]) -> list[V
     return [program.var(name) for name in names]
 
 
-def _loss_of(program: Program) -> Variable:
+def loss_of(program: Program, remedy: str = "") -> Variable:
     losses = [objective.loss for objective in program.objectives]
     losses = losses or [x for x in program.outputs() if not x.shape and is_float(x.dtype)]
     if len(set(losses)) != 1:
         found = ", ".join(x.name for x in losses) or "none"
-        raise ArgumentError(f"a new gradient needs a program with one loss; this one has {found}")
+        raise ArgumentError(
+            f"this needs a program with one loss, and it has {found}{remedy and '; '}{remedy}"
+        )
     return losses[0]
 
 
 def note_if_untrained(path: Path, program: Program) -> None:
     if program.states() and not holds_state(path):
         note(f"{path} holds a graph only, so it runs with freshly initialised parameters")
+
+
+def note_what_is_left_behind(program: Program, output: Path) -> None:
+    """For a format that holds only the computation."""
+    columns = (column for x in program.feeding.encodings for column in x.columns)
+    if any(x.is_scaled or x.categories for x in columns):
+        note(
+            f"{output} lacks the scaling and the categories that the commands apply to data; "
+            "`opgraph show --json` lists them"
+        )
 
 
 def require_another_file(model: Path, output: Path, verb: str) -> None:

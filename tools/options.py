@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import click
 
@@ -37,6 +38,23 @@ device_option = click.option(
     metavar="DEVICE",
     help="cpu, cuda, or cuda:N for GPU number N. Default: cpu.",
 )
+
+
+def task_options(classify_help: str, regress_help: str) -> Callable[[Command], Command]:
+    """Decorator: give a subcommand `kind`, which is "classify", "regress" or None."""
+
+    def decorate(command: Command) -> Command:
+        @click.option("--classify", is_flag=True, help=classify_help)
+        @click.option("--regress", is_flag=True, help=regress_help)
+        @functools.wraps(command)
+        def choosing(classify: bool, regress: bool, **given: Any) -> Any:
+            if classify and regress:
+                raise click.UsageError("give either --classify or --regress")
+            return command(**given, kind="classify" if classify else "regress" if regress else None)
+
+        return cast(Command, choosing)
+
+    return decorate
 
 
 def model_parameters(command: Command) -> Command:

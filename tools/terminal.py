@@ -30,6 +30,10 @@ def note(text: str) -> None:
     click.echo(plain(f"Note: {text}"), err=True)
 
 
+def warn(text: str) -> None:
+    click.echo(plain(f"Warning: {text}"), err=True)
+
+
 def say_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     """Rows in aligned columns under a title. No cell is cut short or wrapped."""
     cells = [[printable(cell) for cell in row] for row in rows]
@@ -37,6 +41,10 @@ def say_table(title: str, rows: Sequence[Sequence[str]]) -> None:
     say(title if rows else f"{title}: none")
     for row in cells:
         say(("  " + "  ".join(map(str.ljust, row, widths))).rstrip())
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= 12 else [*names[:8], "...", *names[-3:]]) or "none"
 
 
 def counted(count: int, noun: str) -> str:

@@ -135,7 +135,7 @@ def _parts(op: CompositeOp, inputs: list[Variable], rule: Rule[Variable]) -> lis
     start, results = len(ops), replay(op.body, inputs, rule)
     whole = op.part_of or Composite(op.type, op.requirements)
     for part in ops[start:]:  # Listings and profiles then speak of what the user built.
-        part.location, part.part_of = op.location, whole
+        part.location, part.name_scope, part.part_of = op.location, op.name_scope, whole
     return results
 
 

@@ -8,10 +8,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...compiler.ir.loops import HostCall, Kernel
+from ...compiler.ir.loops import HostCall, Kernel, Origins
 from ...compiler.ir.text import format_origins, kind_of
 from ...compiler.ir.work import work_of
-from ...framework import Program, Variable
+from ...framework import OperatorWithKernel, Program, Variable
+from ...framework.context import Role
 from ...framework.types import dims
 from ..compiled import CompiledPlan
 from ..execution import Execution
@@ -25,6 +26,7 @@ class KernelProfile:
     number: int
     kind: str
     ops: str
+    layer: str  # the scope of its costliest op, such as `layer1.0.conv1`
     calls: int
     seconds: float  # the median over the runs
     operations: int  # on floats; a function such as exp counts as one
@@ -78,9 +80,19 @@ def profile(
     kernels = []
     for number, found in calls.items():
         step, last_sizes = found[-1]
-        words = kind_of(step, last_sizes), format_origins(step.origins)
+        words = kind_of(step, last_sizes), format_origins(step.origins), _layer_of(step.origins)
         counts = work_of(step)[:2]
         totals = (sum(dims.evaluate(count, sizes) for _, sizes in found) for count in counts)
         median = statistics.median(seconds[number][1:])
         kernels.append(KernelProfile(number, *words, len(found), median, *totals))
     return Profile(kernels, events, arena_bytes)
+
+
+def _layer_of(origins: Origins) -> str:
+    """A kernel may hold ops of several layers. A product or a sum costs more than the others."""
+
+    def rank(op: OperatorWithKernel) -> tuple[bool, bool]:
+        return op.is_elementwise or op.is_cheap or op.is_view, op.role is Role.UPDATE
+
+    first = min(origins, key=rank, default=None)
+    return first.name_scope.removesuffix(".") if first else ""

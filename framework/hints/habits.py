@@ -79,7 +79,7 @@ OPTIMIZER = {
 BLOCK = {"var all_parameters": "use program.var(name) and program.parameters()"}
 SCOPE = {"items values get var find_var": "use scope[name], or dict(scope) for copies of all"}
 SCHEDULE = {"step": "give it to an optimizer as its learning rate; each update then advances it"}
-TRAINER = {"predict": f"{_TEST} with an Executor", "train": "use fit(data)"}
+TRAINER = {"train": "use fit(data)"}
 
 PACKAGE = {
     "tensor to_tensor as_tensor from_numpy array asarray": (

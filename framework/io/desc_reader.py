@@ -30,6 +30,7 @@ from ..types.shapes import TensorType, as_size
 from ..variable import Data, Parameter, State, Variable
 from .attributes import check_attributes
 from .desc_writer import FORMAT_VERSION, KINDS
+from .feeding import Column, Encoding, Feeding
 
 if TYPE_CHECKING:
     from ..program import Program
@@ -65,8 +66,29 @@ def rebuild(cls: type[Program], desc: pb.ProgramDesc) -> Program:
     reader.fill(block, 0)
     with _reading("an objective"):
         program.objectives = [_objective(objective, block) for objective in desc.objectives]
+    with _reading("how it was fed"):
+        fed = desc.feeding
+        encodings = tuple(map(_encoding, fed.encodings))
+        program.feeding = Feeding(
+            encodings, fed.task, fed.label, fed.scores, fed.batch_size, fed.checksum
+        )
     block.ids.count = desc.op_ids_taken
     return program
+
+
+def _encoding(desc: pb.FeedingDesc.Encoding) -> Encoding:
+    columns = tuple(
+        Column(x.name, x.position, tuple(x.categories), x.typical, x.shift, x.scale)
+        for x in desc.columns
+    )
+    size = tuple(desc.image_size)
+    if not (columns and all(size) and len(size) in (0, 2)):
+        raise FileError(f"{desc.input!r} has no columns, or an impossible size of images")
+    if not size and max(x.position for x in columns) >= desc.table_width:
+        raise FileError(f"{desc.input!r} has a column outside of its table")
+    return Encoding(
+        desc.input, columns, desc.selection, desc.table_width, desc.one_hot, desc.missing, size
+    )
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Hashable, Iterable
+from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..types.dims import Dim, Factor, Monomial, Size
 from ..types.dtypes import Array, is_supported
 from ..variable import Data, Parameter, State, Variable
 from .attributes import check_attributes
+from .feeding import Feeding
 
 if TYPE_CHECKING:
     from ..program import Program
@@ -40,6 +42,8 @@ def describe(program: Program) -> pb.ProgramDesc:
     desc.format_version, desc.seed = FORMAT_VERSION, program.seed
     desc.op_ids_taken, desc.default_dtype = block.ids.count, program.default_dtype.name
     writer.block(block)
+    if program.feeding != Feeding():
+        desc.feeding.CopyFrom(pb.FeedingDesc(**asdict(program.feeding)))
     for objective in program.objectives:
         desc.objectives.add(
             loss=objective.loss.name,

@@ -19,6 +19,7 @@ from ...framework.runtime.scope import given_array
 from ...framework.types.dims import Size, symbols_of
 from ...framework.types.dtypes import Array, cast_without_loss
 from ..arguments import count
+from .lazy import Examples, LazyRows, made_ahead
 
 DEFAULT_BATCH_SIZE = 32
 _SHUFFLING = 2  # Runs and initializers have keys that start from 0 and 1.
@@ -58,9 +59,11 @@ class Batches:
         batch_size: int | None,
         drop_last: bool = False,
     ) -> None:
-        found = _by_input(program, arrays)
+        found = by_input(program, arrays)
         self._cut = _to_cut(program, found)
-        self._whole = {x.name: a for x, a in found.items() if x not in self._cut}
+        self._whole = {
+            x.name: a[:] if a.ndim else a for x, a in found.items() if x not in self._cut
+        }
         if not _have_equal_rows(self._cut):
             listed = ", ".join(f"{x.name} has {len(a):,}" for x, a in self._cut.items())
             raise FeedError(f"the inputs must have equally many rows, but {listed}")
@@ -90,10 +93,10 @@ class Batches:
 
     def check(self, plan: Plan, last_too: bool = True) -> None:
         """Refuse now what would fail at the end of an epoch, as batch norm does on one row."""
-        plan.check(next(self.epoch()))
+        plan.check(next(self._feeds(None, 0, Rows())))
         try:
             if last_too:
-                plan.check(next(self.epoch(skip=self.count - 1)))
+                plan.check(next(self._feeds(None, self.count - 1, Rows())))
         except Error as error:
             error.message = (
                 f"the last batch, of {self.rows % self.size or self.size}, cannot run: "
@@ -112,9 +115,12 @@ class Batches:
 
         If the rows are `divided`, they are this rank's shares, and the others are not read.
         """
-        order, divided = None, divided or Rows()
+        order = None
         if seed is not None:
             order = np.random.default_rng(mix(_SHUFFLING, seed, first_step)).permutation(self.rows)
+        return made_ahead(self._feeds(order, skip, divided or Rows()), self._cut.values())
+
+    def _feeds(self, order: Array | None, skip: int, divided: Rows) -> Iterator[Mapping[Any, Any]]:
         early = {x.name for x in self._cut if divided.axes.get(x.name) == 0}
         late = {name: axis for name, axis in divided.axes.items() if name not in early}
         for start in range(skip * self.size, self.count * self.size, self.size):
@@ -131,11 +137,11 @@ class Batches:
             yield feed
 
 
-def _have_equal_rows(arrays: Mapping[Variable, Array]) -> bool:
+def _have_equal_rows(arrays: Mapping[Variable, Examples]) -> bool:
     return len({len(array) for array in arrays.values()}) <= 1
 
 
-def _to_cut(program: Program, arrays: Mapping[Variable, Array]) -> dict[Variable, Array]:
+def _to_cut(program: Program, arrays: Mapping[Variable, Examples]) -> dict[Variable, Examples]:
     """The inputs that are cut into batches.
 
     One number is not cut. Nor is an array with just the fixed first dim of its input, unless all
@@ -174,11 +180,11 @@ def _declared(x: Variable, batch: Array) -> Array:
     return batch if converted is None else converted
 
 
-def _by_input(program: Program, arrays: Mapping[Any, Any]) -> dict[Variable, Array]:
-    found: dict[Variable, Array] = {}
+def by_input(program: Program, arrays: Mapping[Any, Any]) -> dict[Variable, Examples]:
+    found: dict[Variable, Examples] = {}
     inputs = checked_feeds(program, dict.fromkeys(arrays, False))  # Any dtype can hold that.
     for x, value in zip(inputs, arrays.values(), strict=True):
-        found[x] = given_array(value, "data", x)
+        found[x] = value if isinstance(value, LazyRows) else given_array(value, "data", x)
         if found[x].ndim != x.ndim:
             raise FeedError(f"the input {x} cannot take data of the shape {list(found[x].shape)}")
     return found

@@ -59,13 +59,36 @@ def _written(program: Program) -> dict[State, State | None]:
     return {x: own_form(program.scope, x) for x in written}
 
 
+def _sign_of(mode: str) -> int:
+    return 1 if one_of(mode, "mode", ["min", "max"]) == "min" else -1
+
+
+def _require_measured(watcher: Callback, monitor: str, trainer: Trainer) -> None:
+    if monitor not in trainer.metric_names:
+        raise ArgumentError(
+            f"{type(watcher).__name__} watches {monitor!r}, but this fit measures "
+            f"{', '.join(trainer.metric_names)}; name one of those, or give fit validation data"
+        )
+
+
 class Checkpoint(Callback):
     """Saves the program to a `.opg` file: every `every` steps or else each epoch, and at the end.
 
+    With `monitor` it saves only after an epoch in which that metric is the best so far.
     State that training has made non-finite is an error, and is not saved.
     """
 
-    def __init__(self, path: PathLike, every: int | None = None) -> None:
+    def __init__(
+        self,
+        path: PathLike,
+        every: int | None = None,
+        *,
+        monitor: str | None = None,
+        mode: str = "min",
+    ) -> None:
+        if every is not None and monitor is not None:
+            raise ArgumentError("a monitor is measured after each epoch; give it or every")
+        self._monitor, self._sign = monitor, _sign_of(mode)
         self.path = as_path(path, "a checkpoint")
         if self.path.suffix.lower() != ".opg":
             raise FileError(f"cannot write a checkpoint to {self.path}: only .opg keeps state")
@@ -78,17 +101,27 @@ class Checkpoint(Callback):
             check_writable(self.path)
         self.saved_step = None
         self._exempt = set(self._not_finite(trainer))  # a running minimum, for one
+        self._best = math.inf
+        if self._monitor is not None:
+            _require_measured(self, self._monitor, trainer)
+            known = trainer._validate() if trainer._has_resumed else {}
+            self._best = self._sign * known.get(self._monitor, self._sign * math.inf)
 
     def on_step_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
         if self._interval and trainer.step % self._interval == 0:
             self._save(trainer)
 
     def on_epoch_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:
-        if not self._interval:
+        if self._monitor is None:
+            if not self._interval:
+                self._save(trainer)
+        elif (value := self._sign * metrics[self._monitor]) < self._best:
+            self._best = value
             self._save(trainer)
 
     def on_fit_end(self, trainer: Trainer) -> None:
-        self._save(trainer)
+        if self._monitor is None:
+            self._save(trainer)
 
     @staticmethod
     def _not_finite(trainer: Trainer) -> list[str]:
@@ -126,7 +159,7 @@ class EarlyStopping(Callback):
         self.patience = count(patience, "patience")
         self.min_delta = number(min_delta, "min_delta", 0)
         self.restore_best = bool(restore_best)
-        self._sign = 1 if one_of(mode, "mode", ["min", "max"]) == "min" else -1
+        self._sign = _sign_of(mode)
         self._reset()
 
     def _reset(self) -> None:
@@ -136,11 +169,7 @@ class EarlyStopping(Callback):
         self._state: dict[str, Array] = {}
 
     def on_fit_start(self, trainer: Trainer) -> None:
-        if self.monitor not in trainer.metric_names:
-            raise ArgumentError(
-                f"EarlyStopping watches {self.monitor!r}, but this fit measures "
-                f"{', '.join(trainer.metric_names)}; name one of those, or give fit validation data"
-            )
+        _require_measured(self, self.monitor, trainer)
         self._reset()
 
     def on_epoch_end(self, trainer: Trainer, metrics: Mapping[str, float]) -> None:

@@ -32,6 +32,7 @@ from ...framework.types.dtypes import Array, cast_without_loss
 from ...framework.types.shapes import TensorType
 from ...ops.tensor.checks import Check
 from .batches import share_of
+from .metrics import mean_of
 
 Feed: TypeAlias = Mapping[Any, Any]
 Gradients: TypeAlias = dict[str, Array]
@@ -96,7 +97,7 @@ class _Inlet:
 
 
 class Stepper:
-    """Runs steps of a program. Each gives the mean of every loss, and then of every metric.
+    """Runs steps of a program. Each gives every loss, and then the variables `metrics`.
 
     `spread` makes a program parallel, or in a plain process leaves it as it is.
     """
@@ -121,10 +122,10 @@ class Stepper:
             checked = [finite(x, ops.isfinite(x)).name for x in losses]
         self.guarded, self._fetches = spread(guarded), [*checked, *metrics]
 
-    def run(self, feed: Feed) -> list[float]:
-        return [mean_of(x) for x in self._executor.run(self.guarded, feed, self._fetches)]
+    def run(self, feed: Feed) -> list[Array]:
+        return self._executor.run(self.guarded, feed, self._fetches)
 
-    def run_watched(self, feed: Feed, hook: Callable[[Gradients], None]) -> list[float]:
+    def run_watched(self, feed: Feed, hook: Callable[[Gradients], None]) -> list[Array]:
         """Only the second half writes, so a hook that raises leaves all state as it was."""
         first, (second, inlets) = self._first_half, self._second_half
         id_names = [inlet.looked_up for inlet in inlets if inlet.looked_up]
@@ -132,11 +133,11 @@ class Stepper:
         first.runs = self._program.scope.step  # It has no updates, but must draw as the step does.
         fetches = [*measured, *id_names, *(gradient.name for _, gradient in self._pairs)]
         results = iter(self._executor.run(first, feed, fetches))
-        values = [mean_of(next(results)) for _ in measured]
+        values = [next(results) for _ in measured]
         looked_up = {name: next(results) for name in id_names}
         gradients = {inlet.parameter.name: next(results) for inlet in inlets}
         hook(gradients)
-        for loss in values[: len(self.losses)]:
+        for loss in map(mean_of, values[: len(self.losses)]):
             if not math.isfinite(loss):
                 raise _NotFiniteError(_NOT_FINITE.format(value=loss))
         if odd := gradients.keys() ^ {inlet.parameter.name for inlet in inlets}:
@@ -172,10 +173,6 @@ class Stepper:
                     "callback could change; do not rename the gradient of a sparse update"
                 )
         return self._spread(clone), inlets
-
-
-def mean_of(array: Array) -> float:
-    return float(array.mean(dtype=np.float64) if array.ndim else array)
 
 
 def _open_inlet(

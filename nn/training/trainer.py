@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ from ...executor.distributed.parallel import ParallelProgram, rows_of
 from ...executor.distributed.ranks import ranks
 from ...executor.distributed.rows import Rows
 from ...executor.executor import Executor
-from ...executor.feeds import as_feed
+from ...executor.feeds import as_feed, as_fetch_list
 from ...executor.plan import Plan
 from ...framework import Program, Variable
 from ...framework.errors import ArgumentError, Error, FeedError, FileError
@@ -23,18 +22,20 @@ from ...framework.hints import habits
 from ...framework.hints.calls import Checked
 from ...framework.hints.public import shows
 from ...framework.io.files import PathLike, as_path, load_state
-from ...framework.program import require_program
+from ...framework.program import predictions, require_program
 from ...framework.runtime.random import signed
+from ...framework.types.dtypes import Array
 from ...framework.types.shapes import as_int
 from ..arguments import count
-from .batches import Batches, check_feeds, rows_in, share_of
+from .batches import DEFAULT_BATCH_SIZE, Batches, check_feeds, rows_in, share_of
 from .callbacks import Callback, Checkpoint
+from .metrics import Measures, Metric, Metrics, Tally
 from .plateaus import Plateaus
+from .predictions import predict
 from .progress import progress_callback
-from .stepper import Feed, Gradients, Stepper, mean_of
+from .stepper import Feed, Gradients, Stepper
 
 Data: TypeAlias = Mapping[Any, Any] | Iterable[Feed]
-Metrics: TypeAlias = dict[str, float]
 
 
 class _Pass(NamedTuple):
@@ -45,31 +46,16 @@ class _Pass(NamedTuple):
     end: int | None = None  # the step that completes it, if a later fit would carry on within it
 
 
-class _Means:
-    """Means over batches, each weighted by its rows."""
-
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names, self.rows, self.sums = names, 0, [0.0] * len(names)
-
-    def add(self, values: Sequence[float], rows: int) -> None:
-        self.rows += rows
-        for at, value in enumerate(values if rows else ()):
-            self.sums[at] += value * rows
-
-    def result(self) -> Metrics:
-        means = (total / self.rows if self.rows else math.nan for total in self.sums)
-        return dict(zip(self.names, means, strict=True))
-
-
 @shows(
     *("program", "executor", "callbacks", "history", "step", "epoch", "last_step"),
-    *("fit", "evaluate", "stop"),
+    *("fit", "evaluate", "predict", "stop"),
 )
 @habits.explains("a Trainer", habits.TRAINER, settable=True)
 class Trainer(metaclass=Checked):
     """Trains the losses that a program minimizes.
 
-    `metrics` are variables to average over each epoch: a list, or a dict by the names to report.
+    `metrics` are variables to average over each epoch, or `Metric`s: a list, or a dict by the names
+    to report.
     Under `mpiexec` the ranks divide each batch, and with `shard_optimizer` the optimizer's state.
     `mesh`, `shard_parameters` and `microbatches` are those of `distributed.parallelize`.
     """
@@ -78,7 +64,7 @@ class Trainer(metaclass=Checked):
         self,
         program: Program,
         callbacks: Iterable[Callback] = (),
-        metrics: Mapping[str, Variable | str] | Iterable[Variable | str] = (),
+        metrics: Mapping[str, Variable | str | Metric] | Iterable[Variable | str | Metric] = (),
         executor: Executor | None = None,
         progress: bool = True,
         *,
@@ -103,7 +89,7 @@ class Trainer(metaclass=Checked):
             self._scheme = Scheme.of(program, mesh, microbatches, shard_parameters, shard_optimizer)
         self.program, self.executor, self.progress = program, executor or Executor(), progress
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        self._metrics = _named_metrics(program, metrics)
+        self._metrics = Measures.of(program, metrics)
         self.history: list[Metrics] = []  # the latest fit's, one for each epoch
         self.epoch = 0  # within the fit, from 0
         self.last_step: int | None = None  # where the fit will end, if that is known
@@ -120,13 +106,12 @@ class Trainer(metaclass=Checked):
 
     def _prepare(self) -> None:
         self._parallel = None
-        metrics = [x.name for x in self._metrics.values()]
-        self._stepper = Stepper(self.program, self.executor, metrics, self._spread)
-        losses = self._stepper.losses
-        self._names = [*(losses if len(losses) > 1 else ["loss"]), *self._metrics]
-        if len(set(self._names)) < len(self._names):
+        metrics = self._metrics
+        self._stepper = Stepper(self.program, self.executor, metrics.fetches, self._spread)
+        losses = {x if len(self._stepper.losses) > 1 else "loss": x for x in self._stepper.losses}
+        if not losses.keys().isdisjoint(metrics.names):
             raise ArgumentError("a metric has the name of a loss, which is reported anyway")
-        self._fetches = dict(zip(self._names, [*losses, *metrics], strict=True))
+        self._measures = replace(metrics, means=losses | dict(metrics.means))
         self._test: tuple[Program, Program] | None = None  # the clone, and this rank's part of it
 
     def _refresh(self) -> None:
@@ -176,23 +161,26 @@ class Trainer(metaclass=Checked):
             start, key = self._ranks.meet(what, self.step, signed(key))[0]
             self.program.scope.step = start
             self.last_step = None if total is None else start + total
-            self.history, self.metric_names = [], list(self._names)
-            held_out = None if validation is None else self._held_out(validation, batch_size)
-            self._plateaus = Plateaus(self.program, self.metric_names)
+            self.history, self.metric_names = [], self._measures.names
+            self._held_out = None if validation is None else self._checked(validation, batch_size)
+            # A schedule's sums resume within an epoch, which a metric in Python cannot.
+            watchable = [x for x in self.metric_names if x not in self._measures.computed]
+            self._plateaus = Plateaus(self.program, watchable)
             if resume is not None and not self._ranks.rank:
                 self._resume(resume)
             self._hand_out_state(self._stepper.guarded)
             self._plateaus.hand_out_state()
+            self._has_resumed = self.step != start
             if isinstance(source, Batches):
                 # Epochs are whole. Steps carry on within the epoch that the program's step lies in.
                 origin = start if steps is None else start - start % source.count
                 ends_epoch = start + (total or 0) >= origin + source.count
-                fetches = [self.program.var(name) for name in self._fetches.values()]
+                fetches = [self.program.var(name) for name in self._measures.fetches]
                 source.check(Plan(self.program, fetches), last_too=ends_epoch)
                 passes = self._array_epochs(source, key if shuffle else None, origin)
             else:
                 passes = self._feed_epochs(source, self.step - start, epochs)
-            self._run(passes, held_out)
+            self._run(passes)
             self._ranks.meet("the end of a fit")  # Then any rank can read what rank 0 has saved.
         return self.history
 
@@ -205,6 +193,29 @@ class Trainer(metaclass=Checked):
                 return self._evaluate(Batches(self.program, data, batch_size))
             check_feeds(data, "the data", repeated=False)
             return self._evaluate(data)
+
+    def predict(
+        self,
+        data: Mapping[Any, Any],
+        fetch_list: Sequence[Variable | str] | None = None,
+        batch_size: int | None = None,
+    ) -> list[Array]:
+        """The fetches for all rows of `data`, in test mode, and in batches (of 32 by default).
+
+        By default they are the program's predictions, which need no labels.
+        """
+        size = DEFAULT_BATCH_SIZE if batch_size is None else count(batch_size, "batch_size")
+        with self._ranks.together():
+            self._refresh()
+            test, part, _ = self._test_mode()
+            self._hand_out_state(part)
+            wanted = predictions(self.program) if fetch_list is None else as_fetch_list(fetch_list)
+            names, rows = [test.var(x).name for x in wanted], rows_of(part)
+
+            def run(feed: Feed) -> list[Array]:
+                return self.executor.run(part, share_of(feed, rows), names)
+
+            return predict(run, test, data, names, size)
 
     @contextmanager
     def _together(self) -> Iterator[None]:
@@ -237,42 +248,42 @@ class Trainer(metaclass=Checked):
             raise ArgumentError(f"{option} cuts arrays; each feed of an iterable is one batch")
         return data
 
-    def _held_out(self, validation: Data, batch_size: int | None) -> Batches | Iterable[Feed]:
+    def _checked(self, validation: Data, batch_size: int | None) -> Batches | Iterable[Feed]:
         """Checked now, so that a mistake does not cost an epoch."""
-        test, _, fetches = self._test_mode()
-        self.metric_names += [f"val_{name}" for name in fetches]
+        test, _, measures = self._test_mode()
+        self.metric_names += [f"val_{name}" for name in measures.names]
         if not isinstance(validation, Mapping):
             check_feeds(validation, "validation", repeated=True)
             return validation
         try:
             batches = Batches(self.program, validation, batch_size)
-            batches.check(Plan(test, [test.var(x) for x in fetches.values()]))
+            batches.check(Plan(test, [test.var(x) for x in measures.fetches]))
         except Error as error:
             error.message = f"in the validation data, {error.message}"
             raise
         return batches
 
-    def _test_mode(self) -> tuple[Program, Program, dict[str, str]]:
+    def _test_mode(self) -> tuple[Program, Program, Measures]:
         """The test clone, our part of it, and what it can measure: no learning rate, for one."""
         if self._test is None:
             test = self.program.clone(for_test=True)
             self._test = test, self._spread(test)
         test, part = self._test
-        return test, part, {k: x for k, x in self._fetches.items() if x in test.global_block().vars}
+        return test, part, self._measures.within(test.global_block().vars)
 
     def _evaluate(self, source: Batches | Iterable[Feed]) -> Metrics:
-        _, test, fetches = self._test_mode()
+        _, test, measures = self._test_mode()
         test.runs = 0  # What it draws is then alike in every epoch.
-        means, names = _Means(list(fetches)), list(fetches.values())
+        tally, names = Tally(measures), measures.fetches
         if isinstance(source, Batches):
             feeds = source.epoch(divided=_reviewed_rows(test, source))
         else:
             feeds = _shares(test, source)
         for feed in feeds:
-            means.add([mean_of(x) for x in self.executor.run(test, feed, names)], rows_in(feed))
-        if not means.rows:
+            tally.add(self.executor.run(test, feed, names), rows_in(feed))
+        if not tally.rows:
             raise FeedError("there is no data to evaluate")
-        return means.result()
+        return tally.result()
 
     def _resume(self, resume: PathLike) -> None:
         from ...framework.io.archive import open_archive
@@ -316,7 +327,7 @@ class Trainer(metaclass=Checked):
             if not seen:
                 raise FeedError(f"the data has no feeds left at step {self.step:,}")
 
-    def _run(self, passes: Iterator[_Pass], held_out: Batches | Iterable[Feed] | None) -> None:
+    def _run(self, passes: Iterator[_Pass]) -> None:
         for callback in self.callbacks:
             if not isinstance(callback, Callback):
                 raise ArgumentError(f"a callback is an instance of og.Callback, not {callback!r}")
@@ -330,7 +341,7 @@ class Trainer(metaclass=Checked):
                 stack.callback(callback.close)
                 callback.on_fit_start(self)
             while not self._is_over() and (epoch := next(passes, None)) is not None:
-                self._run_epoch(epoch, held_out, callbacks)
+                self._run_epoch(epoch, callbacks)
             for callback in callbacks:
                 callback.on_fit_end(self)
 
@@ -341,20 +352,13 @@ class Trainer(metaclass=Checked):
             self._stopping = any(asked for (asked,) in table)
         return self._stopping or (self.last_step is not None and self.step >= self.last_step)
 
-    def _run_epoch(
-        self,
-        epoch: _Pass,
-        held_out: Batches | Iterable[Feed] | None,
-        callbacks: Sequence[Callback],
-    ) -> None:
+    def _run_epoch(self, epoch: _Pass, callbacks: Sequence[Callback]) -> None:
         if epoch.is_whole:  # The one before may have been saved ahead of its validation.
-            self._plateaus.end_epoch(lambda: self._validate(held_out))
-        means, first = _Means(self._names), self.step
+            self._plateaus.end_epoch(self._validate)
+        tally, first = Tally(self._measures), self.step
         watchers = [x for x in callbacks if _watches(x)]
         for feed in epoch.feeds:
-            values, rows = self._take_step(feed, watchers), rows_in(feed)
-            means.add(values, rows)
-            metrics = dict(zip(self._names, values, strict=True))
+            metrics = tally.add(self._take_step(feed, watchers), rows := rows_in(feed))
             self._plateaus.add_step(metrics, rows)
             for callback in callbacks:
                 callback.on_step_end(self, metrics)
@@ -362,18 +366,18 @@ class Trainer(metaclass=Checked):
                 break
         if self._stopping or self.step == first:
             return
-        validated = self._validate(held_out)
+        validated = self._validate()
         if epoch.end in (None, self.step):
             self._plateaus.end_epoch(lambda: validated)
-        self.history.append(metrics := means.result() | validated)
+        self.history.append(metrics := tally.result() | validated)
         for callback in callbacks:
             callback.on_epoch_end(self, metrics)
 
-    def _validate(self, held_out: Batches | Iterable[Feed] | None) -> Metrics:
-        found = {} if held_out is None else self._evaluate(held_out)
+    def _validate(self) -> Metrics:
+        found = {} if self._held_out is None else self._evaluate(self._held_out)
         return {f"val_{name}": x for name, x in found.items()}
 
-    def _take_step(self, feed: Feed, watchers: Sequence[Callback]) -> list[float]:
+    def _take_step(self, feed: Feed, watchers: Sequence[Callback]) -> list[Array]:
         due = watchers and [x for x in watchers if self.step % x.every == 0]
 
         def hook(gradients: Gradients) -> None:
@@ -410,10 +414,3 @@ def _length(feeds: object) -> int | None:
         return (len(feeds) or None) if isinstance(feeds, Sized) else None
     except TypeError:  # A loader of a stream has the method, and no length.
         return None
-
-
-def _named_metrics(program: Program, given: Any) -> dict[str, Variable]:
-    if isinstance(given, Mapping):
-        return {str(name): program.var(x) for name, x in given.items()}
-    several = isinstance(given, Iterable) and not isinstance(given, (str, Variable))
-    return {x.name: x for x in map(program.var, given if several else [given])}

@@ -11,6 +11,7 @@ from unittest import mock
 
 import numpy as np
 import onnx
+import pandas as pd
 import safetensors.numpy
 from google.protobuf import text_format
 from onnx_texts import model_of
@@ -217,6 +218,28 @@ def csv(rng, path):
     return _as_text(rng, rng.choice(TABLES))
 
 
+def _library_table(write):
+    """Damages the bytes of a file that pandas writes."""
+
+    def sample(rng, path):
+        write(pd.DataFrame(ARRAY.reshape(-1, 3), columns=[*"abc"]), file := io.BytesIO())
+        return damaged_bytes(rng, file.getvalue())
+
+    return sample
+
+
+def workbook(rng, path):
+    """One of its XML files is damaged, behind a checksum that fits."""
+    pd.DataFrame(ARRAY.reshape(-1, 3), columns=[*"abc"]).to_excel(good := io.BytesIO())
+    with zipfile.ZipFile(good) as old, zipfile.ZipFile(file := io.BytesIO(), "w") as new:
+        damaged = rng.choice(old.namelist())
+        for name in old.namelist():
+            new.writestr(
+                name, damaged_bytes(rng, old.read(name)) if name == damaged else old.read(name)
+            )
+    return file.getvalue()
+
+
 def json_values(rng, path):
     if rng.random() < 0.5:
         return json.dumps(damaged_value(rng, rng.choice(VALUES))).encode()
@@ -275,5 +298,11 @@ SAMPLES = {  # by the name of the file
     "feed.npz": npz,
     "feed.csv": csv,
     "feed.json": json_values,
+    "feed.jsonl": _library_table(lambda x, file: x.to_json(file, orient="records", lines=True)),
+    "feed.csv.gz": _library_table(
+        lambda x, file: x.to_csv(file, compression={"method": "gzip", "mtime": 0})
+    ),
+    "feed.parquet": _library_table(pd.DataFrame.to_parquet),
+    "feed.xlsx": workbook,
 }
 SLOW_TO_START = {"attributes.pb": attribute_sites, "nodes.onnx": node_cases}

@@ -39,7 +39,7 @@ def test_json_that_would_take_far_more_than_its_size(tmp_path, cause):
 
 def test_many_carriage_returns_take_linear_time(tmp_path):
     (path := tmp_path / "feed.csv").write_bytes(b"1,2" + b"\r" * 300_000 + b"3,4\r\r\n5,6")
-    assert read_arrays(path).select(None, np.dtype(int)).tolist() == [[1, 2], [3, 4], [5, 6]]
+    assert read_arrays(path).numbers(1).tolist() == [2, 4, 6]
 
 
 def test_an_archive_that_unpacks_to_more_than_memory(tmp_path, monkeypatch):

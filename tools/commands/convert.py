@@ -11,7 +11,7 @@ from ...framework.clone import keep_predictions
 from ...framework.io.files import GRAPH_SUFFIXES, holds_state, is_onnx
 from ...framework.program import predictions
 from ...interop.onnx.exporter import export
-from ..model import fetches_in, load_model, require_another_file
+from ..model import fetches_in, load_model, note_what_is_left_behind, require_another_file
 from ..options import PATH, fetch_option, model_parameters
 from ..terminal import counted, note, say
 
@@ -53,6 +53,7 @@ def convert(
         kept = fetches_in(program, saved, fetches or [x.name for x in predictions(saved)])
         keep_predictions(program, kept)
     if is_onnx(output):
+        note_what_is_left_behind(program, output)
         graph = export(program, output, kept)
         inputs, outputs = ([x.name for x in side] for side in (graph.inputs, graph.outputs))
         contents = f"{counted(len(graph.nodes), 'node')}; outputs: {', '.join(outputs)}"

@@ -10,7 +10,8 @@ from ...executor.debug.divergence import Divergence, compare_executors
 from ...executor.debug.numerics import NotFiniteError, check_numerics
 from ...executor.executor import Executor
 from ...framework.runtime.place import place_named
-from ..feeds import feed_options, read_feeds
+from ..feeding.options import Reading, feed_options
+from ..feeds import read_feeds
 from ..model import load_model, note_if_untrained, step_of
 from ..options import device_option, json_option, model_parameters, step_options
 from ..terminal import say, say_json
@@ -34,7 +35,7 @@ def debug(
     model: Path,
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
-    header: bool | None,
+    reading: Reading,
     fetches: tuple[str, ...],
     test: bool,
     device: str,
@@ -53,7 +54,7 @@ def debug(
     """
     compiled = Executor(place_named(device))
     program, wanted = step_of(load_model(model, plugins), fetches, test)
-    feed = read_feeds(program, feeds, header)
+    feed = read_feeds(program, feeds, reading)
     note_if_untrained(model, program)
     fault = None
     try:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ..model import fetches_in, load_model, note_if_untrained
+from ..model import fetches_in, load_model, note_if_untrained, note_what_is_left_behind
 from ..options import fetch_option, model_parameters, output_option
 from ..terminal import note, say
 
@@ -49,6 +49,7 @@ def export(
         program = load_model(model, plugins)
         if not train:
             note_if_untrained(model, program)
+        note_what_is_left_behind(program, output)
         chosen = fetches_in(program, program, fetches) or None
         interface = write_export(program, output, chosen, train, target, cpu)
     arguments = ", ".join(x.declaration for x in interface.arguments())

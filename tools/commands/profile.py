@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 import numpy as np
@@ -16,9 +17,12 @@ from ...framework import Program
 from ...framework.io.atomic import check_writable, replacing
 from ...framework.runtime.place import place_named
 from ...framework.types import dims
-from ...framework.types.dtypes import Array, is_float
+from ...framework.types.dtypes import is_float
 from ...framework.types.shapes import TensorType
-from ..feeds import feed_options, read_feeds
+from ...nn.training.lazy import Examples
+from ...nn.training.predictions import Pieces
+from ..feeding.options import Reading, feed_options
+from ..feeds import Feeder
 from ..model import load_model, step_of
 from ..options import (
     PATH,
@@ -46,6 +50,7 @@ if TYPE_CHECKING:
     show_default=True,
 )
 @count_option("--runs", "How many runs to take the median of.", default=20, show_default=True)
+@count_option("--depth", "Total the layers that are nested N deep. Default: the innermost.")
 @device_option
 @threads_option
 @click.option(
@@ -59,17 +64,18 @@ def profile(
     model: Path,
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
-    header: bool | None,
+    reading: Reading,
     fetches: tuple[str, ...],
     test: bool,
     batch_size: int,
     runs: int,
+    depth: int | None,
     device: str,
     threads: int | None,
     trace: Path | None,
     as_json: bool,
 ) -> None:
-    """Time each kernel of a step, and show the ops that were fused into it.
+    """Time each kernel of a step, with the ops that were fused into it, and each layer.
 
     MODEL is a .opg, .onnx, .pb or .pbtxt file. It is never changed. An input without a feed gets
     random floats, or zeros if it holds integers.
@@ -86,19 +92,22 @@ def profile(
     program, wanted = step_of(load_model(model, plugins), fetches, test)
     if trace:
         check_writable(trace)
-    feed = _completed(program, read_feeds(program, feeds, header), batch_size)
-    found = measure(program, feed, wanted, runs, executor)
+    data = Feeder(program, reading).read(feeds, with_labels=True)
+    given = next(Pieces(program, data.feed).feeds(batch_size)) if data.has_images else data.feed
+    found = measure(program, _completed(program, given, batch_size), wanted, runs, executor)
+    layers = _by_layer(found, depth)
     if as_json:
-        say_json({"kernels": list(map(asdict, found.kernels)), "arena_bytes": found.arena_bytes})
+        kernels = list(map(asdict, found.kernels))
+        say_json({"kernels": kernels, "layers": layers, "arena_bytes": found.arena_bytes})
     else:
-        _print(found)
+        _print(found, layers)
     if trace:
         with replacing(trace) as draft:
             draft.write_text(json.dumps(_chrome_trace(found)))
         (note if as_json else say)(f"Wrote {trace}")
 
 
-def _completed(program: Program, feed: Mapping[str, Array], default: int) -> dict[str, Array]:
+def _completed(program: Program, feed: Mapping[str, Examples], default: int) -> dict[str, Examples]:
     names = dims.symbols_of(size for x in program.inputs() for size in x.shape)
     sizes = dict.fromkeys(names, default)
     for name, array in feed.items():
@@ -114,7 +123,16 @@ def _completed(program: Program, feed: Mapping[str, Array], default: int) -> dic
     return {**feed, **made}
 
 
-def _print(found: Profile) -> None:
+def _by_layer(found: Profile, depth: int | None) -> list[dict[str, Any]]:
+    """The slowest first. Each has its forward and its backward pass."""
+    times = defaultdict(list)
+    for kernel in found.kernels:
+        times[".".join(kernel.layer.split(".")[:depth])].append(kernel.seconds)
+    layers = [{"layer": k, "seconds": sum(x), "kernels": len(x)} for k, x in times.items()]
+    return sorted(layers, key=lambda layer: -layer["seconds"])
+
+
+def _print(found: Profile, layers: Sequence[Mapping[str, Any]]) -> None:
     total = sum(kernel.seconds for kernel in found.kernels)
     rows = [("ms", "share", "calls", "GFLOP/s", "GB/s", "kernel", "ops")]
     for kernel in sorted(found.kernels, key=lambda kernel: -kernel.seconds):
@@ -130,6 +148,18 @@ def _print(found: Profile) -> None:
         ))  # fmt: skip
     arena = f"{found.arena_bytes / 2**20:.1f} MiB of temporaries"
     say_table(f"{total * 1e3:.3f} ms in {counted(len(found.kernels), 'kernel')}, {arena}", rows)
+    if any(x["layer"] for x in layers):
+        totals = [
+            (
+                f"{x['seconds'] * 1e3:.3f}",
+                f"{x['seconds'] / total:.1%}",
+                str(x["kernels"]),
+                x["layer"] or "in no layer",
+            )
+            for x in layers
+        ]
+        say()
+        say_table("By layer", [("ms", "share", "kernels", "layer"), *totals])
 
 
 def _chrome_trace(found: Profile) -> dict[str, object]:

@@ -13,9 +13,11 @@ from ...framework.errors import ArgumentError
 from ...framework.io.atomic import check_writable
 from ...framework.io.text import printable
 from ...interop.onnx.exporter import to_onnx
-from ..batches import batches_of
-from ..feeds import feed_options, read_feeds
-from ..model import load_model, note_if_untrained, require_another_file
+from ...nn.training.batches import DEFAULT_BATCH_SIZE
+from ...nn.training.predictions import Pieces
+from ..feeding.options import Reading, feed_options
+from ..feeds import Feeder
+from ..model import load_model, note_if_untrained, note_what_is_left_behind, require_another_file
 from ..options import PATH, count_option, model_parameters
 from ..terminal import say
 
@@ -40,7 +42,7 @@ def quantize(
     activations: str | None,
     calibrate: bool,
     feeds: tuple[str, ...],
-    header: bool | None,
+    reading: Reading,
     batch_size: int | None,
 ) -> None:
     """Write a program in test mode, with its weights in fewer bits.
@@ -62,12 +64,14 @@ def quantize(
     check_writable(output)
     note_if_untrained(model, program)
     batches = None
-    if feed := read_feeds(program, feeds, header):
-        batches = batches_of(program, feed, batch_size) if batch_size else [feed]
+    if (data := Feeder(program, reading).read(feeds, with_labels=False)).feed:
+        size = batch_size or DEFAULT_BATCH_SIZE * data.has_images
+        batches = list(Pieces(program, data.feed).feeds(size)) if size else [data.feed]
     small = quantizing.quantize(program, weights, activations, batches if calibrate else None)
     for line in str(quantizing.quantization_report(program, small, batches)).split("\n"):
         say(printable(line))
     if suffix == ".onnx":
+        note_what_is_left_behind(small, output)
         to_onnx(small, output, small.outputs())
     else:
         save(small, output)

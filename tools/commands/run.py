@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import click
@@ -17,12 +17,16 @@ from ...framework.runtime.place import place_named
 from ...framework.types.dims import symbols_of
 from ...framework.types.dtypes import Array
 from ...framework.types.shapes import TensorType
+from ...nn.training.batches import DEFAULT_BATCH_SIZE
+from ...nn.training.predictions import Pieces, predict
 from .. import options
-from ..batches import run_in_batches, with_rows
 from ..data.arrays import check_output, for_numpy, write_arrays
-from ..feeds import feed_options, read_feeds
+from ..feeding.options import Reading, feed_options
+from ..feeds import Dataset, Feeder
 from ..model import fetches_in, load_model, note_if_untrained
-from ..terminal import note, say, say_json, say_table
+from ..tasks.finding import CLASSIFY, origin_of, scores_of, width_of
+from ..tasks.scores import class_names, guesses, probabilities
+from ..terminal import counted, listed, note, say, say_json, say_table
 
 PRINTED_IN_FULL = 1000  # elements
 
@@ -35,11 +39,20 @@ PRINTED_IN_FULL = 1000  # elements
     "the outputs that the feeds allow."
 )
 @options.count_option(
-    "--batch-size", "Run N rows at a time, and join the results. Default: all rows at once."
+    "--top", "Give the N likeliest classes of each row, with their probabilities."
+)
+@click.option(
+    "--keep",
+    multiple=True,
+    metavar="COLUMN",
+    help="Copy a table's column, such as an id, to the results.",
+)
+@options.count_option(
+    "--batch-size", "Run N rows at a time, and join the results. Default: all rows, or 32 images."
 )
 @click.option("--train", is_flag=True, help="Compute the values of a training step instead.")
 @options.json_option
-@options.output_option("Write the results to a .npz, .csv or .json file, or one to a .npy file.")
+@options.output_option("Write the results to a .npz, .csv, .xlsx or .json file, or one to .npy.")
 @options.device_option
 @options.no_compile_option
 @options.threads_option
@@ -47,8 +60,10 @@ def run(
     model: Path,
     plugins: tuple[str, ...],
     feeds: tuple[str, ...],
-    header: bool | None,
+    reading: Reading,
     fetches: tuple[str, ...],
+    top: int | None,
+    keep: tuple[str, ...],
     batch_size: int | None,
     train: bool,
     as_json: bool,
@@ -67,6 +82,7 @@ def run(
       opgraph run digits.opg --feed test.npz --fetch logits --fetch loss --output results.npz
       opgraph run digits.opg --feed x=test.csv:p0..p63 --batch-size 256 --output digits.csv
       opgraph run digits.opg --feed test.npz --fetch x@GRAD --json
+      opgraph run pets.opg --feed input=new/ --top 3 --output guesses.csv
       opgraph run custom.opg --plugin my_ops --feed x=x.npy
     """
     executor = Executor(place_named(device), not no_compile, threads)
@@ -74,27 +90,94 @@ def run(
     if train and batch_size:
         raise click.UsageError("--train computes one step, so it takes no --batch-size")
     program = saved if train else saved.clone(for_test=True)
-    feed = read_feeds(program, feeds, header)
-    names = list(dict.fromkeys(fetches)) or _default_fetches(saved, program, feed)
-    if batch_size and not fetches:
-        names = with_rows(program, feed, names)
+    data = Feeder(saved, reading).read(feeds, with_labels=False, keep=keep)
+    is_raw = output is not None and output.suffix.lower() == ".npy"
+    if is_raw and (top or keep):
+        raise click.UsageError("a .npy file holds one array; write a .csv file")
+    has_classes = saved.feeding.classes and saved.feeding.scores in program.global_block().vars
+    guessing = top or (has_classes and not (fetches or is_raw))
+    scores = [scores_of(saved, CLASSIFY).name] if guessing else []
+    names = list(dict.fromkeys(fetches)) or (
+        [] if scores else _default_fetches(saved, program, data.feed)
+    )
+    batch_size = batch_size or (0 if train else _usual_size(program, data))
+    if batch_size and not (fetches or scores):
+        names = _with_rows(program, data, names)
     fetches_in(program, saved, names)
     if output:
         check_output(output, len(names))
     note_if_untrained(model, program)
+    wanted = [*names, *scores]
     if batch_size:
-        arrays = run_in_batches(executor, program, feed, names, batch_size)
+        arrays = predict(
+            lambda feed: executor.run(program, feed, wanted), program, data.feed, wanted, batch_size
+        )
     else:
-        arrays = executor.run(program, feed, names)
-    results = dict(zip(names, arrays, strict=True))
+        arrays = executor.run(program, data.feed, wanted)
+    results = dict(zip(names, arrays, strict=False))
+    if scores:
+        results = _joined(results, _guesses(saved, scores[0], arrays[-1], top))
+    _report(results if is_raw else _joined(data.ids, results), output, as_json)
+
+
+def _usual_size(program: Program, data: Dataset) -> int:
+    """Images go in batches, and so do more rows than the inputs take. Else 0 stands for all."""
+    firsts = [(program.var(k).shape[:1], x.shape[:1]) for k, x in data.feed.items() if x.ndim]
+    if len({*firsts}) == 1 and firsts[0][0] == (1,) != firsts[0][1]:
+        return 1
+    return DEFAULT_BATCH_SIZE * data.has_images
+
+
+def _with_rows(program: Program, data: Dataset, names: Sequence[str]) -> list[str]:
+    """Those of the default fetches that have a batch axis, or all if none has."""
+    sizes = Pieces(program, data.feed).sizes
+    kept = [name for name in names if not sizes.isdisjoint(program.var(name).shape)] or list(names)
+    if dropped := [name for name in names if name not in kept]:
+        note(f"batches leave out what has no batch axis: {', '.join(dropped)}")
+    return kept
+
+
+def _guesses(saved: Program, name: str, values: Array, top: int | None) -> dict[str, Array]:
+    if not width_of(scores := saved.var(name)):
+        raise ArgumentError(f"{scores} has more than one prediction for each row; --fetch it")
+    is_ready = (op := origin_of(scores).op) and op.type == "sigmoid"  # Its classes are independent.
+    chances = values.reshape(len(values), -1) if is_ready else probabilities(values)
+    return guesses(chances, class_names(saved.feeding.classes, chances.shape[1]), top)
+
+
+def _joined(first: Mapping[str, Array], second: Mapping[str, Array]) -> dict[str, Array]:
+    """A name that both have gets a mark in the first."""
+    return {**{f"{k}.given" if k in second else k: x for k, x in first.items()}, **second}
+
+
+def _report(results: Mapping[str, Array], output: Path | None, as_json: bool) -> None:
     if output:
         write_arrays(output, results)
+    is_table = any(x.dtype.kind == "U" for x in results.values())
+    is_table &= len({x.shape for x in results.values()}) == 1
     if as_json:
         say_json({name: for_numpy(array) for name, array in results.items()})
+    elif output and is_table:
+        rows = counted(max(map(len, results.values())), "row")
+        say(f"Wrote {output}: {rows} of {listed(list(results))}")
     elif output:
         say_table(f"Wrote {output}", [(name, _type_of(x)) for name, x in results.items()])
+    elif is_table:
+        _print_rows(results)
     else:
         _print(results)
+
+
+def _print_rows(columns: Mapping[str, Array]) -> None:
+    count = len(next(iter(columns.values())))
+    shown = max(PRINTED_IN_FULL // len(columns), 5)
+    cells = [
+        [f"{y:.4g}" if isinstance(y, float) else str(y) for y in for_numpy(x[:shown]).tolist()]
+        for x in columns.values()
+    ]
+    say_table(counted(count, "row"), [list(columns), *zip(*cells, strict=True)])
+    if count > shown:
+        note("only the first rows are printed; --output FILE.csv writes all of them")
 
 
 def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> list[str]:
@@ -111,7 +194,11 @@ def _default_fetches(saved: Program, program: Program, fed: Collection[str]) -> 
 
 
 def _type_of(array: Array) -> str:
-    return str(TensorType(array.shape, array.dtype))
+    return (
+        f"text{list(array.shape)}"
+        if array.dtype.kind == "U"
+        else str(TensorType(array.shape, array.dtype))
+    )
 
 
 def _print(results: Mapping[str, Array]) -> None:

@@ -15,6 +15,7 @@ from ...compiler.spmd.scheme import Scheme
 from ...framework import Parameter, Program, State, Variable
 from ...framework.context import Role
 from ...framework.errors import ArgumentError, suggest
+from ...framework.io.feeding import Encoding
 from ...framework.io.files import holds_state
 from ...framework.io.text import format_block
 from ...framework.runtime.place import place_named
@@ -30,7 +31,7 @@ from ..options import (
     sizes_option,
     step_options,
 )
-from ..terminal import counted, note, say, say_json, say_table
+from ..terminal import counted, listed, note, say, say_json, say_table
 
 
 @click.command()
@@ -118,10 +119,24 @@ def show(
     say()
     say_table("Outputs", [(x.name, str(x.type)) for x in program.outputs()])
     say()
+    if encodings := program.feeding.encodings:
+        say_table("Fed in training", [row for x in encodings for row in _rows_of(x)])
+        say()
     _show_state("Parameters", program.parameters())
     if others := [x for x in program.states() if not isinstance(x, Parameter)]:
         _show_state("Other state", others)
     _show_ops(program, summary)
+
+
+def _rows_of(encoding: Encoding) -> list[tuple[str, str]]:
+    columns, size = encoding.columns, encoding.image_size
+    names = [x.name or str(x.position) for x in columns]
+    words = [f"images of {size[1]} x {size[0]}" if size else f"the columns {listed(names)}"]
+    words += ["scaled"] * any(x.is_scaled for x in columns)
+    words += [f"gaps: {encoding.missing}"] * bool(encoding.missing)
+    pairs = zip(names, columns, strict=True)
+    categories = [("", f"{name}: {listed(x.categories)}") for name, x in pairs if x.categories]
+    return [(encoding.input, "; ".join(words)), *categories]
 
 
 def _sizes(program: Program, default: int, given: Mapping[str, int]) -> dict[str, int]:
@@ -168,6 +183,7 @@ def _described(program: Program, has_state: bool, summary: bool) -> dict[str, ob
         "parameters": [variable(x) | {"trainable": x.trainable} for x in program.parameters()],
         "other_state": [variable(x) for x in program.states() if not isinstance(x, Parameter)],
         "op_counts": dict(Counter(op.type for op in ops).most_common()),
+        "feeding": asdict(program.feeding),
     }
     if not summary:
         described["ops"] = [

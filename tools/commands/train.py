@@ -17,30 +17,23 @@ import click
 
 from ...executor.distributed.ranks import ranks
 from ...executor.executor import Executor
-from ...framework import Parameter, Program
-from ...framework.context import building_with
-from ...framework.errors import ArgumentError, Error, FileError, Location
+from ...framework import Program
+from ...framework.errors import ArgumentError, Error
 from ...framework.io.files import holds_state, load
-from ...framework.program import program_guard
 from ...framework.runtime.place import place_named
-from ...nn.optim import optimizers as optimizer
 from ...nn.training.callbacks import Callback, Checkpoint
 from ...nn.training.monitor import GradientMonitor
 from ...nn.training.progress import format_metrics
 from ...nn.training.trainer import Trainer
 from .. import options
-from ..feeds import feed_options, read_feeds
+from ..feeding.options import feed_options
+from ..feeds import Dataset
 from ..model import load_model
 from ..options import PATH, count_option
+from ..tasks.attaching import ACCURACY
+from ..tasks.finding import CLASSIFY
 from ..terminal import counted, note, say, say_json
-
-OPTIMIZERS = {
-    "adam": optimizer.Adam,
-    "adamw": optimizer.AdamW,
-    "sgd": optimizer.SGD,
-    "adagrad": optimizer.Adagrad,
-    "rmsprop": optimizer.RMSProp,
-}
+from ..training import OPTIMIZERS, check_same_job, prepared
 
 
 @click.command()
@@ -58,18 +51,35 @@ OPTIMIZERS = {
     "--validate",
     "validation",
     multiple=True,
-    metavar="NAME=FILE",
+    metavar="[NAME=]FILE",
     help="As --feed, for data to evaluate after each epoch.",
 )
 @click.option("--metric", "metrics", multiple=True, metavar="NAME", help="Report its mean too.")
-@click.option("--loss", metavar="NAME", help="What to minimize, in a forward-only program.")
+@options.task_options(
+    "Give a forward-only program the input `label`, a cross-entropy, and if need be a last "
+    "layer that fits the classes.",
+    "The same for numbers, with a mean squared error.",
+)
+@click.option("--loss", metavar="NAME", help="Or minimize this variable of a forward-only program.")
+@click.option(
+    "--freeze",
+    multiple=True,
+    metavar="PATTERN",
+    help="Do not train the parameters or layers that match, such as 'layer[12]'. May be repeated.",
+)
 @click.option(
     "--optimizer",
     "method",
     type=click.Choice(list(OPTIMIZERS), case_sensitive=False),
-    help="With --loss. Default: adam.",
+    help="For a forward-only program. Default: adam.",
 )
-@click.option("--lr", type=float, metavar="RATE", help="With --loss. Default: 1e-3.")
+@click.option(
+    "--lr",
+    type=float,
+    metavar="RATE",
+    help="The learning rate, also of a saved optimizer. Default: that one's, or 1e-3, "
+    "or less for a large model with --classify or --regress.",
+)
 @click.option("--seed", type=int, metavar="N", help="For shuffling. Default: the program's.")
 @click.option("--no-shuffle", is_flag=True, help="Take the rows in their order.")
 @click.option("--drop-last", is_flag=True, help="Leave out each epoch's short last batch.")
@@ -90,6 +100,10 @@ def train(model: Path, output: Path, **given: Any) -> None:
     \b
     Examples:
       opgraph train net.opg --feed x=x.npy --feed y=y.npy --epochs 5 --output trained.opg
+      opgraph train resnet18.onnx --feed input=photos/train --classify --validate photos/test \\
+          --normalize imagenet --epochs 3 --output pets.opg
+      opgraph train net.onnx --feed x=houses.xlsx --feed label=houses.xlsx:price --regress \\
+          --missing mean --standardize --epochs 50 --output prices.opg
       opgraph train net.opg --feed data.npz --steps 9000 --output trained.opg \\
           --batch-size 64 --checkpoint-every 500 --resume --logdir logs
       opgraph train forward.opg --loss loss --optimizer adam --lr 1e-3 --epochs 5 \\
@@ -126,22 +140,23 @@ def _train(model: Path, output: Path, given: dict[str, Any]) -> signal.Signals |
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: note(str(message))
         program = load_model(model, given["plugins"])
-        _add_optimizer(program, given["loss"], given["method"], given["lr"])
         if not holds_state(model):
             note(f"{model} holds a graph only, so training starts from fresh parameters")
-        start, resumed = program.scope.step, given["resume"] and output.exists()
-        if resumed and not ranks().rank:
-            _check_same_job(program, model, output)
+        start, saved = program.scope.step, _to_resume(model, output) if given["resume"] else None
+        program, data, validation = prepared(program, given, saved and saved.feeding)
+        if resumed := saved is not None:
+            check_same_job(program, saved, model, output, given["lr"])
+        del saved
         trainer = Trainer(
             program,
             [checkpoint, *_monitors(given["logdir"], given["log_every"])],
-            given["metrics"],
+            [*given["metrics"], *_accuracy(program)],
             executor,
             progress=not given["quiet"],
             shard_optimizer=given["shard_optimizer"],
             **{name: given[name] for name in ("mesh", "shard_parameters", "microbatches")},
         )
-        stopped_by = _fit(trainer, checkpoint, resumed, given)
+        stopped_by = _fit(trainer, checkpoint, resumed, data, validation, given)
     _report(trainer, output, start, given["as_json"])
     if not stopped_by or trainer.step == trainer.last_step:
         return None
@@ -149,34 +164,17 @@ def _train(model: Path, output: Path, given: dict[str, Any]) -> signal.Signals |
     return stopped_by
 
 
-def _add_optimizer(
-    program: Program, loss: str | None, method: str | None, lr: float | None
-) -> None:
-    trains = any(isinstance(x, Parameter) for x in program.global_block().writes)
-    if trains and (loss, method, lr) != (None, None, None):
-        raise ArgumentError(
-            "the program has an optimizer of its own; leave out --loss, --optimizer and --lr"
-        )
-    if trains:
-        return
-    if loss is None:
-        raise ArgumentError("the program has no optimizer; say what to minimize with --loss NAME")
-    with program_guard(program), building_with(location=Location("opgraph train", 1)):
-        OPTIMIZERS[method or "adam"](1e-3 if lr is None else lr).minimize(program.var(loss))
-
-
-def _check_same_job(program: Program, model: Path, output: Path) -> None:
-    if output.samefile(model):
+def _to_resume(model: Path, output: Path) -> Program | None:
+    if output.exists() and output.samefile(model):
         raise ArgumentError(
             "--resume counts from MODEL's step, so it needs an --output other than MODEL"
         )
-    saved = load(output)
-    if saved.serialize_to_string() != program.serialize_to_string():
-        raise FileError(
-            f"cannot resume from {output}: it holds another program, or another optimizer, "
-            f"than this command makes of {model}"
-        )
-    note(f"resuming from {output}, at step {saved.scope.step:,}")
+    return load(output) if output.exists() else None
+
+
+def _accuracy(program: Program) -> list[str]:
+    is_ours = program.feeding.task == CLASSIFY and ACCURACY in program.global_block().vars
+    return [ACCURACY] * is_ours
 
 
 def _monitors(logdir: Path | None, every: int) -> list[Callback]:
@@ -188,21 +186,22 @@ def _monitors(logdir: Path | None, every: int) -> list[Callback]:
 
 
 def _fit(
-    trainer: Trainer, checkpoint: Checkpoint, resumed: bool, given: dict[str, Any]
+    trainer: Trainer,
+    checkpoint: Checkpoint,
+    resumed: bool,
+    data: Dataset,
+    validation: Dataset,
+    given: dict[str, Any],
 ) -> signal.Signals | None:
     """Train, and tell which signal ended that, if one did."""
-    data = read_feeds(trainer.program, given["feeds"], given["header"])
-    if not data:
-        raise ArgumentError("there is no data to train on; give --feed NAME=FILE for each input")
-    validation = read_feeds(trainer.program, given["validation"], given["header"])
     with _stopping_on_signals(trainer) as received:
         try:
             trainer.fit(
-                data,
+                data.feed,
                 given["batch_size"],
                 given["epochs"],
                 steps=given["steps"],
-                validation=validation or None,
+                validation=validation.feed or None,
                 shuffle=not given["no_shuffle"],
                 seed=given["seed"],
                 drop_last=given["drop_last"],

@@ -5,13 +5,17 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 
 import numpy as np
 
 from ...framework.types.dtypes import Array
 
+TEXT = np.dtypes.StringDType()
+GAP = re.compile(r"|na|#?n/a|nan|null|<na>|\?", re.IGNORECASE)  # and among numbers also these:
+MISSING = re.compile(rf"{GAP.pattern}|n\.a\.?|none|missing|-+|\.+|#[a-z/0]+[!?]", re.IGNORECASE)
+GAPS_REMEDY = "; say what to do with gaps: --missing mean, zero, drop or keep"
 TRUTHS = {"true": 1.0, "false": 0.0}
 _TYPOGRAPHY = str.maketrans("\u2212\xa0\u202f\u2019\uff0e\uff0d", "-  '.-", "\u200b\ufeff")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}([.,])\d{3}")  # 1,234: a thousand, or about one
@@ -47,7 +51,7 @@ class Numbers:
     """Reads cells. A sample of them shows whether the decimal mark is a point or a comma."""
 
     def __init__(self, sample: Iterable[str], delimiter: str) -> None:
-        self._shown: set[str] = set()
+        self.delimiter, self._shown = delimiter, set[str]()
         for cell in (tidy(cell) for cell in sample if "." in cell or "," in cell):
             if _EITHER.fullmatch(cell):
                 continue
@@ -55,16 +59,14 @@ class Numbers:
                 self._shown.add(found[1])
             elif (found := _GROUPED.fullmatch(cell)) and found[3]:
                 self._shown.add(found[3])
-        self._marks = self._shown or {"," if delimiter == ";" else "."}
+        self.marks = self._shown or {"," if delimiter == ";" else "."}
 
     def parse(self, cell: str) -> float:
         """The number in a cell. A ValueError says what is wrong with any other."""
         text = tidy(cell)
-        if not text:
-            raise ValueError("the cell is empty")
         if text.lower() in TRUTHS:
             return TRUTHS[text.lower()]
-        if (found := _EITHER.fullmatch(text)) and self._marks != {found[1]}:
+        if (found := _EITHER.fullmatch(text)) and self.marks != {found[1]}:
             if len(self._shown) != 1:
                 raise ValueError(
                     f"{text!r} may have decimals or a thousands separator; write it as "
@@ -80,20 +82,12 @@ class Numbers:
                 return value
         raise ValueError(f"{text[:40]!r} is no number")
 
-    def with_points(self, texts: Sequence[str]) -> Sequence[str] | None:
-        """The texts with decimal points, or None if a point in them may mean something else."""
-        if self._marks == {"."}:
-            return texts
-        if "." in (joined := "\n".join(texts)):
-            return None
-        return joined.replace(",", ".").split("\n") if self._marks == {","} else texts
-
-    def parse_plain(self, cells: Sequence[str]) -> Array | None:
-        """Many cells at once, or None if one of them needs a closer look."""
-        if (plain := self.with_points(cells)) is None or "_" in "".join(cells):
-            return None
-        try:
-            values = np.fromiter(map(float, plain), np.float64, len(plain))
-        except ValueError:
-            return None
-        return None if len(values) != len(cells) or np.isnan(values).any() else values
+    def parse_plain(self, cells: Array) -> Array | None:
+        """Many cells at once, with NaN for a gap, or None if one of them needs a closer look."""
+        for mark in "_" if self.marks == {"."} else "_.":
+            if (np.strings.find(cells, mark) >= 0).any():
+                return None
+        cells = np.strings.replace(cells, ",", ".") if self.marks == {","} else cells.copy()
+        cells[(cells == "") | (cells == "NA")] = "nan"
+        with suppress(ValueError), np.errstate(over="ignore"):
+            return cells.astype(np.float64)

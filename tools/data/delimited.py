@@ -1,28 +1,22 @@
-"""Reading CSV and its kin: finding the delimiter, the header and the rows of data."""
+"""Reading CSV and its kin: finding the delimiter, and splitting the lines."""
 
 from __future__ import annotations
 
 import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice, takewhile
+from dataclasses import replace
+from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from ...framework.errors import FileError
-from ...framework.types.dtypes import Array
-from ..terminal import note
-from .cells import Numbers, is_number, tidy
-from .header import REMEDY, FirstRow, is_name
-from .table import CELLS_AT_ONCE, EXACT_BELOW, Row, Table
-
-SAMPLED_ROWS = 40  # decide the layout; ten times as many decide the decimal mark
-_END = "\udfff"  # no decoded text has it, so it marks the end
-_QUOTED_NUMBER = re.compile(r'"-?[\d.]+"')
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum):?", re.IGNORECASE)
+from .cells import TEXT, Numbers, is_number
+from .layout import SAMPLED_ROWS, Layout, Row
+from .table import EXACT_BELOW, Table
 
 
 def read_table(path: Path, text: str, header: bool | None = None) -> Table:
@@ -31,43 +25,59 @@ def read_table(path: Path, text: str, header: bool | None = None) -> Table:
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own hint
         lines[0] = ""
     delimiter = declared[1] if declared else _delimiter(lines)
-    rows = _rows(path, lines, delimiter)
-    sample = list(islice(rows, 10 * SAMPLED_ROWS))
-    if not sample:
-        raise FileError(f"cannot read {path}: it is empty")
-    width = Counter(_length(cells) for _, cells in sample[::-1]).most_common(1)[0][0]
-    while len(sample) > 1 and _is_title(sample[0], sample[1], width):
-        line, cells = sample.pop(0)
-        note(f"{path}, row {line}: took {' '.join(_filled(cells))[:40]!r} for a title")
-    names = _header(path, lines, sample[:SAMPLED_ROWS], delimiter, header)
-    sample = sample[1:] if names else sample
-    if not sample:
-        raise FileError(f"cannot read {path}: it has a header, but no rows of numbers")
-    body = _Body(
-        path, delimiter, names, sample, _length(names) or max(width, _length(sample[0][1]))
-    )
-    if '"' in text and any(line.count('"') % 2 for line in lines):  # A row may span lines.
-        body.add(chain(sample, rows))
-    else:
-        body.add(sample)
-        body.add_lines(lines, sample[-1][0])
-    if _TOTAL.fullmatch(label := next(iter(_filled(body.last[1])), "")):
-        raise FileError(f"{path}, row {body.last[0]}: {label!r} marks a row of totals; delete it")
-    return body.table
+    sample = list(islice(_rows(path, lines, delimiter), 10 * SAMPLED_ROWS))
+    reader = Numbers((cell for _, cells in sample for cell in cells), delimiter)
+    layout = Layout(path, sample, reader, header, lines)
+    whole = cache(lambda: layout.table(_rows(path, lines, delimiter)))
+    with suppress(ValueError, TypeError):
+        if len(sample) == 10 * SAMPLED_ROWS and not any(x.count('"') % 2 for x in lines):
+            return replace(_at_once(layout, lines), text=lambda c: whole().text(c))
+    return whole()
 
 
-def _rows(path: Path, lines: Iterable[str], delimiter: str, skipped: int = 0) -> Iterator[Row]:
-    """The rows that are not blank. `skipped` lines of the file come before these."""
-    if delimiter == " ":
-        lines = (line.strip() for line in lines)
-    reader = csv.reader(chain(lines, [_END]), delimiter=delimiter, skipinitialspace=True)
-    line = skipped + 1
+def _at_once(layout: Layout, lines: Sequence[str]) -> Table:
+    """NumPy parses a long table's columns of plain numbers. It raises at any other cell there."""
+    reader, delimiter = layout.reader, layout.reader.delimiter
+    taken = [
+        at for at in range(layout.first - 1, len(lines)) if lines[at] and not _is_comment(lines[at])
+    ]
+    head = np.array([cells[: layout.width] for _, cells in layout.sample], TEXT).T
+    plain = enumerate(map(reader.parse_plain, head))
+    others = {c for c, values in plain if values is None or np.isnan(values).any()}
+    if layout.blank or len(others) == layout.width or len(reader.marks) > 1:
+        raise ValueError
+    swapped = str.maketrans(",.", ".?") if reader.marks == {","} else {}
+    values = np.loadtxt(
+        (lines[at].translate(swapped) if swapped else lines[at] for at in taken),
+        delimiter=None if delimiter == " " else delimiter,
+        comments=None,
+        quotechar='"',
+        converters=dict.fromkeys(others, lambda _: 0),
+    ).reshape(len(taken), layout.width)
+    exact = np.maximum(-values.min(0), values.max(0)) < EXACT_BELOW
+    parsed = {at: values[:, c] for at, c in enumerate(layout.kept) if exact[c] and c not in others}
+    last = layout.table(_rows(layout.path, lines[taken[-1] :], delimiter, taken[-1]))
+    return replace(last, lines=np.add(taken, 1), parsed=parsed)
+
+
+def _is_comment(line: str) -> bool:
+    return line.startswith("# ") or line == "#"
+
+
+def _rows(path: Path, lines: Sequence[str], delimiter: str, skipped: int = 0) -> Iterator[Row]:
+    """The rows that are not blank, nor comments. `skipped` lines of the file come before these."""
+
+    def fed() -> Iterator[str]:
+        for number, text in enumerate(lines, skipped + 1):
+            is_left_out = number == line and _is_comment(text)  # Else it is within a cell.
+            yield "" if is_left_out else f"{text.strip() if delimiter == ' ' else text}\n"
+        yield ""  # Only an open quote makes a cell of this line.
+
+    reader, line = csv.reader(fed(), delimiter=delimiter, skipinitialspace=True), skipped + 1
     try:
         for cells in reader:
-            if cells and cells[-1].endswith(_END):
-                if skipped + reader.line_num > line:
-                    raise csv.Error("a cell runs on to the end of the file")
-                return
+            if cells and reader.line_num > len(lines):
+                raise csv.Error("a cell runs on to the end of the file")
             if any(map(str.strip, cells)):
                 yield line, cells
             line = skipped + reader.line_num + 1
@@ -77,7 +87,8 @@ def _rows(path: Path, lines: Iterable[str], delimiter: str, skipped: int = 0) ->
 
 def _delimiter(lines: Sequence[str]) -> str:
     """The one that splits most rows. A comma comes late, since it may be a decimal mark."""
-    sample = list(islice(filter(str.strip, lines), SAMPLED_ROWS))
+    sample = list(islice((x for x in lines if x.strip() and x[0] != "#"), SAMPLED_ROWS))
+    sample = sample if len(sample) > 1 else list(islice(filter(str.strip, lines), SAMPLED_ROWS))
     for delimiter in "\t;|, ":
         with suppress(csv.Error):
             rows = list(csv.reader(sample, delimiter=delimiter, skipinitialspace=True))
@@ -85,129 +96,4 @@ def _delimiter(lines: Sequence[str]) -> str:
             split = [cells for cells in rows if len(cells) > 1 and any(map(is_number, cells))]
             if 2 * len(split) > len(rows):
                 return delimiter
-    return max(",\t;", key="".join(sample).count)
-
-
-def _filled(cells: Iterable[str]) -> list[str]:
-    return [text for text in map(tidy, cells) if text]
-
-
-def _length(cells: Sequence[str]) -> int:
-    """How many cells there are, without the empty ones at the end."""
-    return next((i + 1 for i in reversed(range(len(cells))) if cells[i].strip()), 0)
-
-
-def _is_title(row: Row, following: Row, width: int) -> bool:
-    (line, cells), (next_line, next_cells) = row, following
-    first, *others = _filled(cells) or [""]
-    if not is_name(first):
-        return False
-    if not others and _length(cells) < width:
-        return True
-    if any(map(is_number, next_cells)) and len(_filled(next_cells)) >= width:
-        return False
-    apart = next_line > line + 1 or first.startswith("#") or (not others and " " in first)
-    return any(map(is_name, next_cells)) and (apart or _length(cells) < width)
-
-
-def _header(
-    path: Path, lines: Sequence[str], sample: Sequence[Row], delimiter: str, told: bool | None
-) -> list[str]:
-    """The names in the first row, or none if it is data."""
-    (line, cells), below = sample[0], [cells for _, cells in sample[1:]]
-    names = [tidy(cell) for cell in cells[: _length(cells)]]
-    if names[0].startswith("# "):  # as numpy.savetxt writes it
-        return [names[0][2:], *names[1:]]
-    if names[0] == "#" and below and len(names) > len(below[0]):
-        return names[1:]
-    if told is not None:
-        return names if told else []
-    reader = Numbers(chain(*below), delimiter)
-    is_header = FirstRow(names, below, reader).is_header()
-    # R and pandas can quote all names, even those that are numbers, and no values.
-    first, *others = (_QUOTED_NUMBER.search(lines[number - 1]) for number, _ in sample)
-    if is_header is None or (not is_header and first and others and not any(others)):
-        raise FileError(f"{path}, row {line}: {_quoted(names)} may be a header or data; {REMEDY}")
-    if not is_header:
-        return []
-    if any(map(is_number, names)):
-        note(f"{path}, row {line}: took {_quoted(names)} for a header; --no-header makes it data")
-    if below and FirstRow(second := list(map(tidy, below[0])), below[1:], reader).is_years():
-        raise FileError(
-            f"{path}, row {sample[1][0]}: {_quoted(second)} looks like a second header; keep one "
-            "of the two rows, or say with --header that this one is data"
-        )
-    return names
-
-
-def _quoted(cells: Sequence[str]) -> str:
-    text = ", ".join(cells)
-    return repr(text if len(text) <= 60 else f"{text[:57]}...")
-
-
-class _Body:
-    """Fills a table with the rows of data, without their margins and index."""
-
-    def __init__(
-        self, path: Path, delimiter: str, names: Sequence[str], sample: Sequence[Row], width: int
-    ) -> None:
-        self.path, self.delimiter, self.width, self.last = path, delimiter, width, sample[0]
-        rows = [names, *(cells for _, cells in sample)]
-        self.blank = {
-            c for c in range(width) if not any("".join(r[c : c + 1]).strip() for r in rows)
-        }
-        if not names:  # Positions are all there is, so only the left margin goes.
-            self.blank = set(takewhile(self.blank.__contains__, range(width)))
-        self.kept = kept = [column for column in range(width) if column not in self.blank]
-        while names and len(kept) > 1 and re.fullmatch(r"(Unnamed: 0(\.\d+)?)?", names[kept[0]]):
-            note(f"{path}: left out a first column without a name, as an index")
-            kept.pop(0)
-        self.numbers = Numbers((cell for _, cells in sample for cell in cells), delimiter)
-        self.table = Table(path, [names[c] for c in kept] if names else [], len(kept), self.numbers)
-
-    def add(self, rows: Iterable[Row]) -> None:
-        self.table.add_rows(map(self._kept_cells, rows))
-
-    def add_lines(self, lines: Sequence[str], first: int) -> None:
-        """One row a line. NumPy's parser takes the stretches that need no closer look."""
-        count = 10 * CELLS_AT_ONCE // self.width + 1
-        for start in range(first, len(lines), count):
-            part, is_last = lines[start : start + count], start + 2 * count > len(lines)
-            if is_last or (values := self._plain_values(part)) is None:
-                self.add(_rows(self.path, part, self.delimiter, start))
-            else:
-                self.table.add_values(start + 1, values)
-
-    def _plain_values(self, lines: Sequence[str]) -> Array | None:
-        plain = self.numbers.with_points(lines)
-        if plain is None or self.blank or not lines[0].strip():
-            return None
-        usable = {c for position, c in enumerate(self.kept) if self.table.is_usable(position)}
-        try:
-            values = np.loadtxt(
-                plain,
-                delimiter=None if self.delimiter == " " else self.delimiter,
-                comments=None,
-                quotechar='"',
-                ndmin=2,
-                converters={c: lambda _: 0 for c in range(self.width) if c not in usable},
-            )
-        except (ValueError, TypeError):
-            return None
-        fits = values.shape == (len(lines), self.width) and (np.abs(values) < EXACT_BELOW).all()
-        return values[:, self.kept] if fits else None
-
-    def _kept_cells(self, row: Row) -> Row:
-        (line, cells), width, self.last = row, self.width, row
-        if len(cells) != width and (len(cells) < width or _length(cells) > width):
-            raise FileError(
-                f"{self.path}, row {line}, column {min(len(cells), width)} (counting from 0): the "
-                f"table has {width} columns, but this row has {_length(cells)}"
-            )
-        for column in self.blank:
-            if cells[column].strip():
-                raise FileError(
-                    f"{self.path}, row {line}, column {column} (counting from 0): this cell has a "
-                    "value, but those above it are empty"
-                )
-        return row if len(cells) == len(self.kept) else (line, [cells[c] for c in self.kept])
+    return max([*",\t;|", '" "'], key="".join(sample).count).strip('"')

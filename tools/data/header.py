@@ -9,16 +9,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
-from .cells import TRUTHS, Numbers, is_number, tidy
+from .cells import MISSING, TRUTHS, Numbers, is_number, tidy
 
 REMEDY = "say which with --header or --no-header"
-_MISSING = re.compile(r"|na|n\.a\.?|#?n/a|nan|null|none|missing|<na>|-+|\.+|\?|#[a-z/0]+[!?]")
 _YEAR, _MONTH = r"(1[89]|20)\d\d", r"(0?[1-9]|1[0-2])"
 _DATE = re.compile(rf"{_YEAR}(\.0|\.{_MONTH}|(0[1-9]|1[0-2])([0-3]\d)?)?|{_MONTH}\.{_YEAR}")
 
 
 def is_name(cell: str) -> bool:
-    return not _MISSING.fullmatch(tidy(cell).lower()) and not is_number(cell)
+    return not MISSING.fullmatch(tidy(cell)) and not is_number(cell)
 
 
 def is_dated(cell: str) -> bool:
@@ -155,6 +154,8 @@ class FirstRow:
     def _words_are_header(self) -> bool | None:
         over_numbers = [c for c in self._columns if c.holds_numbers]
         if not any(is_name(c.top) for c in over_numbers or self._columns):
+            return False
+        if not over_numbers and any(c.top in c.cells for c in self._columns):
             return False
         is_data = over_numbers and self._worded and all(c.is_of_a_kind for c in self._worded)
         return None if is_data else True

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+import re
+from collections import Counter, UserDict
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +15,15 @@ import numpy as np
 from ...framework.errors import FileError
 from ...framework.types.dtypes import Array
 from ...framework.types.limits import MOST_AXES
-from .cells import Numbers
+from .cells import GAPS_REMEDY, TEXT
 from .header import REMEDY
 from .table import Table
 
+_NULL = re.compile(r'("(?:[^"\\]|\\.)*+"?)|null')  # or a string, which is passed over
+
 
 def read_json(
-    path: Path, text: str, header: bool | None = None
+    path: Path, text: str, header: bool | None = None, takes_gaps: bool = False
 ) -> Array | Mapping[str, Array] | Table:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(members := dict(pairs)) < len(pairs):
@@ -30,50 +32,38 @@ def read_json(
         return members
 
     try:
+        text = _NULL.sub(lambda found: found[1] or "NaN", text) if takes_gaps else text
         value = json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise FileError(
-            f"{path}, line {error.lineno}, column {error.colno}: this is no JSON ({error.msg})"
-        ) from None
+        hint = "; JSON Lines need the ending .jsonl" * (error.msg == "Extra data")
+        where = f"{path}, line {error.lineno}, column {error.colno}"
+        raise FileError(f"{where}: this is no JSON ({error.msg}){hint}") from None
     if isinstance(value, dict):
         return _Members(path, value)
-    if isinstance(value, list) and value and all(isinstance(row, dict) and row for row in value):
-        return _records(path, value)
-    if header is not False and _starts_with_names(value):
-        if not header:
+    rows = value if isinstance(value, list) else []
+    if rows and all(isinstance(row, dict) and row for row in rows):
+        return _records(path, rows)
+    if header is not False and len(rows) > 1 and _is_text(rows[0]):
+        alike = all(isinstance(row, list) and len(row) == len(rows[0]) for row in rows)
+        if alike and not any(map(_is_text, rows[1:])):
+            if header:
+                return _named_rows(path, rows[0], rows[1:])
             raise FileError(f"{path}: only its first row is text, so it may be a header; {REMEDY}")
-        return _named_rows(path, value[0], value[1:])
     return _as_array(value, f"{path}, at ")
-
-
-def _starts_with_names(value: Any) -> bool:
-    """Whether it is rows of one length, of which only the first is all in quotes."""
-    if not isinstance(value, list) or len(value) < 2 or not _is_text(value[0]):
-        return False
-    return all(
-        isinstance(row, list) and len(row) == len(value[0]) and not _is_text(row)
-        for row in value[1:]
-    )
 
 
 def _is_text(row: Any) -> bool:
     return isinstance(row, list) and all(isinstance(cell, str) for cell in row)
 
 
-class _Members(Mapping[str, Array]):
+class _Members(UserDict[str, Any]):
     """An object. Members that nobody asks for need not be numbers."""
 
     def __init__(self, path: Path, members: dict[str, Any]) -> None:
-        self._path, self._members = path, members
+        self._path, self.data = path, members
 
     def __getitem__(self, key: str) -> Array:
-        return _as_array(self._members[key], f"{self._path}, at {key}")
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._members)
-
-    def __len__(self) -> int:
-        return len(self._members)
+        return _as_array(self.data[key], f"{self._path}, at {key}")
 
 
 def _records(path: Path, records: list[dict[str, Any]]) -> Table:
@@ -87,33 +77,23 @@ def _records(path: Path, records: list[dict[str, Any]]) -> Table:
 
 
 def _named_rows(path: Path, names: list[str], rows: Iterable[Iterable[Any]]) -> Table:
-    table = Table(path, names, len(names), Numbers([], ","))
-    table.add_rows(enumerate((["" if x is None else str(x) for x in row] for row in rows), 1))
-    return table
+    cells = [["" if x is None else str(x) for x in row] for row in rows]
+    return Table.of_array(path, np.array(cells, TEXT), names)
 
 
 def _as_array(value: Any, where: str) -> Array:
-    level, kinds = [value], {type(value)}
-    for _ in range(MOST_AXES):
-        if list not in kinds:
-            break
-        level = list(chain.from_iterable(item for item in level if isinstance(item, list)))
-        kinds = (kinds - {list}).union(map(type, level))
-    if list in kinds:
+    """NumPy takes plain numbers. Other lists go item by item, which also finds a fault's place."""
+    if (cells := np.array(value, object)).ndim > MOST_AXES:
         raise FileError(f"{where.removesuffix(', at ')}: its lists nest over {MOST_AXES} deep")
-    with suppress(ValueError):  # NumPy would make each element as long as the longest string.
-        if str not in kinds and (array := np.array(value)).dtype.kind in "biuf":
-            return array
-    return _checked(value, where)
-
-
-def _checked(value: Any, where: str) -> Array:
-    """The slow way, which takes numbers in quotes too, and says where a fault is."""
+    is_plain = {bool, int, float}.issuperset(map(type, cells.ravel()))
+    if is_plain and (array := np.array(value)).dtype.kind in "biuf":
+        return array
     if not isinstance(value, list):
         with suppress(ValueError, TypeError, OverflowError):
             whole = isinstance(value, str) and value.strip().removeprefix("-").isdecimal()
             return np.array(int(value), np.int64) if whole else np.array(float(value))
-        raise FileError(f"{where.removesuffix(', at ')}: {json.dumps(value):.40} is no number")
+        problem = f"{json.dumps(value):.40} is no number{GAPS_REMEDY * (value is None)}"
+        raise FileError(f"{where.removesuffix(', at ')}: {problem}")
     items = [_as_array(item, f"{where}[{position}]") for position, item in enumerate(value)]
     for position, item in enumerate(items):
         if item.shape != items[0].shape:

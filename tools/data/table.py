@@ -1,23 +1,22 @@
-"""A table of numbers, and choosing its columns. A bad cell matters only if its column is chosen."""
+"""A table's columns, and choosing among them. A bad cell matters only if its column is chosen."""
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import islice
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from ...framework.errors import FeedError, suggest
-from ...framework.types.dtypes import Array, DType, is_float
-from .cells import Numbers, tidy
+from ...framework.types.dtypes import Array
+from ..terminal import listed
+from .cells import MISSING, TEXT, Numbers, tidy
 
-Row = tuple[int, list[str]]  # its number in the file, and its cells
-
-CELLS_AT_ONCE = 20_000
 EXACT_BELOW = 2.0**53  # float64 holds every integer up to here
 
 
@@ -25,103 +24,69 @@ def matching(name: str, names: Sequence[str]) -> list[int]:
     """The positions of a name or, failing that, of its spellings in other cases and spacings."""
 
     def plain(text: str) -> str:
-        return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().split())
+        return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().lstrip("#").split())
 
     exact = [i for i, known in enumerate(names) if known == name]
     return exact or [i for i, known in enumerate(names) if plain(known) == plain(name)]
 
 
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(names if len(names) <= 12 else [*names[:8], "...", *names[-3:]]) or "none"
-
-
+@dataclass(eq=False)
 class Table:
-    """`names` is empty if there is no header. Every row has `width` cells."""
+    path: Path
+    names: Sequence[str]  # none without a header
+    width: int
+    lines: Array  # each row's number in the file
+    text: Callable[[int], Array]  # a column's cells, as they are written
+    parsed: dict[int, Array] = field(default_factory=dict)  # the columns that are numbers already
+    reader: Numbers = field(default_factory=lambda: Numbers([], ","))
 
-    def __init__(self, path: Path, names: Sequence[str], width: int, numbers: Numbers) -> None:
-        self.path, self.names, self.width = path, names, width
-        self._numbers = numbers
-        self._problems: dict[int, tuple[int, str]] = {}  # each column's first, with its row
-        self._long_integers: dict[tuple[int, int], int] = {}  # by row number and column
-        self._parts: list[tuple[Array, Array]] = []  # row numbers, and values
+    @staticmethod
+    def of_array(path: Path, array: Array, names: Sequence[str] = ()) -> Table:
+        """Each element of a row is a column."""
+        columns = array.reshape(len(array), math.prod(array.shape[1:])).T
+        parsed = dict(enumerate(columns)) if array.dtype.kind in "biuf" else {}
+        lines = np.arange(1, len(array) + 1)
+        return Table(path, names, len(columns), lines, lambda c: columns[c].astype(TEXT), parsed)
 
-    def add_rows(self, rows: Iterable[Row]) -> None:
-        rows = iter(rows)
-        while part := list(islice(rows, CELLS_AT_ONCE // self.width + 16)):
-            self._add(part)
+    def numbers(self, column: int) -> Array:
+        """With NaN for each gap."""
+        if column not in self.parsed:
+            cells = self.text(column)
+            if (values := self.reader.parse_plain(cells)) is None:
+                values = self.each(column, self.reader.parse, MISSING)
+            if (np.abs(values) >= EXACT_BELOW).any():
+                with suppress(ValueError, OverflowError):
+                    values = cells.astype(np.int64)
+            self.parsed[column] = values
+        return self.parsed[column]
 
-    def add_values(self, line: int, values: Array) -> None:
-        """Rows that are numbers already, from that row of the file on."""
-        self._parts.append((np.arange(line, line + len(values)), values))
-
-    def is_usable(self, column: int) -> bool:
-        return column not in self._problems
-
-    def _add(self, part: Sequence[Row]) -> None:
-        lines, rows = zip(*part, strict=True)
-        values = np.zeros((len(rows), self.width))
-        for column, cells in enumerate(zip(*rows, strict=True)):
-            if column not in self._problems:
-                plain = self._numbers.parse_plain(cells)
-                values[:, column] = (
-                    self._one_by_one(column, lines, cells) if plain is None else plain
-                )
-        for row, column in np.argwhere(np.abs(values) >= EXACT_BELOW).tolist():
-            with suppress(ValueError):
-                self._long_integers[lines[row], column] = int(rows[row][column])
-        self._parts.append((np.array(lines), values))
-
-    def _one_by_one(self, column: int, lines: Sequence[int], cells: Sequence[str]) -> list[float]:
-        values = [0.0] * len(cells)
-        for row, cell in enumerate(cells):
+    def each(self, column: int, read: Callable[[str], float], gap: re.Pattern[str]) -> Array:
+        """Its cells' values, with NaN for a gap. A ValueError says what is wrong with one."""
+        known, texts = dict[str, float](), self.text(column).tolist()
+        for cell in dict.fromkeys(texts):
             try:
-                values[row] = self._numbers.parse(cell)
+                known[cell] = math.nan if gap.fullmatch(tidy(cell)) else read(cell)
             except ValueError as error:
-                self._problems[column] = lines[row], str(error)
-                break
-        return values
+                raise self.error(texts.index(cell), column, str(error)) from None
+        return np.fromiter(map(known.get, texts), np.float64, len(texts))
 
-    def select(self, selection: str | None, dtype: DType) -> Array:
-        """The chosen columns, or all of them, as a matrix."""
-        columns = list(range(self.width)) if selection is None else self._columns(selection)
-        if found := [(*self._problems[c], c) for c in columns if c in self._problems]:
-            line, problem, column = min(found)
-            raise self._error(line, column, problem)
-        return np.concatenate([self._cast(*part, columns, dtype) for part in self._parts])
-
-    def _cast(self, lines: Array, values: Array, columns: list[int], dtype: DType) -> Array:
-        values = values[:, columns]
-        with np.errstate(all="ignore"):
-            cast = values.astype(dtype, order="C")
-        if is_float(dtype):
-            lost = np.isinf(cast) & ~np.isinf(values)
-        else:
-            lost = cast != values
-            for row, position in np.argwhere(np.abs(values) >= EXACT_BELOW).tolist():
-                lost[row, position] = True
-                exact = self._long_integers.get((lines[row], columns[position]))
-                if exact is not None and dtype == np.int64 and -(2**63) <= exact < 2**63:
-                    cast[row, position], lost[row, position] = exact, False
-        for row, position in np.argwhere(lost)[:1]:
-            problem = f"{values[row, position]:.15g} does not fit the input's dtype, {dtype}"
-            raise self._error(int(lines[row]), columns[position], problem)
-        return cast
-
-    def _error(self, line: int, column: int, problem: str) -> FeedError:
+    def label(self, column: int) -> str:
         name = self.names[column] if self.names else ""
-        where = f"column {name!r}" if name else f"column {column} (counting from 0)"
-        return FeedError(f"{self.path}, row {line}, {where}: {problem}")
+        return f"column {name!r}" if name else f"column {column} (counting from 0)"
 
-    def _columns(self, selection: str) -> list[int]:
+    def error(self, row: int, column: int, problem: str) -> FeedError:
+        return FeedError(f"{self.path}, row {self.lines[row]}, {self.label(column)}: {problem}")
+
+    def columns(self, selection: str) -> list[int]:
         if matching(selection, self.names):
-            return [self._column(selection)]
+            return [self.column(selection)]
         if "," in selection:
-            return [column for part in selection.split(",") for column in self._columns(part)]
+            return [column for part in selection.split(",") for column in self.columns(part)]
         if ".." not in selection:
-            return [self._column(selection)]
+            return [self.column(selection)]
         start, _, end = selection.partition("..")
-        first = self._column(start) if start else 0
-        last = self._column(end) if end else self.width - 1
+        first = self.column(start) if start else 0
+        last = self.column(end) if end else self.width - 1
         self._refuse_mixed_ends(selection, {start: first, end: last})
         numbered = self._numbered(first, last) if start.strip()[:1].isalpha() and end else []
         if numbered and numbered != sorted(numbered):
@@ -150,7 +115,7 @@ class Table:
         numbers = range(int(start[2]), int(end[2]) + 1)
         return [found[n] for n in numbers] if all(n in found for n in numbers) else []
 
-    def _column(self, name: str) -> int:
+    def column(self, name: str) -> int:
         found = matching(name, self.names)
         if len(found) > 1:
             raise FeedError(

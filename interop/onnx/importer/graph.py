@@ -22,7 +22,7 @@ from .. import converters as converters
 from . import schemas
 from .known_values import unwieldy
 from .node import Node, Value, find_converter, run_time_size
-from .ordering import in_order, label_of
+from .ordering import in_order, label_of, scope_of
 from .stacks import Passed, resized
 
 if TYPE_CHECKING:
@@ -105,12 +105,16 @@ class Graph:
             raise FileError("its graphs and functions nest too deep")
         for number, node in in_order(nodes, self.values):
             place = {} if self.depth else {"location": Location(self.model.file, number)}
-            here = replace(self, path=(*self.path, number))
+            here, built = replace(self, path=(*self.path, number)), current_block().ops
+            start = len(built)
             try:
                 with building_with(**place):
                     here._add(schemas.with_references(node, self.references or {}))
             except (Error, *NONSENSE) as error:
                 raise FileError(f"{label_of(node, number)}: {cause(error)}") from error
+            if scope := scope_of(node):  # Only afterwards, so that it is no part of any name.
+                for op in built[start:]:
+                    op.name_scope = scope
             self.model.attempt.nodes += 1
 
     def _add(self, node: NodeProto) -> None:

@@ -1,8 +1,9 @@
-"""An order in which a graph's nodes can run, since not every tool writes them in one."""
+"""Where nodes stand: in which layer, and in an order that can run, which not every tool writes."""
 
 from __future__ import annotations
 
 import graphlib
+import re
 from collections.abc import Container, Sequence
 
 from onnx import NodeProto
@@ -51,3 +52,16 @@ def reads(node: NodeProto) -> set[str]:
         own.update(name for inner in graph.node for name in inner.output)
         names |= {x.name for x in graph.output}.union(*map(reads, graph.node)) - own
     return names
+
+
+def scope_of(node: NodeProto) -> str:
+    """The path of the layer that made a node, such as `layer1.0.conv1.`, if its exporter tells."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":  # a list, which ends with the node itself
+            return "".join(f"{x}." for x in re.findall("'([^']*)'", entry.value)[-2:-1] if x)
+    path = ""
+    for part in filter(None, node.name.partition(";")[0].split("/")[:-1]):
+        # In `/layer1/layer1.0/conv1/Conv`, an item of a list repeats the name of the list.
+        head, _, tail = part.rpartition(".")
+        path += f"{tail if head and f'.{path}'.endswith(f'.{head}.') else part}."
+    return path

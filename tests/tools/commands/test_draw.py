@@ -4,7 +4,9 @@ import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
+import onnx
 import pytest
+from onnx_texts import model_of
 
 import opgraph as og
 
@@ -51,3 +53,20 @@ def test_without_graphviz_there_is_dot_and_a_remedy(opgraph, model, monkeypatch,
     opgraph("draw model.opg -o a.dot")
     assert Path("a.dot").read_text("utf-8").startswith("digraph")
     assert model._repr_mimebundle_()["text/plain"].startswith(str(model))
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_it_folds_an_imported_model_by_its_scopes(opgraph, dynamo):
+    model = model_of("(float[2] x) => (float[2] y) { a = Exp(x) b = Sin(a) y = Cos(b) }")
+    for node, path in zip(model.graph.node, ["body.0", "body.1", "head"], strict=True):
+        parent = path.partition(".")[0]
+        if dynamo:
+            node.metadata_props.add(
+                key="pkg.torch.onnx.name_scopes", value=str(["", parent, path, "f"])
+            )
+        else:
+            node.name = "/".join(["", *dict.fromkeys([parent, path]), node.op_type])
+    onnx.save(model, "m.onnx")
+    scopes = [op.name_scope for op in og.from_onnx("m.onnx").global_block().ops]
+    assert scopes == ["body.0.", "body.1.", "head."]
+    assert "body (2 ops)" in opgraph("draw m.onnx --depth 1").stdout

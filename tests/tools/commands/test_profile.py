@@ -33,3 +33,19 @@ def test_it_counts_the_operations_bytes_and_calls_of_a_product_in_a_loop():
     assert (product.kind, product.calls) == ("product 7x16x20", 3)
     assert product.operations == 3 * 2 * 7 * 16 * 20
     assert product.bytes == 3 * (4 * (7 * 20 + 20 * 16 + 7 * 16) + 8)  # and the trip's number
+
+
+def test_it_totals_the_layers_forward_and_backward(opgraph):
+    with og.program_guard(og.Program()) as program:
+        x = og.data("x", ["batch", 2, 9, 9])
+        for name in ("stem.first", "stem.second", "head"):
+            with og.name_scope(name):
+                x = og.nn.Conv2d(2, 2, 2)(x)
+        og.optimizer.SGD(0.1).minimize(og.sum(x * x))
+    og.save(program, "net.pb")
+    found = json.loads(opgraph("profile net.pb --runs 1 --depth 1 --json").stdout)
+    products = {x["layer"].rpartition(".")[0] for x in found["kernels"] if "product" in x["kind"]}
+    assert products == {"stem.first", "stem.second", "head"}
+    stem = [x["seconds"] for x in found["kernels"] if x["layer"].startswith("stem.")]
+    assert {"layer": "stem", "seconds": sum(stem), "kernels": len(stem)} in found["layers"]
+    assert "stem.second" in opgraph("profile net.pb --runs 1").stdout.partition("By layer")[2]

@@ -94,7 +94,7 @@ MISTAKES = {
     "model.opg --feed x=x.npy --feed x=x.npy": "x is fed twice",
     "model.opg --feed x=y.npy": "x float32[batch, 2] was fed the shape [2]",
     "model.opg --feed x=nothing.npy": "cannot read nothing.npy: No such file",
-    "model.opg --feed x=.": "cannot read .: Is a directory",
+    "model.opg --feed x=.": "cannot read .: it is a folder, and holds no images",
     "model.opg --feed x=model.pb": "model.pb: it is no .npy, .npz, ",
     "model.opg --feed x=empty.npy": "empty.npy: it is empty",
     "model.opg --feed x=short.npy": "short.npy: it is damaged or cut short",

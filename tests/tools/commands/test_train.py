@@ -135,7 +135,7 @@ def test_a_forward_only_program_gets_an_optimizer_and_resumes(opgraph, model):
     assert opgraph(f"{line} --lr 0.5 --steps 1").exit_code == 0
     assert opgraph(f"{line} --lr 0.5 --steps 3").exit_code == 0
     assert og.load("out.opg").scope["w"].tolist() == [13, 4]
-    assert "another optimizer" in opgraph(f"{line} --lr 0.1 --steps 5").stderr
+    assert "another optimizer" in opgraph(f"{line} --optimizer adam --steps 5").stderr
     assert "it is at step 3" in opgraph(f"{line} --lr 0.5 --steps 2").stderr
 
 
@@ -153,7 +153,7 @@ def test_tensorboard_reads_the_logs(opgraph):
     [
         (TRAIN, 2, "either --epochs or --steps"),
         (f"{TRAIN} --steps 1 --epochs 1", 2, "either --epochs or --steps"),
-        (f"{TRAIN} --steps 1 --lr 0.1", 1, "an optimizer of its own"),
+        (f"{TRAIN} --steps 1 --optimizer sgd", 1, "an optimizer of its own"),
         (f"{TRAIN} --steps 1 --output out.pb", 1, "only .opg keeps state"),
         (f"{TRAIN} --steps 1 --output none/out.opg", 1, "there is no folder"),
         (f"{TRAIN} --steps 1 --output model.opg --resume", 1, "other than MODEL"),

@@ -110,9 +110,9 @@ def test_a_fault_in_a_table_is_named(text, selection, message):
 
 
 @pytest.mark.parametrize("row", ["k,{}.5,2", '"k,";{},5;"2"', " k  {}.5 2"])
-def test_a_long_table_is_read_in_stretches(monkeypatch, row):
-    monkeypatch.setattr("opgraph.tools.data.delimited.CELLS_AT_ONCE", 10)
+def test_a_long_table_has_its_faults_found(row):
     lines = [row.format(number) for number in range(800)]
+    assert table("\n".join(lines), "1..") == [[number + 0.5, 2] for number in range(800)]
     lines[600] = lines[600][::-1].replace("2", "?", 1)[::-1]
     lines.insert(500, "")
     assert table("\n".join(lines), "1") == [[number + 0.5] for number in range(800)]
@@ -142,7 +142,7 @@ def test_npy_is_mapped_and_a_table_is_read_once(model, monkeypatch):
     np.save("none.npy", np.zeros((0, 2)))
     assert fed("none.npy").shape == (0, 2)
     read, paths = feeds.read_arrays, []
-    monkeypatch.setattr(feeds, "read_arrays", lambda path, _: paths.append(path) or read(path))
+    monkeypatch.setattr(feeds, "read_arrays", lambda path, *_: paths.append(path) or read(path))
     Path("t.csv").write_text(CLEAN)
     assert read_feeds(model, ["x=t.csv:0..1", "y=t.csv:2"])["y"].tolist() == Y
     assert len(paths) == 1

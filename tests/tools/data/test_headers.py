@@ -8,6 +8,7 @@ import pytest
 
 import opgraph as og
 from opgraph.tools.data.arrays import read_arrays
+from opgraph.tools.feeding.options import Reading
 from opgraph.tools.feeds import read_feeds
 
 # A slash ends a row.
@@ -86,7 +87,7 @@ def count_rows(rows, header=None):
     """How many rows the table has, and how many the file has below any title."""
     Path("t.csv").write_text(rows.replace("/", "\n"))
     table = read_arrays(Path("t.csv"), header)
-    return sum(len(lines) for lines, _ in table._parts), rows.split("//")[-1].count("/") + 1
+    return len(table.lines), rows.split("//")[-1].count("/") + 1
 
 
 @pytest.mark.parametrize("rows", HEADERS)
@@ -141,8 +142,8 @@ def test_nested_lists_may_start_with_a_header(model):
     Path("t.json").write_text('[["2019", "2020"], [1, 2]]')
     with pytest.raises(og.FileError, match="--header"):
         read_feeds(model, ["x=t.json"])
-    assert read_feeds(model, ["x=t.json:2020,2019"], True)["x"].tolist() == [[2, 1]]
-    assert read_feeds(model, ["x=t.json"], False)["x"].tolist() == [[2019, 2020], [1, 2]]
+    assert read_feeds(model, ["x=t.json:2020,2019"], Reading(True))["x"].tolist() == [[2, 1]]
+    assert read_feeds(model, ["x=t.json"], Reading(False))["x"].tolist() == [[2019, 2020], [1, 2]]
 
 
 def test_run_reads_years_by_position_or_by_name(opgraph):

@@ -1,0 +1,1 @@
+"""From the arguments of `--feed` to the numbers that a program is fed."""

@@ -1,0 +1,71 @@
+"""Columns of words, whose values are positions in a list of categories."""
+
+from __future__ import annotations
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from ...framework.errors import FeedError, suggest
+from ...framework.types.dtypes import Array
+from ..data.cells import GAP, MISSING, Numbers, is_number
+from ..data.table import Table, matching
+from ..terminal import listed
+
+FEW = 20  # More categories than this, most of which occur only once, are none.
+
+
+def _word(cell: str) -> str:
+    return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", unicodedata.normalize("NFC", cell.strip()))
+
+
+def _value(word: str) -> float | None:
+    try:
+        return Numbers([], ",").parse(word)
+    except ValueError:
+        return None
+
+
+def holds_words(table: Table, column: int) -> bool:
+    """Whether most of its filled cells are no numbers."""
+    with suppress(FeedError):
+        table.numbers(column)
+        return False
+    return bool(np.nanmean(table.each(column, is_number, MISSING)) < 0.5)
+
+
+def categories_in(table: Table, column: int, is_label: bool) -> tuple[str, ...]:
+    """Sorted, and by their values if all are numbers."""
+    cells = dict.fromkeys(table.text(column).tolist())
+    words = sorted({word for word in map(_word, cells) if not GAP.fullmatch(word)})
+    values = [value for value in map(_value, words) if value is not None]
+    if len(words) > max(FEW, len(table.lines) * (0.9 if is_label else 0.5)):
+        raise FeedError(
+            f"{table.path}, {table.label(column)}: {len(table.lines):,} rows have {len(words):,} "
+            f"different values, such as {words[0][:40]!r}, so those are no categories; "
+            + ("predict a quantity with --regress" if is_label else "choose the other columns")
+        )
+    if len(values) < len(words):
+        return tuple(words)
+    return tuple(word for _, word in sorted(zip(values, words, strict=True)))
+
+
+def codes_of(table: Table, column: int, categories: Sequence[str]) -> Array:
+    """With NaN for a gap. A category may be in another letter case, or `3` be written as `3e0`."""
+    positions = {word: at for at, word in enumerate(categories)}
+
+    def code(cell: str) -> int:
+        if (word := _word(cell)) in positions:
+            return positions[word]
+        found = matching(word, categories)
+        if not found and (value := _value(word)) is not None:
+            found = [at for at, known in enumerate(categories) if _value(known) == value]
+        if len(found) != 1:
+            hint = suggest(word, categories) or f", which are {listed(categories)}"
+            raise ValueError(f"{word[:40]!r} is none of the categories seen in training{hint}")
+        return found[0]
+
+    return table.each(column, code, GAP)

@@ -1,0 +1,1 @@
+"""Classification and regression: their losses, their scores and their predictions."""
