@@ -19,7 +19,10 @@ from .cells import GAPS_REMEDY, TEXT
 from .header import REMEDY
 from .table import Table
 
-_NULL = re.compile(r'("(?:[^"\\]|\\.)*+"?)|null')  # or a string, which is passed over
+
+def respelt(text: str, old: str, new: str) -> str:
+    """With another word for a value, such as null. Strings are passed over."""
+    return re.sub(rf'("(?:[^"\\]|\\.)*+"?)|{old}', lambda found: found[1] or new, text)
 
 
 def read_json(
@@ -32,7 +35,7 @@ def read_json(
         return members
 
     try:
-        text = _NULL.sub(lambda found: found[1] or "NaN", text) if takes_gaps else text
+        text = respelt(text, "null", "NaN") if takes_gaps else text
         value = json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         hint = "; JSON Lines need the ending .jsonl" * (error.msg == "Extra data")
@@ -69,10 +72,7 @@ class _Members(UserDict[str, Any]):
 def _records(path: Path, records: list[dict[str, Any]]) -> Table:
     names = list(dict.fromkeys(key for record in records for key in record))
     if len(names) * len(records) > 1_000_000 + 100 * sum(map(len, records)):
-        raise FileError(
-            f"cannot read {path}: its {len(records):,} records have {len(names):,} different keys "
-            "between them, so they are no table"
-        )
+        raise FileError(f"{path} is no table: its records have {len(names):,} different keys")
     return _named_rows(path, names, (map(record.get, names) for record in records))
 
 

@@ -20,12 +20,12 @@ from .cells import MISSING, TEXT, Numbers, tidy
 EXACT_BELOW = 2.0**53  # float64 holds every integer up to here
 
 
+def plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().lstrip("#").split())
+
+
 def matching(name: str, names: Sequence[str]) -> list[int]:
     """The positions of a name or, failing that, of its spellings in other cases and spacings."""
-
-    def plain(text: str) -> str:
-        return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().lstrip("#").split())
-
     exact = [i for i, known in enumerate(names) if known == name]
     return exact or [i for i, known in enumerate(names) if plain(known) == plain(name)]
 
@@ -38,7 +38,7 @@ class Table:
     lines: Array  # each row's number in the file
     text: Callable[[int], Array]  # a column's cells, as they are written
     parsed: dict[int, Array] = field(default_factory=dict)  # the columns that are numbers already
-    reader: Numbers = field(default_factory=lambda: Numbers([], ","))
+    reader: Numbers | None = None  # By default each column shows its own decimal mark.
 
     @staticmethod
     def of_array(path: Path, array: Array, names: Sequence[str] = ()) -> Table:
@@ -52,8 +52,9 @@ class Table:
         """With NaN for each gap."""
         if column not in self.parsed:
             cells = self.text(column)
-            if (values := self.reader.parse_plain(cells)) is None:
-                values = self.each(column, self.reader.parse, MISSING)
+            reader = self.reader or Numbers(cells[:400].tolist(), ",")
+            if (values := reader.parse_plain(cells)) is None:
+                values = self.each(column, reader.parse, MISSING)
             if (np.abs(values) >= EXACT_BELOW).any():
                 with suppress(ValueError, OverflowError):
                     values = cells.astype(np.int64)

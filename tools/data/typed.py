@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import importlib
+import re
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +17,7 @@ from ...framework.errors import FileError
 from ...framework.types.dtypes import Array
 from ..terminal import note
 from .cells import TEXT, Numbers
+from .json_data import respelt
 from .layout import SAMPLED_ROWS, Layout
 from .table import Table
 
@@ -34,12 +37,14 @@ def read_parquet(path: Path, file: IO[bytes]) -> Table:
 
 
 def read_json_lines(path: Path, text: str) -> Table:
-    arrow, json, content = library("pyarrow", path), library("pyarrow.json", path), text.encode()
+    arrow, json = library("pyarrow", path), library("pyarrow.json", path)
+    content = (respelt(text, "NaN", "null") if "NaN" in text else text).encode()  # as Python writes
     at_once = json.ReadOptions(block_size=min(len(content) + 1, 2**30))  # A line may be long.
     try:
         return _of_arrow(path, json.read_json(arrow.BufferReader(content), at_once))
     except arrow.ArrowException as error:
-        raise FileError(f"cannot read {path}: {error}, counting from 0") from None
+        cause = re.sub(r"in row (\d+)", lambda found: f"in row {int(found[1]) + 1}", str(error))
+        raise FileError(f"cannot read {path}: {cause}") from None
 
 
 def _of_arrow(path: Path, table: Any) -> Table:
@@ -77,6 +82,8 @@ def _flat(name: str, column: Any) -> Iterator[tuple[str, Any]]:
 def _as_text(value: object) -> str:
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
+    if isinstance(value, float):  # A fourth decimal shows that 1.234 has no thousands.
+        return re.sub(r"\.\d{3}$", r"\g<0>0", str(value))
     return "" if value is None else str(value)
 
 
@@ -92,6 +99,7 @@ def read_workbook(path: Path, file: IO[bytes], header: bool | None) -> Table:
             filled = ((at, x) for at, x in enumerate(cells, 1) if any(map(str.strip, x)))
             if rows := [(at, x + [""] * (width - len(x))) for at, x in filled]:
                 if len(sheets) > 1:
-                    note(f"{path} has {len(sheets)} sheets, of which {sheet.title!r} is read")
-                return Layout(path, rows[: 10 * SAMPLED_ROWS], Numbers([], ","), header).table(rows)
+                    note(f"{path} has {len(sheets)} sheets; only the first is read: {sheet.title}")
+                layout = Layout(path, rows[: 10 * SAMPLED_ROWS], Numbers([], ","), header)
+                return replace(layout.table(rows), reader=None)
     raise FileError(f"cannot read {path}: it is empty")

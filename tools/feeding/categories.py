@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -12,7 +13,7 @@ import numpy as np
 from ...framework.errors import FeedError, suggest
 from ...framework.types.dtypes import Array
 from ..data.cells import GAP, MISSING, Numbers, is_number
-from ..data.table import Table, matching
+from ..data.table import Table, matching, plain
 from ..terminal import listed
 
 FEW = 20  # More categories than this, most of which occur only once, are none.
@@ -38,9 +39,12 @@ def holds_words(table: Table, column: int) -> bool:
 
 
 def categories_in(table: Table, column: int, is_label: bool) -> tuple[str, ...]:
-    """Sorted, and by their values if all are numbers."""
-    cells = dict.fromkeys(table.text(column).tolist())
-    words = sorted({word for word in map(_word, cells) if not GAP.fullmatch(word)})
+    """Sorted, and by their values if all are numbers. Of `Yes` and `YES`, the commoner stays."""
+    spellings: dict[str, str] = {}
+    for word in (_word(cell) for cell, _ in Counter(table.text(column).tolist()).most_common()):
+        if not GAP.fullmatch(word):
+            spellings.setdefault(plain(word) if len(word) > 1 else word, word)  # m is not M
+    words = sorted(spellings.values())
     values = [value for value in map(_value, words) if value is not None]
     if len(words) > max(FEW, len(table.lines) * (0.9 if is_label else 0.5)):
         raise FeedError(

@@ -32,7 +32,7 @@ WRITERS = {
     "t.json": lambda x, path: x.to_json(path, orient="records"),
     "t.jsonl": lambda x, path: x.to_json(path, orient="records", lines=True),
     "t.jsonl.gz": lambda x, path: x.to_json(path, orient="records", lines=True),
-    "t.parquet": lambda x, path: x.set_axis([5, 3, 9, 1]).to_parquet(path),
+    "t.parquet": lambda x, path: x.set_axis(x.index**2 + 3).to_parquet(path),
     "kinds.parquet": lambda x, path: x.astype({"town": "category"}).to_parquet(path),
     "t.xlsx": lambda x, path: x.to_excel(path),
     "margins.xlsx": lambda x, path: x.to_excel(path, index=False, startrow=2, startcol=1),
@@ -89,6 +89,22 @@ def test_gaps_in_an_array(name):
     Path("a.json").write_text("[[1, null], [3, 4]]")
     assert fed(name, missing="mean").tolist() == [[1, 4], [3, 4]]
     assert fed(name, missing="drop").tolist() == [[3, 4]]
+
+
+def test_spellings_of_a_word_are_one_category_but_symbols_differ():
+    Path("t.csv").write_text("a,b\nyes,m\nNo,M\nYES ,m\nno,m\nyes,M\n")
+    assert fed("t.csv", 2).tolist() == [[1, 1], [0, 0], [1, 1], [0, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("name", ["t.xlsx", "t.parquet", "t.jsonl", "t.json"])
+def test_numbers_in_text_show_their_decimal_mark(name):
+    WRITERS[name](pd.DataFrame({"a": ["1.250,25", "4.100"], "b": [4.125, 1]}), name)
+    assert fed(name).tolist() == [[1250.25, 4.125], [4100, 1]]
+
+
+def test_a_gap_as_python_writes_it_in_json_lines():
+    Path("t.jsonl").write_text('{"a": NaN, "b": "NaNa"}\n{"a": 2, "b": "x"}\n')
+    assert fed("t.jsonl", 2, missing="mean").tolist() == [[2, 0], [2, 1]]
 
 
 def test_a_mistyped_number_is_no_category():
