@@ -3,54 +3,33 @@
 from __future__ import annotations
 
 import functools
-import zlib
+import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 import numpy as np
 
 from ..framework import Program, Variable
 from ..framework.errors import ArgumentError, FeedError
 from ..framework.io.feeding import Column, Encoding
+from ..framework.types.dims import symbols_of
 from ..framework.types.dtypes import Array, is_float
 from ..nn.training.lazy import Examples
 from .data.arrays import Contents, read_arrays
-from .data.cells import TEXT
 from .data.images import Folder, Images, spelt
 from .data.table import Table, matching
 from .feeding.categories import categories_in, holds_words
 from .feeding.columns import Columns
+from .feeding.dataset import Dataset
+from .feeding.labels import absence_of, holds_label, with_label
 from .feeding.matching import known_columns
 from .feeding.options import Reading
-from .feeding.pictures import images_for
+from .feeding.pictures import images_for, in_order_of
 from .feeding.shapes import reshaped, shape_for
-from .feeding.sources import Source, sources_of
-from .tasks.finding import REGRESS, labels_of, task_of
-from .terminal import counted, listed, note
-
-CHECKED_BYTES = 1 << 28  # Of a larger array, a checksum takes evenly spaced rows.
-
-
-@dataclass(frozen=True)
-class Dataset:
-    feed: dict[str, Examples]  # That of a `.npy` file is mapped, and keeps the file's dtype.
-    ids: dict[str, Array]  # what tells the rows apart: the names of files, and kept columns
-
-    @property
-    def has_images(self) -> bool:
-        return any(isinstance(x, Images) for x in self.feed.values())
-
-    def checksum(self) -> int:
-        found = 0
-        for _, x in sorted(self.feed.items()):
-            if isinstance(x, Images):
-                files = [(name, (x.folder.path / name).stat().st_size) for name in x.folder.files]
-                content = ascii(files).encode()
-            else:
-                array = np.atleast_1d(np.asarray(x))
-                content = array[:: 1 + array.nbytes // CHECKED_BYTES].tobytes()
-            found = zlib.crc32(content, zlib.crc32(str(x.shape).encode(), found))
-        return found
+from .feeding.sources import Source, sources_of, with_folder
+from .tasks.finding import REGRESS, kind_of, labels_of, task_of, width_of
+from .terminal import counted, listed, note, warn
 
 
 def read_feeds(
@@ -83,7 +62,9 @@ class Feeder:
         self._labels = [x.name for x in added or labels_of(program)]
         self._required = [x.name for x in program.inputs() if x.default is None]
         self._names_classes, task = names_classes, task_of(program)
-        self._regresses = (task.kind if task else self.feeding.task) == REGRESS
+        self._regresses = kind_of(program) == REGRESS
+        width = width_of(task.scores) if task and not added else None
+        self._most_classes = max(width, 2) if width else math.inf
         gaps = bool(reading.missing) or any(x.missing for x in self.feeding.encodings)
         self._read = functools.cache(lambda path: read_arrays(path, reading.header, gaps))
 
@@ -92,11 +73,18 @@ class Feeder:
     ) -> Dataset:
         """`with_labels` takes those that no argument names from another feed's folder or table."""
         sources = sources_of(arguments, list(self._inputs), self._read, self._usual_inputs)
+        given = {id(x.contents): x.contents for x in sources.values()}.values()
+        tables = [x for x in given if isinstance(x, Table)]
+        folders = [x for x in given if isinstance(x, Folder)]
+        for folder in folders if tables else ():
+            sources = with_folder(sources, folder, in_order_of(folder, tables))
         for name in self._labels:
-            sources = self._with_label(sources, name, with_labels)
-        if self._reading.normalize and not any(_is_folder(x) for x in sources.values()):
+            if source := sources.get(name) or (with_labels and self._label_source(sources, name)):
+                sources = with_label(sources, self._inputs[name], source)
+        if self._reading.standardize and folders and not tables:
+            note("--standardize leaves images as they are; --normalize scales them")
+        if self._reading.normalize and not folders:
             raise ArgumentError("--normalize scales images, and none are fed; try --standardize")
-        tables = [x.contents for x in sources.values() if isinstance(x.contents, Table)]
         kept = [_kept(tables, name) for name in keep]
         ids = {
             table.names[at] if table.names else f"column_{at}": table.text(at) for table, at in kept
@@ -105,8 +93,14 @@ class Feeder:
         feed = self._without_dropped_rows(sources, columns, ids)
         for name, x in feed.items():
             if isinstance(x, Images) and name not in columns:
-                ids = {"file": np.array([spelt(k) for k in x.folder.files])} | ids
+                others = {f"{k}.given" if k == "file" else k: y for k, y in ids.items()}
+                ids = {"file": np.array([spelt(k) for k in x.folder.files])} | others
         return Dataset(feed, {name: np.array(x.tolist(), str) for name, x in ids.items()})
+
+    def require_labels(self, data: Dataset) -> None:
+        for known in filter(None, map(self.feeding.encoding_of, self._labels)):
+            if data.feed and known.input not in data.feed:
+                raise absence_of(known)
 
     def _usual_inputs(self, contents: Contents) -> list[str]:
         others = [name for name in self._required if name not in self._labels]
@@ -117,32 +111,16 @@ class Feeder:
             return others
         return [x.input for x in known if x and bool(x.image_size) == is_folder]
 
-    def _with_label(self, sources: dict[str, Source], name: str, wanted: bool) -> dict[str, Source]:
-        """For a label, a folder stands for the table of its images' subfolders."""
-        source, known = sources.get(name), self.feeding.encoding_of(name)
-        if source is None and wanted:
-            source = next((x for x in sources.values() if self._holds_label(x, name, known)), None)
-            source = source and source._replace(selection=None)
-        if source is None or not isinstance(folder := source.contents, Folder):
-            return sources if source is None else sources | {name: source}
-        if self._inputs[name].ndim > 2:
-            return sources
-        sorted_in = folder.with_classes()
-        classes = Table.of_array(source.path, np.array(sorted_in.classes(), TEXT), ["subfolder"])
-        sources = {
-            k: Source(x.path, sorted_in) if x.contents is folder else x for k, x in sources.items()
-        }
-        return sources | {name: Source(source.path, classes, "subfolder")}
-
-    def _holds_label(self, source: Source, name: str, known: Encoding | None) -> bool:
-        if isinstance(table := source.contents, Folder):
-            is_wanted = self._trains or any("/" in x for x in table.files)
-            return is_wanted and self._labels == [name] and self._inputs[name].ndim <= 2
-        if not (isinstance(table, Table) and known):
-            return False
-        if table.names and known.columns[0].name:
-            return bool(matching(known.columns[0].name, table.names))
-        return table.width == known.table_width > len(known.columns)
+    def _label_source(self, sources: Mapping[str, Source], name: str) -> Source | None:
+        """The folder or the table of another feed, if that holds the labels too."""
+        for source in sources.values():
+            if isinstance(folder := source.contents, Folder):
+                is_wanted = self._trains or any("/" in x for x in folder.files)
+                if is_wanted and self._labels == [name] and self._inputs[name].ndim <= 2:
+                    return source
+            elif holds_label(source, self.feeding.encoding_of(name)):
+                return source._replace(selection=None)
+        return None
 
     def _columns(
         self, name: str, sources: Mapping[str, Source], kept: Sequence[tuple[Table, int]]
@@ -159,9 +137,11 @@ class Feeder:
         if not isinstance(table, Table):
             return None
         if known:
-            return Columns(
-                x, table, known_columns(table, selection, known), replace(known, missing=missing)
-            )
+            is_plain = not any(column.is_scaled or column.categories for column in known.columns)
+            takes_any_width = is_plain and symbols_of(x.shape[1:])
+            with suppress(FeedError) if takes_any_width else nullcontext():
+                positions = known_columns(table, selection, known)
+                return Columns(x, table, positions, replace(known, missing=missing))
         positions = (
             table.columns(selection) if selection else self._unclaimed(x, table, sources, kept)
         )
@@ -202,6 +182,9 @@ class Feeder:
             and not self.feeding.task
             and not any(holds_words(table, at) for at in left)
         ):
+            labels = (sources[k] for k in self._labels if k in sources and k != x.name)
+            if any(source.contents is table for source in labels):
+                warn(f"{x.name} takes all columns of {table.path}, and so the labels too")
             return left
         return [at for at in left if at not in claimed] or left
 
@@ -210,7 +193,13 @@ class Feeder:
         title = table.names[at] if table.names and table.names.count(table.names[at]) == 1 else ""
         takes_words = not self._regresses if is_label else self._trains
         if (is_label and self._names_classes) or (takes_words and holds_words(table, at)):
-            return Column(title, at, categories_in(table, at, is_label))
+            words = categories_in(table, at, is_label)
+            if is_label and len(words) > self._most_classes:
+                raise FeedError(
+                    f"{table.path}, {table.label(at)}: the program has {self._most_classes:,} "
+                    f"classes, but the labels have {len(words):,}: {listed(words)}"
+                )
+            return Column(title, at, words)
         return Column(title, at)
 
     def _without_dropped_rows(
@@ -241,7 +230,8 @@ class Feeder:
         dropped: dict[int, Array] = {}
         for name, own in columns.items():
             gaps, how = own.gaps(), own.encoding.missing
-            if gaps.any() and (how == "drop" or (name in self._labels and how != "keep")):
+            stays = how == "keep" and is_float(own.x.dtype)
+            if gaps.any() and (how == "drop" or (name in self._labels and not stays)):
                 lines = listed(own.table.lines[gaps].astype(str).tolist())
                 rows = counted(gaps.sum(), "row")
                 note(f"{own.table.path}: dropped {rows} with a gap for {name}: {lines}")
@@ -279,10 +269,6 @@ class Feeder:
     def _remember(self, encoding: Encoding) -> None:
         encodings = {x.input: x for x in (*self.feeding.encodings, encoding)}
         self.feeding = replace(self.feeding, encodings=tuple(encodings.values()))
-
-
-def _is_folder(source: Source) -> bool:
-    return isinstance(source.contents, Folder)
 
 
 def _kept(tables: Sequence[Table], name: str) -> tuple[Table, int]:

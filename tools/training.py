@@ -22,9 +22,10 @@ from ..framework.types.dims import evaluate_shape
 from ..nn.optim import optimizers as optimizer
 from ..nn.optim.editing import scheduled_rates, with_frozen, with_rate
 from ..nn.training.batches import Batches
-from .feeds import Dataset, Feeder
-from .tasks.attaching import Attachment, building_in
-from .tasks.finding import CLASSIFY, scores_of, task_of
+from .feeding.dataset import Dataset
+from .feeds import Feeder
+from .tasks.attaching import Attachment
+from .tasks.finding import CLASSIFY, building_in, scores_of, task_of
 from .terminal import counted, listed, note, warn
 
 OPTIMIZERS = {
@@ -56,6 +57,7 @@ def prepared(
     data = feeder.read(given["feeds"], with_labels=True)
     if not data.feed:
         raise ArgumentError("there is no data to train on; give --feed NAME=FILE for each input")
+    feeder.require_labels(data)
     program.feeding, loss = feeder.feeding, given["loss"]
     if attachment:
         loss = _attach(attachment, program, data, given["reading"].standardize)
@@ -69,7 +71,9 @@ def prepared(
         program = with_rate(program, given["lr"])
     _remember(program, data, given)
     feeder = Feeder(program, replace(given["reading"], normalize=()))
-    return program, data, feeder.read(given["validation"], with_labels=True)
+    validation = feeder.read(given["validation"], with_labels=True)
+    feeder.require_labels(validation)
+    return program, data, validation
 
 
 def _trains(program: Program) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,11 @@ from ...framework.runtime.place import place_named
 from ...framework.types.dtypes import Array, is_float
 from ...nn.training.batches import DEFAULT_BATCH_SIZE, Batches, rows_in
 from ...nn.training.metrics import Measures, Tally
+from ...nn.training.predictions import Pieces
 from .. import options
+from ..feeding.dataset import Dataset
 from ..feeding.options import Reading, feed_options
-from ..feeds import Dataset, Feeder
+from ..feeds import Feeder
 from ..model import load_model, loss_of, note_if_untrained
 from ..tasks import scores
 from ..tasks.attaching import Attachment
@@ -78,14 +80,17 @@ def evaluate(
     data = feeder.read(feeds, with_labels=True)
     if not data.feed:
         raise ArgumentError("there is no data to evaluate; give --feed NAME=FILE for each input")
+    feeder.require_labels(data)
     names = _class_names(program, feeder, task) if task and task.kind == CLASSIFY else []
     compared = [task.scores.name, task.target.name] if task else []
-    test, size = program.clone(for_test=True), batch_size or _usual_size(program, data)
-    tally, parts = Tally(Measures({"loss": loss.name}, {})), []
-    for feed in Batches(test, data.feed, size).epoch():
+    test, tally, parts = program.clone(for_test=True), Tally(Measures({"loss": loss.name}, {})), []
+    for feed, filling in _feeds(test, data, batch_size):
         mean, *values = executor.run(test, feed, [loss.name, *compared])
-        tally.add([mean], rows_in(feed))
-        parts.append(values)
+        tally.add([mean], rows := rows_in(feed))
+        if filling:  # Those copies of the last row are taken out again.
+            last = {k: x[[-1] * rows] if x.shape[:1] == (rows,) else x for k, x in feed.items()}
+            tally.add(executor.run(test, last, [loss.name]), -filling)
+        parts.append([x[: len(x) * (rows - filling) // rows] for x in values])
     found: dict[str, Any] = {"rows": tally.rows, **tally.result()}
     if task:
         predicted, targets = (np.concatenate(x) for x in zip(*parts, strict=True))
@@ -126,10 +131,17 @@ def _class_names(program: Program, feeder: Feeder, task: Task) -> list[str]:
     return scores.class_names(words, count)
 
 
-def _usual_size(program: Program, data: Dataset) -> int | None:
-    if any(isinstance(program.var(k).shape[0], int) for k, x in data.feed.items() if x.ndim):
-        return None
-    return DEFAULT_BATCH_SIZE if data.has_images else max(1, rows_in(data.feed))
+def _feeds(
+    program: Program, data: Dataset, size: int | None
+) -> Iterator[tuple[Mapping[str, Array], int]]:
+    """Each with the number of rows that only fill it up, for inputs with a fixed first dim."""
+    firsts = {program.var(name).shape[:1] for name in data.feed} - {()}
+    if len(firsts) == 1 and (pieces := Pieces(program, data.feed)).fixed:
+        for number, feed in enumerate(pieces.feeds(pieces.fixed), 1):
+            yield feed, max(number * pieces.fixed - pieces.rows, 0)
+        return
+    size = size or (DEFAULT_BATCH_SIZE if data.has_images else max(1, rows_in(data.feed)))
+    yield from ((feed, 0) for feed in Batches(program, data.feed, size).epoch())
 
 
 def _scored(task: Task, predicted: Array, targets: Array, names: Sequence[str]) -> dict[str, Any]:
@@ -143,9 +155,9 @@ def _scored(task: Task, predicted: Array, targets: Array, names: Sequence[str]) 
         targets = targets.argmax(1) if is_soft else targets
         predicted = np.moveaxis(predicted, 1, -1).reshape(-1, predicted.shape[1])
     labels = np.rint(targets.astype(np.float64)).astype(np.int64).ravel()
-    counts = (labels >= 0) & (labels < len(names))  # The loss has refused any but an ignored one.
-    if task.loss.op:
-        counts &= labels != task.loss.op.attributes.get("ignore_index")
+    counts = labels != (task.loss.op.attributes if task.loss.op else {}).get("ignore_index", -100)
+    for label in labels[counts & ((labels < 0) | (labels >= len(names)))][:1]:
+        raise FeedError(f"the label {label} is none of the program's {len(names):,} classes")
     if not counts.any():
         raise FeedError("no row has a label that counts")
     return scores.of_classifier(scores.probabilities(predicted)[counts], labels[counts], names)

@@ -21,10 +21,11 @@ from ...nn.training.batches import DEFAULT_BATCH_SIZE
 from ...nn.training.predictions import Pieces, predict
 from .. import options
 from ..data.arrays import check_output, for_numpy, write_arrays
+from ..feeding.dataset import Dataset
 from ..feeding.options import Reading, feed_options
-from ..feeds import Dataset, Feeder
+from ..feeds import Feeder
 from ..model import fetches_in, load_model, note_if_untrained
-from ..tasks.finding import CLASSIFY, origin_of, scores_of, width_of
+from ..tasks.finding import CLASSIFY, REGRESS, kind_of, scores_of, width_of
 from ..tasks.scores import class_names, guesses, probabilities
 from ..terminal import counted, listed, note, say, say_json, say_table
 
@@ -89,14 +90,16 @@ def run(
     saved = load_model(model, plugins)
     if train and batch_size:
         raise click.UsageError("--train computes one step, so it takes no --batch-size")
-    program = saved if train else saved.clone(for_test=True)
     data = Feeder(saved, reading).read(feeds, with_labels=False, keep=keep)
     is_raw = output is not None and output.suffix.lower() == ".npy"
     if is_raw and (top or keep):
         raise click.UsageError("a .npy file holds one array; write a .csv file")
-    has_classes = saved.feeding.classes and saved.feeding.scores in program.global_block().vars
+    has_classes = saved.feeding.classes and saved.feeding.scores in saved.global_block().vars
+    if top and kind_of(saved) == REGRESS:
+        raise ArgumentError("--top ranks classes, and this program is a regression")
     guessing = top or (has_classes and not (fetches or is_raw))
     scores = [scores_of(saved, CLASSIFY).name] if guessing else []
+    program = saved if train else saved.clone(for_test=True)
     names = list(dict.fromkeys(fetches)) or (
         [] if scores else _default_fetches(saved, program, data.feed)
     )
@@ -122,9 +125,14 @@ def run(
 
 def _usual_size(program: Program, data: Dataset) -> int:
     """Images go in batches, and so do more rows than the inputs take. Else 0 stands for all."""
-    firsts = [(program.var(k).shape[:1], x.shape[:1]) for k, x in data.feed.items() if x.ndim]
-    if len({*firsts}) == 1 and firsts[0][0] == (1,) != firsts[0][1]:
-        return 1
+    firsts = [
+        (program.var(k).shape[:1], x.shape[:1])
+        for k, x in data.feed.items()
+        if x.ndim and program.var(k).ndim
+    ]
+    for (fixed,), (rows,) in firsts[: len({*firsts}) == 1]:
+        if isinstance(fixed, int) and fixed != rows and fixed in (1, program.feeding.batch_size):
+            return fixed
     return DEFAULT_BATCH_SIZE * data.has_images
 
 
@@ -140,8 +148,9 @@ def _with_rows(program: Program, data: Dataset, names: Sequence[str]) -> list[st
 def _guesses(saved: Program, name: str, values: Array, top: int | None) -> dict[str, Array]:
     if not width_of(scores := saved.var(name)):
         raise ArgumentError(f"{scores} has more than one prediction for each row; --fetch it")
-    is_ready = (op := origin_of(scores).op) and op.type == "sigmoid"  # Its classes are independent.
-    chances = values.reshape(len(values), -1) if is_ready else probabilities(values)
+    sigmoids = (op for op in saved.global_block().ops if op.type == "sigmoid")
+    is_each_alone = not saved.feeding.task and any(op.inputs[0] is scores for op in sigmoids)
+    chances = probabilities(values, is_each_alone)
     return guesses(chances, class_names(saved.feeding.classes, chances.shape[1]), top)
 
 
@@ -154,7 +163,7 @@ def _report(results: Mapping[str, Array], output: Path | None, as_json: bool) ->
     if output:
         write_arrays(output, results)
     is_table = any(x.dtype.kind == "U" for x in results.values())
-    is_table &= len({x.shape for x in results.values()}) == 1
+    is_table &= len({(*x.shape, 1)[:2] if x.ndim < 3 else () for x in results.values()}) == 1
     if as_json:
         say_json({name: for_numpy(array) for name, array in results.items()})
     elif output and is_table:
@@ -172,7 +181,10 @@ def _print_rows(columns: Mapping[str, Array]) -> None:
     count = len(next(iter(columns.values())))
     shown = max(PRINTED_IN_FULL // len(columns), 5)
     cells = [
-        [f"{y:.4g}" if isinstance(y, float) else str(y) for y in for_numpy(x[:shown]).tolist()]
+        [
+            f"{y:.6g}" if isinstance(y, float) else str(y)
+            for y in for_numpy(x[:shown]).ravel().tolist()
+        ]
         for x in columns.values()
     ]
     say_table(counted(count, "row"), [list(columns), *zip(*cells, strict=True)])

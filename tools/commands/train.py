@@ -26,8 +26,8 @@ from ...nn.training.monitor import GradientMonitor
 from ...nn.training.progress import format_metrics
 from ...nn.training.trainer import Trainer
 from .. import options
+from ..feeding.dataset import Dataset
 from ..feeding.options import feed_options
-from ..feeds import Dataset
 from ..model import load_model
 from ..options import PATH, count_option
 from ..tasks.attaching import ACCURACY

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from itertools import islice
+from functools import cache, partial
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
@@ -25,10 +25,12 @@ def read_table(path: Path, text: str, header: bool | None = None) -> Table:
     if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):  # Excel's own hint
         lines[0] = ""
     delimiter = declared[1] if declared else _delimiter(lines)
-    sample = list(islice(_rows(path, lines, delimiter), 10 * SAMPLED_ROWS))
+    start = next((at for at, x in enumerate(lines) if x.strip()[:2].strip() not in ("", "#")), 0)
+    rows = partial(_rows, path, lines[start:], delimiter, start)  # The comments above are no CSV.
+    sample = list(islice(rows(), 10 * SAMPLED_ROWS))
     reader = Numbers((cell for _, cells in sample for cell in cells), delimiter)
     layout = Layout(path, sample, reader, header, lines)
-    whole = cache(lambda: layout.table(_rows(path, lines, delimiter)))
+    whole = cache(lambda: layout.table(rows()))
     with suppress(ValueError, TypeError):
         if len(sample) == 10 * SAMPLED_ROWS and not any(x.count('"') % 2 for x in lines):
             return replace(_at_once(layout, lines), text=lambda c: whole().text(c))
@@ -38,13 +40,12 @@ def read_table(path: Path, text: str, header: bool | None = None) -> Table:
 def _at_once(layout: Layout, lines: Sequence[str]) -> Table:
     """NumPy parses a long table's columns of plain numbers. It raises at any other cell there."""
     reader, delimiter = layout.reader, layout.reader.delimiter
-    taken = [
-        at for at in range(layout.first - 1, len(lines)) if lines[at] and not _is_comment(lines[at])
-    ]
+    taken = [at for at in range(layout.first - 1, len(lines)) if lines[at]]
+    is_mixed = len(reader.marks) > 1 or any(lines[at].startswith("#") for at in taken)
     head = np.array([cells[: layout.width] for _, cells in layout.sample], TEXT).T
     plain = enumerate(map(reader.parse_plain, head))
     others = {c for c, values in plain if values is None or np.isnan(values).any()}
-    if layout.blank or len(others) == layout.width or len(reader.marks) > 1:
+    if layout.blank or len(others) == layout.width or is_mixed:
         raise ValueError
     swapped = str.maketrans(",.", ".?") if reader.marks == {","} else {}
     values = np.loadtxt(
@@ -60,20 +61,11 @@ def _at_once(layout: Layout, lines: Sequence[str]) -> Table:
     return replace(last, lines=np.add(taken, 1), parsed=parsed)
 
 
-def _is_comment(line: str) -> bool:
-    return line.startswith("# ") or line == "#"
-
-
 def _rows(path: Path, lines: Sequence[str], delimiter: str, skipped: int = 0) -> Iterator[Row]:
-    """The rows that are not blank, nor comments. `skipped` lines of the file come before these."""
-
-    def fed() -> Iterator[str]:
-        for number, text in enumerate(lines, skipped + 1):
-            is_left_out = number == line and _is_comment(text)  # Else it is within a cell.
-            yield "" if is_left_out else f"{text.strip() if delimiter == ' ' else text}\n"
-        yield ""  # Only an open quote makes a cell of this line.
-
-    reader, line = csv.reader(fed(), delimiter=delimiter, skipinitialspace=True), skipped + 1
+    """The rows that are not blank. `skipped` lines of the file come before these."""
+    ended = (f"{text.strip() if delimiter == ' ' else text}\n" for text in lines)
+    fed = chain(ended, [""])  # Only an open quote makes a cell of that line.
+    reader, line = csv.reader(fed, delimiter=delimiter, skipinitialspace=True), skipped + 1
     try:
         for cells in reader:
             if cells and reader.line_num > len(lines):

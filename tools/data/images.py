@@ -102,6 +102,8 @@ def _upright(path: Path, least: int | None = None) -> Image:
     try:
         # Given a path, Pillow maps an uncompressed TIFF, and scrambles one that is turned.
         with path.open("rb") as file, Image.open(file, formats=_FORMATS) as image:
+            if image.mode == "F" or (image.mode, image.format) == ("I", "TIFF"):
+                raise ValueError("its pixels are floats or signed, so their range is unknown")
             image.draft(None, (least, least) if least else None)
             return ImageOps.exif_transpose(image)
     except (*_FAULTS, Image.DecompressionBombError) as error:
@@ -113,8 +115,6 @@ def pixels(path: Path, height: int, width: int, channels: int) -> Array:
     from PIL import Image
 
     image = _upright(path, 2 * max(height, width))
-    if image.mode == "F":
-        raise FileError(f"cannot read {path}: its pixels are floats, whose range is unknown")
     if is_deep := image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
         image = Image.fromarray(np.asarray(image, np.float32) / 257)
     else:

@@ -39,8 +39,10 @@ class Layout:
         if not sample:
             raise FileError(f"cannot read {path}: it is empty")
         self.path, self.reader, self._lines = path, reader, lines
-        self.width = Counter(_length(cells) for _, cells in sample[::-1]).most_common(1)[0][0]
-        self._has_numbers = any(map(is_number, sample[len(sample) // 2][1]))
+        sure = [cells for _, cells in sample if cells[0][:1] != "#"] or [sample[0][1]]
+        self.width = Counter(map(_length, sure[::-1])).most_common(1)[0][0]
+        self._has_numbers = any(map(is_number, sure[len(sure) // 2]))
+        self._starts_with_number = not is_name(sure[len(sure) // 2][0])
         while len(sample) > 1 and self._is_title(*sample[:2]):
             line, cells = sample.pop(0)
             note(f"{path}, row {line}: took {' '.join(_filled(cells))[:40]!r} for a title")
@@ -48,11 +50,11 @@ class Layout:
         if not (names := self._commented_header(sample[0])):
             names = self._header(sample[:SAMPLED_ROWS], header)
             sample = sample[1:] if names else sample
-        if not sample:
+        self.width = _length(names) or max(self.width, _length(sample[0][1]))
+        if not (sample := [row for row in sample if not self._is_remark(row[1])]):
             raise FileError(f"cannot read {path}: it has a header, but no rows of numbers")
         self.sample, self.first, self._names = sample, sample[0][0], names
-        self.width = width = _length(names) or max(self.width, _length(sample[0][1]))
-        rows = [names, *(cells for _, cells in sample)]
+        rows, width = [names, *(cells for _, cells in sample)], self.width
         self.blank = {c for c in range(width) if not any(_filled(r[c : c + 1]) for r in rows)}
         if not names:  # Positions are all there is, so only the left margin goes.
             self.blank = set(takewhile(self.blank.__contains__, range(width)))
@@ -65,7 +67,8 @@ class Layout:
         """Whether it starts with `#` and can be no row of this table, as `#N/A,5` can."""
         return cells[0].startswith("#") and (
             not _length(cells) <= self.width <= len(cells)
-            or (self._has_numbers and all(map(is_name, cells)))
+            or (self._has_numbers and all(map(is_name, filter(None, cells))))
+            or (self._starts_with_number and not cells[0][1:2].strip())
         )
 
     def _is_title(self, row: Row, following: Row) -> bool:
@@ -83,13 +86,15 @@ class Layout:
         return any(map(is_name, next_cells)) and (apart or _length(cells) < self.width)
 
     def _has_row_names(self, sample: Sequence[Row]) -> bool:
-        """R's `write.table` heads all columns but the first, whose cells are quoted or count."""
+        """R's `write.table` heads all columns but the first, whose cells are all different."""
         (line, names), *below = sample
         if not (self._lines and below) or any(len(x) != len(names) + 1 for _, x in below):
             return False
         quoted = all(self._lines[at - 1].startswith('"') for at, _ in sample)
-        counts = len(names) > 1 and all(x[0] == str(at - line) for at, x in below)
-        return (quoted or counts) and below[0][0] == line + 1 and any(x[-1] for _, x in below)
+        ids = {x[0] for _, x in below if x[0].isdecimal() or is_name(x[0])}
+        differ = len(names) > 1 and len(ids) == len(below) and all(map(is_name, names))
+        differ = differ and any(map(is_number, below[0][1]))  # Else that may be the header.
+        return (quoted or differ) and below[0][0] == line + 1 and any(x[-1] for _, x in below)
 
     def _commented_header(self, first: Row) -> list[str]:
         """The last comment above the data that names each column, as `numpy.savetxt`'s does."""

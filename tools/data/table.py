@@ -20,12 +20,12 @@ from .cells import MISSING, TEXT, Numbers, tidy
 EXACT_BELOW = 2.0**53  # float64 holds every integer up to here
 
 
-def plain(text: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().lstrip("#").split())
-
-
 def matching(name: str, names: Sequence[str]) -> list[int]:
     """The positions of a name or, failing that, of its spellings in other cases and spacings."""
+
+    def plain(text: str) -> str:
+        return " ".join(unicodedata.normalize("NFKC", tidy(text)).casefold().lstrip("#").split())
+
     exact = [i for i, known in enumerate(names) if known == name]
     return exact or [i for i, known in enumerate(names) if plain(known) == plain(name)]
 
@@ -40,13 +40,13 @@ class Table:
     parsed: dict[int, Array] = field(default_factory=dict)  # the columns that are numbers already
     reader: Numbers | None = None  # By default each column shows its own decimal mark.
 
-    @staticmethod
-    def of_array(path: Path, array: Array, names: Sequence[str] = ()) -> Table:
+    @classmethod
+    def of_array(cls, path: Path, array: Array, names: Sequence[str] = ()) -> Table:
         """Each element of a row is a column."""
         columns = array.reshape(len(array), math.prod(array.shape[1:])).T
         parsed = dict(enumerate(columns)) if array.dtype.kind in "biuf" else {}
         lines = np.arange(1, len(array) + 1)
-        return Table(path, names, len(columns), lines, lambda c: columns[c].astype(TEXT), parsed)
+        return cls(path, names, len(columns), lines, lambda c: columns[c].astype(TEXT), parsed)
 
     def numbers(self, column: int) -> Array:
         """With NaN for each gap."""

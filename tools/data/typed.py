@@ -41,7 +41,13 @@ def read_json_lines(path: Path, text: str) -> Table:
     content = (respelt(text, "NaN", "null") if "NaN" in text else text).encode()  # as Python writes
     at_once = json.ReadOptions(block_size=min(len(content) + 1, 2**30))  # A line may be long.
     try:
-        return _of_arrow(path, json.read_json(arrow.BufferReader(content), at_once))
+        table = json.read_json(arrow.BufferReader(content), at_once)
+        if dates := [x.name for x in table.schema if arrow.types.is_timestamp(x.type)]:
+            as_text = json.ParseOptions(arrow.schema([(name, arrow.string()) for name in dates]))
+            table = json.read_json(arrow.BufferReader(content), at_once, as_text).select(
+                table.column_names
+            )
+        return _of_arrow(path, table)
     except arrow.ArrowException as error:
         cause = re.sub(r"in row (\d+)", lambda found: f"in row {int(found[1]) + 1}", str(error))
         raise FileError(f"cannot read {path}: {cause}") from None
@@ -82,8 +88,6 @@ def _flat(name: str, column: Any) -> Iterator[tuple[str, Any]]:
 def _as_text(value: object) -> str:
     if isinstance(value, datetime):
         return str(value).removesuffix(" 00:00:00")
-    if isinstance(value, float):  # A fourth decimal shows that 1.234 has no thousands.
-        return re.sub(r"\.\d{3}$", r"\g<0>0", str(value))
     return "" if value is None else str(value)
 
 

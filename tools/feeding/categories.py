@@ -5,22 +5,36 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from decimal import Decimal
 
 import numpy as np
 
 from ...framework.errors import FeedError, suggest
 from ...framework.types.dtypes import Array
 from ..data.cells import GAP, MISSING, Numbers, is_number
-from ..data.table import Table, matching, plain
-from ..terminal import listed
+from ..data.table import Table
+from ..terminal import listed, note
 
 FEW = 20  # More categories than this, most of which occur only once, are none.
 
 
+class Subfolders(Table):
+    """The class of each image. Its name stands as it is, even if that is `NA`."""
+
+
 def _word(cell: str) -> str:
-    return re.sub(r"^(-?[0-9]+)\.0+$", r"\1", unicodedata.normalize("NFC", cell.strip()))
+    is_whole = re.fullmatch(r"-?[0-9]{1,18}\.[0-9]+(e\+[01][0-9])?", cell := cell.strip())
+    if is_whole and (value := Decimal(cell)) == int(value):
+        return str(int(value))
+    return unicodedata.normalize("NFC", cell)
+
+
+def _key(word: str) -> str:
+    """What its spellings share. In a symbol such as `Aa` or `mM`, the case matters."""
+    key = unicodedata.normalize("NFKC", word).casefold()
+    return key if len(key) > 2 or key == "no" else word
 
 
 def _value(word: str) -> float | None:
@@ -40,11 +54,8 @@ def holds_words(table: Table, column: int) -> bool:
 
 def categories_in(table: Table, column: int, is_label: bool) -> tuple[str, ...]:
     """Sorted, and by their values if all are numbers. Of `Yes` and `YES`, the commoner stays."""
-    spellings: dict[str, str] = {}
-    for word in (_word(cell) for cell, _ in Counter(table.text(column).tolist()).most_common()):
-        if not GAP.fullmatch(word):
-            spellings.setdefault(plain(word) if len(word) > 1 else word, word)  # m is not M
-    words = sorted(spellings.values())
+    cells = [cell for cell, _ in Counter(table.text(column).tolist()).most_common()]
+    words = sorted(cells if isinstance(table, Subfolders) else _distinct(table, column, cells))
     values = [value for value in map(_value, words) if value is not None]
     if len(words) > max(FEW, len(table.lines) * (0.9 if is_label else 0.5)):
         raise FeedError(
@@ -57,14 +68,22 @@ def categories_in(table: Table, column: int, is_label: bool) -> tuple[str, ...]:
     return tuple(word for _, word in sorted(zip(values, words, strict=True)))
 
 
+def _distinct(table: Table, column: int, cells: Sequence[str]) -> Iterable[str]:
+    first: dict[str, str] = {}
+    for word in dict.fromkeys(x for x in map(_word, cells) if not GAP.fullmatch(x)):
+        if (kept := first.setdefault(_key(word), word)) != word:
+            note(f"{table.path}, {table.label(column)}: took {word!r} for {kept!r}")
+    return first.values()
+
+
 def codes_of(table: Table, column: int, categories: Sequence[str]) -> Array:
     """With NaN for a gap. A category may be in another letter case, or `3` be written as `3e0`."""
     positions = {word: at for at, word in enumerate(categories)}
 
     def code(cell: str) -> int:
-        if (word := _word(cell)) in positions:
+        if (word := cell) in positions or (word := _word(cell)) in positions:
             return positions[word]
-        found = matching(word, categories)
+        found = [at for at, known in enumerate(categories) if _key(known) == _key(word)]
         if not found and (value := _value(word)) is not None:
             found = [at for at, known in enumerate(categories) if _value(known) == value]
         if len(found) != 1:
@@ -72,4 +91,4 @@ def codes_of(table: Table, column: int, categories: Sequence[str]) -> Array:
             raise ValueError(f"{word[:40]!r} is none of the categories seen in training{hint}")
         return found[0]
 
-    return table.each(column, code, GAP)
+    return table.each(column, code, re.compile("") if isinstance(table, Subfolders) else GAP)

@@ -16,8 +16,15 @@ def known_columns(table: Table, selection: str | None, known: Encoding) -> list[
     if not (all(names) and table.names):
         if all(names):
             note(f"{table.path} names no columns, so {listed(names)} are taken by their positions")
-        return _by_position(table, selection, known)
-    found = [next(iter(matching(name, table.names)), None) for name in names]
+        chosen = _by_position(table, selection, known)
+        for name, at in zip(names, chosen, strict=True) if table.names else ():
+            if name and at not in matching(name, table.names):
+                raise FeedError(
+                    f"{known.input} was trained on columns that share a name, so they go by "
+                    f"position, but {table.path} has {table.names[at]!r} in place of {name!r}"
+                )
+        return chosen
+    found = [_position(name, table, names) for name in names]
     is_as_before = selection == known.selection and any(at is not None for at in found)
     if selection is not None and not is_as_before:
         chosen = table.columns(selection)
@@ -37,6 +44,14 @@ def known_columns(table: Table, selection: str | None, known: Encoding) -> list[
             f"{listed(table.names)}; rename a column, or list those to use after a colon"
         )
     return list(map(table.column, names))
+
+
+def _position(name: str, table: Table, names: Sequence[str]) -> int | None:
+    """Another spelling will do, unless it is the name of another column, as `T` beside `t`."""
+    found = matching(name, table.names)
+    return next(
+        (at for at in found if table.names[at] == name or table.names[at] not in names), None
+    )
 
 
 def _stand_in(table: Table, chosen: list[int], selection: str, found: Sequence[int | None]) -> bool:

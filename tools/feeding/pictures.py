@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import PurePosixPath
 
 from ...framework import Variable
 from ...framework.errors import ArgumentError, FeedError
 from ...framework.io.feeding import Column, Encoding
 from ...framework.types.dims import Size
 from ...framework.types.dtypes import is_float
-from ..data.images import MODES, Folder, Images
-from ..terminal import note
+from ..data.images import MODES, Folder, Images, spelt
+from ..data.table import Table
+from ..terminal import listed, note, warn
 from .options import IMAGENET
 
 _GREY_IMAGENET = (0.449, 0.226)  # the means of its three channels' numbers
@@ -21,6 +26,8 @@ def images_for(
     x: Variable, folder: Folder, known: Encoding | None, scaling: tuple[float, ...]
 ) -> tuple[Images, Encoding]:
     order, sizes = _layout(x)
+    if known and not known.image_size:
+        warn(f"{x.name} was trained on a table, whose numbers may be scaled otherwise than images")
     channels = sizes["c"] if isinstance(sizes["c"], int) else 3
     if known is None or not known.image_size or len(known.columns) != channels:
         known = Encoding(x.name, (Column(),) * channels, image_size=_size(x, folder, sizes))
@@ -68,3 +75,32 @@ def _channels(x: Variable, scaling: tuple[float, ...], count: int) -> tuple[Colu
         raise ArgumentError(f"--normalize has numbers for {given} channels, but {x} has {count}")
     pairs = zip(scaling[:given], scaling[given:], strict=True)
     return tuple(Column(shift=mean, scale=spread) for mean, spread in pairs) * (count // given)
+
+
+def in_order_of(folder: Folder, tables: Sequence[Table]) -> Folder:
+    """The images that a column of one of the tables names, by their paths or their names."""
+    paths = [PurePosixPath(spelt(name)) for name in folder.files]
+    files: dict[str, list[str]] = defaultdict(list)
+    for name, path in zip(folder.files, paths, strict=True):
+        for form in {
+            str(path),
+            str(path.with_suffix("")),
+            path.name,
+            path.stem,
+            f"{folder.path.name}/{path}",
+        }:
+            files[form].append(name)
+    for table, at in [(x, at) for x in tables for at in range(x.width)]:
+        cells = [x.strip().replace("\\", "/").removeprefix("./") for x in table.text(at).tolist()]
+        names = {x for x in cells if len(files.get(x, ())) == 1}
+        is_id = at == 0 or re.search("id|name|file|ima?g", "".join(table.names[at:][:1]).lower())
+        if 2 * len(names) > len(cells) and (is_id or not all(map(str.isdecimal, names))):
+            for row in (row for row, x in enumerate(cells) if x not in names):
+                raise table.error(row, at, f"{folder.path} has no one image {cells[row]!r}")
+            note(f"{table.path}: {table.label(at)} names the image of each row")
+            return Folder(folder.path, [files[x][0] for x in cells])
+    for table in tables:
+        note(
+            f"no column of {table.path} names an image, so its rows go with {listed(folder.files)}"
+        )
+    return folder

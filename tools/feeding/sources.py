@@ -117,3 +117,7 @@ def _by_names(path: Path, contents: Mapping[str, Array], inputs: Sequence[str]) 
     if unused := [key for key in keys if key not in chosen.values()]:
         note(f"the program has no input for {listed(unused)} in {path}")
     return {name: contents[key] for name, key in chosen.items()}
+
+
+def with_folder(sources: Mapping[str, Source], old: Folder, new: Folder) -> dict[str, Source]:
+    return {k: Source(x.path, new) if x.contents is old else x for k, x in sources.items()}

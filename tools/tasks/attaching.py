@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,30 +11,19 @@ from ... import ops
 from ...compiler.transforms.layers import Layer, layers_of
 from ...framework import Data, Parameter, Program, Variable
 from ...framework.clone import keep_predictions
-from ...framework.context import building_with
-from ...framework.declare import data
-from ...framework.errors import ArgumentError, FeedError, Location
+from ...framework.declare import create_global_var, data
+from ...framework.errors import ArgumentError, FeedError
 from ...framework.liveness import dependents, needed_ops
-from ...framework.program import program_guard
 from ...framework.rewrite import rebuild_op
-from ...framework.types.dims import symbol
+from ...framework.types.dims import evaluate_shape, symbol
 from ...framework.types.dtypes import INT64, Array
 from ...framework.types.shapes import TensorType
 from ...nn.layers.linear import weight_and_bias
 from ..feeding.sources import unknown_names
 from ..terminal import counted, listed, note
-from .finding import CLASSIFY, inputs_for, origin_of, scores_of, width_of
+from .finding import CLASSIFY, building_in, inputs_for, origin_of, scores_of, width_of
 
 LABEL, ACCURACY = "label", "accuracy"
-
-
-@contextmanager
-def building_in(program: Program, scope: str = "") -> Iterator[None]:
-    with (
-        program_guard(program),
-        building_with(location=Location("opgraph train", 1), name_scope=scope),
-    ):
-        yield
 
 
 class Attachment:
@@ -46,10 +34,11 @@ class Attachment:
 
     def __init__(self, program: Program, kind: str, arguments: Sequence[str]) -> None:
         self._program, self._kind, block = program, kind, program.global_block()
+        outputs = program.outputs()
         self.scores = scores = scores_of(program, kind)
         self.new_parameters: list[str] = []
         needed = inputs_for(scores)  # A loss of its own goes, and that one's label too.
-        self._outputs = [x for x in program.outputs() if inputs_for(x) <= needed]
+        self._outputs = [x for x in outputs if inputs_for(x) <= needed]
         keep_predictions(program, [*self._outputs, scores])
         block.outputs = block.outputs and self._outputs
         unknown = unknown_names(arguments, [x.name for x in (*program.inputs(), *program.states())])
@@ -69,21 +58,33 @@ class Attachment:
                 f"a classifier needs two classes, and the labels have {listed(classes)}"
             )
         note(f"the {len(classes):,} classes are {listed(classes)}")
-        self._fit(len(classes), f"{len(classes):,} classes")
+        if (len(classes), width_of(self.scores)) != (2, 1):  # One logit does for two.
+            self._fit(len(classes), f"{len(classes):,} classes")
 
     def fit_targets(self, targets: Array, standardize: bool) -> None:
-        """With `standardize`, the layers predict standard scores, which the output scales."""
+        """With `standardize`, the layers predict standard scores, which the output scales.
+
+        An output that ends in an activation has the range that it was built for.
+        """
         self._fit(targets.shape[1], counted(targets.shape[1], "target"))
-        if standardize and not self._is_in_units:
-            name, block = self.scores.name, self._program.global_block()
-            mean, spread = targets.mean(0, np.float64), targets.std(0, np.float64)
-            shift, scale = (
-                x.reshape(self.scores.shape[1:]).astype(targets.dtype) for x in (mean, spread)
+        old, block = self.scores, self._program.global_block()
+        is_linear = (op := origin_of(old).op) and (op.type == "add" or not op.is_elementwise)
+        if not (standardize and is_linear) or (self._is_in_units and not self.new_parameters):
+            return
+        name, spread = old.name, targets.std(0, np.float64)
+        numbers = {"scale": np.where(spread > 0, spread, 1), "shift": targets.mean(0, np.float64)}
+        block.rename(old, block.free_name(f"{name}.standardized"))
+        with building_in(self._program):  # As state they are no part of the graph, which resumes.
+            scale, shift = (
+                create_global_var(old.shape[1:], 0, old.dtype, block.free_name(f"{name}.{k}"))
+                for k in numbers
             )
-            block.rename(old := self.scores, block.free_name(f"{name}.standardized"))
-            with building_in(self._program):
-                self.scores = (old * np.where(scale > 0, scale, 1) + shift).named(name)
-            block.outputs = [self.scores if x is old else x for x in block.outputs]
+            self.scores = (old * scale + shift).named(name)
+        for state, x in zip((scale, shift), numbers.values(), strict=True):
+            self._program.scope[state.name] = x.reshape(evaluate_shape(state.shape, {})).astype(
+                old.dtype
+            )
+        block.outputs = [self.scores if x is old else x for x in block.outputs]
 
     def add_loss(self) -> Variable:
         program, free = self._program, self._program.global_block().free_name
@@ -94,8 +95,13 @@ class Attachment:
             label = data(self.label.name, shape[: self.label.ndim], self.label.dtype)
             if self._kind != CLASSIFY:
                 return ops.mse_loss(scores, label).named(free("loss"))
-            ops.mean(ops.cast(ops.argmax(scores, 1) == label, "float64")).named(free(ACCURACY))
-            return ops.cross_entropy(scores, label).named(free("loss"))
+            if shape[1] == 1:
+                guess, target = ops.cast(scores[:, 0] > 0, INT64), ops.cast(label, scores.dtype)
+                loss = ops.binary_cross_entropy_with_logits(ops.reshape(scores, shape[:1]), target)
+            else:
+                guess, loss = ops.argmax(scores, 1), ops.cross_entropy(scores, label)
+            ops.mean(ops.cast(guess == label, "float64")).named(free(ACCURACY))
+            return loss.named(free("loss"))
 
     def _fit(self, count: int, what: str) -> None:
         program, old = self._program, self.scores
@@ -109,12 +115,13 @@ class Attachment:
         keep_predictions(program, [features, *kept])
         for state in (x for x in states if x.name not in block.vars):
             program.scope.drop(state)
-        prefix = layer.name.removesuffix("weight") if layer.name.endswith(".weight") else "head."
+        title = _source_of(layer.weight).name
+        prefix = title.removesuffix("weight") if title.endswith(".weight") else "head."
         with building_in(program, layer.op.name_scope):
             if not layer.is_dense:
                 features = ops.mean(features, list(range(2, features.ndim)))
             weight, bias = weight_and_bias(
-                (count, width_of(features) or 0), count, old.dtype, None, None
+                (count, width_of(features) or 0), count, features.dtype, None, None
             )
             assert bias is not None
             for x, name in (weight, "weight"), (bias, "bias"):
@@ -128,16 +135,17 @@ class Attachment:
             *kept,
             *[self.scores] * (old in {*self._outputs} or not kept),
         ] * is_imported
-        note(
-            f"replaced the last layer, {layer.name}: it had {width:,} outputs, "
-            f"and the data has {what}"
-        )
+        note(f"replaced the last layer, {title}: it had {width:,} outputs, and the data has {what}")
 
     def _last_layer(self, what: str) -> Layer:
         """The one through which alone the scores depend on the inputs."""
         block, scores = self._program.global_block(), self.scores
         ops = set(needed_ops(block.ops, [scores]))
-        layers = [x for x in layers_of(block) if x.op in ops and isinstance(x.weight, Parameter)]
+        layers = [
+            x
+            for x in layers_of(block)
+            if x.op in ops and isinstance(_source_of(x.weight), Parameter)
+        ]
         for layer in layers[-1:]:
             fits = width_of(layer.op.inputs[0]) if layer.is_dense else layer.op.type == "conv"
             others = [op for op in block.ops if op is not layer.op]
@@ -147,3 +155,10 @@ class Attachment:
             f"the data has {what}, which do not fit {scores}, and that comes from no dense layer "
             "or convolution that could be replaced"
         )
+
+
+def _source_of(weight: Variable) -> Variable:
+    """What it is a cast or transposed copy of."""
+    while weight.op and weight.op.type in ("cast", "transpose"):
+        weight = weight.op.inputs[0]
+    return weight

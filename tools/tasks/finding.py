@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from ... import ops
 from ...framework import Data, Program, Variable
-from ...framework.context import Role
-from ...framework.errors import ArgumentError
-from ...framework.liveness import needed_ops
-from ...framework.program import predictions
+from ...framework.context import Role, building_with
+from ...framework.errors import ArgumentError, Location
+from ...framework.liveness import dependents, needed_ops
+from ...framework.program import predictions, program_guard
 from ...framework.types.dims import product
-from ...framework.types.dtypes import is_float
+from ...framework.types.dtypes import computing_dtype, is_float
 
 CLASSIFY, REGRESS = "classify", "regress"
+_RESHAPING = ("identity", "cast", "reshape", "flatten", "squeeze", "unsqueeze")
+_MIXING = ("cast", "clip", "minimum", "maximum", "mean", "sum", "add", "multiply", "divide")
+_LEAST = 1e-30  # stands for a probability of 0
 _KINDS = {
     **dict.fromkeys(["cross_entropy", "nll_loss"], CLASSIFY),
     **dict.fromkeys(["binary_cross_entropy", "binary_cross_entropy_with_logits"], CLASSIFY),
@@ -45,6 +50,11 @@ def task_of(program: Program) -> Task | None:
     )
 
 
+def kind_of(program: Program) -> str:
+    """Empty if that is not known."""
+    return task.kind if (task := task_of(program)) else program.feeding.task
+
+
 def labels_of(program: Program) -> list[Data]:
     """The inputs that only the loss reads."""
     if task := task_of(program):
@@ -58,13 +68,16 @@ def labels_of(program: Program) -> list[Data]:
 
 
 def inputs_for(*values: Variable) -> set[Variable]:
-    ops = [op for op in values[0].block.ops if not op.writes_state]
-    read = {*values, *(x for op in needed_ops(ops, values) for x in op.inputs)}
+    pure = [op for op in values[0].block.ops if not op.writes_state]
+    read = {*values, *(x for op in needed_ops(pure, values) for x in op.inputs)}
     return {x for x in read if isinstance(x, Data)}
 
 
 def scores_of(program: Program, kind: str) -> Variable:
-    """What a program predicts: its last output that has a vector of floats for each row."""
+    """What a program predicts: its last output that has a vector of floats for each row.
+
+    A classifier's are logits. If it gives only probabilities, ops are added to make logits.
+    """
     if program.feeding.scores in program.global_block().vars:
         return program.var(program.feeding.scores)
     if (task := task_of(program)) and task.kind == kind:
@@ -74,7 +87,24 @@ def scores_of(program: Program, kind: str) -> Variable:
         told = ", ".join(map(repr, outputs))
         raise ArgumentError(f"no output has one vector of floats for each row; they are {told}")
     found.sort(key=lambda x: (x.name == "logits", x.serial))
-    return logits_of(found[-1]) if kind == CLASSIFY else found[-1]
+    scores = logits_of(found[-1]) if kind == CLASSIFY else found[-1]
+    if kind != CLASSIFY or not _is_probability(
+        scores, dependents(scores.block.ops, program.inputs())
+    ):
+        return scores
+    with building_in(program):
+        chances = ops.cast(scores, computing_dtype(scores.dtype))
+        logits = ops.log(ops.maximum(chances, _LEAST))
+        return (
+            logits - ops.log(ops.maximum(1 - chances, _LEAST)) if width_of(scores) == 1 else logits
+        )
+
+
+@contextmanager
+def building_in(program: Program, scope: str = "") -> Iterator[None]:
+    location = Location("opgraph train", 1)
+    with program_guard(program), building_with(location=location, name_scope=scope):
+        yield
 
 
 def width_of(x: Variable) -> int | None:
@@ -91,9 +121,6 @@ def origin_of(x: Variable) -> Variable:
     return x
 
 
-_RESHAPING = ("identity", "cast", "reshape", "flatten", "squeeze", "unsqueeze")
-
-
 def logits_of(x: Variable) -> Variable:
     """What it is the probabilities of, or else itself."""
     op, width = origin_of(x).op, width_of(x)
@@ -101,4 +128,20 @@ def logits_of(x: Variable) -> Variable:
         return x
     if op.type in ("softmax", "log_softmax"):
         return op.inputs[0] if op.inputs[0].shape[op.attributes["axis"]] == width else x
-    return op.inputs[0] if op.type == "sigmoid" and width == 1 else x
+    powers = origin_of(op.inputs[0]).op if op.type == "divide" else None
+    if powers and powers.type == "exp" and powers in needed_ops(x.block.ops, op.inputs[1:]):
+        return powers.inputs[0]  # a softmax that is spelled out
+    return op.inputs[0] if op.type == "sigmoid" else x
+
+
+def _is_probability(x: Variable, varying: Collection[Variable]) -> bool:
+    """Whether it only picks, clips or averages what a softmax or a sigmoid gives."""
+    if (op := x.op) is None or op.type == "log_softmax":
+        return False
+    if op.type in ("softmax", "sigmoid") or (op.type == "divide" and logits_of(x) is not x):
+        return True
+    if op.type == "exp":
+        return bool((inner := origin_of(op.inputs[0]).op) and inner.type == "log_softmax")
+    read = [y for y in op.inputs if y in varying and is_float(y.dtype)]
+    is_mild = op.only_moves or op.type in _MIXING
+    return is_mild and bool(read) and all(_is_probability(y, varying) for y in read)

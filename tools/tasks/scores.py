@@ -11,11 +11,13 @@ import numpy as np
 from ...framework.types.dtypes import Array
 
 
-def probabilities(logits: Array) -> Array:
+def probabilities(logits: Array, is_each_alone: bool = False) -> Array:
     """A row for each example, and a column for each class. A lone logit is that of class 1."""
-    from scipy.special import softmax
+    from scipy.special import expit, softmax
 
     rows = logits.astype(np.float64).reshape(len(logits), math.prod(logits.shape[1:]))
+    if is_each_alone and rows.shape[1] > 1:
+        return expit(rows)
     return softmax(np.hstack([np.zeros_like(rows), rows]) if rows.shape[1] == 1 else rows, 1)
 
 

@@ -41,6 +41,7 @@ SAME = {
     "quotes and spaces": '"p0", "p1" , label \n "0.5", "1,250.25",3\n-1.125 , 2 ,"0"\n',
     "blank rows": "\n\n" + CLEAN.replace("\n", "\n,,\n \n"),
     "titles": "Run 7,,\nExported by,me\n\n" + CLEAN,
+    "a title of two cells": "Exported by,me\n" + CLEAN,
     "sep": "sep=|\n" + CLEAN.replace(",", "|"),
     "case": CLEAN.upper(),
     "index": ",p0,p1,label\n0,0.5,1250.25,3\n1,-1.125,2,0\n",

@@ -92,7 +92,7 @@ def test_gaps_in_an_array(name):
 
 
 def test_spellings_of_a_word_are_one_category_but_symbols_differ():
-    Path("t.csv").write_text("a,b\nyes,m\nNo,M\nYES ,m\nno,m\nyes,M\n")
+    Path("t.csv").write_text("a,b\nyes,aa\nNo,Aa\nYES ,aa\nno,aa\nyes,Aa\n")
     assert fed("t.csv", 2).tolist() == [[1, 1], [0, 0], [1, 1], [0, 1], [1, 0]]
 
 
@@ -136,6 +136,8 @@ def test_what_savetxt_writes(header, delimiter, rows):
         '"p" "q"\n"1" 0.5 2\n"2" 3 4\n',
         "p q\n1 0.5 2\n2 3 4\n",
         '"p"\t"q"\n"Mazda RX4"\t0.5\t2\n"Valiant"\t3\t4\n',
+        "p\tq\nMazda RX4\t0.5\t2\nValiant\t3\t4\n",
+        "p q\n5 0.5 2\n9 3 4\n",
         '"p";"q"\n"1";0,5;2\n"2";3;4\n',
         '"","p","q"\n"1",0.5,2\n"2",3,4\n',
         "#by hand\np,q\n0.5,2\n# 9,9\n#so far\n3,4\n",
@@ -147,6 +149,8 @@ def test_what_r_writes_and_comments(text):
 
 
 def test_a_cell_that_starts_with_a_hash_is_no_comment():
+    Path("t.csv").write_text("tag,p\n# 1,2\n# love it,4\nok,6\n# the end\n")
+    assert fed("t.csv:p").tolist() == [[2], [4], [6]]
     Path("t.csv").write_text("p,q\n1,2\n#N/A,4\n3,6\n")
     assert fed("t.csv", missing="mean").tolist() == [[1, 2], [2, 4], [3, 6]]
 

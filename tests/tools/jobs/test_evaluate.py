@@ -87,6 +87,48 @@ def test_what_is_printed(done):
         assert expected.split() in lines
 
 
+def test_a_fixed_batch_need_not_divide_the_rows(done):
+    with og.program_guard(og.Program()) as program:
+        (og.data("x", [4, 3]) * 2).named("logits")
+    og.save(program, "m.opg")
+    np.savez("data.npz", x=(x := RNG.normal(size=(10, 3))), label=(y := np.arange(10) % 3))
+    found = done("evaluate m.opg --feed data.npz --classify --json")
+    assert found["loss"] == pytest.approx(metrics.log_loss(y, softmax(2 * x, 1)), 1e-5)
+    assert_classes(found, y, x.argmax(1))
+
+
+ENDS = {
+    "clipped": lambda x: og.clip(og.softmax(x, 1), 0.05, 0.95),
+    "exp of the log": lambda x: og.exp(og.log_softmax(x, 1)),
+    "spelled out": lambda x: (powers := og.exp(x)) / og.sum(powers, 1, keepdims=True),
+    "ensemble": lambda x: (og.softmax(x, 1) + og.softmax(3 * x, 1)) / 2,
+    "second of two": lambda x: og.softmax(x, 1)[:, 1],
+    "sigmoid": lambda x: og.sigmoid(x[:, :1]),
+}
+
+
+@pytest.mark.parametrize("end", ENDS)
+def test_probabilities_are_not_taken_for_logits(done, end):
+    with og.program_guard(og.Program()) as program:
+        ENDS[end](og.data("x", ["batch", 2], "float64")).named("out")
+    og.save(program, "m.opg")
+    np.savez("data.npz", x=RNG.normal(size=(20, 2)), label=(labels := np.arange(20) % 2))
+    own = np.reshape(done("run m.opg --feed x=data.npz --json")["out"], (20, -1))[:, -1]
+    found = done("evaluate m.opg --feed data.npz --classify --json")
+    assert found["loss"] == pytest.approx(metrics.log_loss(labels, own))
+    top = done("run m.opg --feed x=data.npz --top 1 --json")
+    assert top["class_1"] == (own > 0.5).astype(int).astype(str).tolist()
+    assert top["probability_1"] == pytest.approx(np.maximum(own, 1 - own))
+
+
+def test_more_classes_than_the_program_has(refused):
+    saved(np.zeros(3), np.arange(3.0), og.binary_cross_entropy_with_logits)
+    assert "label 2 is none of the program's 2 classes" in refused("evaluate m.opg --feed data.npz")
+    np.savez("data.npz", x=np.zeros(3), y=["a", "b", "c"])
+    line = "train m.opg --feed data.npz --epochs 1 -o out.opg"
+    assert "has 2 classes, but the labels have 3" in refused(line)
+
+
 def test_a_loss_of_its_own_is_all_there_is(done):
     assert done("evaluate model.opg --feed x=x.npy y=y.npy --json") == {"rows": 2, "loss": -22}
 

@@ -83,6 +83,45 @@ def test_what_training_has_not_seen_is_named(refused, trained, change, message):
     assert message in refused("evaluate out.opg --feed other.csv")
 
 
+def test_a_missing_label_is_named(refused, trained):
+    trained.drop(columns="plan").to_csv("other.csv", index=False)
+    assert "it needs the column plan" in refused("evaluate out.opg --feed other.csv")
+
+
+@pytest.mark.parametrize(
+    ("header", "other", "message"),
+    [("T,t,y", "T,z,y", "has no column 't'"), ("a,b,b", "b,a,b", "has 'b' in place of 'a'")],
+)
+def test_one_column_never_stands_in_for_another(done, refused, header, other, message):
+    Path("t.csv").write_text(f"{header}\n1,2,1\n3,4,-1\n")
+    Path("other.csv").write_text(f"{other}\n1,2,1\n")
+    done("train model.opg --feed x=t.csv:0..1 y=t.csv:2 --epochs 1 -o out.opg")
+    assert message in refused("run out.opg --feed x=other.csv")
+
+
+def test_an_input_of_any_width_stays_so(done, program):
+    og.optimizer.SGD(0).minimize(og.sum(og.data("x", ["n", "m"]) * og.create_parameter([])))
+    og.save(program, "m.opg")
+    Path("t.csv").write_text("a,b,c\n1,2,3\n")
+    done("train m.opg --feed x=t.csv:a..b --epochs 1 -o out.opg")
+    assert done("run out.opg --feed x=t.csv:a..c --fetch x --json") == {"x": [[1, 2, 3]]}
+
+
+def test_labels_among_the_features_are_warned_of(done):
+    Path("t.csv").write_text("a,y\n1,1\n3,-1\n")
+    line = "train model.opg --feed x=t.csv y=t.csv:y --epochs 1 -o out.opg"
+    assert "and so the labels too" in done(line)
+
+
+@pytest.mark.parametrize("name", ["t.jsonl", "t.parquet", "t.xlsx"])
+def test_kept_columns_keep_their_text(done, trained, name):
+    frame = trained[:1].assign(id="2024-01-02T10:00:00+02:00", price=2.457)
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    frame.to_parquet("t.parquet"), frame.to_excel("t.xlsx")
+    found = done(f"run out.opg --feed {name} --keep id --keep price --json")
+    assert (found["id"], found["price"]) == (frame.id.tolist(), ["2.457"])
+
+
 def test_other_files_remember_the_same(done, trained):
     expected = done("run out.opg --feed new.csv --json")
     done("convert out.opg small.opg --inference")

@@ -4,8 +4,10 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
+from onnx_texts import model_of
 from PIL import Image
 
 import opgraph as og
@@ -59,13 +61,48 @@ def test_numbers_name_classes_in_the_order_of_their_values(done, net, table):
     assert done("evaluate out.opg --feed t.csv --json")["classes"] == ["-1", "9", "10"]
 
 
-def test_a_regression_predicts_in_the_units_of_its_target(done, net, table):
+def test_a_regression_predicts_in_the_units_of_its_target(done, refused, net, table):
     net(5, 4)
     done(f"{TRAIN} --feed price=t.csv:price --regress --epochs 20 --lr 0.02")
     found = done("evaluate out.opg --feed t.csv --json")
     errors = np.ravel(done("run out.opg --feed t.csv --json")["out"]) - table.price
     assert found["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-4)
     assert found["r2"] > 0.75
+    assert "is a regression" in refused("run out.opg --feed t.csv --top 1")
+    table[:100].to_csv("t.csv", index=False)
+    assert "other data" in done(
+        f"{TRAIN} --feed price=t.csv:price --regress --epochs 41 --lr 0.02 --resume"
+    )
+    done("convert out.opg net.opg --inference")
+    done(f"{TRAIN} --feed price=t.csv:price,price --regress --epochs 20 --lr 0.02")
+    assert done("evaluate out.opg --feed t.csv --json")["r2"] > 0.75
+
+
+def test_one_logit_does_for_two_classes(done, net, table):
+    net(5, 1, last=og.sigmoid)
+    table.assign(plan=table.plan == "large").to_csv("t.csv", index=False)
+    assert "replaced" not in done(f"{CLASSIFY} --lr 0.05")
+    own = np.ravel(done("run out.opg --feed t.csv --fetch out --json")["out"])
+    assert done("run out.opg --feed t.csv --json")["probability_True"] == pytest.approx(own, 1e-4)
+    assert done("evaluate out.opg --feed t.csv --json")["accuracy"] > 0.75
+
+
+def test_a_float16_model_from_onnx(done):
+    weights = ", ".join(["14336"] * 35)  # the bits of 0.5
+    text = f"""(float16[n, 5] x) => (float16[n, 7] y) <float16[7, 5] w = {{{weights}}}> {{
+        z = Gemm<transB = 1>(x, w) y = Softmax(z) }}"""
+    onnx.save(model_of(text), "net.onnx")
+    notes = done(f"{CLASSIFY.replace('net.opg', 'net.onnx')} --lr 0.1")
+    assert "replaced the last layer, w:" in notes
+    assert done("evaluate out.opg --feed t.csv --json")["accuracy"] > 0.5
+
+
+def test_labels_as_numpy_writes_them(done, net):
+    net(2, 3)
+    np.savetxt("y.txt", [1, 20]), np.save("hot.npy", np.eye(2)[::-1])
+    line = "train net.opg --feed x=x.npy --classify --epochs 1 -o out.opg --feed label="
+    assert "classes are 1, 20" in done(f"{line}y.txt")
+    assert "classes are 0, 1" in done(f"{line}hot.npy")
 
 
 def test_freezing(done, refused, net):
@@ -141,3 +178,30 @@ def test_from_folders_of_images_to_guesses(done, opgraph, batch):
     assert done("run out.opg --feed test/red/0.jpg --json")["class"] == ["red"]
     Path("test/blue").rename("test/navy")
     assert "'navy' is none of the" in opgraph("evaluate out.opg --feed input=test").stderr
+
+
+def test_each_subfolder_is_a_class_whatever_its_name(done, net):
+    net(4, 5)
+    for name in (names := ["#1", "1", "NA", "Yes", "yes"]):
+        Path("f", name).mkdir(parents=True)
+        Image.new("L", (2, 2)).save(f"f/{name}/a.png")
+    done("train net.opg --feed x=f --classify --epochs 1 -o out.opg")
+    assert done("evaluate out.opg --feed f --json")["support"] == dict.fromkeys(names, 1)
+
+
+@pytest.mark.parametrize("form", ["{}.png", "f/{}.png", "{}"])
+def test_a_table_of_labels_names_its_images(done, refused, net, form):
+    net(4, 2)
+    Path("f").mkdir()
+    for number in range(12):
+        Image.new("L", (2, 2), number).save(f"f/{number}.png")
+    rows = "".join(f"{n % 2},{form.format(n)}\n" for n in range(1, 12))
+    Path("t.csv").write_text(f"odd,image\n{rows}")
+    done("train net.opg --feed x=f label=t.csv:odd --classify --epochs 1 -o out.opg")
+    found = done("run out.opg --feed x=f label=t.csv --fetch x label --json")
+    assert found["file"] == [f"{n}.png" for n in range(1, 12)]
+    assert [round(255 * x[0]) % 2 for x in found["x"]] == found["label"]
+    Path("f/7.png").unlink()
+    assert "row 8, column 'image': f has no one image" in refused(
+        "evaluate out.opg --feed x=f label=t.csv"
+    )
