@@ -185,3 +185,11 @@ def test_a_gap_in_a_label_is_never_filled(done, net, people):
     frame.assign(plan=frame.plan.mask(frame.index == 3)).to_csv("train.csv", index=False)
     assert "dropped 1 row with a gap for label: 5" in done(f"{TRAIN} --epochs 1")
     assert og.load("out.opg").scope.step == 2
+
+
+def test_a_file_of_release_0_2_remembers_its_table(done):
+    Path("fed.opg").write_bytes((Path(__file__).parents[2] / "saved" / "fed.opg").read_bytes())
+    Path("t.csv").write_text("town,age\nOslo,30\nBern,\n")
+    found = done("run fed.opg --feed t.csv --fetch x --top 1 --json")
+    np.testing.assert_allclose(found["x"], [[-(1.5**0.5), 0, 1], [0, 1, 0]], 1e-6)
+    assert found["class_1"] == ["small", "large"]
