@@ -8,8 +8,11 @@ RUN := $(BIN)/python -P
 PYTHONS ?= $(PYTHON)
 WORKERS ?= 2
 DEVICE ?= cpu
+# The tests start hundreds of processes, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+COMPILED_TABLE := tests/ops/test_table.py::test_compiled_equals_uncompiled
 
-.PHONY: help demo demo-c test fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks bench-data bench-c proto clean
+.PHONY: help demo demo-c test test-table fuzz test-onnx test-ranks test-hosts test-emulators test-cuda test-gpu test-peers test-opinfo test-models test-install lint format bench bench-inference bench-published bench-narrow bench-science bench-ops bench-torch bench-ranks bench-data bench-c proto clean
 .NOTPARALLEL:
 
 help:  ## List the targets
@@ -25,7 +28,10 @@ demo-c: demo  ## Export the digits classifier, then run it and train it in C, un
 test: $(VENV)/.has-test  ## Run the tests that need neither PyTorch nor a download
 	$(RUN) -m pytest -q -n $(WORKERS) --ignore=tests/peers --ignore=tests/models --ignore=tests/gpu \
 		--ignore=tests/fuzz --ignore=tests/emulators --ignore=tests/distributed/test_at_length.py \
-		--ignore=tests/distributed/test_hosts.py
+		--ignore=tests/distributed/test_hosts.py --deselect=$(COMPILED_TABLE)
+
+test-table: $(VENV)/.has-test  ## Compile every row of the op table, and compare it with the reference
+	$(RUN) -m pytest -q -n $(WORKERS) $(COMPILED_TABLE)
 
 fuzz: $(VENV)/.has-test  ## Try the compiler on a minute of random programs, and on planted faults
 	$(RUN) -m pytest -q -n $(WORKERS) tests/fuzz

@@ -11,6 +11,20 @@ def test_every_model_compiled(tmp_path):
     )
 
 
+def test_three_ranks(tmp_path):
+    run_checks(
+        3,
+        "distributed.on_ranks",
+        "terms_of_a_sum_of_halves_are_not_rounded",
+        "every_model_uncompiled",
+        "some_models_compiled_in_shares",
+        "collectives_and_their_gradients",
+        "each_rank_keeps_only_its_share",
+        "a_trainer_stops_and_fails_on_all_ranks",
+        cwd=tmp_path,
+    )
+
+
 def test_meshes_of_two_ranks(tmp_path):
     trainers = "a_checkpoint_resumes_on_any_mesh", "callbacks_work_on_shares"
     run_checks(2, MESHES, *trainers, "a_compiled_gpt_too", "a_compiled_failure_too", cwd=tmp_path)
