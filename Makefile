@@ -163,8 +163,8 @@ $(VENV)/.has-openvino: $(VENV)/.has-test $(VENV)/.has-models
 	$(RUN) -m pip install -q --disable-pip-version-check --no-deps openvino
 	@touch $@
 
-# One stamp for each extra of pyproject.toml.
+# One stamp for each extra of pyproject.toml. Python compiles what it imports, which is far less.
 $(VENV)/.has-%: pyproject.toml setup.py | $(BIN)/pip
 	@echo "Installing opgraph[$*] into $(VENV)"
-	@$(RUN) -m pip install -q --disable-pip-version-check -e '.[$*]'
+	@$(RUN) -m pip install -q --disable-pip-version-check --no-compile -e '.[$*]'
 	@touch $@
