@@ -21,7 +21,7 @@ from .data.images import Folder, Images, spelt
 from .data.table import Table, matching
 from .feeding.categories import categories_in, holds_words
 from .feeding.columns import Columns
-from .feeding.dataset import Dataset
+from .feeding.dataset import Dataset, joined
 from .feeding.labels import absence_of, holds_label, with_label
 from .feeding.matching import known_columns
 from .feeding.options import Reading
@@ -91,10 +91,10 @@ class Feeder:
         }
         columns = {k: x for k in sources if (x := self._columns(k, sources, kept)) is not None}
         feed = self._without_dropped_rows(sources, columns, ids)
-        for name, x in feed.items():
-            if isinstance(x, Images) and name not in columns:
-                others = {f"{k}.given" if k == "file" else k: y for k, y in ids.items()}
-                ids = {"file": np.array([spelt(k) for k in x.folder.files])} | others
+        for x in feed.values():
+            if isinstance(x, Images):
+                files = {"file": np.array([spelt(k) for k in x.folder.files])}
+                ids = files | joined(ids, files)
         return Dataset(feed, {name: np.array(x.tolist(), str) for name, x in ids.items()})
 
     def require_labels(self, data: Dataset) -> None:
@@ -137,8 +137,7 @@ class Feeder:
         if not isinstance(table, Table):
             return None
         if known:
-            is_plain = not any(column.is_scaled or column.categories for column in known.columns)
-            takes_any_width = is_plain and symbols_of(x.shape[1:])
+            takes_any_width = not known.changes_values and symbols_of(x.shape[1:])
             with suppress(FeedError) if takes_any_width else nullcontext():
                 positions = known_columns(table, selection, known)
                 return Columns(x, table, positions, replace(known, missing=missing))
@@ -156,7 +155,7 @@ class Feeder:
             return (
                 self._names_classes and x.name in self._labels and bool(array.size and array.ndim)
             )
-        if known and any(column.is_scaled or column.categories for column in known.columns):
+        if known and known.changes_values:
             return True
         is_class = x.name in self._labels and (self._names_classes or array.dtype.kind == "U")
         return is_class or self._standardizes(x) or bool(missing and is_float(array.dtype))

@@ -36,6 +36,10 @@ class Encoding:
     missing: str = ""  # what was done with gaps
     image_size: tuple[int, ...] = ()  # the height and the width
 
+    @property
+    def changes_values(self) -> bool:
+        return any(x.is_scaled or x.categories for x in self.columns)
+
 
 @dataclass(frozen=True)
 class Feeding:

@@ -21,7 +21,7 @@ from ...nn.training.batches import DEFAULT_BATCH_SIZE
 from ...nn.training.predictions import Pieces, predict
 from .. import options
 from ..data.arrays import check_output, for_numpy, write_arrays
-from ..feeding.dataset import Dataset
+from ..feeding.dataset import Dataset, joined
 from ..feeding.options import Reading, feed_options
 from ..feeds import Feeder
 from ..model import fetches_in, load_model, note_if_untrained
@@ -119,8 +119,8 @@ def run(
         arrays = executor.run(program, data.feed, wanted)
     results = dict(zip(names, arrays, strict=False))
     if scores:
-        results = _joined(results, _guesses(saved, scores[0], arrays[-1], top))
-    _report(results if is_raw else _joined(data.ids, results), output, as_json)
+        results = joined(results, _guesses(saved, scores[0], arrays[-1], top))
+    _report(results if is_raw else joined(data.ids, results), output, as_json)
 
 
 def _usual_size(program: Program, data: Dataset) -> int:
@@ -152,11 +152,6 @@ def _guesses(saved: Program, name: str, values: Array, top: int | None) -> dict[
     is_each_alone = not saved.feeding.task and any(op.inputs[0] is scores for op in sigmoids)
     chances = probabilities(values, is_each_alone)
     return guesses(chances, class_names(saved.feeding.classes, chances.shape[1]), top)
-
-
-def _joined(first: Mapping[str, Array], second: Mapping[str, Array]) -> dict[str, Array]:
-    """A name that both have gets a mark in the first."""
-    return {**{f"{k}.given" if k in second else k: x for k, x in first.items()}, **second}
 
 
 def _report(results: Mapping[str, Array], output: Path | None, as_json: bool) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,3 +35,8 @@ class Dataset:
                 content = array[:: 1 + array.nbytes // CHECKED_BYTES].tobytes()
             found = zlib.crc32(content, zlib.crc32(str(x.shape).encode(), found))
         return found
+
+
+def joined(first: Mapping[str, Array], second: Mapping[str, Array]) -> dict[str, Array]:
+    """The columns of both. A name that both have gets a mark in the first."""
+    return {**{f"{k}.given" if k in second else k: x for k, x in first.items()}, **second}

@@ -158,7 +158,4 @@ class Attachment:
 
 
 def _source_of(weight: Variable) -> Variable:
-    """What it is a cast or transposed copy of."""
-    while weight.op and weight.op.type in ("cast", "transpose"):
-        weight = weight.op.inputs[0]
-    return weight
+    return origin_of(weight, ("cast", "transpose"))

@@ -114,9 +114,9 @@ def width_of(x: Variable) -> int | None:
     return width if x.ndim and len(row) <= 1 and isinstance(width, int) else None
 
 
-def origin_of(x: Variable) -> Variable:
-    """What it is a reshaped or cast copy of."""
-    while x.op and len(x.op.inputs) == 1 and x.op.type in _RESHAPING:
+def origin_of(x: Variable, through: Collection[str] = _RESHAPING) -> Variable:
+    """What ops of those types made it of. By default, what it is a reshaped or cast copy of."""
+    while x.op and len(x.op.inputs) == 1 and x.op.type in through:
         x = x.op.inputs[0]
     return x
 
